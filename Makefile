@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# Each test process gets one thread, so that the processes do not fight over the cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal
+
+.PHONY: demo test test-long lint benchmark
+
+demo: .venv/demo-installed
+	@out=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
+	$(BIN)/reverie train dyna Pendulum-v1 --steps 2000 --out $$out && \
+	$(BIN)/reverie eval $$out --episodes 100 --video $$out/pendulum.gif && \
+	echo "The learning curve is $$out/curve.png"
+
+test: lint
+	$(PYTEST) -m "not long"
+
+test-long: .venv/dev-installed
+	$(PYTEST) -m long $(ARGS)
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/dev-installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[video]'
+	touch $@
+
+.venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev]'
+	touch $@

@@ -1,0 +1,3 @@
+from reverie.cli.main import main
+
+raise SystemExit(main())

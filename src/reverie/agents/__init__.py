@@ -1,0 +1,8 @@
+"""The agents, one file each. They know no env, loop or logger."""
+
+AGENTS = {
+    "ppo": "reverie.agents.ppo:PPO",
+    "dqn": "reverie.agents.dqn:DQN",
+    "sac": "reverie.agents.sac:SAC",
+    "dyna": "reverie.agents.dyna:Dyna",
+}

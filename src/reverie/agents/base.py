@@ -1,0 +1,163 @@
+"""What every agent has."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any, ClassVar
+
+from gymnasium import Space
+from torch import nn
+
+from reverie.agents.configs import AgentConfig
+from reverie.core import spaces
+from reverie.core.errors import ReverieError
+from reverie.core.options import Configurable
+from reverie.core.protocols import State
+from reverie.core.records import Decision, Metrics, Spec, Step
+from reverie.core.state import attribute_state, load_attribute_state
+from reverie.core.status import Status
+from reverie.core.tree import Tree
+from reverie.nets.encoders import usual_encoder
+from reverie.nets.features import Inputs
+from reverie.nets.layers import Target
+from reverie.nets.normalizers import Rewards
+from reverie.nets.optim import Adam, Rate
+
+
+class Agent(Configurable, nn.Module):
+    """A policy that learns. A subclass builds its networks, and writes `act` and `update`.
+
+    Envs and storages hold raw data, so pass observations through `self.inputs` and rewards through
+    `self.rewards`. Modules, optimisers, tensors and numbers that are public attributes are saved.
+    """
+
+    Config: ClassVar[Any] = AgentConfig
+    flow: ClassVar[Any] = None
+    """The name or class of the flow that trains it. By default its `Config` decides."""
+    action_spaces: ClassVar[tuple[type[Space], ...]] = spaces.LEAF_SPACES
+    joint_actions: ClassVar[bool] = True
+    """Whether it takes a Dict or Tuple of its `action_spaces`."""
+    default_steps: ClassVar[int] = 100_000
+    default_num_envs: ClassVar[int] = 1
+
+    def __init__(self, spec: Spec, config: AgentConfig | None = None) -> None:
+        super().__init__()
+        config = self.Config() if config is None else config
+        if not isinstance(config, self.Config):
+            raise ReverieError(f"{type(self).__name__} takes a {self.Config.__name__}, not {config!r}.")
+        self.check_actions(spec.action_space)
+        self.spec = spec
+        self.config: Any = config
+        self._build_scaling()
+
+    def _build_scaling(self) -> None:
+        spec, config = self.spec, self.config
+        self.inputs = Inputs(
+            spec.observation_space,
+            normalize=config.normalize_obs,
+            layout=config.image_layout,
+            frame_stack=spec.frame_stack,
+        )
+        self.rewards = Rewards(
+            spec.num_envs, config.gamma, normalize=config.normalize_reward, clip=config.clip_reward
+        )
+        # What was inferred goes into the settings, so that a saved policy never infers it again.
+        if len(self.inputs.layouts) == 1:
+            self.config = config.replace(image_layout=next(iter(self.inputs.layouts)))
+        self.settle("encoder", usual_encoder(self.inputs.space))
+
+    @classmethod
+    def can_use(cls, space: Space) -> bool:
+        if spaces.children(space) is not None and not cls.joint_actions:
+            return False
+        return all(isinstance(leaf, cls.action_spaces) for _, leaf in spaces.leaves(space))
+
+    @classmethod
+    def check_actions(cls, space: Space) -> None:
+        if not cls.can_use(space):
+            kinds = " or ".join(kind.__name__ for kind in cls.action_spaces)
+            raise ReverieError(
+                f"{cls.__name__} needs {kinds} actions, but the env's action space is {space}. "
+                "ppo takes every kind; `reverie list` shows the others."
+            )
+
+    def settle(self, kind: str, name: str) -> None:
+        """Choose `name` for a part that was left at `auto`."""
+        choice = getattr(self.config, kind)
+        if choice.source is None:
+            self.config = self.config.replace(**{kind: {"name": name, **choice.options}})
+
+    def initial(self, n: int) -> Tree:
+        """The memory of `n` new slots. `act` clears a slot's memory where `step.first` holds."""
+        return {}
+
+    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+        raise NotImplementedError
+
+    def update(self, batch: Any) -> Metrics:
+        """Learn from a `Rollout` (on-policy) or from `Transitions` (off-policy)."""
+        raise NotImplementedError
+
+    def observe(self, steps: Step) -> None:
+        """Move the normalisers by real `[T, N]` steps. The flow shows each of them once."""
+        self.inputs.observe(steps)
+        self.rewards.observe(steps)
+
+    def follow(self, status: Status) -> None:
+        """Bring what depends on the run's progress up to date."""
+        for rate in self._changing_rates:
+            rate.follow(status)
+
+    def learning(self) -> AbstractContextManager[None]:
+        """Training mode, for updates only. Dropout and batch statistics stand still at all other times."""
+        return self._mode(True) if self._has_foreign_modules else nullcontext()
+
+    def acting(self) -> AbstractContextManager[None]:
+        """Evaluation mode, for the parts of an update that only look something up."""
+        return self._mode(False) if self._has_foreign_modules else nullcontext()
+
+    @contextmanager
+    def _mode(self, training: bool) -> Iterator[None]:
+        before = self.training
+        self.train(training)
+        try:
+            yield
+        finally:
+            self.train(before)
+
+    @cached_property
+    def _changing_rates(self) -> list[Rate]:
+        return [module for module in self.modules() if isinstance(module, Rate) and module.schedule.changes]
+
+    @cached_property
+    def _has_foreign_modules(self) -> bool:
+        """Switching modes costs as much as a small layer, and none of Reverie's own modules needs it."""
+        modeless = (nn.ModuleList, nn.Sequential, nn.Linear, nn.Conv2d, nn.ReLU, nn.Flatten)
+        kinds = {type(module) for module in self.modules()}
+        return any(kind not in modeless and not kind.__module__.startswith("reverie.") for kind in kinds)
+
+    def lasting_state(self) -> State:
+        """What a policy file holds: the state without the optimisers and target networks."""
+        passing = tuple(f"{name}." for name, part in self.named_modules() if isinstance(part, Adam | Target))
+        state = {name: value for name, value in self.state_dict().items() if not name.startswith(passing)}
+        for prefix, part in self.named_modules():
+            if isinstance(part, Agent):
+                optimizers = [name for name, value in vars(part).items() if hasattr(value, "param_groups")]
+                key = f"{prefix}._extra_state".lstrip(".")
+                state[key] = {name: value for name, value in state[key].items() if name not in optimizers}
+        return state
+
+    def load_lasting_state(self, state: State) -> None:
+        unfilled = set(self.lasting_state()) ^ set(state)
+        if unfilled:
+            raise RuntimeError(f"only one of the two has {', '.join(sorted(unfilled)[:3])}")
+        self.load_state_dict(state, strict=False)
+        for part in self.modules():
+            if isinstance(part, Target):
+                part.follow()
+
+    def get_extra_state(self) -> State:
+        return attribute_state(self, skip=("training",))
+
+    def set_extra_state(self, state: State) -> None:
+        load_attribute_state(self, state)

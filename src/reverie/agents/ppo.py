@@ -1,0 +1,130 @@
+"""Proximal policy optimisation (Schulman et al. 2017)."""
+
+import torch
+from torch import Tensor
+
+from reverie.agents.base import Agent
+from reverie.agents.configs import OnPolicyConfig
+from reverie.core import tree
+from reverie.core.options import option
+from reverie.core.parts import Part, part
+from reverie.core.records import Decision, Metrics, Rollout, Spec, Step
+from reverie.core.returns import gae
+from reverie.core.schedules import Schedule
+from reverie.core.tree import Tree
+from reverie.nets.distributions import DISTRIBUTIONS, build_distribution
+from reverie.nets.layers import Activation
+from reverie.nets.networks import ACTOR_CRITICS
+from reverie.nets.optim import Adam, Rate
+
+
+class PPOConfig(OnPolicyConfig):
+    lr: Schedule = option("linear:1e-3:1e-4")
+    max_grad_norm: float | None = option(0.5)
+    epochs: int = option(8, "Passes over each rollout.", low=1, high=1000)
+    gae_lambda: float = option(0.95, "How far advantages look ahead.", low=0, high=1)
+    clip: Schedule = option(0.2, "How far an action's probability may move, as a ratio.", low=0)
+    entropy_bonus: Schedule = option(0.0, "Weight of the policy's entropy.", low=0)
+    value_weight: float = option(0.5, "Weight of the value loss.", low=0)
+    normalize_advantage: bool = option(True, "Standardise each rollout's advantages.")
+    activation: Activation = option("tanh", "Activation of the hidden layers.")
+    network: Part = part(
+        "auto", {"auto": None} | ACTOR_CRITICS, "One encoder, or one each for actor and critic."
+    )
+    distribution: Part = part("auto", DISTRIBUTIONS, "The policy's distribution over actions.")
+
+
+class PPO(Agent):
+    """On-policy, for every kind of action."""
+
+    Config = PPOConfig
+    config: PPOConfig
+    default_steps = 200_000
+    default_num_envs = 8
+
+    def __init__(self, spec: Spec, config: PPOConfig | None = None) -> None:
+        super().__init__(spec, config)
+        # Convolutions are too costly to run twice; on vectors, sharing only makes the two losses compete.
+        self.settle("network", "shared" if self.inputs.layouts else "separate")
+        config = self.config
+        self.distribution = build_distribution(config.distribution, spec.action_space)
+        self.network = config.network.build(
+            config.encoder, self.inputs.space, self.distribution.inputs, config.hidden, config.activation
+        )
+        self.clip = Rate(config.clip)
+        self.entropy_bonus = Rate(config.entropy_bonus)
+        self.optimizer = Adam(self.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=1e-5)
+
+    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+        distribution = self.distribution
+        params = self.network.policy(self.inputs(step.obs))
+        if not explore:
+            return Decision(distribution.action(distribution.mode(params))), carry
+        sample = distribution.sample(params)
+        extras = {"sample": sample, "log_prob": distribution.log_prob(params, sample)}
+        return Decision(distribution.action(sample), extras), carry
+
+    def update(self, batch: Rollout) -> Metrics:
+        if not batch.valid.any():
+            return {}
+        rows = self._training_rows(batch)
+        count = len(rows["advantage"])
+        # Even parts, so that no minibatch is a remainder of a row or two.
+        parts = max(round(count / self.config.batch_size), 1)
+        for _ in range(self.config.epochs):
+            for chosen in torch.randperm(count, device=batch.valid.device).tensor_split(parts):
+                metrics = self._improve(**tree.take(rows, chosen))
+        return metrics
+
+    def value(self, obs: Tree) -> Tensor:
+        """The critic's value of raw observations, in the units of the rewards that it learns from."""
+        return self.network.value(self.inputs(obs))
+
+    @torch.no_grad()
+    def _training_rows(self, batch: Rollout) -> dict[str, Tree]:
+        config = self.config
+        steps = batch.steps
+        slots = batch.valid.shape[1]
+        obs, extras = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), (steps.obs, batch.decisions.extras))
+        ends = batch.valid.flatten().nonzero().squeeze(1)
+        starts = ends - slots
+        values = self._values(obs, batch.valid)
+        rewards = self.rewards(steps.reward)
+        advantages = gae(rewards, steps.cont, values, batch.valid, config.gamma, config.gae_lambda)
+        advantage = advantages.take(ends)
+        target = advantage + values.take(starts)
+        if config.normalize_advantage and len(ends) > 1:
+            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        return {"obs": tree.take(obs, starts), "advantage": advantage, "target": target} | tree.take(
+            extras, ends
+        )
+
+    def _values(self, obs: Tree, valid: Tensor) -> Tensor:
+        """Values of the rows that start or end a transition, in parts that bound the memory."""
+        needed = (valid | valid.roll(-1, dims=0)).flatten().nonzero().squeeze(1)
+        with self.acting():
+            parts = [
+                self.value(tree.take(obs, rows)) for rows in needed.split(max(self.config.batch_size, 1024))
+            ]
+        return parts[0].new_zeros(valid.numel()).index_copy_(0, needed, torch.cat(parts)).view(valid.shape)
+
+    def _improve(
+        self, obs: Tree, sample: Tensor, log_prob: Tensor, advantage: Tensor, target: Tensor
+    ) -> Metrics:
+        params, value = self.network(self.inputs(obs))
+        log_ratio = self.distribution.log_prob(params, sample) - log_prob
+        ratio = log_ratio.exp()
+        clip = self.clip.value
+        policy_loss = -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
+        value_loss = torch.nn.functional.mse_loss(value, target)
+        loss = torch.add(policy_loss, value_loss, alpha=self.config.value_weight)
+        with torch.set_grad_enabled(not self.config.entropy_bonus.is_zero):
+            entropy = self.distribution.entropy(params).mean()
+        self.optimizer.minimize(loss - self.entropy_bonus.value * entropy)
+        with torch.no_grad():
+            return {
+                "policy_loss": policy_loss.detach(),
+                "value_loss": value_loss.detach(),
+                "entropy": entropy.detach(),
+                "kl": (ratio - 1 - log_ratio).mean(),
+            }

@@ -1,0 +1,140 @@
+"""One call each to train, resume, load and evaluate."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from reverie.agents.base import Agent
+from reverie.core.errors import ReverieError
+from reverie.core.options import Options, nest, option
+from reverie.core.protocols import Policy
+from reverie.core.seeding import child_seed, forked
+from reverie.core.space_format import check_fit
+from reverie.envs.source import EnvConfig, EnvSource, is_instance
+from reverie.experiment.config_file import read_config
+from reverie.experiment.events import Callback
+from reverie.experiment.experiment import Run
+from reverie.experiment.launch import launch, open_for_evaluation, relaunch
+from reverie.experiment.policy import TrainedPolicy
+from reverie.experiment.policy_file import load_policy
+from reverie.experiment.recipe import Recipe, merge
+from reverie.experiment.stored_names import supply
+from reverie.flows.evaluation import Evaluation, run_episodes
+from reverie.monitor.video import check_video_path, record_video
+
+TASK_SETTINGS = ("env", "env_kwargs", "max_episode_steps", "log_info", "live")
+
+
+def train(
+    agent: Any = None,
+    env: Any = None,
+    *,
+    config: str | Path | None = None,
+    callbacks: Sequence[Callback] = (),
+    **options: Any,
+) -> Run:
+    """Train an agent (a name, a class or a config object) on an env, and write a run folder.
+
+    Options are taken from the defaults, then the preset, then the `config` file, then the keywords.
+    """
+    file = {} if config is None else read_config(config)
+    return launch(Recipe.resolve(agent, env, options, file), callbacks)
+
+
+def resume(path: str | Path, *, callbacks: Sequence[Callback] = (), **options: Any) -> Run:
+    """Go on from a run's last checkpoint. `steps` extends it to a new total.
+
+    Pass again, as `env=`, `encoder=` and so on, whatever was given to the run as an object.
+    """
+    return relaunch(path, options, callbacks)
+
+
+def load(path: str | Path, *, device: Any = "cpu", **parts: Any) -> TrainedPolicy:
+    """Load a run folder's latest policy, or a policy file.
+
+    It runs no code that the file names, so pass parts of your own again, as `encoder=` and so on.
+    """
+    return load_policy(path, parts, device=device)
+
+
+class EvaluationConfig(Options):
+    episodes: int = option(20, "Episodes to play.", low=1, high=10**6)
+    seed: int = option(0, "The episodes' seeds derive from it.", low=0)
+    deterministic: bool = option(True, "Take the likeliest action, rather than a sample.")
+    max_steps: int | None = option(None, "Cap of an episode; else the env's limit, or 10,000.", low=1)
+    video: str | None = option(None, "Also film one episode into this .mp4 or .gif file.")
+
+
+def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
+    """Score a policy, or the run at a path, by default on the task that it was trained on.
+
+    Takes `episodes`, `seed`, `deterministic`, `max_steps` and `video`, and the env options of `train`.
+    An env that is passed as an instance stays open.
+    """
+    options = nest(options)
+    env_options = {name: options.pop(name) for name in EnvConfig.fields if name in options}
+    config = EvaluationConfig(**options)
+    if config.video is not None:
+        check_video_path(Path(config.video))
+    policy = _as_policy(policy, env_options.get("device", "cpu"))
+    spec = getattr(policy, "spec", None)
+    if env is None:
+        env, env_options = _training_task(policy, env_options)
+    defaults = {"device": spec.device, "frame_stack": spec.frame_stack} if spec else {"device": "cpu"}
+    env_config = EnvConfig(**defaults | env_options | ({"device": spec.device} if spec else {}))
+    with ExitStack() as stack:
+        source = EnvSource(env, env_config)
+        stack.enter_context(forked(source.device, child_seed(config.seed, "build")))
+        opened = source.open() if env_config.num_envs else open_for_evaluation(source, config.episodes)
+        if not is_instance(env):
+            stack.callback(opened.close)
+        if spec is not None:
+            check_fit(spec, opened.spec, source.name)
+        if config.video is not None:
+            _film(policy, env, env_config, config)
+        return run_episodes(
+            policy,
+            opened,
+            config.episodes,
+            config.seed,
+            max_steps=config.max_steps,
+            explore=not config.deterministic,
+        )
+
+
+def _as_policy(policy: Any, device: Any) -> Policy:
+    if isinstance(policy, str | Path):
+        return load(policy, device=device)
+    if isinstance(policy, Run):
+        return policy.policy
+    if isinstance(policy, Agent):
+        return TrainedPolicy(policy, {})
+    if not isinstance(policy, Policy):
+        raise ReverieError(f"evaluate takes a policy, a run or its path, not a {type(policy).__name__}.")
+    return policy
+
+
+def _training_task(policy: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    settings = getattr(policy, "settings", {})
+    if "env" not in settings:
+        raise ReverieError("This policy does not know its env. Pass one.")
+    task, _ = supply({name: settings[name] for name in TASK_SETTINGS}, dict(options), may_import=False)
+    return task.pop("env"), merge(task, options)
+
+
+def _film(policy: Any, env: Any, env_config: EnvConfig, config: EvaluationConfig) -> None:
+    if not isinstance(policy, TrainedPolicy) or env_config.live:
+        raise ReverieError("A video needs a trained policy, and an env that is not live.")
+    with ExitStack() as stack:
+        filmed = EnvSource(env, env_config).build_for_rendering()
+        if not is_instance(env):
+            stack.callback(filmed.close)
+        if not isinstance(filmed, gymnasium.Env):
+            raise ReverieError("A video needs a single Gymnasium env, not a batched one.")
+        player = policy.player(deterministic=config.deterministic)
+        record_video(
+            player, filmed, Path(str(config.video)), child_seed(config.seed, "video"), config.max_steps
+        )

@@ -1,0 +1,1 @@
+"""The `reverie` command. Each file parses, calls the library and prints."""

@@ -1,0 +1,95 @@
+"""A command's words as operands and options.
+
+Which options exist depends on the agent and its parts, so the words are only split here. The
+settings classes then check them, exactly as they check keywords and TOML.
+"""
+
+import shutil
+import textwrap
+import typing
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from reverie.core.coercion import TRUTH, Typed
+from reverie.core.errors import ReverieError
+from reverie.core.options import Option, Options, plain
+
+# Their values may follow as several words: --hidden 64 64
+LISTS = ("hidden", "log_info")
+
+
+@dataclass
+class Outcome:
+    """What a command has to say: `data` for --json, else `text`."""
+
+    data: Any
+    text: str = ""
+    status: int = 0
+
+
+def split(words: list[str], switches: Container[str] = ()) -> tuple[list[str], dict[str, Any]]:
+    """`--name value`, `--name=value`, `--name` for true and `--no-name` for false.
+
+    One of the `switches` takes the next word only if that is true or false.
+    """
+    operands: list[str] = []
+    options: dict[str, Any] = {}
+    waiting = list(words)
+    while waiting:
+        word = waiting.pop(0)
+        if not word.startswith("--"):
+            operands.append(word)
+            continue
+        name, equals, value = word[2:].partition("=")
+        name = name.replace("-", "_")
+        has_value = bool(waiting) and not waiting[0].startswith("--")
+        prefix, _, last = name.rpartition(".")
+        if equals:
+            options[name] = Typed(value)
+        elif last.startswith("no_") and prefix != "env_kwargs":
+            options[f"{prefix}.{last[3:]}".lstrip(".")] = False
+        elif not has_value or (name in switches and waiting[0].lower() not in TRUTH):
+            options[name] = True
+        else:
+            values = [waiting.pop(0)]
+            while last in LISTS and operands and waiting and not waiting[0].startswith("--"):
+                values.append(waiting.pop(0))
+            options[name] = Typed(" ".join(values))
+    return operands, options
+
+
+def switches_of(*kinds: type[Options]) -> set[str]:
+    return {name for kind in kinds for name, field in kind.fields.items() if field.kind is bool}
+
+
+def expect(operands: list[str], names: str, fewest: int) -> list[Any]:
+    """The operands, with None for those that were left out."""
+    most = len(names.split())
+    if len(operands) > most:
+        raise ReverieError(f"Unexpected '{operands[most]}'. Options are written as --name value.")
+    if len(operands) < fewest:
+        raise ReverieError(f"Missing {names.split()[len(operands)]}. See --help.")
+    return [*operands, *[None] * (most - len(operands))]
+
+
+def describe_options(title: str, fields: Mapping[str, Option | str]) -> str:
+    width = max(shutil.get_terminal_size().columns, 80)
+    lines = [f"\n{title}:"]
+    for name, field in fields.items():
+        head = f"  --{name.replace('_', '-')}"
+        text = field if isinstance(field, str) else _explain(field)
+        lines += textwrap.wrap(text, width, initial_indent=f"{head:<27} ", subsequent_indent=" " * 28) or [
+            head
+        ]
+    return "\n".join(lines)
+
+
+def _explain(field: Option) -> str:
+    choices = getattr(field, "catalog", None)
+    if typing.get_origin(field.kind) is typing.Literal:
+        choices = typing.get_args(field.kind)
+    words = [field.help, f"One of: {', '.join(choices)}." if choices else ""]
+    if field.default not in (None, (), {}):
+        words.append(f"[{plain(field.default)}]".replace("[[", "[").replace("]]", "]"))
+    return " ".join(filter(None, words))

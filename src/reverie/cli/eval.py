@@ -1,0 +1,54 @@
+"""reverie eval RUN"""
+
+from typing import Any
+
+from reverie import api
+from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
+from reverie.core.coercion import coerce
+from reverie.core.imports import is_import_path
+from reverie.core.options import nest
+from reverie.envs.source import EnvConfig
+from reverie.experiment.folder import RunFolder
+from reverie.experiment.policy_file import load_policy
+from reverie.experiment.recipe import merge
+from reverie.experiment.scoring import metrics_of
+from reverie.monitor.video import render_without_screen
+
+OWN_OPTIONS = {
+    "env": "Another env than the one it was trained on.",
+    "best": "Take best.safetensors, not the latest policy.",
+}
+
+
+def run(words: list[str]) -> Outcome:
+    operands, options = split(words, {"best"} | switches_of(api.EvaluationConfig, EnvConfig))
+    path, env = expect(operands, "RUN ENV", 1)
+    if coerce("best", bool, options.pop("best", False)):
+        path = RunFolder(path).best
+    if "video" in options:
+        render_without_screen()
+    policy = load_policy(path, {}, device=options.get("device", "cpu"), may_import=True)
+    env = options.pop("env", env)
+    if env is None and is_import_path(policy.settings["env"]):
+        task = {name: policy.settings[name] for name in api.TASK_SETTINGS}
+        env = task.pop("env")
+        options = merge(task, nest(options))
+        print(f"Importing {env}, which {path} names.")
+    score = api.evaluate(policy, env, **options)
+    data: dict[str, Any] = {
+        "mean": score.mean,
+        "std": score.std,
+        "episodes": len(score.returns),
+        **metrics_of(score),
+    }
+    data |= {"returns": score.returns, "lengths": score.lengths, "capped": score.capped}
+    lines = [f"Return {score.mean:,.5g} ± {score.std:,.3g} over {len(score.returns)} episodes"]
+    lines += [f"{name.partition('/')[2]}: {value:.5g}" for name, value in data.items() if "/" in name]
+    if "video" in options:
+        lines.append(f"Wrote {options['video']}")
+    return Outcome(data, "\n".join(lines))
+
+
+def describe(words: list[str]) -> str:
+    own = describe_options("Evaluation", api.EvaluationConfig.fields | OWN_OPTIONS)
+    return "\n".join([own, describe_options("Env", EnvConfig.fields)])

@@ -1,0 +1,58 @@
+"""reverie list"""
+
+import importlib.util
+from typing import Any
+
+from reverie.agents import AGENTS
+from reverie.cli.arguments import Outcome, expect, split
+from reverie.core.errors import install_hint, unknown
+from reverie.core.parts import PartOption
+from reverie.envs.control_tasks import TASKS
+from reverie.experiment.presets import presets_of
+from reverie.experiment.recipe import choose_agent
+from reverie.flows import FLOWS
+
+MODULE_OF_EXTRA = {"box2d": "Box2D", "mujoco": "mujoco", "video": "imageio_ffmpeg"}
+
+
+def run(words: list[str]) -> Outcome:
+    operands, options = split(words)
+    (section,) = expect(operands, "SECTION", 0)
+    for name in options:
+        raise unknown("option", name, ["json"])
+    data = _catalog()
+    if section is not None and section not in data:
+        raise unknown("section", section, data)
+    shown = data if section is None else {section: data[section]}
+    return Outcome(shown, "\n\n".join(_as_text(name, entries) for name, entries in shown.items()))
+
+
+def describe(words: list[str]) -> str:
+    return f"\nName a section to see it alone: {', '.join(_catalog())}."
+
+
+def _catalog() -> dict[str, dict[str, Any]]:
+    agents = {name: choose_agent(name).source for name in AGENTS}
+    parts: dict[str, dict[str, None]] = {"flow": dict.fromkeys(FLOWS)}
+    for agent in agents.values():
+        for kind, field in agent.Config.fields.items():
+            if isinstance(field, PartOption):
+                parts.setdefault(kind, {}).update(dict.fromkeys(field.catalog))
+    return {
+        "agents": {name: agent.__doc__.splitlines()[0] for name, agent in agents.items()},
+        "parts": {kind: [name for name in names if name != "auto"] for kind, names in parts.items()},
+        "envs": {"native": list(TASKS), "other": ["any Gymnasium id", "gym/ID", "package.module:factory"]},
+        "presets": {name: list(presets_of(name)) for name in agents},
+        "extras": {extra: _state_of(extra, module) for extra, module in MODULE_OF_EXTRA.items()},
+    }
+
+
+def _state_of(extra: str, module: str) -> str:
+    return "installed" if importlib.util.find_spec(module) else f"missing. {install_hint(extra)}"
+
+
+def _as_text(title: str, entries: dict[str, Any]) -> str:
+    lines = [
+        f"  {name:<14}{each if isinstance(each, str) else ', '.join(each)}" for name, each in entries.items()
+    ]
+    return "\n".join([title.capitalize(), *lines])

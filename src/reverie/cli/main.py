@@ -1,0 +1,85 @@
+"""Finds the command, and turns errors into one message and an exit status."""
+
+import importlib
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+
+from reverie import __version__
+from reverie.core.errors import ReverieError, unknown
+
+# Each is imported only when it is called, since PyTorch alone takes over a second.
+COMMANDS = {
+    "train": ("AGENT ENV", "Train an agent, and write a run folder."),
+    "resume": ("RUN", "Go on from a run's last checkpoint."),
+    "eval": ("RUN", "Score a run's policy, or film it."),
+    "list": ("", "Show the agents, parts, presets and extras."),
+    "check": ("ENV", "Say what is wrong with an env."),
+}
+HELP_FLAGS = ("-h", "--help")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return _dispatch(words)
+    except ReverieError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words or words[0] in (*HELP_FLAGS, "help"):
+        print(_overview())
+        return 0
+    name, *rest = words
+    if name == "--version":
+        print(f"reverie {__version__}")
+        return 0
+    if name not in COMMANDS:
+        raise unknown("command", name, COMMANDS)
+    # As `python -m` does, so that `my_file:make_env` is found.
+    sys.path.insert(0, str(Path.cwd()))
+    command = importlib.import_module(f"reverie.cli.{name}")
+    if any(word in HELP_FLAGS for word in rest):
+        operands, summary = COMMANDS[name]
+        print(f"usage: reverie {name} {operands} [--OPTION VALUE ...] [--json]\n\n{summary}")
+        print(command.describe([word for word in rest if word not in HELP_FLAGS]))
+        return 0
+    as_json = "--json" in rest
+    with redirect_stdout(sys.stderr) if as_json else nullcontext():
+        outcome = command.run([word for word in rest if word != "--json"])
+    if as_json:
+        print(json.dumps(outcome.data, indent=2))
+    elif outcome.text:
+        print(outcome.text)
+    return int(outcome.status)
+
+
+def _overview() -> str:
+    lines = [f"  {f'{name} {operands}':<18}{summary}" for name, (operands, summary) in COMMANDS.items()]
+    return "\n".join(
+        [
+            "usage: reverie COMMAND ...",
+            "\nModel-based and model-free reinforcement learning.\n",
+            *lines,
+            "\nTry: reverie train ppo CartPole-v1",
+            "Options: reverie COMMAND --help, or reverie train AGENT --help",
+        ]
+    )
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)

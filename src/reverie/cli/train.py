@@ -1,0 +1,47 @@
+"""reverie train AGENT ENV"""
+
+from typing import Any
+
+from reverie import api
+from reverie.agents import AGENTS
+from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
+from reverie.core.options import Options
+from reverie.core.parts import PartOption
+from reverie.envs.source import EnvConfig
+from reverie.experiment.recipe import OTHER_OPTIONS, choose_agent
+from reverie.experiment.run_config import RunConfig
+
+SCHEDULES = "\nA rate such as --lr also takes a schedule: linear:1e-3:0, or cosine:1:0.05:20% (of the run)."
+
+
+def run(words: list[str]) -> Outcome:
+    operands, options = split(words, switches_of(RunConfig, EnvConfig))
+    agent, env = expect(operands, "AGENT ENV", 0)
+    named = {name: value for name, value in {"agent": agent, "env": env}.items() if value is not None}
+    return Outcome(api.train(**options | named).summary)
+
+
+def describe(words: list[str]) -> str:
+    sections = [
+        describe_options("Run", RunConfig.fields | OTHER_OPTIONS),
+        describe_options("Env", EnvConfig.fields),
+    ]
+    operands, _ = split(words)
+    if not operands:
+        return "\n".join(
+            [*sections, f"\nAgents: {', '.join(AGENTS)}. `reverie train AGENT --help` has its options."]
+        )
+    agent = choose_agent(operands[0])
+    return "\n".join([*sections, describe_options(agent.name, _with_parts(agent.source.Config)), SCHEDULES])
+
+
+def _with_parts(config: type[Options]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, field in config.fields.items():
+        fields[name] = field
+        if isinstance(field, PartOption):
+            part = field.validate(name, field.default)
+            defaults = {key: f"[{value}]" for key, value in part.resolved().items()}
+            inner = part.config_class.fields if part.config_class else defaults
+            fields |= {f"{name}.{key}": value for key, value in inner.items()}
+    return fields

@@ -1,0 +1,1 @@
+"""Records, protocols and formulas that every other part builds on."""

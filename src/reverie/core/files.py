@@ -1,0 +1,40 @@
+"""Writing a file so that a kill or a full disk leaves the old one whole."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from reverie.core.errors import ReverieError
+
+PARTIAL_PREFIX = ".partial-"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file when the disk refuses it."""
+    try:
+        yield
+    except OSError as error:
+        raise ReverieError(
+            f"Could not write {path}: {error.strerror or error}. What was saved before is intact."
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. It takes the place of `path` once it is complete and on the disk."""
+    partial = path.with_name(PARTIAL_PREFIX + path.name)
+    with writing(path):
+        try:
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="")

@@ -1,0 +1,133 @@
+"""Swappable parts, chosen by name, by `module:Name` or by object."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from reverie.core.coercion import coerce, literal
+from reverie.core.errors import ReverieError, unknown
+from reverie.core.imports import import_object, is_import_path, is_placeholder, name_of
+from reverie.core.options import Option, Options, as_table, nest, plain
+
+# Name -> class or function. A `module:Name` is imported on first use; None leaves the choice to the owner.
+Catalog = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A choice of part, with its options.
+
+    A class with a `Config` is built as `cls(*arguments, config)`. Any other class or function is
+    called with its options as keywords. An object is used as it is.
+    """
+
+    kind: str
+    name: str
+    source: Any
+    options: dict[str, Any]
+
+    @classmethod
+    def choose(cls, kind: str, catalog: Catalog, value: Any, default: str | None = None) -> "Part":
+        options = nest(as_table(value))
+        choice = options.pop("name", default)
+        name, source = _find(kind, catalog, choice)
+        part = cls(kind, name, source, options)
+        part.resolved()
+        return part
+
+    @property
+    def is_factory(self) -> bool:
+        return inspect.isclass(self.source) or inspect.isroutine(self.source) or hasattr(self.source, "func")
+
+    @property
+    def config_class(self) -> type[Options] | None:
+        return getattr(self.source, "Config", None) if self.is_factory else None
+
+    def build(self, *arguments: Any) -> Any:
+        if not self.is_factory:
+            return self.source
+        if self.config_class is not None:
+            return self.source(*arguments, self.config_class(**self.options))
+        keywords = {name: value for name, value in self._keywords().items() if name in self.options}
+        try:
+            inspect.signature(self.source).bind(*arguments, **keywords)
+        except TypeError as error:
+            passed = ", ".join(type(argument).__name__ for argument in arguments)
+            raise ReverieError(f"The {self.kind} {self.name} is called with ({passed}): {error}.") from error
+        return self.source(*arguments, **keywords)
+
+    def resolved(self) -> dict[str, Any]:
+        """Every option as a plain value, defaults included."""
+        try:
+            if self.source is None:
+                return {name: plain(value) for name, value in self.options.items()}
+            if self.config_class is not None:
+                return self.config_class(**self.options).record()
+            return {name: plain(value) for name, value in self._keywords().items()}
+        except ReverieError as error:
+            raise ReverieError(f"In the {self.kind} '{self.name}': {error}") from None
+
+    def as_table(self) -> dict[str, Any]:
+        by_name = self.source is None or not is_placeholder(self.name)
+        return {"name": self.name if by_name else self.source, **self.options}
+
+    def _keywords(self) -> dict[str, Any]:
+        """The options of a plain factory: its parameters that have a default or take only a keyword."""
+        signature = inspect.signature(self.source).parameters.values() if self.is_factory else []
+        declared = {p.name: p for p in signature if p.default is not p.empty or p.kind is p.KEYWORD_ONLY}
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature)
+        keywords = {name: p.default for name, p in declared.items() if _is_simple(p)}
+        for name, value in self.options.items():
+            if name in declared:
+                keywords[name] = coerce(name, declared[name].annotation, value)
+            elif takes_any:
+                keywords[name] = literal(value)
+            else:
+                raise unknown("option", name, declared)
+        return keywords
+
+
+def _is_simple(parameter: inspect.Parameter) -> bool:
+    """Whether a default comes back unchanged from a file."""
+    if parameter.default is None:
+        return parameter.annotation in (int | None, float | None)
+    return isinstance(parameter.default, bool | int | float | str)
+
+
+def _find(kind: str, catalog: Catalog, choice: Any) -> tuple[str, Any]:
+    if is_placeholder(choice):
+        raise ReverieError(f"The {kind} was the Python {choice}. Pass it again from Python, as {kind}=.")
+    if is_import_path(choice):
+        return str(choice), import_object(choice)
+    if isinstance(choice, str):
+        name = choice.strip().lower().replace("_", "-")
+        if name not in catalog:
+            raise unknown(kind, choice, catalog, "Your own is named as package.module:Name.")
+        source = catalog[name]
+        return name, import_object(source) if isinstance(source, str) else source
+    if choice is None or isinstance(choice, int | float | list):
+        raise ReverieError(f"{kind} must be a name, a module:Name or an object, not {choice!r}.")
+    for name, source in catalog.items():
+        if source is choice or source == name_of(choice):
+            return name, choice
+    return name_of(choice), choice
+
+
+@dataclass(frozen=True)
+class PartOption(Option):
+    catalog: Catalog = field(default_factory=dict)
+
+    def validate(self, name: str, value: Any) -> Part:
+        return Part.choose(name, self.catalog, value, as_table(self.default)["name"])
+
+    def record(self, value: Part) -> dict[str, Any]:
+        return {"name": value.name, **value.resolved()}
+
+    def inner_names(self, value: Any) -> list[str]:
+        return list(self.validate("part", value).resolved())
+
+
+def part(default: Any, catalog: Catalog, help: str) -> Any:
+    """Declare a setting that chooses a part."""
+    return PartOption(default, help, catalog=catalog)

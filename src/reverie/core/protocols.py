@@ -1,0 +1,49 @@
+"""The calls that parts answer. Anything with these methods will do."""
+
+from typing import Any, Protocol, runtime_checkable
+
+from reverie.core.records import Decision, Spec, Step
+from reverie.core.tree import Tree
+
+State = dict[str, Any]
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """A part that a checkpoint can hold. Its state has tensors and plain values only."""
+
+    def state_dict(self) -> State: ...
+
+    def load_state_dict(self, state: State, /) -> Any: ...
+
+
+@runtime_checkable
+class Env(Protocol):
+    """A batch of slots that step together.
+
+    A slot's action is taken only if its previous step was ready and not last.
+    After `last` come zero or more idle ticks, then `first`.
+    """
+
+    spec: Spec
+
+    def reset(self, seed: int) -> Step: ...
+
+    def step(self, action: Tree) -> Step: ...
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Policy(Protocol):
+    """Decides for a batch of slots. Memory per slot lives in `carry`, a tree of `[N, ...]` tensors."""
+
+    def initial(self, n: int) -> Tree: ...
+
+    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]: ...
+
+
+class Storage(Protocol):
+    """Keeps each ready step with the decision that led to it. Idle slots write nothing."""
+
+    def add(self, decision: Decision, step: Step) -> None: ...

@@ -1,0 +1,93 @@
+"""The records that envs, policies and storages hand each other."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+from torch.utils._pytree import register_dataclass
+
+from reverie.core.tree import Tree
+
+Metrics = dict[str, Tensor | float]
+
+
+@dataclass(kw_only=True, frozen=True)
+class Spec:
+    """What an env is. The spaces describe one slot."""
+
+    observation_space: Space
+    action_space: Space
+    num_envs: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    frame_stack: int = 1
+    """Above 1, each observation leaf starts with this many frames, oldest first."""
+    frame_padding: Literal["repeat", "zero"] = "repeat"
+    """What stands in a stack before an episode's first frame."""
+    info_keys: tuple[str, ...] = ()
+    max_episode_steps: int | None = None
+
+
+@dataclass(kw_only=True)
+class Step:
+    """One tick of an env. Every leaf is `[N, ...]`, and is good until the next tick."""
+
+    obs: Tree
+    reward: Tensor
+    """Summed since the slot's previous ready step; 0 when `first`."""
+    cont: Tensor
+    """0 at a terminal state, else 1. A model may give a probability."""
+    first: Tensor
+    last: Tensor
+    """The episode's final observation. With `cont > 0` it is a truncation."""
+    ready: Tensor
+    """False while the slot resets or wants no decision. Its other fields then mean nothing."""
+    info: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass
+class Decision:
+    """An action in the env's own units, and whatever the agent wants stored beside it."""
+
+    action: Tree
+    extras: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Rollout:
+    """Rows in time order, `[T, N, ...]`. Row k holds a step and the decision that led to it."""
+
+    steps: Step
+    decisions: Decision
+    valid: Tensor
+    """Whether rows k-1 and k make a transition. Never true in row 0."""
+
+
+@dataclass(kw_only=True)
+class Transitions:
+    """Sampled transitions, `[B, ...]`, each with the window of up to n steps that it starts."""
+
+    obs: Tree
+    action: Tree
+    reward: Tensor
+    """`[B, n]`, raw. Like `cont`, it means nothing where `valid` is false."""
+    cont: Tensor
+    valid: Tensor
+    next_obs: Tree
+    """The observation of the window's last valid row."""
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    info: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Prediction:
+    """A model's guess at what follows a state and an action."""
+
+    state: Tree
+    reward: Tensor
+    cont: Tensor
+
+
+for _record in (Step, Decision, Rollout, Transitions, Prediction):
+    register_dataclass(_record)

@@ -1,0 +1,48 @@
+"""Returns and advantages as pure functions. All of them follow one rule for episode boundaries.
+
+Row k holds a step and the decision that led to it, and is valid if it ends a transition.
+With d = gamma * cont, terms that a zero d multiplies are dropped by selection.
+"""
+
+import torch
+from torch import Tensor
+
+
+def bootstrap(reward: Tensor, discount: Tensor, value: Tensor) -> Tensor:
+    """reward + discount * value, where a terminal value may be NaN."""
+    return torch.where(discount > 0, torch.addcmul(reward, discount, value), reward)
+
+
+def discounted_sums(terms: Tensor, discounts: Tensor) -> Tensor:
+    """Solve x[k] = terms[k] + discounts[k] * x[k + 1] along the first axis, in log T passes."""
+    sums = terms.clone()
+    discounts = discounts.clone()
+    reach = 1
+    while reach < len(terms):
+        sums[:-reach] = bootstrap(sums[:-reach], discounts[:-reach], sums[reach:])
+        discounts[:-reach] = discounts[:-reach] * discounts[reach:]
+        reach *= 2
+    return sums
+
+
+def gae(reward: Tensor, cont: Tensor, value: Tensor, valid: Tensor, gamma: float, lam: float) -> Tensor:
+    """Generalised advantages (Schulman et al. 2016) for `[T, ...]` rows, and 0 on invalid ones.
+
+    A[k] belongs to the decision in row k, which was made on the observation in row k-1.
+    """
+    discount = torch.where(valid, gamma * cont, 0.0)
+    error = bootstrap(reward, discount, value) - value.roll(1, dims=0)
+    return discounted_sums(torch.where(valid, error, 0.0), lam * discount)
+
+
+def n_step_return(reward: Tensor, cont: Tensor, valid: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    """Fold `[B, n]` windows into a sum of rewards and the discount of the value that follows.
+
+    A window's first row is valid, and no row is valid after an invalid one.
+    """
+    if reward.shape[1] == 1:
+        return reward.squeeze(1), gamma * cont.squeeze(1)
+    discounts = torch.where(valid, gamma * cont, 1.0).cumprod(1)
+    weights = discounts[:, :-1]
+    later = torch.where(valid[:, 1:] & (weights > 0), weights * reward[:, 1:], 0.0)
+    return reward[:, 0] + later.sum(1), discounts[:, -1]

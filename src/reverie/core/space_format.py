@@ -1,0 +1,86 @@
+"""Spaces as plain values, for stored files and for comparing two of them."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from reverie.core import spaces
+from reverie.core.errors import ReverieError
+from reverie.core.records import Spec
+
+
+def describe(space: Any) -> dict[str, Any]:
+    if isinstance(space, Dict):
+        return {"type": "Dict", "spaces": {key: describe(part) for key, part in space.spaces.items()}}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "spaces": [describe(part) for part in space.spaces]}
+    if isinstance(space, Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    shape = list(spaces.shape_of(space))
+    if isinstance(space, MultiBinary):
+        return {"type": "MultiBinary", "shape": shape}
+    bounds = {"low": _compact(space.low), "high": _compact(space.high)}
+    return {"type": "Box", "shape": shape, "dtype": space.dtype.name, **bounds}
+
+
+def _compact(bound: np.ndarray) -> Any:
+    values = np.unique(bound)
+    return values.item() if values.size == 1 else bound.tolist()
+
+
+def rebuild(plain: dict[str, Any]) -> Space:
+    match plain["type"]:
+        case "Dict":
+            return Dict([(key, rebuild(part)) for key, part in plain["spaces"].items()])
+        case "Tuple":
+            return Tuple([rebuild(part) for part in plain["spaces"]])
+        case "Discrete":
+            return Discrete(plain["n"], start=plain["start"])
+        case "MultiDiscrete":
+            return MultiDiscrete(plain["nvec"], start=plain["start"])
+        case "MultiBinary":
+            shape = plain["shape"]
+            return MultiBinary(shape[0] if len(shape) == 1 else shape)
+    low = np.full(plain["shape"], plain["low"], dtype=plain["dtype"])
+    high = np.full(plain["shape"], plain["high"], dtype=plain["dtype"])
+    return Box(low, high, dtype=plain["dtype"])
+
+
+def describe_spec(spec: Spec) -> dict[str, Any]:
+    """The part of a spec that a policy depends on."""
+    return {
+        "observation_space": describe(spec.observation_space),
+        "action_space": describe(spec.action_space),
+        "frame_stack": spec.frame_stack,
+        "frame_padding": spec.frame_padding,
+        "num_envs": spec.num_envs,
+    }
+
+
+def rebuild_spec(plain: dict[str, Any], **changes: Any) -> Spec:
+    rebuilt: dict[str, Any] = {name: rebuild(plain[name]) for name in ("observation_space", "action_space")}
+    return Spec(**plain | rebuilt | changes)
+
+
+def check_fit(trained: Spec, offered: Spec, name: str) -> None:
+    """Refuse an env that a policy cannot act in. Observation bounds may differ."""
+    for role in ("observation", "action"):
+        expected = getattr(trained, f"{role}_space")
+        found = getattr(offered, f"{role}_space")
+        if _outline(expected, role) != _outline(found, role):
+            raise ReverieError(f"The policy has the {role} space {expected}, but {name} has {found}.")
+
+
+def _outline(space: Space, role: str) -> list[Any]:
+    outline: list[Any] = []
+    for path, leaf in spaces.leaves(space):
+        if isinstance(leaf, Box):
+            bounds = np.array([leaf.low, leaf.high], np.float32).tolist() if role == "action" else None
+            outline.append((path, leaf.shape, spaces.array_dtype(leaf), bounds))
+        else:
+            outline.append((path, describe(leaf)))
+    return outline

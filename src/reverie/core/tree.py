@@ -1,0 +1,61 @@
+"""Trees of tensors: a tensor, or dicts and dataclasses of trees."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+# A tensor, or a dict of trees. Which one depends on the space, so a union would only force casts.
+Tree: TypeAlias = Any
+T = TypeVar("T")
+
+
+def map_leaves(function: Callable[..., Tensor], tree: T, *others: Any) -> T:
+    """Apply `function` to matching leaves. Dicts are matched by key, never by order."""
+    node: Any = tree
+    if isinstance(node, Tensor):
+        node = function(node, *others)
+    elif isinstance(node, dict):
+        node = {key: map_leaves(function, node[key], *[other[key] for other in others]) for key in node}
+    elif isinstance(node, tuple):
+        node = tuple(map_leaves(function, *items) for items in zip(node, *others, strict=True))
+    elif node is not None:
+        node = type(node)(**map_leaves(function, vars(node), *map(vars, others)))
+    return node
+
+
+def named_leaves(tree: Tree, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Each tensor with its path, such as `obs['goal']`."""
+    if isinstance(tree, dict):
+        for key, child in tree.items():
+            yield from named_leaves(child, f"{name}[{key!r}]" if name else key)
+    else:
+        yield name, tree
+
+
+def per_row(mask: Tensor, like: Tensor) -> Tensor:
+    """Give `mask` trailing dimensions, so that it broadcasts over whole rows of `like`."""
+    missing = like.dim() - mask.dim()
+    return mask.reshape(mask.shape + (1,) * missing) if missing else mask
+
+
+def select(mask: Tensor, chosen: T, otherwise: T) -> T:
+    """Rows of `chosen` where `mask` holds. Unlike a product, this lets no NaN through."""
+    return map_leaves(lambda a, b: torch.where(per_row(mask, a), a, b), chosen, otherwise)
+
+
+def take(tree: T, rows: Tensor) -> T:
+    return map_leaves(lambda leaf: leaf.index_select(0, rows), tree)
+
+
+def concatenate(first: T, *others: T) -> T:
+    return map_leaves(lambda *leaves: torch.cat(leaves), first, *others)
+
+
+def clone(tree: T) -> T:
+    return map_leaves(torch.clone, tree)
+
+
+def to_device(tree: T, device: torch.device) -> T:
+    return map_leaves(lambda leaf: leaf.to(device), tree)

@@ -1,0 +1,1 @@
+"""Real environments behind the one batched `Env` interface."""

@@ -1,0 +1,169 @@
+"""Random play that looks for the faults which training would swallow silently."""
+
+import copy
+import traceback
+from typing import Any, Protocol
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector.utils import batch_space
+
+from reverie.core import spaces, tree
+from reverie.core.errors import ReverieError
+from reverie.core.finite import find_non_finite
+from reverie.core.protocols import Env, Stateful
+from reverie.core.records import Spec, Step
+from reverie.envs.gym_slots import GymSlots
+
+REPEATED_STEPS = 200
+
+
+class Findings(Protocol):
+    facts: list[str]
+    errors: list[str]
+    warnings: list[str]
+
+
+def describe_exception(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{place.name} raised {type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+
+
+def probe_gymnasium(env: gymnasium.Env, steps: int, seed: int, found: Findings) -> None:
+    slots = GymSlots([_Inspected(env, found)], torch.device("cpu"))
+    history = probe_batched(slots, steps, seed, found)
+    if found.errors:
+        return
+    repeated = _play(slots, min(steps, REPEATED_STEPS), seed, found)
+    if not all(data_equivalence(a, b, exact=True) for a, b in zip(history, repeated, strict=False)):
+        found.warnings.append(
+            "The same seed and actions gave other results, so runs cannot be repeated or resumed exactly. "
+            "Call super().reset(seed=seed), draw only from self.np_random, and keep no state across episodes."
+        )
+
+
+def probe_batched(env: Env, steps: int, seed: int, found: Findings) -> list[Any]:
+    """Returns the first steps, as arrays."""
+    tally = _Tally()
+    history = _play(env, steps, seed, found, tally)
+    found.facts.append(f"{tally.decisions:,} random steps ended {tally.endings:,} episodes.")
+    if not tally.decisions:
+        found.errors.append(f"No slot gave the result of a decision in {steps:,} ticks.")
+        return history
+    if not tally.endings and (env.spec.max_episode_steps or steps + 1) > steps:
+        found.warnings.append(
+            f"No episode ended in {steps:,} steps. If none ever does, set max_episode_steps."
+        )
+    if not tally.rewarded:
+        found.warnings.append("Every reward was 0. An agent learns nothing until it finds one that is not.")
+    if not tally.moved:
+        found.warnings.append("The observation never changed.")
+    if not isinstance(env, Stateful):
+        found.facts.append("It has no state_dict, so a resumed run starts new episodes.")
+    return history
+
+
+class _Tally:
+    decisions = 0
+    endings = 0
+    rewarded = False
+    moved = False
+
+
+def _play(env: Env, ticks: int, seed: int, found: Findings, tally: _Tally | None = None) -> list[Any]:
+    tally = tally or _Tally()
+    spec = env.spec
+    actions = copy.deepcopy(batch_space(spec.action_space, spec.num_envs))
+    actions.seed(seed)
+    between_episodes = torch.ones(spec.num_envs, dtype=torch.bool)
+    history = []
+    step = env.reset(seed)
+    for tick in range(ticks + 1):
+        _check_layout(step, spec)
+        step = tree.map_leaves(lambda leaf: leaf.cpu().clone(), step)
+        ready = step.ready
+        shown = tree.take({"observation": step.obs, "reward": step.reward}, ready.nonzero().squeeze(1))
+        if fault := find_non_finite(shown, ""):
+            raise ReverieError(f"The {fault[0]} held {fault[2]} after {tick} steps.")
+        _check_flags(step, between_episodes, found)
+        between_episodes = torch.where(ready, step.last, between_episodes)
+        arrays = [leaf.numpy() for _, leaf in tree.named_leaves(shown["observation"])]
+        if tick <= REPEATED_STEPS:
+            history.append((arrays, shown["reward"].numpy(), step.last.numpy()))
+        tally.decisions += int((ready & ~step.first).sum())
+        tally.endings += int((ready & step.last).sum())
+        tally.rewarded |= bool(shown["reward"].any())
+        tally.moved |= not data_equivalence(arrays, history[0][0], exact=True)
+        if tick < ticks:
+            action = spaces.to_arrays(spec.action_space, actions.sample(), "action")
+            step = env.step(
+                spaces.map_space(lambda _, each: torch.from_numpy(each), spec.action_space, action)
+            )
+    return history
+
+
+def _check_layout(step: Any, spec: Spec) -> None:
+    if not isinstance(step, Step):
+        raise ReverieError(f"reset and step must return a reverie.Step, not a {type(step).__name__}.")
+    expected: dict[str, tuple[Any, tuple[int, ...]]] = {
+        name: (getattr(step, name), ()) for name in ("reward", "cont", "first", "last", "ready")
+    }
+    for path, leaf in spaces.leaves(spec.observation_space):
+        expected[spaces.label("obs", path)] = (spaces.at(step.obs, path), spaces.shape_of(leaf))
+    for name, (value, shape) in expected.items():
+        if not isinstance(value, torch.Tensor) or value.shape != (spec.num_envs, *shape):
+            got = getattr(value, "shape", type(value).__name__)
+            raise ReverieError(f"Step.{name} must be a tensor of shape {(spec.num_envs, *shape)}, not {got}.")
+        if (name in ("first", "last", "ready")) and value.dtype != torch.bool:
+            raise ReverieError(f"Step.{name} must be a bool tensor, not {value.dtype}.")
+
+
+def _check_flags(step: Step, between_episodes: torch.Tensor, found: Findings) -> None:
+    faults = {
+        "After a reset or `last`, a slot's next ready step must be `first`.": between_episodes & ~step.first,
+        "A `first` step must have a reward of 0.": step.first & (step.reward != 0),
+        "`cont` must lie between 0 and 1.": ~((step.cont >= 0) & (step.cont <= 1)),
+    }
+    found.errors += [text for text, slots in faults.items() if (slots & step.ready).any()]
+
+
+class _Inspected(gymnasium.Wrapper):
+    """Looks at a Gymnasium env's results before they are converted."""
+
+    def __init__(self, env: gymnasium.Env, found: Findings) -> None:
+        super().__init__(env)
+        self.found = found
+        self._reported: set[spaces.Path] = set()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        result = self.env.reset(seed=seed)
+        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict):
+            self._inspect(result[0])
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        if isinstance(result, tuple) and len(result) == 5:
+            self._inspect(result[0])
+            if not all(isinstance(flag, bool | np.bool_) for flag in result[2:4]):
+                self.found.warnings.append("terminated and truncated should be True or False.")
+            if not isinstance(result[4], dict):
+                raise ReverieError(f"step's info must be a dict, not a {type(result[4]).__name__}.")
+        return result
+
+    def _inspect(self, obs: Any) -> None:
+        arrays = spaces.to_arrays(self.observation_space, obs)
+        for path, leaf in spaces.leaves(self.observation_space):
+            value = spaces.at(arrays, path)
+            if not isinstance(leaf, Box) or value.shape != leaf.shape or path in self._reported:
+                continue
+            outside = (value < leaf.low.astype(value.dtype)) | (value > leaf.high.astype(value.dtype))
+            if outside.any():
+                self._reported.add(path)
+                name = spaces.label("The observation", path)
+                self.found.errors.append(
+                    f"{name} holds {value[outside].flat[0]}, outside the bounds of {leaf}."
+                )

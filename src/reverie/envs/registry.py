@@ -1,0 +1,101 @@
+"""From an env's id or `module:factory` to something that builds it."""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+
+from reverie.core.errors import ReverieError, install_hint, unknown
+from reverie.core.imports import import_module, import_object, is_import_path, is_placeholder, name_of
+from reverie.envs.control_tasks import TASKS, Task
+
+FORCE_GYMNASIUM = "gym/"
+EXTRA_OF_MODULE = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
+KEYWORDS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
+
+
+def native_twin(name: str, kwargs: dict[str, Any]) -> Task | None:
+    """The batched twin of a plain id, unless an option or a new registration has changed the task."""
+    if name not in TASKS or set(kwargs) - {"max_episode_steps"}:
+        return None
+    spec = gymnasium.registry.get(name)
+    untouched = (
+        spec and not spec.kwargs and str(spec.entry_point).startswith("gymnasium.envs.classic_control")
+    )
+    return TASKS[name]() if untouched else None
+
+
+def find_factory(name: str, kwargs: dict[str, Any]) -> Callable[[], Any]:
+    """A function that builds one env. Its name and options are checked here, before it is called."""
+    if is_placeholder(name):
+        raise ReverieError(f"The env was the Python {name}. Pass it again from Python, as env=.")
+    name = name.removeprefix(FORCE_GYMNASIUM)
+    if is_import_path(name):
+        module, _, attribute = name.partition(":")
+        if not re.search(r"-v\d+$", attribute):
+            return bind(import_object(name), kwargs)
+        # Gymnasium's own form: a module that registers the id.
+        import_module(module)
+        name = attribute
+    spec = _find_spec(name)
+    own = {key: value for key, value in kwargs.items() if key not in KEYWORDS_OF_MAKE}
+    _check_keywords(_entry_point(spec), own, name)
+
+    def make() -> gymnasium.Env:
+        try:
+            return gymnasium.make(spec.id, **{"disable_env_checker": True} | kwargs)
+        except (TypeError, ValueError, KeyError, ImportError, gymnasium.error.Error) as error:
+            cause = str(error).partition(" was raised from the environment creator")[0]
+            raise ReverieError(f"Could not build {name} with the options {kwargs}: {cause}") from error
+
+    return make
+
+
+def bind(factory: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
+    if not callable(factory):
+        raise ReverieError(
+            "An env is an id, a 'module:factory', a function, a Gymnasium env or vector env, "
+            f"or a reverie.Env; not a {type(factory).__name__}."
+        )
+    _check_keywords(factory, kwargs, name_of(factory))
+    try:
+        inspect.signature(factory).bind(**kwargs)
+    except TypeError as error:
+        raise ReverieError(f"Cannot call {name_of(factory)}: {error}. Give it in env_kwargs.") from error
+    return lambda: factory(**kwargs)
+
+
+def _find_spec(name: str) -> Any:
+    registry = gymnasium.registry
+    if name in registry:
+        return registry[name]
+    stem = re.sub(r"-v\d+$", "", name).lower()
+    versions = [known for known in registry if re.sub(r"-v\d+$", "", known).lower() == stem]
+    if versions:
+        newest = max(versions, key=lambda known: registry[known].version or 0)
+        raise ReverieError(f"Unknown env '{name}'. Did you mean '{newest}'?")
+    raise unknown("env", name, registry, "Your own is named as package.module:factory.")
+
+
+def _entry_point(spec: Any) -> Any:
+    if callable(spec.entry_point):
+        return spec.entry_point
+    try:
+        return load_env_creator(spec.entry_point)
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        for module, extra in EXTRA_OF_MODULE.items():
+            if spec.entry_point.startswith(module):
+                raise ReverieError(f"{spec.id} needs the '{extra}' extra. {install_hint(extra)}") from error
+        raise ReverieError(f"{spec.id} needs a package that is not installed: {error}") from error
+
+
+def _check_keywords(factory: Any, kwargs: dict[str, Any], name: str) -> None:
+    parameters = inspect.signature(factory).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    for key in kwargs:
+        if key not in parameters:
+            raise unknown(f"option of the env {name}:", key, parameters)

@@ -1,0 +1,90 @@
+"""The host arrays in which Gymnasium's results are gathered into a `Step`."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete, MultiDiscrete
+
+from reverie.core import spaces
+from reverie.core.errors import ReverieError
+from reverie.core.records import Spec, Step
+
+Slots = int | slice
+
+
+class StepArrays:
+    """Results are copied in, so an env may rewrite its own arrays in place."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        blank = spaces.blank_arrays(spec.observation_space, spec.num_envs)
+        self.leaves = [
+            (path, leaf, spaces.at(blank, path)) for path, leaf in spaces.leaves(spec.observation_space)
+        ]
+        self.reward = np.zeros(spec.num_envs, np.float32)
+        self.cont = np.ones(spec.num_envs, np.float32)
+        self.first = np.zeros(spec.num_envs, bool)
+        self.last = np.zeros(spec.num_envs, bool)
+        self.ready = np.ones(spec.num_envs, bool)
+        self.info = {key: np.full(spec.num_envs, np.nan, np.float32) for key in spec.info_keys}
+
+    def put_observation(self, slots: Slots, obs: Any) -> None:
+        arrays = spaces.to_arrays(self.spec.observation_space, obs)
+        for path, leaf, rows in self.leaves:
+            value = spaces.at(arrays, path)
+            expected = rows.shape[1:] if isinstance(slots, int) else rows.shape
+            if value.shape != expected:
+                raise ReverieError(
+                    f"The env's {spaces.label('observation', path)} has the shape {value.shape}, "
+                    f"but its space {leaf} calls for {expected}."
+                )
+            if isinstance(leaf, Discrete | MultiDiscrete):
+                spaces.check_choices(leaf, value, spaces.label("The env's observation", path))
+            rows[slots] = value
+
+    def put_start(self, slot: int, obs: Any, info: Mapping[str, Any]) -> None:
+        self.put_result(slot, obs, 0.0, False, False, info)
+        self.first[slot] = True
+
+    def put_result(
+        self, slot: int, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]
+    ) -> None:
+        self.put_observation(slot, obs)
+        self.reward[slot] = _number(reward, "reward")
+        self.cont[slot] = not terminated
+        self.first[slot] = False
+        self.last[slot] = bool(terminated or truncated)
+        for key, values in self.info.items():
+            values[slot] = _number(info.get(key, math.nan), f"info[{key!r}]")
+
+    def fingerprint(self, slot: int, previous: int) -> int:
+        """Extend a running hash with a slot's observation, reward and end flags."""
+        for array in [*(rows for _, _, rows in self.leaves), self.reward, self.cont, self.last]:
+            previous = zlib.crc32(array[slot : slot + 1].data, previous)
+        return previous
+
+    def step(self) -> Step:
+        paths = [path for path, _, _ in self.leaves]
+        return Step(
+            obs=spaces.assemble(paths, [self._tensor(rows) for _, _, rows in self.leaves]),
+            reward=self._tensor(self.reward),
+            cont=self._tensor(self.cont),
+            first=self._tensor(self.first),
+            last=self._tensor(self.last),
+            ready=self._tensor(self.ready),
+            info={key: self._tensor(values) for key, values in self.info.items()},
+        )
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array.copy()).to(self.spec.device)
+
+
+def _number(value: Any, name: str) -> float:
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise ReverieError(f"The env's {name} must be one number, not {value!r}.") from None

@@ -1,0 +1,85 @@
+"""Envs made from other envs."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from reverie.core import spaces, tree
+from reverie.core.protocols import Env, State, Stateful
+from reverie.core.records import Step
+from reverie.core.tree import Tree
+
+
+class Wrapper:
+    def __init__(self, env: Env) -> None:
+        self.env = env
+        self.spec = env.spec
+
+    def close(self) -> None:
+        self.env.close()
+
+    def state_dict(self) -> State:
+        return {"env": self.env.state_dict() if isinstance(self.env, Stateful) else None}
+
+    def load_state_dict(self, state: State) -> None:
+        if isinstance(self.env, Stateful):
+            self.env.load_state_dict(state["env"])
+
+
+def can_restore(env: Env) -> bool:
+    return can_restore(env.env) if isinstance(env, Wrapper) else isinstance(env, Stateful)
+
+
+def push_frame(stack: Tree, frame: Tree, first: Tensor, padding: str) -> Tree:
+    """Drop each slot's oldest frame and add `frame`. Where `first` holds, padding replaces the past."""
+
+    def push(frames: Tensor, newest: Tensor) -> Tensor:
+        newest = newest.unsqueeze(1)
+        filler = newest if padding == "repeat" else torch.zeros_like(newest)
+        return torch.cat([torch.where(tree.per_row(first, frames), filler, frames[:, 1:]), newest], dim=1)
+
+    return tree.map_leaves(push, stack, frame)
+
+
+class FrameStack(Wrapper):
+    """Shows each slot's last `depth` ready observations. An episode's first one pads the stack."""
+
+    def __init__(self, env: Env, depth: int) -> None:
+        super().__init__(env)
+        space = spaces.stacked(env.spec.observation_space, depth)
+        self.spec = replace(env.spec, observation_space=space, frame_stack=depth, frame_padding="repeat")
+        self.stack = spaces.blank(space, env.spec.num_envs, env.spec.device)
+
+    def reset(self, seed: int) -> Step:
+        return self._stacked(self.env.reset(seed))
+
+    def step(self, action: Tree) -> Step:
+        return self._stacked(self.env.step(action))
+
+    def _stacked(self, step: Step) -> Step:
+        pushed = push_frame(self.stack, step.obs, step.first, self.spec.frame_padding)
+        self.stack = tree.select(step.ready, pushed, self.stack)
+        return replace(step, obs=self.stack)
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"stack": self.stack}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self.stack = tree.to_device(state["stack"], self.spec.device)
+
+
+class OnDevice(Wrapper):
+    """Moves an env's steps to the learner's device, and the actions back."""
+
+    def __init__(self, env: Env, device: torch.device) -> None:
+        super().__init__(env)
+        self.spec = replace(env.spec, device=device)
+
+    def reset(self, seed: int) -> Step:
+        return tree.to_device(self.env.reset(seed), self.spec.device)
+
+    def step(self, action: Tree) -> Step:
+        step = self.env.step(tree.to_device(action, self.env.spec.device))
+        return tree.to_device(step, self.spec.device)

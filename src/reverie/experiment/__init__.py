@@ -1,0 +1,1 @@
+"""Settings, the runner, and the files of a run."""

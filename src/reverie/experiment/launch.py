@@ -1,0 +1,126 @@
+"""Building an experiment from a recipe, or from a run's folder, and running it."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from reverie.core.errors import ReverieError, unknown
+from reverie.core.imports import name_of
+from reverie.core.protocols import Env
+from reverie.core.records import Spec
+from reverie.core.seeding import child_seed, forked
+from reverie.envs.source import EnvConfig, EnvSource
+from reverie.experiment.building import make_agent
+from reverie.experiment.config_file import storable
+from reverie.experiment.experiment import Experiment, Run, check_callbacks, check_out
+from reverie.experiment.folder import RunFolder
+from reverie.experiment.recipe import Recipe
+from reverie.experiment.run_config import CHANGEABLE_ON_RESUME
+from reverie.experiment.scoring import episodes_needed
+from reverie.experiment.stored_names import supply
+from reverie.monitor.journal import Journal
+
+# Copies of a simulator cost memory and start-up time; slots of a native env cost nothing.
+EVALUATION_COPIES = 4
+EVALUATION_NATIVE_SLOTS = 1024
+
+
+def launch(
+    recipe: Recipe, callbacks: Any, stored: Mapping[str, Any] | None = None, notes: tuple[str, ...] = ()
+) -> Run:
+    """Build and run. When resuming, `stored` are the run's settings, which parts keep their names from."""
+    callbacks = check_callbacks(callbacks)
+    check_out(recipe.run_config)
+    journal = Journal(recipe.run_config.quiet)
+    for note in notes:
+        journal.note(note)
+    with journal.catching_warnings():
+        # An env's constructor may draw a map or a goal from the global generators.
+        with (
+            ExitStack() as on_failure,
+            forked(torch.device("cpu"), child_seed(recipe.run_config.seed, "build")),
+        ):
+            experiment = _build(recipe, callbacks, on_failure)
+            on_failure.pop_all()
+        experiment.journal = journal
+        if stored is not None:
+            changes = {name: experiment.settings[name] for name in CHANGEABLE_ON_RESUME if name != "quiet"}
+            experiment.settings = dict(stored) | changes
+            experiment.may_differ = CHANGEABLE_ON_RESUME
+        elif recipe.preset_changes:
+            listed = ", ".join(f"{name}={value}" for name, value in recipe.preset_changes.items())
+            journal.say(f"The preset {recipe.preset} sets {listed}")
+        return experiment.run()
+
+
+def _build(recipe: Recipe, callbacks: Any, on_failure: ExitStack) -> Experiment:
+    source = EnvSource(recipe.env, recipe.env_config)
+    env = source.open(recipe.default_num_envs)
+    on_failure.callback(env.close)
+    run = recipe.run_config
+    agent = make_agent(recipe.agent.source, env.spec, seed=run.seed, **recipe.agent.options)
+    eval_env = _open_eval_env(recipe, source, env.spec)
+    if eval_env is not None:
+        on_failure.callback(eval_env.close)
+    experiment = Experiment(env, agent, recipe.flow, eval_env=eval_env, callbacks=callbacks, **run.given)
+    origin = {
+        "env": source.name,
+        "eval_env": "none" if recipe.eval_env is None else name_of(recipe.eval_env),
+        "preset": recipe.preset,
+        **recipe.env_config.replace(num_envs=env.spec.num_envs, device=env.spec.device).record(),
+    }
+    experiment.settings |= storable(origin)
+    return experiment
+
+
+def _open_eval_env(recipe: Recipe, training: EnvSource, spec: Spec) -> Env | None:
+    episodes = episodes_needed(recipe.run_config)
+    if recipe.eval_env is None:
+        return (
+            open_for_evaluation(training, episodes, spec.num_envs) if training.copyable and episodes else None
+        )
+    if recipe.eval_env is recipe.env and not training.copyable:
+        raise ReverieError("eval_env must not be the training env, whose episodes an evaluation would cut.")
+    config = recipe.env_config
+    if recipe.eval_env != recipe.env:
+        # The env's own options and time limit belong to the training env.
+        config = EnvConfig(device=config.device, frame_stack=config.frame_stack, log_info=config.log_info)
+    return open_for_evaluation(EnvSource(recipe.eval_env, config), episodes, spec.num_envs)
+
+
+def open_for_evaluation(source: EnvSource, episodes: int, copies: int = 1) -> Env:
+    most = EVALUATION_NATIVE_SLOTS if source.twin else max(copies, EVALUATION_COPIES)
+    return source.open(max(min(episodes, most), 1), use_num_envs=False)
+
+
+def relaunch(path: str | Path, given: dict[str, Any], callbacks: Any) -> Run:
+    """Go on with a stored run. `given` holds the changed settings, and the parts that are objects."""
+    folder = RunFolder(path)
+    stored = folder.read_config()
+    folder.check_unlocked()
+    given = dict(given)
+    changes = {name: given.pop(name) for name in CHANGEABLE_ON_RESUME if name in given}
+    kept = {name: value for name, value in stored.items() if name not in changes}
+    settings, imports = supply(kept, given, may_import=True)
+    if "env" in given and not isinstance(given["env"], str):
+        settings["env"] = given.pop("env")
+    notes = tuple(f"Importing {name}, which {folder.config} names." for name in imports)
+    for note in notes:
+        print(note, flush=True)
+    changes |= {"out": str(folder.path), "resume_if_exists": True, "preset": "none"}
+    recipe = Recipe.resolve(None, None, changes, settings)
+    _refuse_changes(stored, given)
+    return launch(recipe, callbacks, stored, notes)
+
+
+def _refuse_changes(stored: dict[str, Any], given: dict[str, Any]) -> None:
+    for name, value in given.items():
+        if name.partition(".")[0] not in stored:
+            raise unknown("option", name, [*stored, "quiet"])
+        if storable(value) != stored.get(name):
+            raise ReverieError(
+                f"{name} cannot be changed on resume. These can: {', '.join(CHANGEABLE_ON_RESUME)}."
+            )

@@ -1,0 +1,126 @@
+"""A trained agent, for use outside training: raw observations in, env-ready actions out."""
+
+from typing import Any
+
+import torch
+from gymnasium.spaces import Discrete, MultiDiscrete
+
+from reverie.agents.base import Agent
+from reverie.core import spaces, tree
+from reverie.core.errors import NonFiniteError, ReverieError
+from reverie.core.finite import find_non_finite
+from reverie.core.records import Decision, Step
+from reverie.core.tree import Tree
+from reverie.envs.wrappers import push_frame
+
+
+class TrainedPolicy:
+    """What `load` returns and a `Run` holds. It is also a `Policy`, so a `Collector` can drive it."""
+
+    def __init__(self, agent: Agent, settings: dict[str, Any]) -> None:
+        self.agent = agent.eval()
+        self.spec = agent.spec
+        self.settings = settings
+        """The settings of the run that it came from."""
+
+    def predict(self, obs: Any, *, deterministic: bool = True) -> Any:
+        """The action for one observation, or for each of a batch. With `frame_stack`, pass the stack."""
+        batch, single = self._as_batch(obs)
+        size = _rows(batch)
+        action, _ = self._decide(batch, self.initial(size), True, deterministic)
+        return self._for_env(action, single)
+
+    def player(self, *, deterministic: bool = True) -> "Player":
+        """Plays one episode at a time, with memory. It takes single frames."""
+        return Player(self, deterministic)
+
+    def initial(self, n: int) -> Tree:
+        return tree.to_device(self.agent.initial(n), self.spec.device)
+
+    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+        return self.agent.act(step, carry, explore=explore)
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """The agent's weights and normalisers, without its optimisers and target networks."""
+        state = self.agent.lasting_state()
+        return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+
+    def _as_batch(self, obs: Any, frames: bool = False) -> tuple[Tree, bool]:
+        """The observation as tensors with a batch axis, and whether that axis was added."""
+        space = self.spec.observation_space
+        arrays = spaces.to_arrays(space, obs)
+        batch_shapes = set()
+        for path, leaf in spaces.leaves(space):
+            array = spaces.at(arrays, path)
+            name = spaces.label("The observation", path)
+            expected = spaces.shape_of(leaf)[frames:]
+            extra = array.ndim - len(expected)
+            if extra not in (0, 1) or array.shape[extra:] != expected or array.size == 0:
+                stacked = self.spec.frame_stack > 1 and not frames
+                hint = " That is a stack of frames; player() takes single ones." if stacked else ""
+                raise ReverieError(
+                    f"{name} has the shape {array.shape}, but the policy takes {expected}.{hint}"
+                )
+            if isinstance(leaf, Discrete | MultiDiscrete):
+                spaces.check_choices(leaf, array.reshape(-1, *[1] * frames, *expected), name)
+            batch_shapes.add(array.shape[:extra])
+        if len(batch_shapes) > 1:
+            raise ReverieError(f"The observation's parts disagree on the batch: {sorted(batch_shapes)}.")
+        single = batch_shapes == {()}
+        batch = spaces.map_space(
+            lambda _, array: torch.from_numpy(array[None] if single else array), space, arrays
+        )
+        if fault := find_non_finite({"observation": batch}, ""):
+            raise NonFiniteError(f"The {fault[0]} holds {fault[2]}.")
+        return tree.to_device(batch, self.spec.device), single
+
+    @torch.no_grad()
+    def _decide(self, batch: Tree, carry: Tree, first: bool, deterministic: bool) -> tuple[Tree, Tree]:
+        zeros = torch.zeros(_rows(batch), device=self.spec.device)
+        yes = zeros == 0
+        step = Step(obs=batch, reward=zeros, cont=zeros + 1, first=yes & first, last=~yes, ready=yes)
+        decision, carry = self.act(step, carry, explore=not deterministic)
+        if fault := find_non_finite(decision.action, "action"):
+            raise NonFiniteError(f"The policy chose {fault[2]} as its {fault[0]}.")
+        return decision.action, carry
+
+    def _for_env(self, action: Tree, single: bool) -> Any:
+        space = self.spec.action_space
+        rows = tree.map_leaves(lambda leaf: leaf[0], action) if single else action
+        return spaces.from_arrays(space, spaces.to_arrays(space, rows, "action"))
+
+
+class Player:
+    """Call `reset()` when an episode starts, then `predict(obs)` for each observation."""
+
+    def __init__(self, policy: TrainedPolicy, deterministic: bool) -> None:
+        self.policy = policy
+        self.deterministic = deterministic
+        self.reset()
+
+    def reset(self) -> None:
+        self._slots = 0
+        self._carry: Tree = None
+        self._stack: Tree = None
+
+    def predict(self, obs: Any) -> Any:
+        policy, spec = self.policy, self.policy.spec
+        batch, single = policy._as_batch(obs, frames=spec.frame_stack > 1)
+        first = self._slots == 0
+        if first:
+            self._slots = _rows(batch)
+            self._carry = policy.initial(self._slots)
+            self._stack = spaces.blank(spec.observation_space, self._slots, spec.device)
+        elif _rows(batch) != self._slots:
+            raise ReverieError(
+                f"This episode began with {self._slots} slots, not {_rows(batch)}. Call reset()."
+            )
+        if spec.frame_stack > 1:
+            starting = torch.full((self._slots,), first, device=spec.device)
+            batch = self._stack = push_frame(self._stack, batch, starting, spec.frame_padding)
+        action, self._carry = policy._decide(batch, self._carry, first, self.deterministic)
+        return policy._for_env(action, single)
+
+
+def _rows(batch: Tree) -> int:
+    return len(next(tree.named_leaves(batch))[1])

@@ -1,0 +1,96 @@
+"""`policy.safetensors`: weights, normalisers, and the description that it takes to act."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from reverie.agents.base import Agent
+from reverie.core.devices import resolve_device
+from reverie.core.errors import NonFiniteError, ReverieError, unknown
+from reverie.core.finite import find_non_finite
+from reverie.core.space_format import describe_spec, rebuild_spec
+from reverie.experiment import tensor_file
+from reverie.experiment.building import make_agent
+from reverie.experiment.folder import RunFolder
+from reverie.experiment.policy import TrainedPolicy
+from reverie.experiment.recipe import choose_agent
+from reverie.experiment.stored_names import supply
+
+PARTS_FOR_TRAINING_ONLY = ("storage",)
+
+
+def check_weights(agent: Agent, steps: int) -> None:
+    """Broken weights must never take the place of a good checkpoint."""
+    if fault := find_non_finite({name: weight.detach() for name, weight in agent.named_parameters()}, ""):
+        raise NonFiniteError(
+            f"An update left {fault[2]} in the weights {fault[0]} by step {steps:,}. Lower lr."
+        )
+
+
+def save_policy(path: Path, agent: Agent, settings: dict[str, Any], steps: int) -> None:
+    check_weights(agent, steps)
+    state = {
+        "settings": settings,
+        "agent_options": list(agent.config.fields),
+        "spec": describe_spec(agent.spec),
+        "steps": steps,
+        "weights": agent.lasting_state(),
+    }
+    tensor_file.save(path, "policy", state)
+
+
+def find_policy(path: str | Path) -> Path:
+    """The file itself, or the latest policy of a run folder."""
+    folder = RunFolder(path)
+    if not folder.path.exists():
+        raise ReverieError(f"There is no run folder or policy file at {folder.path}.")
+    if folder.path.is_dir() and not folder.policy.is_file():
+        cause = (
+            "its run has not saved one yet, or it is damaged"
+            if folder.holds_run
+            else "it is not a run folder"
+        )
+        raise ReverieError(f"{folder.path} has no {folder.policy.name}: {cause}.")
+    return folder.policy if folder.path.is_dir() else folder.path
+
+
+def load_policy(
+    path: str | Path, parts: dict[str, Any], *, device: Any = "cpu", may_import: bool = False
+) -> TrainedPolicy:
+    file = find_policy(path)
+    state = tensor_file.load(file, "policy")
+    settings = state["settings"]
+    needed = {name: _for_acting(settings[name]) for name in ["agent", *state["agent_options"]]}
+    unused = dict(parts)
+    options, imports = supply(_for_acting(needed), unused, may_import=may_import)
+    for name in unused:
+        if name not in settings:
+            raise unknown("part", name, ["agent", *state["agent_options"]])
+        if name in needed and name not in PARTS_FOR_TRAINING_ONLY:
+            raise ReverieError(
+                f"{name}= cannot be changed on loading: the policy was trained with {needed[name]}."
+            )
+    for name in imports:
+        print(f"Importing {name}, which {file} names.")
+    spec = rebuild_spec(state["spec"], device=resolve_device(device))
+    agent = make_agent(choose_agent(options.pop("agent")).source, spec, **options)
+    with fitting(file):
+        agent.load_lasting_state(state["weights"])
+    return TrainedPolicy(agent, settings)
+
+
+def _for_acting(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {name: _for_acting(item) for name, item in value.items() if name not in PARTS_FOR_TRAINING_ONLY}
+
+
+@contextmanager
+def fitting(file: Path) -> Iterator[None]:
+    """PyTorch reports stored weights that do not fit as a RuntimeError."""
+    try:
+        yield
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())
+        raise ReverieError(f"{file} does not fit the agent that was built for it: {cause}") from error

@@ -1,0 +1,122 @@
+"""From a user's arguments to validated settings: defaults < preset < config file < explicit options."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from reverie.agents import AGENTS
+from reverie.agents.base import Agent
+from reverie.core.errors import ReverieError, unknown
+from reverie.core.options import Options, as_table, nest
+from reverie.core.parts import Part
+from reverie.envs.source import EnvConfig
+from reverie.experiment.config_file import flatten
+from reverie.experiment.presets import find_preset
+from reverie.experiment.run_config import RunConfig
+from reverie.flows import FLOWS
+
+OTHER_OPTIONS = {
+    "config": "A TOML file of options, such as a run's config.toml.",
+    "preset": "auto takes the tuned settings for this agent and env, if any; none turns that off.",
+    "eval_env": "The env to evaluate on; by default a copy of the training env.",
+    "flow": "What alternates collecting and learning; by default the agent's own.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Everything that it takes to build a run, checked as far as can be without opening the env."""
+
+    agent: Part
+    env: Any
+    eval_env: Any
+    flow: Part
+    env_config: EnvConfig
+    run_config: RunConfig
+    default_num_envs: int
+    preset: str
+    preset_changes: dict[str, Any]
+
+    @classmethod
+    def resolve(cls, agent: Any, env: Any, options: Mapping[str, Any], file: Mapping[str, Any]) -> "Recipe":
+        file = nest(file)
+        named_agent, named_env = file.pop("agent", None), file.pop("env", None)
+        agent = named_agent if agent is None else agent
+        env = named_env if env is None else env
+        if agent is None or env is None:
+            raise ReverieError("Name an agent and an env, as in: reverie train ppo CartPole-v1")
+        choice = choose_agent(agent)
+        given = merge(merge(file, choice.options), nest(options))
+        preset_name, preset = find_preset(choice.name, env, str(given.pop("preset", "auto")))
+        preset = nest(preset)
+        if RunConfig(seconds=given.get("seconds")).seconds is not None:
+            preset.pop("steps", None)
+        if str(given.get("eval_episodes")) == "0":
+            preset.pop("eval_every", None)
+        changes = {name: value for name, value in flatten(preset).items() if not _overridden(name, given)}
+        # An env that brings its own number of slots must not clash with a mere default.
+        default_num_envs = preset.pop("num_envs", choice.source.default_num_envs)
+        settings = merge(preset, given)
+
+        flow = Part.choose("flow", FLOWS, settings.pop("flow", "auto"), "auto")
+        eval_env = settings.pop("eval_env", None)
+        run_config = _take(RunConfig, settings)
+        env_config = _take(EnvConfig, settings)
+        known = [*choice.source.Config.names(), *RunConfig.fields, *EnvConfig.fields, *OTHER_OPTIONS]
+        for name in settings:
+            if name not in known:
+                raise unknown(f"option of {choice.name}:", name, known)
+        choice.source.Config(**settings)
+        return cls(
+            agent=Part("agent", choice.name, choice.source, settings),
+            env=env,
+            eval_env=None if eval_env == "none" else eval_env,
+            flow=flow,
+            env_config=env_config,
+            run_config=run_config,
+            default_num_envs=default_num_envs,
+            preset=preset_name,
+            preset_changes=changes,
+        )
+
+
+def choose_agent(agent: Any) -> Part:
+    """An agent's name, `module:Name`, class or config object, as a part."""
+    if isinstance(agent, Agent):
+        raise ReverieError("This agent is already built. Train it with Experiment(env, agent).run().")
+    choice = Part.choose("agent", AGENTS, agent)
+    if not inspect.isclass(choice.source) or not issubclass(choice.source, Agent):
+        raise ReverieError(f"The agent {choice.name} is not a subclass of reverie.Agent.")
+    return choice
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables merge, except that choosing another part drops the options of the old one."""
+    merged = dict(base)
+    for name, value in changes.items():
+        old = merged.get(name)
+        if name == "env_kwargs" and old is not None:
+            value = EnvConfig(env_kwargs=old).env_kwargs | EnvConfig(env_kwargs=value).env_kwargs
+        elif old is not None and (_is_table(old) or _is_table(value)):
+            old, value = nest(as_table(old)), nest(as_table(value))
+            if "name" not in value or value["name"] == old.get("name"):
+                value = merge(old, value)
+        merged[name] = value
+    return merged
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, Mapping | Part | Options)
+
+
+def _overridden(dotted: str, given: Mapping[str, Any]) -> bool:
+    head, _, rest = dotted.partition(".")
+    if head not in given:
+        return False
+    table = nest(as_table(given[head]))
+    return not rest or "name" in table or _overridden(rest, table)
+
+
+def _take(kind: Any, settings: dict[str, Any]) -> Any:
+    return kind(**{name: settings.pop(name) for name in kind.fields if name in settings})

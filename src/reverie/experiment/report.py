@@ -1,0 +1,89 @@
+"""What a run says of itself: `summary.json`, the curve, and its closing words."""
+
+import shlex
+from contextlib import suppress
+from typing import Any
+
+from reverie.core.errors import ReverieError
+from reverie.core.imports import is_placeholder
+from reverie.experiment import provenance
+from reverie.experiment.config_file import flatten
+from reverie.experiment.runner import Runner
+from reverie.experiment.scoring import metrics_of
+from reverie.flows.evaluation import Evaluation
+from reverie.monitor.curve import draw_curve
+
+
+class Report:
+    def __init__(self, runner: Runner, resumed_from: int | None) -> None:
+        self.runner = runner
+        self.folder = runner.folder
+        self.journal = runner.journal
+        self.resumed_from = resumed_from
+        self._origin = {"versions": provenance.versions(), "git_commit": provenance.git_commit()}
+
+    def write(self, status: str, **outcome: Any) -> dict[str, Any]:
+        runner = self.runner
+        summary = {
+            "status": status,
+            "stopped_by": None,
+            **{name: runner.settings[name] for name in ("agent", "env", "seed")},
+            **runner.status.state_dict(),
+            "train_return": runner.recorder.recent_return,
+            "eval_return": None,
+            "eval_source": runner.scorer.source,
+            "best_return": runner.scorer.best,
+            "resumed_from": self.resumed_from,
+        }
+        return self.folder.write_summary(summary | outcome | self._origin)
+
+    def finish(self, status: str, reason: str, score: Evaluation | None) -> dict[str, Any]:
+        outcome: dict[str, Any] = {"stopped_by": reason}
+        words = f"{status.capitalize()} at step {self.runner.status.steps:,} ({reason})."
+        if score is not None:
+            outcome |= metrics_of(score)
+            outcome |= {
+                "eval_std": score.std,
+                "eval_episodes": len(score.returns),
+                "eval_capped": score.capped,
+            }
+            kind = "last training" if self.runner.scorer.env is None else "fresh"
+            words += (
+                f" Return {score.mean:,.5g} ± {score.std:,.3g} over {len(score.returns)} {kind} episodes."
+            )
+        self._draw(score)
+        summary = self.write(status, **outcome)
+        self.journal.say(f"{words} Saved in {self.folder.path}")
+        return summary
+
+    def interrupt(self) -> dict[str, Any]:
+        received = self.runner.signals.received
+        summary = self.write(
+            "interrupted", stopped_by=received.name if received else self.runner.status.stop_reason
+        )
+        self.journal.say(f"Saved at step {self.runner.status.steps:,}. To go on: {self._resume_command()}")
+        self._draw(None)
+        return summary
+
+    def fail(self, error: BaseException) -> None:
+        message = f"{type(error).__name__}: {error}"
+        self.journal.note(f"error: {message}")
+        # The disk may be what failed, and the first error is the one to report.
+        with suppress(ReverieError):
+            self.write("interrupted" if isinstance(error, KeyboardInterrupt) else "failed", error=message)
+            self._draw(None)
+
+    def _resume_command(self) -> str:
+        path = str(self.folder.path)
+        settings = flatten(self.runner.settings)
+        objects = [name.partition(".")[0] for name, value in settings.items() if is_placeholder(value)]
+        if objects:
+            return f"reverie.resume({path!r}, {', '.join(f'{name}=...' for name in dict.fromkeys(objects))})"
+        return shlex.join(["reverie", "resume", f"./{path}" if path.startswith("-") else path])
+
+    def _draw(self, score: Evaluation | None) -> None:
+        settings = self.runner.settings
+        final = None if score is None else (self.runner.status.steps, score.mean)
+        draw_curve(
+            self.folder.curve, self.runner.recorder.rows, f"{settings['agent']} on {settings['env']}", final
+        )

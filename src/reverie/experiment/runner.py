@@ -1,0 +1,217 @@
+"""The loop between a flow's cycles: log, evaluate, call back, save and stop."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from reverie.core.errors import warn
+from reverie.core.protocols import Env, State
+from reverie.core.records import Metrics
+from reverie.core.seeding import GlobalGenerators, child_seed, forked
+from reverie.core.space_format import check_fit, describe_spec, rebuild_spec
+from reverie.core.status import next_multiple
+from reverie.experiment.events import Callback, Event
+from reverie.experiment.folder import RunFolder
+from reverie.experiment.policy_file import check_weights, fitting, save_policy
+from reverie.experiment.run_config import RunConfig
+from reverie.experiment.scoring import Scorer, metrics_of
+from reverie.experiment.signals import Signals
+from reverie.flows.base import Flow
+from reverie.flows.evaluation import Cancelled, Evaluation
+from reverie.monitor.journal import Journal
+from reverie.monitor.progress import Progress
+from reverie.monitor.recorder import Recorder
+from reverie.monitor.writers import CsvWriter, TensorBoardWriter
+
+
+class Runner:
+    """Its duties fall due at step counts, so where a run was interrupted leaves no trace in it."""
+
+    def __init__(
+        self,
+        flow: Flow,
+        eval_env: Env | None,
+        config: RunConfig,
+        settings: dict[str, Any],
+        folder: RunFolder,
+        journal: Journal,
+        callbacks: Sequence[Callback],
+    ) -> None:
+        self.flow = flow
+        self.agent = flow.agent
+        self.status = flow.status
+        self.config = config
+        self.settings = settings
+        self.folder = folder
+        self.journal = journal
+        self.callbacks = callbacks
+        self.device = flow.env.spec.device
+        self.generators = GlobalGenerators(self.device)
+        self.signals = Signals(self.status)
+        self.recorder = Recorder()
+        self.scorer = Scorer(self.agent, eval_env, config, self.recorder)
+        self.writers = (CsvWriter(folder.path), TensorBoardWriter(folder.path))
+        self.intervals = {"log": config.log_every, "eval": config.eval_every, "save": config.checkpoint_every}
+        self.done_at = dict.fromkeys(self.intervals, 0)
+        self._saved_at_second = 0.0
+
+    def begin(self, checkpoint: State | None) -> None:
+        self.status.total_steps = self.config.steps
+        self.status.total_seconds = self.config.seconds
+        self.status.seconds = 0.0
+        self.generators.seed(child_seed(self.config.seed, "training"))
+        self.flow.collector.seed = child_seed(self.config.seed, "env")
+        if checkpoint is not None:
+            self._restore(checkpoint)
+        for writer in self.writers:
+            writer.rewrite(self.recorder.rows)
+
+    def train(self) -> str:
+        """Run cycles until something ends the run, and say what did."""
+        status = self.status
+        with Progress(status, self.recorder, self.journal) as progress:
+            self._do_duties()
+            while not (reason := self._reason_to_stop()):
+                status.pause_at = min(status.total_steps or math.inf, *map(self._due_at, self.intervals))
+                self.agent.follow(status)
+                self._after_cycle(self.flow.advance())
+                self._do_duties()
+                progress.refresh()
+        return reason
+
+    def save(self, *, closing: bool = False) -> None:
+        """Write a checkpoint and the policy. A robot must not hold its last command through the last save."""
+        check_weights(self.agent, self.status.steps)
+        self.done_at["save"] = self.status.steps
+        self.signals.save_requested = False
+        state = self._state()
+        if closing:
+            self.flow.close()
+        path = self.folder.save_checkpoint(self.status.steps, state)
+        save_policy(self.folder.policy, self.agent, self.settings, self.status.steps)
+        self.journal.note(f"saved {path.name}")
+        self._saved_at_second = self.status.seconds
+
+    def conclude(self, reason: str) -> Evaluation | None:
+        """What follows the last checkpoint. A run that is resumed from there has seen none of it."""
+        if reason in ("steps", "seconds") and (metrics := self.flow.finish()) is not None:
+            self.recorder.log_all(metrics)
+            save_policy(self.folder.policy, self.agent, self.settings, self.status.steps)
+        if self.recorder.has_unwritten_values or self.done_at["log"] < self.status.steps:
+            self._write_row()
+        for key in self.flow.env.spec.info_keys:
+            if self.status.episodes and not any(f"info/{key}" in row for row in self.recorder.rows):
+                warn(f"log_info names '{key}', but no episode's info had that key.")
+        score = self.scorer.score("final", self._interrupted)
+        if (score is not None and self.scorer.is_new_best(score)) or self.scorer.best is None:
+            save_policy(self.folder.best, self.agent, self.settings, self.status.steps)
+        return score
+
+    def _reason_to_stop(self) -> str | None:
+        status = self.status
+        if status.stop_reason is not None:
+            return status.stop_reason
+        if status.total_steps is not None and status.steps >= status.total_steps:
+            return "steps"
+        return "seconds" if status.out_of_time else None
+
+    def _due_at(self, duty: str) -> float:
+        return next_multiple(self.done_at[duty], self.intervals[duty])
+
+    def _is_due(self, duty: str) -> bool:
+        return self.status.steps >= self._due_at(duty)
+
+    def _interrupted(self) -> bool:
+        return self.signals.received is not None
+
+    def _after_cycle(self, metrics: Metrics | None) -> None:
+        metrics = self.flow.checked(metrics or {})
+        self.recorder.log_all(metrics)
+        episodes = self.flow.collector.episodes.take_finished()
+        self.recorder.log_episodes(episodes)
+        if episodes and self.scorer.training_meets_target():
+            self.status.stop_reason = "target_return"
+        if self.callbacks:
+            recent = self.recorder.recent_return
+            self._call_back("cycle", metrics if recent is None else metrics | {"return": recent})
+
+    def _do_duties(self) -> None:
+        evaluating = self._is_due("eval")
+        if evaluating:
+            try:
+                self._evaluate()
+            except Cancelled:
+                # It is still due, so a resumed run does it first.
+                return
+        if evaluating or self._is_due("log"):
+            self._write_row()
+        waited = self.status.seconds - self._saved_at_second
+        overdue = waited >= (self.config.checkpoint_seconds or math.inf)
+        if (overdue or self.signals.save_requested or self._is_due("save")) and not self._reason_to_stop():
+            self.save()
+
+    def _evaluate(self) -> None:
+        steps = self.status.steps
+        score = self.scorer.score(steps, self._interrupted)
+        self.done_at["eval"] = steps
+        if score is None:
+            return
+        metrics = metrics_of(score)
+        self.recorder.log_all(metrics)
+        self.journal.say(f"step {steps:,}  evaluation {score.mean:,.5g} ± {score.std:,.3g}")
+        if self.scorer.is_new_best(score):
+            save_policy(self.folder.best, self.agent, self.settings, steps)
+        if self.scorer.meets_target(score):
+            self.status.stop_reason = "target_return"
+        if self.callbacks:
+            self._call_back("evaluation", dict(metrics))
+
+    def _call_back(self, kind: Literal["cycle", "evaluation"], metrics: Metrics) -> None:
+        event = Event(
+            kind=kind,
+            status=self.status,
+            metrics={name: float(value) for name, value in metrics.items()},
+            agent=self.agent,
+            log=self.recorder.log,
+            save=self.signals.request_save,
+        )
+        with forked(self.device):
+            for callback in self.callbacks:
+                callback(event)
+
+    def _write_row(self) -> None:
+        self.done_at["log"] = self.status.steps
+        self.recorder.close_row(self.status)
+        for writer in self.writers:
+            writer.update(self.recorder.rows)
+
+    def _state(self) -> State:
+        return {
+            "settings": self.settings,
+            "spec": describe_spec(self.agent.spec),
+            "agent": self.agent.state_dict(),
+            "flow": self.flow.state_dict(),
+            "recorder": self.recorder.state_dict(),
+            "scorer": self.scorer.state_dict(),
+            "done_at": self.done_at,
+            "reached_target": self.status.stop_reason == "target_return",
+            "generators": self.generators.state_dict(),
+        }
+
+    def _restore(self, state: State) -> None:
+        check_fit(rebuild_spec(state["spec"]), self.flow.env.spec, "the env")
+        with fitting(self.folder.checkpoints):
+            self.agent.load_state_dict(state["agent"])
+        self.flow.load_state_dict(state["flow"])
+        self.recorder.load_state_dict(state["recorder"])
+        self.scorer.load_state_dict(state["scorer"])
+        self.done_at = dict(state["done_at"])
+        if state["reached_target"] and same_goal(state["settings"], self.settings):
+            self.status.stop_reason = "target_return"
+        # Last, because replaying an episode may draw from them.
+        self.generators.load_state_dict(state["generators"])
+        self._saved_at_second = self.status.seconds
+
+
+def same_goal(before: dict[str, Any], after: dict[str, Any]) -> bool:
+    return all(before.get(name) == after.get(name) for name in ("steps", "seconds", "target_return"))

@@ -1,0 +1,75 @@
+"""A run's scores: from an evaluation env or, where there is none, from its last training episodes."""
+
+import math
+from collections.abc import Callable
+
+from reverie.core.protocols import Env, Policy, State
+from reverie.core.seeding import child_seed
+from reverie.experiment.run_config import RunConfig
+from reverie.flows.evaluation import Evaluation, run_episodes
+from reverie.monitor.recorder import RECENT_EPISODES, Recorder
+
+FEWEST_EPISODES_FOR_TARGET = 20
+
+
+class Scorer:
+    def __init__(self, policy: Policy, env: Env | None, config: RunConfig, recorder: Recorder) -> None:
+        self.policy = policy
+        self.env = env
+        self.config = config
+        self.recorder = recorder
+        self.best: float | None = None
+
+    @property
+    def source(self) -> str:
+        return f"last {RECENT_EPISODES} training episodes" if self.env is None else "evaluation episodes"
+
+    def score(self, occasion: int | str, cancelled: Callable[[], bool]) -> Evaluation | None:
+        """Each occasion (a step count, or "final") has seeds of its own."""
+        if self.env is None:
+            return Evaluation.of(list(self.recorder.recent)) if self.recorder.recent else None
+        config = self.config
+        episodes = config.eval_episodes if occasion == "final" else episodes_needed(config)
+        if not episodes:
+            return None
+        seed = child_seed(config.seed, "evaluation", occasion)
+        return run_episodes(
+            self.policy, self.env, episodes, seed, max_steps=config.eval_max_steps, cancelled=cancelled
+        )
+
+    def meets_target(self, score: Evaluation) -> bool:
+        target = self.config.target_return
+        return (
+            target is not None and len(score.returns) >= FEWEST_EPISODES_FOR_TARGET and score.mean >= target
+        )
+
+    def training_meets_target(self) -> bool:
+        if self.env is not None or self.config.target_return is None or not self.recorder.recent:
+            return False
+        return self.meets_target(Evaluation.of(list(self.recorder.recent)))
+
+    def is_new_best(self, score: Evaluation) -> bool:
+        if self.best is not None and score.mean < self.best:
+            return False
+        self.best = score.mean
+        return True
+
+    def state_dict(self) -> State:
+        return {"best": self.best}
+
+    def load_state_dict(self, state: State) -> None:
+        self.best = state["best"]
+
+
+def episodes_needed(config: RunConfig) -> int:
+    """The episodes of an evaluation during the run."""
+    return max(config.eval_episodes, FEWEST_EPISODES_FOR_TARGET if config.target_return is not None else 0)
+
+
+def metrics_of(score: Evaluation) -> dict[str, float]:
+    metrics = {"eval_return": score.mean, "eval_length": sum(score.lengths) / len(score.lengths)}
+    for key, values in score.info.items():
+        reported = [value for value in values if not math.isnan(value)]
+        if reported:
+            metrics[f"eval_info/{key}"] = sum(reported) / len(reported)
+    return metrics

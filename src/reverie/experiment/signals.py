@@ -1,0 +1,48 @@
+"""Ctrl-C and SIGTERM ask a run to save and stop; SIGUSR1 asks it to save."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+from reverie.core.status import Status
+
+
+class Signals:
+    """Handlers only set flags, so that a save never catches an update half done."""
+
+    def __init__(self, status: Status) -> None:
+        self.status = status
+        self.received: signal.Signals | None = None
+        self.save_requested = False
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        # Python lets only the main thread set handlers.
+        if threading.current_thread() is threading.main_thread():
+            handlers: dict[int, Any] = {signal.SIGINT: self._stop, signal.SIGTERM: self._stop}
+            if hasattr(signal, "SIGUSR1"):
+                handlers[signal.SIGUSR1] = self.request_save
+            self._before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def pass_on(self) -> None:
+        """End the program as the signal would have, so that a loop over runs stops too."""
+        if self.received == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self.received is not None:
+            raise SystemExit(128 + self.received)
+
+    def _stop(self, number: int, _: FrameType | None) -> None:
+        if self.received is not None and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.received = signal.Signals(number)
+        self.status.stop_reason = self.status.stop_reason or self.received.name
+
+    def request_save(self, *_: object) -> None:
+        self.save_requested = True
+        self.status.pause_at = 0

@@ -1,0 +1,65 @@
+"""Stored settings name parts that may be code to import, or objects that are gone."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from reverie.core.errors import ReverieError
+from reverie.core.imports import is_import_path, is_placeholder
+from reverie.core.options import as_table
+from reverie.experiment.config_file import flatten
+
+NAMED_AT_TOP = ("agent", "env", "eval_env")
+
+
+def supply(
+    stored: Mapping[str, Any], given: dict[str, Any], *, may_import: bool, prefix: str = ""
+) -> tuple[dict[str, Any], list[str]]:
+    """Put what the caller gave in place of what no built-in name can rebuild.
+
+    Takes what it uses out of `given`. Returns the settings, and the stored names that will be imported.
+    """
+    settings = dict(stored)
+    imports: list[str] = []
+    for key, value in stored.items():
+        argument = prefix + key
+        if key == "env_kwargs":
+            if _has_placeholder(value):
+                settings[key] = value | _required(given, argument, "an env option that a file cannot hold")
+            continue
+        is_part = isinstance(value, Mapping)
+        name = value.get("name") if is_part else value if argument in NAMED_AT_TOP else None
+        if is_part:
+            settings[key], inner = supply(value, given, may_import=may_import, prefix=f"{argument}.")
+            imports += inner
+        elif name is None and _has_placeholder(value):
+            settings[key] = _required(given, argument, f"the Python {value}")
+        if not is_placeholder(name) and not is_import_path(name):
+            continue
+        if argument in given or is_placeholder(name) or not may_import:
+            what = f"the Python {name}" if is_placeholder(name) else f"'{name}', which loading never imports"
+            thing = _required(given, argument, what)
+            settings[key] = _in_table(settings[key], thing) if is_part else thing
+        else:
+            imports.append(str(name))
+    return settings, imports
+
+
+def _in_table(table: dict[str, Any], thing: Any) -> dict[str, Any]:
+    """A class or function gets the stored options. An object that is already built has its own."""
+    supplied = as_table(thing)
+    source = supplied.get("name")
+    takes_options = isinstance(source, str | type) or hasattr(source, "__name__")
+    return table | supplied if takes_options else supplied
+
+
+def _has_placeholder(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        value = list(flatten(value).values())
+    return any(map(_has_placeholder, value)) if isinstance(value, list) else is_placeholder(value)
+
+
+def _required(given: dict[str, Any], argument: str, what: str) -> Any:
+    if argument not in given:
+        keyword = f"{argument}=..." if argument.isidentifier() else f"**{{'{argument}': ...}}"
+        raise ReverieError(f"This run's {argument} is {what}. Pass it from Python, as {keyword}")
+    return given.pop(argument)

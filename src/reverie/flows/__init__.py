@@ -1,0 +1,8 @@
+"""The one interaction loop, and the ways of alternating it with learning."""
+
+FLOWS = {
+    "auto": None,
+    "on-policy": "reverie.flows.on_policy:OnPolicy",
+    "off-policy": "reverie.flows.off_policy:OffPolicy",
+    "dyna": "reverie.flows.dyna:DynaFlow",
+}

@@ -1,0 +1,96 @@
+"""What every flow has."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from reverie.agents.base import Agent
+from reverie.core import tree
+from reverie.core.errors import NonFiniteError, ReverieError
+from reverie.core.protocols import Env, State, Storage
+from reverie.core.records import Metrics, Step
+from reverie.core.state import attribute_state, load_attribute_state
+from reverie.core.status import Status
+from reverie.flows.collector import Collector
+
+Config = TypeVar("Config")
+
+
+class Flow:
+    """Alternates collecting and learning. A subclass writes `advance`.
+
+    Between two cycles the runner logs, evaluates, saves and stops. Storages, collectors, tensors and
+    numbers that are public attributes go into checkpoints.
+    """
+
+    def __init__(self, env: Env, agent: Agent, storage: Storage | None = None) -> None:
+        self.env = env
+        self.agent = agent.to(env.spec.device).eval()
+        self.storage: Any = storage
+        self.status = Status()
+        self.collector = Collector(env, agent, storage, status=self.status)
+        self._closed = False
+
+    def advance(self) -> Metrics | None:
+        """Run one cycle, and return what it measured. Stop collecting once `status.paused` holds."""
+        raise NotImplementedError
+
+    def finish(self) -> Metrics | None:
+        """Learn from what is left once the budget is spent. It runs after the last checkpoint."""
+        return None
+
+    def collect(self) -> Step:
+        """One tick of the real env."""
+        self.agent.follow(self.status)
+        return self.collector.tick()
+
+    def observe(self, step: Step) -> None:
+        """Show one real tick to the agent's normalisers."""
+        self.agent.observe(tree.map_leaves(lambda leaf: leaf.unsqueeze(0), step))
+
+    def learn(self, batches: Iterable[Any]) -> Metrics:
+        """Update the agent on each batch, and return the mean of its metrics."""
+        agent = self.agent
+        totals: dict[str, Any] = {}
+        count = 0
+        with agent.learning(), torch.enable_grad():
+            for batch in batches:
+                agent.follow(self.status)
+                for name, value in (agent.update(batch) or {}).items():
+                    value = value.detach() if isinstance(value, torch.Tensor) else value
+                    totals[name] = totals[name] + value if name in totals else value
+                self.status.updates += 1
+                count += 1
+        return self.checked({name: float(total) / count for name, total in totals.items()})
+
+    def checked(self, metrics: Metrics) -> Metrics:
+        """Stop the run on a loss that is not finite, before the agent acts on broken weights."""
+        for name, value in metrics.items():
+            if not math.isfinite(value):
+                raise NonFiniteError(
+                    f"The metric '{name}' became {float(value)} in an update at step {self.status.steps:,}. "
+                    "Lower lr, or look for very large observations or rewards."
+                )
+        return metrics
+
+    def close(self) -> None:
+        """Close the env. A second call does nothing, so every way out of a run can make one."""
+        if not self._closed:
+            self._closed = True
+            self.env.close()
+
+    def state_dict(self) -> State:
+        return attribute_state(self, skip=("env", "agent"))
+
+    def load_state_dict(self, state: State) -> None:
+        load_attribute_state(self, state)
+
+
+def config_of(agent: Agent, kind: type[Config], flow: str) -> Config:
+    if not isinstance(agent.config, kind):
+        raise ReverieError(
+            f"The {flow} flow cannot train {type(agent).__name__}: it needs a {kind.__name__}."
+        )
+    return agent.config

@@ -1,0 +1,136 @@
+"""The only loop in which a policy meets an env."""
+
+import torch
+
+from reverie.core import spaces, tree
+from reverie.core.errors import NonFiniteError, warn
+from reverie.core.finite import find_non_finite
+from reverie.core.protocols import Env, Policy, State, Stateful, Storage
+from reverie.core.records import Decision, Step
+from reverie.core.seeding import child_seed
+from reverie.core.status import Status
+from reverie.envs.wrappers import can_restore
+from reverie.flows.episodes import EpisodeTotals
+
+
+class Collector:
+    """Asks the policy, steps the env, and stores each ready step with the decision that led to it.
+
+    A decision is held until its slot's next ready step, however many idle ticks that takes.
+    What an idle slot shows is replaced by blanks before anything else sees it.
+    """
+
+    def __init__(
+        self,
+        env: Env,
+        policy: Policy,
+        storage: Storage | None = None,
+        *,
+        status: Status | None = None,
+        explore: bool = True,
+    ) -> None:
+        self.env = env
+        self.policy = policy
+        self.storage = storage
+        self.status = Status() if status is None else status
+        self.explore = explore
+        spec = env.spec
+        self.episodes = EpisodeTotals(spec)
+        self.seed: int | None = None
+        self.step: Step | None = None
+        self.carry = tree.to_device(policy.initial(spec.num_envs), spec.device)
+        self.pending = Decision(spaces.blank(spec.action_space, spec.num_envs, spec.device))
+        self._blank_obs = spaces.blank(spec.observation_space, spec.num_envs, spec.device)
+        self._deciding = 0
+
+    @torch.no_grad()
+    def reset(self, seed: int) -> Step:
+        self.seed = seed
+        return self._receive(self.env.reset(seed))
+
+    @torch.no_grad()
+    def tick(self) -> Step:
+        """Advance every slot by one tick. The first tick is the env's reset."""
+        if self.step is None:
+            return self.reset(int(torch.randint(2**31, ())) if self.seed is None else self.seed)
+        if self._deciding:
+            self._decide(self.step)
+        return self._receive(self.env.step(self.pending.action))
+
+    def _decide(self, step: Step) -> None:
+        decision, carry = self.policy.act(step, self.carry, explore=self.explore)
+        if self._deciding < len(step.ready):
+            wanted = step.ready & ~step.last
+            held = {name: self.pending.extras.get(name, value) for name, value in decision.extras.items()}
+            decision = tree.select(wanted, decision, Decision(self.pending.action, held))
+            carry = tree.select(wanted, carry, self.carry)
+        if fault := find_non_finite(decision.action, "action"):
+            raise NonFiniteError(
+                f"The policy chose {fault[2]} as the {fault[0]} of slot {fault[1]} at step "
+                f"{self.status.steps:,}. It was not sent to the env."
+            )
+        self.pending = decision
+        self.carry = carry
+
+    def _receive(self, step: Step) -> Step:
+        if not step.ready.all():
+            step = self._blank_idle_slots(step)
+        ready, first, last = torch.stack([step.ready, step.first, step.last]).sum(1).tolist()
+        if fault := find_non_finite({"observation": step.obs, "reward": step.reward, "cont": step.cont}, ""):
+            raise NonFiniteError(
+                f"The env gave {fault[2]} in its {fault[0]} in slot {fault[1]} at step {self.status.steps:,}."
+            )
+        self.step = step
+        self._deciding = ready - last
+        self.status.steps += ready - first
+        self.status.episodes += last
+        self.episodes.add(step)
+        if first:
+            self.episodes.restart(step.first)
+        if last:
+            self.episodes.finish(step.last)
+        if ready and self.storage is not None:
+            self.storage.add(self.pending, step)
+        return step
+
+    def _blank_idle_slots(self, step: Step) -> Step:
+        ready = step.ready
+        return Step(
+            obs=tree.select(ready, step.obs, self._blank_obs),
+            reward=torch.where(ready, step.reward, 0.0),
+            cont=torch.where(ready, step.cont, 1.0),
+            first=step.first & ready,
+            last=step.last & ready,
+            ready=ready,
+            info=step.info,
+        )
+
+    def state_dict(self) -> State:
+        restorable = self.step is not None and can_restore(self.env)
+        return {
+            "seed": self.seed,
+            "step": None if self.step is None else vars(self.step),
+            "carry": self.carry,
+            "pending": vars(self.pending),
+            "episodes": self.episodes.state_dict(),
+            "env": self.env.state_dict() if restorable and isinstance(self.env, Stateful) else None,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        device = self.env.spec.device
+        self.seed = state["seed"]
+        self.carry = tree.to_device(state["carry"], device)
+        self.pending = tree.to_device(Decision(**state["pending"]), device)
+        self.episodes.load_state_dict(state["episodes"])
+        self.step = None
+        if state["step"] is None:
+            return
+        if state["env"] is None or not can_restore(self.env) or not isinstance(self.env, Stateful):
+            warn(
+                "Abandoned the unfinished episodes, so this resume is not exact: the env cannot be restored."
+            )
+            self.seed = child_seed(state["seed"], "resume")
+            return
+        self.env.load_state_dict(state["env"])
+        self.step = tree.to_device(Step(**state["step"]), device)
+        self._deciding = int((self.step.ready & ~self.step.last).sum())

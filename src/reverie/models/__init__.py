@@ -1,0 +1,1 @@
+"""Learned models of an env, and the `Env` that steps through one."""

@@ -1,0 +1,84 @@
+"""A model as an `Env`, so that any agent can train in it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from reverie.core import spaces, tree
+from reverie.core.records import Step
+from reverie.core.seeding import forked
+from reverie.core.tree import Tree
+from reverie.models.base import Model
+
+
+class ModelEnv:
+    """Imagined episodes of at most `horizon` decisions, from the real observations that `starts()` gives.
+
+    The horizon is a truncation. A slot that terminates idles until all slots start again together,
+    and so does one whose prediction is not finite: that step is never shown, and counts in `diverged`.
+    """
+
+    def __init__(
+        self, model: Model, starts: Callable[[], Tree], horizon: int, num_envs: int | None = None
+    ) -> None:
+        self.model = model
+        self.starts = starts
+        self.horizon = horizon
+        if num_envs is None:
+            with forked(model.spec.device):
+                num_envs = len(next(tree.named_leaves(starts()))[1])
+        # The model predicts whole observations, so its frames do not overlap as a real stack's do.
+        self.spec = replace(
+            model.spec, num_envs=num_envs, frame_stack=1, info_keys=(), max_episode_steps=horizon
+        )
+        self.diverged = torch.zeros((), dtype=torch.int64, device=self.spec.device)
+        self._idle_action = spaces.blank(self.spec.action_space, num_envs, self.spec.device)
+        self._everyone = torch.ones(num_envs, dtype=torch.bool, device=self.spec.device)
+        self._random_state: dict[str, Any] = {}
+
+    def reset(self, seed: int) -> Step:
+        with self._own_randomness(seed):
+            return self._begin()
+
+    def step(self, action: Tree) -> Step:
+        with self._own_randomness():
+            return self._begin() if self._elapsed >= self.horizon else self._advance(action)
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+    @contextmanager
+    def _own_randomness(self, seed: int | None = None) -> Iterator[None]:
+        """Models draw from the global generators. Swap in this env's, so that its seed decides."""
+        with forked(self.spec.device, seed) as generators, torch.no_grad():
+            if seed is None:
+                generators.load_state_dict(self._random_state)
+            yield
+            self._random_state = generators.state_dict()
+
+    def _begin(self) -> Step:
+        obs = self.starts()
+        self._state = self.model.encode(obs)
+        self._going = everyone = self._everyone
+        self._elapsed = 0
+        nothing = torch.zeros_like(everyone, dtype=torch.float32)
+        return Step(obs=obs, reward=nothing, cont=nothing + 1, first=everyone, last=~everyone, ready=everyone)
+
+    def _advance(self, action: Tree) -> Step:
+        prediction = self.model.predict(self._state, tree.select(self._going, action, self._idle_action))
+        obs = self.model.decode(prediction.state)
+        ready = self._going & prediction.reward.isfinite() & prediction.cont.isfinite()
+        for _, leaf in tree.named_leaves(obs):
+            ready = ready & leaf.isfinite().reshape(len(ready), -1).all(1)
+        self.diverged += (self._going & ~ready).sum()
+        self._elapsed += 1
+        last = (prediction.cont < 0.5) | (self._elapsed >= self.horizon)
+        self._going = ready & ~last
+        self._state = tree.select(self._going, prediction.state, self._state)
+        first = ~self._everyone
+        return Step(
+            obs=obs, reward=prediction.reward, cont=prediction.cont, first=first, last=last, ready=ready
+        )

@@ -1,0 +1,94 @@
+"""One episode of a policy as an MP4 or a GIF."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from reverie.core.errors import ReverieError, install_hint, require
+from reverie.core.files import replacing
+
+# A GIF's frames are all held in memory until it is written.
+MAX_FRAMES = {".gif": 1000, ".mp4": 30_000}
+# Browsers slow a GIF down if its frames are shorter than this.
+SHORTEST_GIF_FRAME_MS = 20
+
+
+def check_video_path(path: Path) -> None:
+    if path.suffix.lower() not in MAX_FRAMES:
+        raise ReverieError(f"A video must end in .mp4 or .gif, and '{path}' does not.")
+    if path.suffix.lower() == ".mp4":
+        require("imageio_ffmpeg", "video")
+
+
+def render_without_screen() -> None:
+    """Point SDL and MuJoCo at their screenless back ends. It must run before they are imported."""
+    if sys.platform == "linux" and not os.environ.get("DISPLAY") and not os.environ.get("WAYLAND_DISPLAY"):
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        os.environ.setdefault("MUJOCO_GL", "osmesa")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+
+
+def record_video(
+    player: Any, env: gymnasium.Env, path: Path, seed: int, max_steps: int | None = None
+) -> None:
+    """Film `player` for one episode, up to 1,000 frames of a GIF or 30,000 of an MP4."""
+    suffix = path.suffix.lower()
+    frames = _play(player, env, seed, min(max_steps or MAX_FRAMES[suffix], MAX_FRAMES[suffix] - 1))
+    fps = env.metadata.get("render_fps") or 30
+    with replacing(path) as partial:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write = _write_gif if suffix == ".gif" else _write_mp4
+        write(partial, frames, fps)
+
+
+def _play(player: Any, env: gymnasium.Env, seed: int, steps: int) -> Iterator[np.ndarray]:
+    obs, _ = env.reset(seed=seed)
+    player.reset()
+    yield _render(env)
+    for _ in range(steps):
+        obs, _, terminated, truncated, _ = env.step(player.predict(obs))
+        yield _render(env)
+        if terminated or truncated:
+            return
+
+
+def _render(env: gymnasium.Env) -> np.ndarray:
+    try:
+        frame: Any = env.render()
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise ReverieError(f"Drawing this env needs the 'video' extra. {install_hint('video')}") from error
+    except NotImplementedError:
+        frame = None
+    if not isinstance(frame, np.ndarray) or frame.ndim != 3 or frame.shape[2] < 3:
+        raise ReverieError("A video needs an env whose render() returns an RGB array, and this one does not.")
+    return np.ascontiguousarray(frame[..., :3], dtype=np.uint8)
+
+
+def _write_gif(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
+    from PIL import Image
+
+    images = (Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE) for frame in frames)
+    duration = max(round(1000 / fps), SHORTEST_GIF_FRAME_MS)
+    next(images).save(path, format="GIF", save_all=True, append_images=images, duration=duration, loop=0)
+
+
+def _write_mp4(path: Path, frames: Iterator[np.ndarray], fps: float) -> None:
+    ffmpeg = require("imageio_ffmpeg", "video")
+    first = next(frames)
+    height, width, _ = first.shape
+    writer = ffmpeg.write_frames(
+        str(path.absolute()), (width, height), fps=fps, macro_block_size=2, ffmpeg_log_level="error"
+    )
+    try:
+        writer.send(None)
+        writer.send(first)
+        for frame in frames:
+            writer.send(frame)
+    finally:
+        writer.close()

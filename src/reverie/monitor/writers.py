@@ -1,0 +1,80 @@
+"""`metrics.csv` and TensorBoard's events. Both are derived from the recorder's rows."""
+
+import csv
+import io
+import time
+from pathlib import Path
+
+from reverie.core.files import write_text, writing
+from reverie.core.status import COUNTERS
+from reverie.monitor.recorder import Row
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class CsvWriter:
+    """One column a metric. A cell is empty where nothing was measured."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "metrics.csv"
+        self._columns: list[str] = []
+        self._written = 0
+
+    def rewrite(self, rows: list[Row]) -> None:
+        self._columns = list(dict.fromkeys([*COUNTERS, *(name for row in rows for name in row)]))
+        # A spreadsheet would run a name such as "=SUM(A1)".
+        header = {name: f"'{name}" if name.startswith(FORMULA_STARTS) else name for name in self._columns}
+        write_text(self.path, self._lines([header, *rows]))
+        self._written = len(rows)
+
+    def update(self, rows: list[Row]) -> None:
+        """Bring the file up to date after the last of `rows` was added or changed."""
+        if len(rows) != self._written + 1 or not set(rows[-1]) <= set(self._columns):
+            self.rewrite(rows)
+            return
+        with writing(self.path), self.path.open("a", encoding="utf-8", newline="") as file:
+            file.write(self._lines(rows[-1:]))
+        self._written += 1
+
+    def _lines(self, rows: list) -> str:
+        text = io.StringIO()
+        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
+        return text.getvalue()
+
+
+class TensorBoardWriter:
+    PATTERN = "events.out.tfevents.*.reverie"
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / self.PATTERN.replace("*", str(time.time_ns() // 1000))
+        self._last: Row = {}
+
+    def rewrite(self, rows: list[Row]) -> None:
+        for earlier in self.path.parent.glob(self.PATTERN):
+            earlier.unlink()
+        self._append([], version="brain.Event:2")
+        self._append(rows)
+
+    def update(self, rows: list[Row]) -> None:
+        row = rows[-1]
+        if row["steps"] == self._last.get("steps"):
+            row = {name: value for name, value in row.items() if name == "steps" or name not in self._last}
+        self._append([row])
+
+    def _append(self, rows: list[Row], version: str | None = None) -> None:
+        # The protocol buffers alone: PyTorch's SummaryWriter adds a thread and a slow import.
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        events = [Event(wall_time=time.time(), file_version=version)] if version else []
+        for row in rows:
+            event = Event(wall_time=time.time(), step=row["steps"])
+            for name, value in row.items():
+                if name != "steps":
+                    event.summary.value.add(tag=name, simple_value=value)
+            events.append(event)
+            self._last = row
+        with writing(self.path), self.path.open("ab") as file:
+            records = RecordWriter(file)
+            for event in events:
+                records.write(event.SerializeToString())

@@ -1,0 +1,1 @@
+"""Input scaling, encoders, layers, distributions and the optimiser."""

@@ -1,0 +1,93 @@
+"""Between an env's action units and the -1 to 1 that networks work in."""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, MultiBinary
+from torch import Tensor, nn
+
+from reverie.core import spaces
+from reverie.core.errors import ReverieError
+from reverie.core.tree import Tree
+from reverie.nets.features import Numbers, OneHot
+
+# Envs write "no limit" as infinity, or as the largest float.
+LARGEST_BOUND = 1e30
+
+
+def bounded(leaf: Box) -> np.ndarray:
+    return (np.abs(leaf.low.astype(float)) < LARGEST_BOUND) & (
+        np.abs(leaf.high.astype(float)) < LARGEST_BOUND
+    )
+
+
+def check_bounded(leaf: Box) -> None:
+    if not bounded(leaf).all():
+        index = int(np.argmin(bounded(leaf)))
+        raise ReverieError(
+            f"A squashed policy needs finite action bounds, but dimension {index} goes from "
+            f"low={leaf.low.flat[index]} to high={leaf.high.flat[index]}. Bound the action space, "
+            "or use PPO with its default distribution."
+        )
+
+
+class BoxScale(nn.Module):
+    """Maps a Box's bounds to -1 and 1. A dimension that lacks a bound keeps its units."""
+
+    low: Tensor
+    high: Tensor
+    center: Tensor
+    half_range: Tensor
+
+    def __init__(self, leaf: Box) -> None:
+        super().__init__()
+        self.action_shape = spaces.shape_of(leaf)
+        self.shape = (math.prod(leaf.shape),)
+        self.dtype = torch.from_numpy(np.empty(0, spaces.array_dtype(leaf))).dtype
+        finite = bounded(leaf)
+        low = np.where(finite, leaf.low, -1.0).astype(float)
+        high = np.where(finite, leaf.high, 1.0).astype(float)
+        constants = {
+            "low": leaf.low,
+            "high": leaf.high,
+            "center": np.clip((low + high) / 2, leaf.low, leaf.high),
+            "half_range": np.where(high > low, (high - low) / 2, 1.0),
+        }
+        for name, value in constants.items():
+            self.register_buffer(name, torch.tensor(np.ravel(value).astype(float)).float(), persistent=False)
+
+    def forward(self, action: Tensor) -> Tensor:
+        return (action.reshape(-1, *self.shape) - self.center) / self.half_range
+
+    def action(self, unit: Tensor) -> Tensor:
+        """The member of the Box that is nearest to `unit`."""
+        action = torch.addcmul(self.center, unit, self.half_range).clamp(self.low, self.high)
+        if self.dtype != torch.float32:
+            action = action.round().to(self.dtype)
+        return action.reshape(-1, *self.action_shape)
+
+
+class ActionFeatures(nn.Module):
+    """Actions as one vector for a critic or a model: Boxes from -1 to 1, choices one-hot."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self.paths = [path for path, _ in spaces.leaves(space)]
+        converters = [_converter(leaf) for _, leaf in spaces.leaves(space)]
+        self.converters = nn.ModuleList(converters)
+        self.size = sum(math.prod(converter.shape) for converter in converters)
+
+    def forward(self, action: Tree) -> Tensor:
+        pairs = zip(self.paths, self.converters, strict=True)
+        columns = [convert(spaces.at(action, path)).flatten(1) for path, convert in pairs]
+        return columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
+
+
+def _converter(leaf: Space) -> BoxScale | Numbers | OneHot:
+    if isinstance(leaf, Box):
+        return BoxScale(leaf)
+    if isinstance(leaf, MultiBinary):
+        return Numbers(leaf, normalize=False)
+    return OneHot(leaf)  # type: ignore[arg-type]

@@ -1,0 +1,131 @@
+"""Members of a space as the floats that a network takes."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from torch import Tensor, nn
+
+from reverie.core import spaces
+from reverie.core.errors import ReverieError
+from reverie.core.records import Step
+from reverie.core.tree import Tree
+from reverie.nets.normalizers import Normalizer
+
+ImageLayout = Literal["auto", "channels-first", "channels-last"]
+MAX_ONE_HOT = 1_000_000
+
+
+def is_image(leaf: Space) -> bool:
+    """Bytes from 0 to 255 on two axes or more, or any Box with three axes and two sides of 16 or more."""
+    if not isinstance(leaf, Box) or not 2 <= len(leaf.shape) <= 4:
+        return False
+    sides = sorted(leaf.shape[-3:])[-2:]
+    if leaf.dtype == np.uint8 and leaf.high.max() == 255:
+        # A stack of RAM snapshots is bytes too, but only a few rows high.
+        return len(leaf.shape) > 2 or sides[0] >= 8
+    return len(leaf.shape) > 2 and sides[0] >= 16
+
+
+def infer_layout(leaf: Box, frame_stack: int) -> ImageLayout:
+    """The channels are on whichever end of a frame's shape is smaller."""
+    frame = leaf.shape[1:] if frame_stack > 1 else leaf.shape
+    return "channels-last" if len(frame) >= 3 and frame[-1] < frame[-3] else "channels-first"
+
+
+class OneHot(nn.Module):
+    offsets: Tensor
+
+    def __init__(self, leaf: Discrete | MultiDiscrete) -> None:
+        super().__init__()
+        counts, starts = spaces.categories(leaf)
+        self.shape = (sum(counts),)
+        if sum(counts) > MAX_ONE_HOT:
+            raise ReverieError(f"{leaf} has over {MAX_ONE_HOT:,} choices. Describe it as a Box.")
+        offsets = np.cumsum([0, *counts[:-1]]) - starts
+        self.register_buffer("offsets", torch.as_tensor(offsets), persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        columns = values.reshape(values.shape[0], -1) + self.offsets
+        return torch.zeros(values.shape[0], *self.shape, device=values.device).scatter_(1, columns, 1.0)
+
+
+class Numbers(nn.Module):
+    """Keeps its leaf's shape, so that a user's encoder sees what the env gave."""
+
+    def __init__(self, leaf: Space, normalize: bool) -> None:
+        super().__init__()
+        self.shape = spaces.shape_of(leaf) or (1,)
+        self.size = math.prod(self.shape)
+        self.normalizer = Normalizer(self.size) if normalize else None
+
+    def forward(self, values: Tensor) -> Tensor:
+        rows = values.reshape(-1, self.size).float()
+        if self.normalizer is not None:
+            rows = self.normalizer(rows)
+        return rows if len(self.shape) == 1 else rows.reshape(-1, *self.shape)
+
+
+class Pixels(nn.Module):
+    """Gives `[B, channels, height, width]`, bytes scaled to 0..1. Stacked frames become channels."""
+
+    def __init__(self, leaf: Box, layout: ImageLayout) -> None:
+        super().__init__()
+        self.channels_last = layout == "channels-last" and len(leaf.shape) > 2
+        self.divisor = 255.0 if leaf.dtype == np.uint8 else 1.0
+        height, width = leaf.shape[-3:-1] if self.channels_last else leaf.shape[-2:]
+        self.shape = (math.prod(leaf.shape) // (height * width), height, width)
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self.channels_last:
+            values = values.movedim(-1, -3)
+        return values.reshape(-1, *self.shape).float() / self.divisor
+
+
+class Inputs(nn.Module):
+    """Raw observations -> floats: one-hot choices, scaled images and standardised numbers.
+
+    `space` describes the result. Its images are the Boxes from 0 to 1 with three axes.
+    """
+
+    def __init__(
+        self, space: Space, *, normalize: bool = False, layout: ImageLayout = "auto", frame_stack: int = 1
+    ) -> None:
+        super().__init__()
+        self.paths = [path for path, _ in spaces.leaves(space)]
+        self.layouts: set[ImageLayout] = set()
+        converters: list[Any] = []
+        for _, leaf in spaces.leaves(space):
+            if isinstance(leaf, Discrete | MultiDiscrete):
+                converters.append(OneHot(leaf))
+            elif is_image(leaf):
+                chosen = infer_layout(leaf, frame_stack) if layout == "auto" else layout
+                self.layouts.add(chosen)
+                converters.append(Pixels(leaf, chosen))
+            else:
+                converters.append(Numbers(leaf, normalize and isinstance(leaf, Box)))
+        self.converters = nn.ModuleList(converters)
+        self.space = _as_space(spaces.assemble(self.paths, [_output_box(each) for each in converters]))
+
+    def forward(self, obs: Tree) -> Tree:
+        pairs = zip(self.paths, self.converters, strict=True)
+        return spaces.assemble(self.paths, [convert(spaces.at(obs, path)) for path, convert in pairs])
+
+    def observe(self, steps: Step) -> None:
+        for path, converter in zip(self.paths, self.converters, strict=True):
+            if isinstance(converter, Numbers) and converter.normalizer is not None:
+                rows = spaces.at(steps.obs, path).reshape(-1, converter.size).float()
+                converter.normalizer.observe(rows, steps.ready.flatten())
+
+
+def _output_box(converter: Any) -> Box:
+    if isinstance(converter, Pixels):
+        return Box(0, 1, converter.shape)
+    return Box(-np.inf, np.inf, converter.shape)
+
+
+def _as_space(tree: Tree) -> Space:
+    return Dict({key: _as_space(part) for key, part in tree.items()}) if isinstance(tree, dict) else tree

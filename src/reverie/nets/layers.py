@@ -1,0 +1,89 @@
+"""Multi-layer perceptrons, alone and stacked, and the slow copy that serves as a target."""
+
+import copy
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Activation = Literal["relu", "tanh", "silu"]
+ACTIVATIONS = {"relu": torch.relu_, "tanh": torch.tanh_, "silu": functional.silu}
+
+
+class MLP(nn.Module):
+    """Hidden layers and a linear output; with `members`, that many in one batched product a layer.
+
+    A stack takes `[B, inputs]` or `[members, B, inputs]`, and gives `[members, B, outputs]`.
+    The layers are plain tensors, because a small network's time goes into calls, not arithmetic.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        hidden: Sequence[int],
+        outputs: int,
+        *,
+        activation: Activation = "relu",
+        layer_norm: bool = False,
+        output_gain: float = 1.0,
+        members: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.activation = activation
+        self.layer_norm = layer_norm
+        self.members = members
+        self.layers: list[tuple[str, str]] = []
+        for index, (fan_in, fan_out) in enumerate(pairwise([inputs, *hidden, outputs])):
+            gain = output_gain if index == len(hidden) else math.sqrt(2)
+            weights = [nn.init.orthogonal_(torch.empty(fan_in, fan_out), gain) for _ in range(members or 1)]
+            weight = torch.stack(weights) if members else weights[0]
+            bias = torch.zeros(members, 1, fan_out) if members else torch.zeros(fan_out)
+            if layer_norm and index < len(hidden):
+                # Without a bias, normalising would throw away the length of the input.
+                bias.uniform_(-1, 1).mul_(weight.std())
+            self.layers.append((f"weight{index}", f"bias{index}"))
+            self.register_parameter(f"weight{index}", nn.Parameter(weight))
+            self.register_parameter(f"bias{index}", nn.Parameter(bias))
+
+    def forward(self, x: Tensor) -> Tensor:
+        parameters: dict = self._parameters
+        affine = torch.baddbmm if self.members else torch.addmm
+        activate = ACTIVATIONS[self.activation]
+        if self.members and x.dim() == 2:
+            x = x.expand(self.members, -1, -1)
+        for index, (weight, bias) in enumerate(self.layers):
+            if index:
+                x = activate(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
+            x = affine(parameters[bias], x, parameters[weight])
+        return x
+
+
+class Target(nn.Module):
+    """A copy of a network that follows it slowly. It never trains, and policy files leave it out."""
+
+    def __init__(self, online: nn.Module) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(online).requires_grad_(False).eval()
+        # In a tuple, so that the online network is not registered as a child.
+        self._online = (online,)
+        self._weights: list[Tensor] = list(self.network.parameters())
+        self._online_weights: list[Tensor] = list(online.parameters())
+        self._has_statistics = any(True for _ in online.buffers())
+
+    def forward(self, *inputs: object) -> Tensor:
+        return self.network(*inputs)
+
+    @torch.no_grad()
+    def follow(self, share: float = 1.0) -> None:
+        """Move `share` of the way to the online weights, and copy running statistics outright."""
+        torch._foreach_lerp_(self._weights, self._online_weights, share)
+        if self._has_statistics:
+            for mine, theirs in zip(self.network.buffers(), self._online[0].buffers(), strict=True):
+                mine.copy_(theirs)
+
+    def train(self, mode: bool = True) -> Self:
+        return self

@@ -1,0 +1,95 @@
+"""Running statistics for observations and rewards. Only real, ready steps move them."""
+
+import torch
+from torch import Tensor, nn
+
+from reverie.core.records import Step
+from reverie.core.returns import discounted_sums
+
+OBSERVATION_LIMIT = 10.0
+
+
+class Normalizer(nn.Module):
+    """Standardises each of `size` columns by the mean and deviation of the rows it has been shown."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+    scale: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("variance", torch.zeros(size))
+        self.register_buffer("scale", torch.ones(size))
+
+    def observe(self, rows: Tensor, mask: Tensor) -> None:
+        """Merge in the `[B, size]` rows where `mask` holds (Chan et al. 1979)."""
+        mean, variance = self.mean, self.variance
+        mask = mask.unsqueeze(1)
+        added = mask.sum()
+        total = self.count.add_(added).clamp(min=1)
+        before = torch.where(mask, rows - mean, 0.0)
+        shift = before.sum(0) / total
+        spread = torch.where(mask, before - shift, 0.0).square_().sum(0)
+        # The earlier rows now lie `shift` further from the mean.
+        variance.addcmul_(shift, shift).mul_((total - added) / total).addcdiv_(spread, total)
+        mean.add_(shift)
+        # A column that has not varied yet passes unscaled, rather than magnified rounding error.
+        varies = variance > 1e-12 * mean.square() + 1e-30
+        self.scale.copy_(torch.where(varies, variance.rsqrt(), 1.0))
+
+    def fit(self, rows: Tensor) -> None:
+        """Forget the rows shown so far, and take the statistics of these."""
+        self.count.zero_()
+        self.mean.zero_()
+        self.observe(rows, torch.ones_like(rows[:, 0], dtype=torch.bool))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return ((rows - self.mean) * self.scale).clamp(-OBSERVATION_LIMIT, OBSERVATION_LIMIT)
+
+
+class Rewards(nn.Module):
+    """Clips rewards, and divides them by the root mean square of the running discounted return.
+
+    Values then stay near 1 whatever the task's units. Unlike a deviation, the root mean square
+    is also sound when every reward is the same.
+    """
+
+    count: Tensor
+    mean_square: Tensor
+    scale: Tensor
+    running: Tensor
+
+    def __init__(self, slots: int, gamma: float, *, normalize: bool, clip: bool) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.normalize = normalize
+        self.clip = clip
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean_square", torch.zeros(()))
+        self.register_buffer("scale", torch.ones(()))
+        self.register_buffer("running", torch.zeros(slots))
+
+    def observe(self, steps: Step) -> None:
+        """Take in `[T, N]` steps. The zero that comes with a first observation is not a reward."""
+        if not self.normalize:
+            return
+        earned = steps.ready & ~steps.first
+        rewards = torch.where(earned, self._clipped(steps.reward), 0.0)
+        kept = torch.where(steps.ready, self.gamma * earned, 1.0)
+        rewards[0].addcmul_(kept[0], self.running)
+        returns = discounted_sums(rewards.flip(0), kept.flip(0)).flip(0) if len(rewards) > 1 else rewards
+        self.running.copy_(returns[-1])
+        mean_square = self.mean_square
+        total = self.count.add_(earned.sum()).clamp(min=1)
+        mean_square.add_(torch.where(earned, returns.square() - mean_square, 0.0).sum() / total)
+        self.scale.copy_(torch.where(mean_square > 0, mean_square.rsqrt(), 1.0))
+
+    def forward(self, reward: Tensor) -> Tensor:
+        reward = self._clipped(reward)
+        return reward * self.scale if self.normalize else reward
+
+    def _clipped(self, reward: Tensor) -> Tensor:
+        return reward.clamp(-1, 1) if self.clip else reward

@@ -1,0 +1,91 @@
+"""The public names. Once released, this list cannot shrink."""
+
+from reverie.agents.base import Agent
+from reverie.agents.configs import AgentConfig, OffPolicyConfig, OnPolicyConfig
+from reverie.agents.dqn import DQN, DQNConfig
+from reverie.agents.dyna import Dyna, DynaConfig
+from reverie.agents.ppo import PPO, PPOConfig
+from reverie.agents.sac import SAC, SACConfig
+from reverie.api import evaluate, load, resume, train
+from reverie.core.errors import ReverieError, ReverieWarning
+from reverie.core.options import Options, option
+from reverie.core.protocols import Env, Policy, Storage
+from reverie.core.records import Decision, Prediction, Rollout, Spec, Step, Transitions
+from reverie.core.returns import bootstrap, gae, n_step_return
+from reverie.core.schedules import Schedule
+from reverie.core.status import Status
+from reverie.envs.check import check_env
+from reverie.envs.source import make_env
+from reverie.experiment.building import make_agent
+from reverie.experiment.events import Event
+from reverie.experiment.experiment import Experiment, Run
+from reverie.experiment.policy import TrainedPolicy
+from reverie.flows.base import Flow
+from reverie.flows.collector import Collector
+from reverie.flows.dyna import DynaFlow
+from reverie.flows.evaluation import Evaluation
+from reverie.flows.off_policy import OffPolicy
+from reverie.flows.on_policy import OnPolicy
+from reverie.models.base import Model
+from reverie.models.env import ModelEnv
+from reverie.nets.distributions import Distribution
+from reverie.nets.optim import Adam, Rate
+from reverie.storage.replay import Replay
+from reverie.storage.rollout import RolloutStorage
+
+__all__ = [
+    "DQN",
+    "PPO",
+    "SAC",
+    "Adam",
+    "Agent",
+    "AgentConfig",
+    "Collector",
+    "DQNConfig",
+    "Decision",
+    "Distribution",
+    "Dyna",
+    "DynaConfig",
+    "DynaFlow",
+    "Env",
+    "Evaluation",
+    "Event",
+    "Experiment",
+    "Flow",
+    "Model",
+    "ModelEnv",
+    "OffPolicy",
+    "OffPolicyConfig",
+    "OnPolicy",
+    "OnPolicyConfig",
+    "Options",
+    "PPOConfig",
+    "Policy",
+    "Prediction",
+    "Rate",
+    "Replay",
+    "ReverieError",
+    "ReverieWarning",
+    "Rollout",
+    "RolloutStorage",
+    "Run",
+    "SACConfig",
+    "Schedule",
+    "Spec",
+    "Status",
+    "Step",
+    "Storage",
+    "TrainedPolicy",
+    "Transitions",
+    "bootstrap",
+    "check_env",
+    "evaluate",
+    "gae",
+    "load",
+    "make_agent",
+    "make_env",
+    "n_step_return",
+    "option",
+    "resume",
+    "train",
+]

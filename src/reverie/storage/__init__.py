@@ -1,0 +1,1 @@
+"""Where experience is kept: one write cursor a slot, and raw observations and rewards."""

@@ -1,0 +1,172 @@
+"""Storage for off-policy agents: a ring for each slot, sampled evenly over all valid transitions."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from reverie.core import tree
+from reverie.core.devices import check_fits
+from reverie.core.errors import ReverieError
+from reverie.core.protocols import State
+from reverie.core.records import Decision, Rollout, Spec, Step, Transitions
+from reverie.core.tree import Tree
+from reverie.storage.table import Table, row_of, row_template, size_of
+
+DEFAULT_CAPACITY = 1_000_000
+DEFAULT_BYTES = 2**31
+SMALLEST_RING = 3
+
+
+class Replay:
+    """Holds the newest `capacity` rows, shared evenly among the slots.
+
+    By default that is a million, or as many as fit in 2 GiB. Of a frame stack it keeps only the
+    newest frame. Rows are numbered by a slot's writes; row k lies at k modulo the ring's length.
+    """
+
+    def __init__(self, spec: Spec, *, capacity: int | None = None) -> None:
+        self.spec = spec
+        template = row_template(spec)
+        template["obs"] = self._newest_frame(template["obs"])
+        # `ordinal` counts a slot's transitions up to a row. `ends` goes the other way, in a ring of its own.
+        template["ordinal"] = template["ends"] = torch.zeros(1, dtype=torch.int64)
+        if spec.frame_stack > 1:
+            template["age"] = torch.zeros(1, dtype=torch.int64)
+        if capacity is None:
+            capacity = max(min(DEFAULT_CAPACITY, DEFAULT_BYTES // size_of(template)), 1)
+        if capacity < 1:
+            raise ReverieError(f"storage.capacity must be at least 1, not {capacity}.")
+        self.capacity = capacity
+        self.held = max(math.ceil(capacity / spec.num_envs), SMALLEST_RING)
+        # The oldest row that is held still needs its earlier frames.
+        self.ring = self.held + spec.frame_stack - 1
+        size = self.ring * spec.num_envs * size_of(template)
+        check_fits(size, spec.device, f"A replay of {capacity:,} steps", "Lower storage.capacity.")
+        self.table = Table(template, self.ring, spec.num_envs, spec.device)
+        self.written = torch.zeros(spec.num_envs, dtype=torch.int64, device=spec.device)
+        self.transitions = torch.zeros_like(self.written)
+        self.age = torch.zeros_like(self.written)
+        self._totals: Tensor | None = None
+
+    def add(self, decision: Decision, step: Step) -> None:
+        row = row_of(decision, step, self.spec.info_keys)
+        if self.spec.frame_stack > 1:
+            age = torch.where(step.first, 0, self.age + 1)
+            self.age.copy_(torch.where(step.ready, age, self.age))
+            row |= {"obs": self._newest_frame(step.obs), "age": self.age}
+        valid = step.ready & ~step.first
+        self.table.write(self.table.place_if(valid, self.transitions % self.ring), {"ends": self.written})
+        self.transitions += valid
+        row["ordinal"] = self.transitions
+        self.table.write(self.table.place_if(step.ready, self.written % self.ring), row)
+        self.written += step.ready
+        self._totals = None
+
+    def __len__(self) -> int:
+        """The number of transitions that can be sampled."""
+        return int(self._running_totals()[-1])
+
+    def sample(self, n: int, n_step: int = 1) -> Transitions:
+        """`n` transitions, drawn with replacement, each with a window of up to `n_step` steps."""
+        return self._transitions(*self._draw(n), n_step)
+
+    def everything(self, n_step: int = 1) -> Transitions:
+        """Every transition that is held, slot after slot and oldest first."""
+        return self._transitions(*self._locate(torch.arange(len(self), device=self.spec.device)), n_step)
+
+    def sample_sequences(self, n: int, length: int) -> Rollout:
+        """`n` runs of `length` rows, after a row 0 from which a transition starts. They may span episodes."""
+        slots, rows = self._draw(n)
+        rows = rows + torch.arange(-1, length, device=self.spec.device).unsqueeze(1)
+        newest = self.written[slots] - 1
+        written = rows <= newest
+        rows = torch.minimum(rows, newest).flatten()
+        slots = slots.repeat(length + 1)
+        names = ("action", "extras", "reward", "cont", "first", "last", "info")
+        flat = tree.take({name: self.table.columns[name] for name in names}, self._place(slots, rows))
+        flat["obs"] = self._observations(slots, rows)
+        found = tree.map_leaves(lambda leaf: leaf.unflatten(0, (length + 1, n)), flat)
+        decisions = Decision(found.pop("action"), found.pop("extras"))
+        valid = written & ~found["first"]
+        valid[0] = False
+        return Rollout(steps=Step(**found, ready=written), decisions=decisions, valid=valid)
+
+    def _running_totals(self) -> Tensor:
+        """The transitions held by the slots up to each one. The oldest row held ends none."""
+        if self._totals is None:
+            oldest = (self.written - self.held).clamp_(min=0)
+            lost = self.table.columns["ordinal"].index_select(0, self.table.place(oldest % self.ring))
+            self._totals = (self.transitions - lost).cumsum(0)
+        return self._totals
+
+    def _draw(self, n: int) -> tuple[Tensor, Tensor]:
+        numbers = torch.randint(2**62, (n,), device=self.spec.device)
+        return self._locate(numbers % self._running_totals()[-1])
+
+    def _locate(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """The slot and the end row of each transition, numbered through all slots."""
+        totals = self._running_totals()
+        slots = torch.searchsorted(totals, numbers, right=True)
+        ordinals = numbers + (self.transitions - totals).index_select(0, slots)
+        return slots, self.table.columns["ends"].index_select(0, self._place(slots, ordinals))
+
+    def _place(self, slots: Tensor, rows: Tensor) -> Tensor:
+        return self.table.place(rows % self.ring, slots)
+
+    def _transitions(self, slots: Tensor, rows: Tensor, n_step: int) -> Transitions:
+        columns = self.table.columns
+        places = self._place(slots, rows)
+        if n_step == 1:
+            window = places.unsqueeze(1)
+            valid = torch.ones_like(window, dtype=torch.bool)
+            reached = rows
+        else:
+            ahead = rows.unsqueeze(1) + torch.arange(n_step, device=self.spec.device)
+            window = self._place(slots.unsqueeze(1), ahead)
+            written = ahead < self.written.index_select(0, slots).unsqueeze(1)
+            valid = (written & ~columns["first"].take(window)).cumprod(1).bool()
+            reached = rows + valid.sum(1) - 1
+        return Transitions(
+            obs=self._observations(slots, rows - 1),
+            action=tree.take(columns["action"], places),
+            reward=columns["reward"].take(window),
+            cont=columns["cont"].take(window),
+            valid=valid,
+            next_obs=self._observations(slots, reached),
+            extras=tree.take(columns["extras"], places),
+            info=tree.take(columns["info"], places),
+        )
+
+    def _observations(self, slots: Tensor, rows: Tensor) -> Tree:
+        columns = self.table.columns
+        places = self._place(slots, rows)
+        depth = self.spec.frame_stack
+        if depth == 1:
+            return tree.take(columns["obs"], places)
+        back = torch.arange(depth - 1, -1, -1, device=self.spec.device)
+        age = columns["age"].index_select(0, places).unsqueeze(1)
+        frame_places = self._place(slots.unsqueeze(1), rows.unsqueeze(1) - torch.minimum(back, age))
+
+        def stack(column: Tensor) -> Tensor:
+            frames = column.index_select(0, frame_places.flatten()).unflatten(0, frame_places.shape)
+            if self.spec.frame_padding == "zero":
+                frames.masked_fill_(tree.per_row(back > age, frames), 0)
+            return frames
+
+        return tree.map_leaves(stack, columns["obs"])
+
+    def _newest_frame(self, obs: Tree) -> Tree:
+        return tree.map_leaves(lambda frames: frames[:, -1], obs) if self.spec.frame_stack > 1 else obs
+
+    def state_dict(self) -> State:
+        """Views of the rows that were written, so that a checkpoint needs no second copy."""
+        counters = {"written": self.written, "transitions": self.transitions, "age": self.age}
+        return {"columns": self.table.leading(int(self.written.max())), **counters}
+
+    def load_state_dict(self, state: State) -> None:
+        self.table.load(state["columns"])
+        self.written.copy_(state["written"])
+        self.transitions.copy_(state["transitions"])
+        self.age.copy_(state["age"])
+        self._totals = None

@@ -1,0 +1,117 @@
+"""Tiny Gymnasium tasks whose answers are known, for any action space."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiBinary
+
+from reverie.core import spaces
+
+Outcome = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
+
+
+def agreement(space: Space, action: Any, cue: np.ndarray) -> float:
+    """How well an action answers a cue of numbers from -1 to 1, one for each component. At best 1."""
+    if not space.contains(action):
+        raise AssertionError(f"The action {action!r} is not a member of {space}.")
+    arrays = spaces.to_arrays(space, action)
+    scores: list[float] = []
+    for path, leaf in spaces.leaves(space):
+        chosen = np.ravel(spaces.at(arrays, path))
+        wanted = cue[len(scores) : len(scores) + len(chosen)]
+        if isinstance(leaf, Box):
+            unit = 2 * (chosen - leaf.low.ravel()) / (leaf.high - leaf.low).ravel() - 1
+            scores += list(1 - np.abs(unit - 0.7 * wanted))
+        elif isinstance(leaf, MultiBinary):
+            scores += list(chosen == (wanted > 0))
+        else:
+            counts, starts = spaces.categories(leaf)
+            scores += list(chosen - starts == np.floor((wanted + 1) / 2 * counts))
+    return float(np.mean(scores))
+
+
+def components(space: Space) -> int:
+    return sum(int(np.prod(leaf.shape)) for _, leaf in spaces.leaves(space))
+
+
+class Match(gymnasium.Env):
+    """Each observation is a new cue, and each reward says how well the action answered it.
+
+    The best return is `reward_scale`. Observations are `offset + observation_scale * cue`.
+    """
+
+    def __init__(
+        self,
+        action_space: Space,
+        length: int = 4,
+        observation_scale: float = 1.0,
+        offset: float = 0.0,
+        reward_scale: float = 1.0,
+    ) -> None:
+        self.action_space = action_space
+        self.observation_space = Box(-np.inf, np.inf, (components(action_space),))
+        self.length = length
+        self.observation_scale = observation_scale
+        self.offset = offset
+        self.reward_scale = reward_scale
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.elapsed = 0
+        return self._next_cue(), {}
+
+    def step(self, action: Any) -> Outcome:
+        reward = self.reward_scale * agreement(self.action_space, action, self.cue) / self.length
+        self.elapsed += 1
+        return self._next_cue(), reward, self.elapsed == self.length, False, {}
+
+    def _next_cue(self) -> np.ndarray:
+        self.cue = self.np_random.uniform(-1, 1, components(self.action_space))
+        return (self.offset + self.observation_scale * self.cue).astype(np.float32)
+
+
+class Delayed(gymnasium.Env):
+    """The first action answers a cue, and is paid two steps later. The best return is 1."""
+
+    LENGTH = 3
+
+    def __init__(self, action_space: Space) -> None:
+        self.action_space = action_space
+        self.observation_space = Box(-2, self.LENGTH, (components(action_space) + 2,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.cue = np.full(components(self.action_space), self.np_random.choice([-0.9, 0.9]))
+        self.elapsed = 0
+        self.earned = 0.0
+        return self._observe(), {}
+
+    def step(self, action: Any) -> Outcome:
+        if self.elapsed == 0:
+            self.earned = agreement(self.action_space, action, self.cue)
+        self.elapsed += 1
+        over = self.elapsed == self.LENGTH
+        return self._observe(), self.earned * over, over, False, {}
+
+    def _observe(self) -> np.ndarray:
+        return np.array([*self.cue, self.earned, self.elapsed], np.float32)
+
+
+class Constant(gymnasium.Env):
+    """One observation, a reward of 1, and a time limit. Its value is 1 / (1 - gamma), whatever the limit."""
+
+    def __init__(self, action_space: Space | None = None, limit: int = 8) -> None:
+        self.action_space = Discrete(2) if action_space is None else action_space
+        self.observation_space = Box(0, 1, (1,))
+        self.limit = limit
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.elapsed = 0
+        return np.ones(1, np.float32), {}
+
+    def step(self, action: Any) -> Outcome:
+        self.elapsed += 1
+        return np.ones(1, np.float32), 1.0, False, self.elapsed == self.limit, {}

@@ -1,0 +1,35 @@
+import ctypes.util
+import os
+
+import pytest
+import torch
+
+from reverie.monitor.video import render_without_screen
+
+render_without_screen()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In CI a skip is a failure, since it hides a missing install step."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"Skipped, which CI does not allow: {report.longrepr}"
+    return report
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def osmesa():
+    if ctypes.util.find_library("OSMesa") is None:
+        pytest.skip("rendering without a screen needs: apt-get install libosmesa6")
