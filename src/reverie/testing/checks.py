@@ -24,6 +24,7 @@ from reverie.testing.tasks import Constant, Delayed, Match
 
 GOOD_RETURN = 0.9
 SHORT_RUN = 600
+QUIET: dict[str, Any] = {"quiet": True}
 
 
 def usable_spaces(agent: Any) -> list[Space]:
@@ -100,7 +101,7 @@ def check_resume(agent: Any, **options: Any) -> None:
 
     with _training(agent, env, options) as whole, tempfile.TemporaryDirectory() as folder:
         with suppress(_Killed):
-            api.train(agent, env, out=folder, callbacks=[die], **{"quiet": True} | options)
+            api.train(agent, env, out=folder, callbacks=[die], **QUIET | options)
         resumed = api.resume(folder, env=env, quiet=True, **_own_parts(agent, whole, options))
         _require(bool(resumed.summary["resumed_from"]), "The run did not go on from a checkpoint.")
         changed = _differing(whole.policy.state_dict(), resumed.policy.state_dict())
@@ -138,7 +139,7 @@ def _require(holds: bool, fault: str) -> None:
 @contextmanager
 def _training(agent: Any, env: Any, options: dict[str, Any]) -> Iterator[Run]:
     with tempfile.TemporaryDirectory() as folder:
-        yield api.train(agent, env, out=folder, **{"quiet": True} | options)
+        yield api.train(agent, env, out=folder, **QUIET | options)
 
 
 def _check_solves(agent: Any, task: Any, action_space: Space | None, options: dict[str, Any]) -> None:

@@ -31,7 +31,7 @@ class Pauses:
         return self._show()
 
     def step(self, action: Tree) -> Step:
-        for slot in np.flatnonzero(self._shown):
+        for slot in np.flatnonzero(self._shown).tolist():
             self._results[slot] = self.envs[slot].step(tree.take(action, torch.tensor([slot])))
         return self._show()
 
