@@ -1,0 +1,99 @@
+import csv
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import reverie as rv
+from examples import own_agent, own_batched_env, own_encoder, own_env, own_flow
+from reverie import testing
+
+EXAMPLES = Path(own_env.__file__).parent
+
+
+class Killed(Exception):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def in_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def dying_at(steps):
+    def die(event):
+        if event.status.steps >= steps:
+            raise Killed
+
+    return die
+
+
+def metrics_of(run):
+    with (run.path / "metrics.csv").open(newline="") as file:
+        return [row | {"seconds": ""} for row in csv.DictReader(file)]
+
+
+def assert_same_run(resumed, whole):
+    assert resumed.summary["resumed_from"] > 0
+    torch.testing.assert_close(resumed.policy.state_dict(), whole.policy.state_dict(), rtol=0, atol=0)
+    assert metrics_of(resumed) == metrics_of(whole)
+
+
+def test_own_env_passes_the_check_and_is_solved(capsys):
+    run = own_env.main()
+    assert "is ready for training" in capsys.readouterr().out
+    assert run.summary["eval_info/success"] >= 0.9
+    assert rv.load(run.path).predict([[1, 6], [6, 1]]).tolist() == [1, 0]
+
+
+def test_own_batched_env_passes_the_check_and_is_solved(capsys):
+    run = own_batched_env.main()
+    assert "is ready for training" in capsys.readouterr().out
+    # Standing still scores about -15.
+    assert run.summary["eval_return"] > -3
+
+
+def test_own_batched_env_resumes_exactly():
+    options = {"steps": 2_000, "rollout_steps": 512, "epochs": 1, "checkpoint_every": 700}
+    whole = rv.train("ppo", own_batched_env.Homing, **options)
+    with pytest.raises(Killed):
+        rv.train("ppo", own_batched_env.Homing, out="killed", callbacks=[dying_at(1_200)], **options)
+    assert_same_run(rv.resume("killed"), whole)
+
+
+def test_own_encoder_learns_and_loads_with_its_options():
+    run = own_encoder.main()
+    # Random play scores about 22.
+    assert run.summary["eval_return"] > 100
+    weights = rv.load(run.path, encoder=own_encoder.FourierFeatures).state_dict()
+    assert weights["network.encoder.projection.weight"].shape == (8, 4)
+    with pytest.raises(rv.ReverieError, match="encoder="):
+        rv.load(run.path)
+
+
+def test_own_agent_learns():
+    assert own_agent.main().summary["eval_return"] > 100
+
+
+@pytest.mark.parametrize("check", [testing.check_seeding, testing.check_resume, testing.check_loading])
+def test_own_agent_passes_the_suite(check):
+    check(own_agent.Reinforce)
+
+
+def test_own_flow_learns_when_run_as_a_script():
+    runpy.run_path(str(EXAMPLES / "own_flow.py"), run_name="__main__")
+    (folder,) = Path("runs").iterdir()
+    task = rv.make_env(testing.Delayed, action_space=rv.load(folder).spec.action_space)
+    assert rv.evaluate(folder, task).mean == 1
+
+
+def test_own_flow_resumes_exactly_in_the_middle_of_a_round():
+    options = {"steps": 600, "checkpoint_every": 270}
+    whole = own_flow.build(**options).run()
+    with pytest.raises(Killed):
+        own_flow.build(out="killed", callbacks=[dying_at(450)], **options).run()
+    resumed = own_flow.build(out="killed", resume_if_exists=True, **options).run()
+    assert 200 < resumed.summary["resumed_from"] < 400
+    assert resumed.summary["updates"] == 150
+    assert_same_run(resumed, whole)
