@@ -1,0 +1,40 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import reverie
+import reverie.testing
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.+)$", prose_of(page), flags=re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    if not target.exists():
+        return False
+    return not anchor or target.suffix != ".md" or anchor in anchors_of(target)
+
+
+def test_the_api_page_lists_exactly_the_public_names():
+    first_cells = re.findall(r"^\| (`.+?) \|", prose_of(ROOT / "docs" / "api.md"), flags=re.MULTILINE)
+    listed = {name for cell in first_cells for name in re.findall(r"`(\w+)", cell)}
+    assert listed == {*reverie.__all__, *reverie.testing.__all__}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_lead_to_files_and_headings(page):
+    links = re.findall(r"\]\(([^)\s]+)", prose_of(page))
+    relative = [link for link in links if not re.match(r"[a-z]+:", link)]
+    assert [link for link in relative if not leads_somewhere(page, link)] == []
