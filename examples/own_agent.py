@@ -58,8 +58,8 @@ class Reinforce(rv.Agent):
         return {"policy_loss": loss, "entropy": entropy}
 
 
-def main() -> rv.Run:
-    return rv.train(Reinforce, "CartPole-v1", steps=12_000)
+def main() -> None:
+    rv.train(Reinforce, "CartPole-v1", steps=12_000)
 
 
 if __name__ == "__main__":

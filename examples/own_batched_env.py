@@ -71,9 +71,9 @@ class Homing:
         self.ended = state["ended"]
 
 
-def main() -> rv.Run:
+def main() -> None:
     print(rv.check_env(Homing, steps=100))
-    return rv.train("ppo", Homing, steps=12_000, eval_episodes=128)
+    rv.train("ppo", Homing, steps=12_000, eval_episodes=128)
 
 
 if __name__ == "__main__":

@@ -20,13 +20,10 @@ class FourierFeatures(nn.Module):
         return torch.cat([inputs, phases.sin(), phases.cos()], dim=1)
 
 
-def main() -> rv.Run:
+def main() -> None:
     encoder = {"name": FourierFeatures, "waves": 8}
-    run = rv.train("ppo", "CartPole-v1", encoder=encoder, preset="none", steps=10_000)
-    # Loading runs no code that a file names, so it needs the class again. Its options were stored.
-    policy = rv.load(run.path, encoder=FourierFeatures)
-    print("The loaded policy scores", rv.evaluate(policy).mean)
-    return run
+    # A preset is tuned for the default encoder.
+    rv.train("ppo", "CartPole-v1", encoder=encoder, preset="none", steps=10_000)
 
 
 if __name__ == "__main__":

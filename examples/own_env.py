@@ -36,7 +36,7 @@ class Corridor(gymnasium.Env):
         return np.array([self.position, self.goal], np.float32)
 
 
-def main() -> rv.Run:
+def main() -> None:
     print(rv.check_env(Corridor, steps=300))
     # The class, not an instance, so that Reverie can make copies for its slots and for evaluation.
     run = rv.train(
@@ -44,7 +44,6 @@ def main() -> rv.Run:
     )
     policy = rv.load(run.path)
     print("From cell 1 to cell 6 it takes action", policy.predict([1, 6]))
-    return run
 
 
 if __name__ == "__main__":

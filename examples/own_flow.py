@@ -37,8 +37,8 @@ def build(steps: int = 2_000, out: Path | None = None, **options: object) -> rv.
     return rv.Experiment(env, agent, flow, eval_env=eval_env, steps=steps, out=out, **options)
 
 
-def main() -> rv.Run:
-    return build().run()
+def main() -> None:
+    build().run()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import csv
+import json
 import runpy
 from pathlib import Path
 
@@ -9,8 +10,6 @@ import reverie as rv
 from examples import own_agent, own_batched_env, own_encoder, own_env, own_flow
 from reverie import testing
 
-EXAMPLES = Path(own_env.__file__).parent
-
 
 class Killed(Exception):
     pass
@@ -19,6 +18,13 @@ class Killed(Exception):
 @pytest.fixture(autouse=True)
 def in_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def run_script(example):
+    """The folder and the summary of the one run that the script makes."""
+    runpy.run_path(example.__file__, run_name="__main__")
+    (folder,) = Path("runs").iterdir()
+    return folder, json.loads((folder / "summary.json").read_text())
 
 
 def dying_at(steps):
@@ -41,17 +47,17 @@ def assert_same_run(resumed, whole):
 
 
 def test_own_env_passes_the_check_and_is_solved(capsys):
-    run = own_env.main()
+    folder, summary = run_script(own_env)
     assert "is ready for training" in capsys.readouterr().out
-    assert run.summary["eval_info/success"] >= 0.9
-    assert rv.load(run.path).predict([[1, 6], [6, 1]]).tolist() == [1, 0]
+    assert summary["eval_info/success"] >= 0.9
+    assert rv.load(folder).predict([[1, 6], [6, 1]]).tolist() == [1, 0]
 
 
 def test_own_batched_env_passes_the_check_and_is_solved(capsys):
-    run = own_batched_env.main()
+    _, summary = run_script(own_batched_env)
     assert "is ready for training" in capsys.readouterr().out
     # Standing still scores about -15.
-    assert run.summary["eval_return"] > -3
+    assert summary["eval_return"] > -3
 
 
 def test_own_batched_env_resumes_exactly():
@@ -62,10 +68,15 @@ def test_own_batched_env_resumes_exactly():
     assert_same_run(rv.resume("killed"), whole)
 
 
-def test_own_encoder_learns_and_loads_with_its_options():
-    run = own_encoder.main()
+def test_own_encoder_learns():
+    _, summary = run_script(own_encoder)
     # Random play scores about 22.
-    assert run.summary["eval_return"] > 100
+    assert summary["eval_return"] > 100
+
+
+def test_own_encoder_loads_with_its_stored_options():
+    encoder = {"name": own_encoder.FourierFeatures, "waves": 8}
+    run = rv.train("ppo", "CartPole-v1", encoder=encoder, network="shared", steps=50, eval_episodes=0)
     weights = rv.load(run.path, encoder=own_encoder.FourierFeatures).state_dict()
     assert weights["network.encoder.projection.weight"].shape == (8, 4)
     with pytest.raises(rv.ReverieError, match="encoder="):
@@ -73,7 +84,8 @@ def test_own_encoder_learns_and_loads_with_its_options():
 
 
 def test_own_agent_learns():
-    assert own_agent.main().summary["eval_return"] > 100
+    _, summary = run_script(own_agent)
+    assert summary["eval_return"] > 100
 
 
 @pytest.mark.parametrize("check", [testing.check_seeding, testing.check_resume, testing.check_loading])
@@ -81,11 +93,10 @@ def test_own_agent_passes_the_suite(check):
     check(own_agent.Reinforce)
 
 
-def test_own_flow_learns_when_run_as_a_script():
-    runpy.run_path(str(EXAMPLES / "own_flow.py"), run_name="__main__")
-    (folder,) = Path("runs").iterdir()
-    task = rv.make_env(testing.Delayed, action_space=rv.load(folder).spec.action_space)
-    assert rv.evaluate(folder, task).mean == 1
+def test_own_flow_learns():
+    _, summary = run_script(own_flow)
+    assert summary["eval_return"] == 1
+    assert summary["updates"] == 500
 
 
 def test_own_flow_resumes_exactly_in_the_middle_of_a_round():
