@@ -65,18 +65,22 @@ def map_space(function: Callable[..., Any], space: Space, *trees: Tree) -> Tree:
     return {key: map_space(function, part, *[tree[key] for tree in trees]) for key, part in parts.items()}
 
 
-def check_supported(space: Space, role: str) -> None:
-    found = list(leaves(space))
-    if not found:
-        raise ReverieError(f"The {role} space is empty: {space}.")
-    for path, leaf in found:
-        if not isinstance(leaf, LEAF_SPACES):
+def check_supported(space: Space, role: str, path: Path = ()) -> None:
+    name = label(f"The {role} space", path)
+    parts = children(space)
+    if parts is None:
+        if not isinstance(space, LEAF_SPACES):
             raise ReverieError(
-                f"{label(f'The {role} space', path)} is a {type(leaf).__name__}. Reverie takes Box, "
+                f"{name} is a {type(space).__name__}. Reverie takes Box, "
                 "Discrete, MultiDiscrete and MultiBinary, and a Dict or Tuple of them."
             )
-        if not all(isinstance(key, str) for key in path):
-            raise ReverieError(f"The {role} space has a key that is not a string: {path}.")
+        return
+    if not parts:
+        raise ReverieError(f"{name} is empty: {space}.")
+    for key, part in parts.items():
+        if not isinstance(key, str):
+            raise ReverieError(f"{name} has a key that is not a string: {key!r}.")
+        check_supported(part, role, (*path, key))
 
 
 def shape_of(leaf: Space) -> tuple[int, ...]:

@@ -36,7 +36,7 @@ def load_attribute_state(owner: object, state: State) -> None:
             current.set_state(saved)
         elif isinstance(current, np.random.Generator):
             current.bit_generator.state = saved
-        elif isinstance(current, Tensor) and current.shape == saved.shape:
+        elif isinstance(current, Tensor) and isinstance(saved, Tensor) and current.shape == saved.shape:
             current.detach().copy_(saved)
         else:
             setattr(owner, name, saved.clone() if isinstance(saved, Tensor) else saved)

@@ -1,0 +1,39 @@
+import copy
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from reverie.core.state import attribute_state, load_attribute_state
+
+
+def owner(seed):
+    return SimpleNamespace(
+        count=seed,
+        table=torch.full((2,), float(seed)),
+        growing=torch.zeros(seed),
+        layer=torch.nn.Linear(1, 1),
+        torch_draws=torch.Generator().manual_seed(seed),
+        numpy_draws=np.random.default_rng(seed),
+        skipped=seed,
+        _private=seed,
+    )
+
+
+def test_public_attributes_are_restored_in_place():
+    saved = owner(1)
+    restored = owner(2)
+    table = restored.table
+    load_attribute_state(restored, copy.deepcopy(attribute_state(saved, skip=["skipped"])))
+    assert (restored.count, restored.skipped, restored._private) == (1, 2, 2)
+    assert table.tolist() == [1, 1]
+    assert restored.growing.shape == (1,)
+    assert restored.layer.weight == saved.layer.weight
+    assert restored.numpy_draws.random() == saved.numpy_draws.random()
+    assert torch.equal(restored.torch_draws.get_state(), saved.torch_draws.get_state())
+
+
+def test_a_tensor_that_became_a_number_is_restored():
+    restored = SimpleNamespace(best=torch.zeros(()))
+    load_attribute_state(restored, attribute_state(SimpleNamespace(best=2.5)))
+    assert restored.best == 2.5
