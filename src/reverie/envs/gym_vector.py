@@ -31,7 +31,7 @@ class GymVector:
             num_envs=env.num_envs,
             device=device,
             info_keys=info_keys,
-            max_episode_steps=getattr(env.spec, "max_episode_steps", None),
+            max_episode_steps=_time_limit(env),
         )
         # Some vector envs share one metadata dict, so the attribute is the better witness.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
@@ -115,3 +115,11 @@ class GymVector:
         arrays.ready[:] = True
         self._second_tick = arrays.step()
         return first_tick
+
+
+def _time_limit(env: VectorEnv) -> int | None:
+    """A limit given to `make_vec` is among the spec's keywords, while its field keeps the registry's."""
+    if env.spec is None:
+        return None
+    limit = env.spec.kwargs.get("max_episode_steps") or env.spec.max_episode_steps
+    return limit if limit and limit > 0 else None

@@ -71,6 +71,15 @@ class _Tally:
     endings = 0
     rewarded = False
     moved = False
+    _first_seen: list[np.ndarray] | None = None
+
+    def look_at(self, leaves: list[np.ndarray]) -> None:
+        """Compare the ready slots' observations with the first one that any slot showed."""
+        if not len(leaves[0]):
+            return
+        if self._first_seen is None:
+            self._first_seen = [rows[0] for rows in leaves]
+        self.moved |= any((rows != seen).any() for rows, seen in zip(leaves, self._first_seen, strict=True))
 
 
 def _play(env: Env, ticks: int, seed: int, found: Findings, tally: _Tally | None = None) -> list[Any]:
@@ -96,7 +105,7 @@ def _play(env: Env, ticks: int, seed: int, found: Findings, tally: _Tally | None
         tally.decisions += int((ready & ~step.first).sum())
         tally.endings += int((ready & step.last).sum())
         tally.rewarded |= bool(shown["reward"].any())
-        tally.moved |= not data_equivalence(arrays, history[0][0], exact=True)
+        tally.look_at(arrays)
         if tick < ticks:
             action = spaces.to_arrays(spec.action_space, actions.sample(), "action")
             step = env.step(
@@ -113,6 +122,9 @@ def _check_layout(step: Any, spec: Spec) -> None:
     }
     for path, leaf in spaces.leaves(spec.observation_space):
         expected[spaces.label("obs", path)] = (spaces.at(step.obs, path), spaces.shape_of(leaf))
+    for key in spec.info_keys:
+        if key not in step.info:
+            raise ReverieError(f"Step.info[{key!r}] is missing, but spec.info_keys names it.")
     for name, (value, shape) in expected.items():
         if not isinstance(value, torch.Tensor) or value.shape != (spec.num_envs, *shape):
             got = getattr(value, "shape", type(value).__name__)

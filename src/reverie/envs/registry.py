@@ -28,18 +28,21 @@ def native_twin(name: str, kwargs: dict[str, Any]) -> Task | None:
     return TASKS[name]() if untouched else None
 
 
+def is_id(name: str) -> bool:
+    """Whether Gymnasium's registry builds it. Its own `module:Id-v0` names the module that registers it."""
+    return not is_import_path(name) or re.search(r"-v\d+$", name) is not None
+
+
 def find_factory(name: str, kwargs: dict[str, Any]) -> Callable[[], Any]:
     """A function that builds one env. Its name and options are checked here, before it is called."""
     if is_placeholder(name):
         raise ReverieError(f"The env was the Python {name}. Pass it again from Python, as env=.")
     name = name.removeprefix(FORCE_GYMNASIUM)
+    if not is_id(name):
+        return bind(import_object(name), kwargs)
     if is_import_path(name):
-        module, _, attribute = name.partition(":")
-        if not re.search(r"-v\d+$", attribute):
-            return bind(import_object(name), kwargs)
-        # Gymnasium's own form: a module that registers the id.
+        module, _, name = name.partition(":")
         import_module(module)
-        name = attribute
     spec = _find_spec(name)
     own = {key: value for key, value in kwargs.items() if key not in KEYWORDS_OF_MAKE}
     _check_keywords(_entry_point(spec), own, name)

@@ -11,13 +11,13 @@ from gymnasium.vector import VectorEnv
 from reverie.core import spaces
 from reverie.core.devices import resolve_device
 from reverie.core.errors import ReverieError, warn
-from reverie.core.imports import is_import_path, name_of
+from reverie.core.imports import name_of
 from reverie.core.options import Options, option
 from reverie.core.protocols import Env
 from reverie.core.records import Spec
 from reverie.envs import registry
 from reverie.envs.control import ControlEnv
-from reverie.envs.gym_slots import GymSlots, normalizing_wrappers
+from reverie.envs.gym_slots import GymSlots, normalizing_wrappers, time_limit
 from reverie.envs.gym_vector import GymVector
 from reverie.envs.wrappers import FrameStack, OnDevice
 
@@ -60,7 +60,7 @@ class EnvSource:
         self.copyable = not config.live and not is_instance(env)
         kwargs = dict(config.env_kwargs)
         self.twin = registry.native_twin(env, kwargs) if isinstance(env, str) and not config.live else None
-        self._is_id = isinstance(env, str) and not is_import_path(env)
+        self._is_id = isinstance(env, str) and registry.is_id(env)
         if self._is_id and config.max_episode_steps is not None:
             kwargs["max_episode_steps"] = config.max_episode_steps
         self._kwargs = kwargs
@@ -129,6 +129,11 @@ class EnvSource:
             )
         if not isinstance(first, gymnasium.Env):
             return self._adopt_batched(first)
+        if self.config.max_episode_steps not in (None, time_limit(first)):
+            warn(
+                f"max_episode_steps is {self.config.max_episode_steps:,}, but the env's own limit of "
+                f"{time_limit(first):,} steps ends its episodes first. Raise that limit where it is built."
+            )
         if slots > 1 and not self.copyable:
             raise ReverieError(
                 f"num_envs={slots} needs copies of the env, and a live env or an instance has none. "
