@@ -165,6 +165,8 @@ class Replay:
         return {"columns": self.table.leading(int(self.written.max())), **counters}
 
     def load_state_dict(self, state: State) -> None:
+        # An empty state brings no rows, but the count of transitions reads each slot's row 0.
+        self.table.columns["ordinal"][: self.spec.num_envs] = 0
         self.table.load(state["columns"])
         self.written.copy_(state["written"])
         self.transitions.copy_(state["transitions"])
