@@ -54,16 +54,17 @@ class Flow:
         """Update the agent on each batch, and return the mean of its metrics."""
         agent = self.agent
         totals: dict[str, Any] = {}
-        count = 0
+        # An agent need not report every metric in every update: a delayed actor has no loss in between.
+        counts: dict[str, int] = {}
         with agent.learning(), torch.enable_grad():
             for batch in batches:
                 agent.follow(self.status)
                 for name, value in (agent.update(batch) or {}).items():
                     value = value.detach() if isinstance(value, torch.Tensor) else value
                     totals[name] = totals[name] + value if name in totals else value
+                    counts[name] = counts.get(name, 0) + 1
                 self.status.updates += 1
-                count += 1
-        return self.checked({name: float(total) / count for name, total in totals.items()})
+        return self.checked({name: float(total) / counts[name] for name, total in totals.items()})
 
     def checked(self, metrics: Metrics) -> Metrics:
         """Stop the run on a loss that is not finite, before the agent acts on broken weights."""

@@ -29,8 +29,13 @@ class RandomPolicy:
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         def draw(leaf: Any, distribution: Any) -> Tensor:
             params = torch.zeros(len(step.ready), distribution.inputs, device=step.ready.device)
-            sample = params.uniform_(-1, 1) if isinstance(leaf, Box) else distribution.sample(params)
-            return distribution.action(sample)
+            if not isinstance(leaf, Box):
+                return distribution.action(distribution.sample(params))
+            params.uniform_(-1, 1)
+            if leaf.dtype.kind != "f":
+                # Rounding would give each bound half the share of the integers in between.
+                params *= 1 + 0.5 / distribution.scale.half_range
+            return distribution.action(params)
 
         return Decision(spaces.map_space(draw, self.space, self.distributions)), carry
 
