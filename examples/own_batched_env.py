@@ -14,18 +14,17 @@ GOAL_RADIUS = 0.15
 class Homing:
     """Steer a point to the origin. Each step costs the distance that is left."""
 
-    # Not called num_envs: that option is Reverie's, and is never passed on to an env.
-    def __init__(self, slots: int = 64) -> None:
+    def __init__(self, num_envs: int = 64) -> None:
         self.spec = rv.Spec(
             observation_space=Box(-1, 1, (2,)),
             action_space=Box(-1, 1, (2,)),
-            num_envs=slots,
+            num_envs=num_envs,
             max_episode_steps=TIME_LIMIT,
         )
         self.generator = torch.Generator()
-        self.position = torch.zeros(slots, 2)
-        self.elapsed = torch.zeros(slots, dtype=torch.int64)
-        self.ended = torch.ones(slots, dtype=torch.bool)
+        self.position = torch.zeros(num_envs, 2)
+        self.elapsed = torch.zeros(num_envs, dtype=torch.int64)
+        self.ended = torch.ones(num_envs, dtype=torch.bool)
 
     def reset(self, seed: int) -> rv.Step:
         self.generator.manual_seed(seed)

@@ -1,4 +1,5 @@
 import copy
+from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
@@ -37,3 +38,11 @@ def test_a_tensor_that_became_a_number_is_restored():
     restored = SimpleNamespace(best=torch.zeros(()))
     load_attribute_state(restored, attribute_state(SimpleNamespace(best=2.5)))
     assert restored.best == 2.5
+
+
+def test_plain_containers_are_saved_and_lists_of_weights_are_not():
+    saved = SimpleNamespace(phase="b", seen={1: [2.0, None]}, recent=deque([1, 2]), weights=[torch.ones(1)])
+    fresh = SimpleNamespace(phase="a", seen={}, recent=deque([7], maxlen=2), weights=[])
+    load_attribute_state(fresh, attribute_state(saved))
+    assert (fresh.phase, fresh.seen, fresh.weights) == ("b", {1: [2.0, None]}, [])
+    assert (list(fresh.recent), fresh.recent.maxlen) == ([1, 2], 2)

@@ -76,3 +76,12 @@ def test_normalising_wrappers_are_named(name, vector):
 
     with pytest.warns(ReverieWarning, match=name):
         make_env(SyncVectorEnv([factory]) if vector else factory)
+
+
+def test_a_batched_factory_is_told_the_slots_and_the_device():
+    def with_default(device, num_envs=3):
+        return make_env("CartPole-v1", num_envs=num_envs, device=device)
+
+    assert make_env(with_default).spec.num_envs == 3
+    assert make_env(with_default, num_envs=5).spec.num_envs == 5
+    assert make_env(lambda num_envs: with_default("cpu", num_envs)).spec.num_envs == 1

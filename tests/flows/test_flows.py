@@ -54,7 +54,8 @@ def test_updates_are_owed_for_real_decisions_only(lengths, idle, tenths, every):
         steps = run_to(flow, pause)
         expected = max(steps // every * every - 10, 0) * tenths // 10
         assert flow.status.updates == len(flow.agent.batches) == expected
-        assert flow.agent.rewards.count == len(flow.storage) == steps
+        flow.finish()
+    assert flow.agent.rewards.count == len(flow.storage) == steps
 
 
 def test_the_agent_takes_over_when_the_warm_up_ends():

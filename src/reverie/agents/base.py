@@ -1,6 +1,6 @@
 """What every agent has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, ClassVar
@@ -12,12 +12,14 @@ from reverie.agents.configs import AgentConfig
 from reverie.core import spaces
 from reverie.core.errors import ReverieError
 from reverie.core.options import Configurable
+from reverie.core.parts import Part
 from reverie.core.protocols import State
 from reverie.core.records import Decision, Metrics, Spec, Step
 from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.status import Status
 from reverie.core.tree import Tree
-from reverie.nets.encoders import usual_encoder
+from reverie.nets.distributions import DISTRIBUTIONS, Distribution, build_distribution
+from reverie.nets.encoders import build_encoders, usual_encoder
 from reverie.nets.features import Inputs
 from reverie.nets.layers import Target
 from reverie.nets.normalizers import Rewards
@@ -28,7 +30,7 @@ class Agent(Configurable, nn.Module):
     """A policy that learns. A subclass builds its networks, and writes `act` and `update`.
 
     Envs and storages hold raw data, so pass observations through `self.inputs` and rewards through
-    `self.rewards`. Modules, optimisers, tensors and numbers that are public attributes are saved.
+    `self.rewards`. Modules, optimisers, tensors and plain values that are public attributes are saved.
     """
 
     Config: ClassVar[Any] = AgentConfig
@@ -86,6 +88,17 @@ class Agent(Configurable, nn.Module):
         choice = getattr(self.config, kind)
         if choice.source is None:
             self.config = self.config.replace(**{kind: {"name": name, **choice.options}})
+
+    def build_encoders(self, count: int = 1) -> tuple[Sequence[nn.Module], int]:
+        """`count` of the configured encoder, for what `self.inputs` gives, and their number of features."""
+        return build_encoders(self.config.encoder, self.inputs.space, count)
+
+    def build_distribution(self) -> Distribution:
+        """The distribution that the config's `distribution` names, or else the usual one for the actions."""
+        choice = getattr(self.config, "distribution", None) or Part.choose(
+            "distribution", DISTRIBUTIONS, "auto"
+        )
+        return build_distribution(choice, self.spec.action_space)
 
     def initial(self, n: int) -> Tree:
         """The memory of `n` new slots. `act` clears a slot's memory where `step.first` holds."""

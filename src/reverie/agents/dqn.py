@@ -14,7 +14,6 @@ from reverie.core.returns import bootstrap, n_step_return
 from reverie.core.schedules import Schedule
 from reverie.core.status import Status
 from reverie.core.tree import Tree
-from reverie.nets.encoders import build_encoders
 from reverie.nets.layers import MLP, Target
 from reverie.nets.networks import Network
 from reverie.nets.optim import Adam, Rate
@@ -45,7 +44,7 @@ class DQN(Agent):
         super().__init__(spec, config)
         config = self.config
         (self.choices,), (self.first_choice,) = spaces.categories(spec.action_space)  # type: ignore[arg-type]
-        (encoder,), features = build_encoders(config.encoder, self.inputs.space, 1)
+        (encoder,), features = self.build_encoders()
         head = MLP(features, config.hidden, self.choices, layer_norm=config.layer_norm, output_gain=0.01)
         self.network = Network(encoder, head)
         self.target = Target(self.network)

@@ -12,7 +12,7 @@ from reverie.core.records import Decision, Metrics, Rollout, Spec, Step
 from reverie.core.returns import gae
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
-from reverie.nets.distributions import DISTRIBUTIONS, build_distribution
+from reverie.nets.distributions import DISTRIBUTIONS
 from reverie.nets.layers import Activation
 from reverie.nets.networks import ACTOR_CRITICS
 from reverie.nets.optim import Adam, Rate
@@ -47,7 +47,7 @@ class PPO(Agent):
         # Convolutions are too costly to run twice; on vectors, sharing only makes the two losses compete.
         self.settle("network", "shared" if self.inputs.layouts else "separate")
         config = self.config
-        self.distribution = build_distribution(config.distribution, spec.action_space)
+        self.distribution = self.build_distribution()
         self.network = config.network.build(
             config.encoder, self.inputs.space, self.distribution.inputs, config.hidden, config.activation
         )

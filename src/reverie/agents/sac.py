@@ -16,8 +16,7 @@ from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
 from reverie.core.returns import bootstrap, n_step_return
 from reverie.core.tree import Tree
 from reverie.nets.actions import ActionFeatures
-from reverie.nets.distributions import SquashedNormal, build_distribution
-from reverie.nets.encoders import build_encoders
+from reverie.nets.distributions import SquashedNormal
 from reverie.nets.layers import MLP, Target
 from reverie.nets.networks import Network
 from reverie.nets.optim import Adam
@@ -53,9 +52,9 @@ class SAC(Agent):
     def __init__(self, spec: Spec, config: SACConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
-        self.distribution = build_distribution(config.distribution, spec.action_space)
+        self.distribution = self.build_distribution()
         self.actions = ActionFeatures(spec.action_space)
-        (actor_encoder, critic_encoder), features = build_encoders(config.encoder, self.inputs.space, 2)
+        (actor_encoder, critic_encoder), features = self.build_encoders(2)
         actor = MLP(features, config.hidden, self.distribution.inputs, output_gain=0.01)
         twins = MLP(
             features + self.actions.size,

@@ -3,9 +3,10 @@
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
+import torch
 from gymnasium.envs.registration import load_env_creator
 
 from reverie.core.errors import ReverieError, install_hint, unknown
@@ -15,6 +16,18 @@ from reverie.envs.control_tasks import TASKS, Task
 FORCE_GYMNASIUM = "gym/"
 EXTRA_OF_MODULE = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 KEYWORDS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
+
+
+class Request(NamedTuple):
+    """What a factory of batched envs is told, if it has parameters named `num_envs` and `device`."""
+
+    num_envs: int
+    device: torch.device
+    insists: bool = False
+    """Whether the user chose `num_envs`. If not, the factory's own default stands."""
+
+
+Factory = Callable[[Request], Any]
 
 
 def native_twin(name: str, kwargs: dict[str, Any]) -> Task | None:
@@ -33,7 +46,7 @@ def is_id(name: str) -> bool:
     return not is_import_path(name) or re.search(r"-v\d+$", name) is not None
 
 
-def find_factory(name: str, kwargs: dict[str, Any]) -> Callable[[], Any]:
+def find_factory(name: str, kwargs: dict[str, Any]) -> Factory:
     """A function that builds one env. Its name and options are checked here, before it is called."""
     if is_placeholder(name):
         raise ReverieError(f"The env was the Python {name}. Pass it again from Python, as env=.")
@@ -47,7 +60,7 @@ def find_factory(name: str, kwargs: dict[str, Any]) -> Callable[[], Any]:
     own = {key: value for key, value in kwargs.items() if key not in KEYWORDS_OF_MAKE}
     _check_keywords(_entry_point(spec), own, name)
 
-    def make() -> gymnasium.Env:
+    def make(_: Request) -> gymnasium.Env:
         try:
             return gymnasium.make(spec.id, **{"disable_env_checker": True} | kwargs)
         except (TypeError, ValueError, KeyError, ImportError, gymnasium.error.Error) as error:
@@ -57,18 +70,28 @@ def find_factory(name: str, kwargs: dict[str, Any]) -> Callable[[], Any]:
     return make
 
 
-def bind(factory: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
+def bind(factory: Any, kwargs: dict[str, Any]) -> Factory:
     if not callable(factory):
         raise ReverieError(
             "An env is an id, a 'module:factory', a function, a Gymnasium env or vector env, "
             f"or a reverie.Env; not a {type(factory).__name__}."
         )
     _check_keywords(factory, kwargs, name_of(factory))
+    signature = inspect.signature(factory)
+    wanted = [name for name in ("num_envs", "device") if name in signature.parameters and name not in kwargs]
     try:
-        inspect.signature(factory).bind(**kwargs)
+        signature.bind(**dict.fromkeys(wanted), **kwargs)
     except TypeError as error:
         raise ReverieError(f"Cannot call {name_of(factory)}: {error}. Give it in env_kwargs.") from error
-    return lambda: factory(**kwargs)
+
+    def make(request: Request) -> Any:
+        passed = {name: getattr(request, name) for name in wanted}
+        if "num_envs" in passed and not request.insists:
+            default = signature.parameters["num_envs"].default
+            passed["num_envs"] = default if isinstance(default, int) else request.num_envs
+        return factory(**passed, **kwargs)
+
+    return make
 
 
 def _find_spec(name: str) -> Any:

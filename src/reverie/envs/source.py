@@ -1,6 +1,5 @@
 """Opening whatever a user names as an env."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -65,7 +64,7 @@ class EnvSource:
             kwargs["max_episode_steps"] = config.max_episode_steps
         self._kwargs = kwargs
         self._opened: list[Any] = []
-        self._build: Callable[[], Any]
+        self._build: registry.Factory
         if isinstance(env, str):
             self._build = registry.find_factory(env, kwargs)
         elif not is_instance(env):
@@ -73,23 +72,24 @@ class EnvSource:
         elif kwargs:
             raise ReverieError(f"An env that is already built takes no options, but got {sorted(kwargs)}.")
         else:
-            self._build = lambda: env
+            self._build = lambda _: env
 
     def open(self, default_slots: int = 1, *, use_num_envs: bool = True) -> Env:
         """`default_slots` applies where neither `num_envs` nor the env itself sets the number."""
         asked = self.config.num_envs if use_num_envs else None
         slots = asked or (default_slots if self.copyable else 1)
+        request = registry.Request(slots, self.device, insists=asked is not None)
         with ExitStack() as on_failure:
-            env = self._open_twin(slots) if self.twin else self._open_built(slots, on_failure)
+            env = self._open_twin(slots) if self.twin else self._open_built(request, on_failure)
             if asked not in (None, env.spec.num_envs):
                 raise ReverieError(f"num_envs is {asked}, but the env has {env.spec.num_envs} slots.")
             env = self._finish(env)
             on_failure.pop_all()
         return env
 
-    def build_one(self) -> Any:
+    def build_one(self, request: registry.Request | None = None) -> Any:
         """The env as its factory gives it, under the time limit that was asked for."""
-        env = self._build()
+        env = self._build(request or registry.Request(1, self.device))
         if not is_instance(env):
             raise ReverieError(
                 f"{self.name} returned a {type(env).__name__}, not a Gymnasium env or a reverie.Env."
@@ -118,8 +118,9 @@ class EnvSource:
         limit = EnvConfig(max_episode_steps=limit).max_episode_steps
         return ControlEnv(self.twin, slots, self.device, limit or 2**62)
 
-    def _open_built(self, slots: int, on_failure: ExitStack) -> Env:
-        first = self.build_one()
+    def _open_built(self, request: registry.Request, on_failure: ExitStack) -> Env:
+        slots = request.num_envs
+        first = self.build_one(request)
         on_failure.callback(first.close)
         _check_spaces(first)
         for wrapper in normalizing_wrappers(first):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -16,13 +17,15 @@ from reverie.core.status import Status
 from reverie.flows.collector import Collector
 
 Config = TypeVar("Config")
+UNSEEN_SHARE = 1 / 16
+MOST_UNSEEN_ROWS = 256
 
 
 class Flow:
     """Alternates collecting and learning. A subclass writes `advance`.
 
     Between two cycles the runner logs, evaluates, saves and stops. Storages, collectors, tensors and
-    numbers that are public attributes go into checkpoints.
+    plain values that are public attributes go into checkpoints.
     """
 
     def __init__(self, env: Env, agent: Agent, storage: Storage | None = None) -> None:
@@ -32,6 +35,7 @@ class Flow:
         self.status = Status()
         self.collector = Collector(env, agent, storage, status=self.status)
         self._closed = False
+        self._unseen: list[Step] = []
 
     def advance(self) -> Metrics | None:
         """Run one cycle, and return what it measured. Stop collecting once `status.paused` holds."""
@@ -39,7 +43,8 @@ class Flow:
 
     def finish(self) -> Metrics | None:
         """Learn from what is left once the budget is spent. It runs after the last checkpoint."""
-        return None
+        self._show_unseen()
+        return {}
 
     def collect(self) -> Step:
         """One tick of the real env."""
@@ -47,8 +52,21 @@ class Flow:
         return self.collector.tick()
 
     def observe(self, step: Step) -> None:
-        """Show one real tick to the agent's normalisers."""
-        self.agent.observe(tree.map_leaves(lambda leaf: leaf.unsqueeze(0), step))
+        """Show one real tick to the agent's normalisers.
+
+        Once a tick is too small a share of the run to move them, several are shown at once, for speed.
+        """
+        if not step.ready.any():
+            return
+        self._unseen.append(tree.clone(replace(step, info={})))
+        rows = len(self._unseen) * len(step.ready)
+        if rows >= min(self.status.steps * UNSEEN_SHARE, MOST_UNSEEN_ROWS):
+            self._show_unseen()
+
+    def _show_unseen(self) -> None:
+        if self._unseen:
+            self.agent.observe(tree.map_leaves(lambda *ticks: torch.stack(ticks), *self._unseen))
+            self._unseen.clear()
 
     def learn(self, batches: Iterable[Any]) -> Metrics:
         """Update the agent on each batch, and return the mean of its metrics."""
@@ -83,10 +101,13 @@ class Flow:
             self.env.close()
 
     def state_dict(self) -> State:
-        return attribute_state(self, skip=("env", "agent"))
+        return attribute_state(self, skip=("env", "agent")) | {
+            "_unseen": [vars(step) for step in self._unseen]
+        }
 
     def load_state_dict(self, state: State) -> None:
         load_attribute_state(self, state)
+        self._unseen = [tree.to_device(Step(**step), self.env.spec.device) for step in state["_unseen"]]
 
 
 def config_of(agent: Agent, kind: type[Config], flow: str) -> Config:

@@ -21,9 +21,7 @@ class OffPolicy(Flow):
 
     def advance(self) -> Metrics | None:
         while True:
-            step = self.collect()
-            if step.ready.any():
-                self.observe(step)
+            self.observe(self.collect())
             if self.owed() > 0 and len(self.storage):
                 return self.pay(self.owed())
             if self.status.paused:

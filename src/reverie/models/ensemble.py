@@ -97,4 +97,5 @@ class Ensemble(Model):
     def _outputs(self, inputs: Tensor) -> tuple[Tensor, ...]:
         means, spread, going, logits = self.network(inputs).flatten(0, 1).split(self.output_sizes, dim=1)
         low, high = LOG_STD_RANGE
-        return means, low + (high - low) * spread.sigmoid(), going, logits
+        # An untrained member is unsure, and expects episodes to go on.
+        return means, low + (high - low) * (spread + 2).sigmoid(), going + 3, logits

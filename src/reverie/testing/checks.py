@@ -82,7 +82,7 @@ def check_seeding(agent: Any, **options: Any) -> None:
     """The same seed gives the same weights, and another seed gives others."""
     weights = []
     for seed in (1, 1, 2):
-        with _training(agent, _short_task(agent), {"steps": SHORT_RUN} | options | {"seed": seed}) as run:
+        with _training(agent, _short_task(agent), _short_run(agent, options) | {"seed": seed}) as run:
             weights.append(run.policy.state_dict())
     _require(not _differing(weights[0], weights[1]), f"One seed gave two results: {_differing(*weights[:2])}")
     _require(bool(_differing(weights[0], weights[2])), "Two seeds gave the same weights.")
@@ -91,11 +91,13 @@ def check_seeding(agent: Any, **options: Any) -> None:
 def check_resume(agent: Any, **options: Any) -> None:
     """A run that dies in mid-episode and is resumed ends with the weights and metrics of one that did not."""
     env = _short_task(agent)
-    options = {"steps": SHORT_RUN} | options
+    options = _short_run(agent, options)
     steps = options["steps"]
     options = {"checkpoint_every": steps * 3 // 5 + 1, "eval_every": steps // 3, "eval_episodes": 2} | options
 
     def die(event: Event) -> None:
+        if event.status.steps >= options["checkpoint_every"] and not event.status.updates:
+            raise AssertionError("The agent had not updated by the checkpoint. Pass more steps.")
         if event.status.steps >= steps * 4 // 5:
             raise _Killed
 
@@ -112,7 +114,7 @@ def check_resume(agent: Any, **options: Any) -> None:
 def check_loading(agent: Any, **options: Any) -> None:
     """A loaded policy acts as the trained one did, every time, and acting changes nothing in it."""
     env = _short_task(agent)
-    with _training(agent, env, {"steps": SHORT_RUN} | options) as run:
+    with _training(agent, env, _short_run(agent, options)) as run:
         loaded = api.load(run.path, device=run.policy.spec.device, **_own_parts(agent, run, options))
     observations = np.random.default_rng(0).uniform(-1, 1, (32, *env().observation_space.shape))
     trained_actions = run.policy.predict(observations)
@@ -156,6 +158,15 @@ def _check_solves(agent: Any, task: Any, action_space: Space | None, options: di
         score >= GOOD_RETURN,
         f"On {task.__name__} with {space} it scores {score:.3f} after {steps:,} steps, not {GOOD_RETURN}.",
     )
+
+
+def _short_run(agent: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Options for a run that is just long enough to update several times."""
+    choice = choose_agent(agent)
+    own = {name: value for name, value in options.items() if name in choice.source.Config.fields}
+    config = choice.source.Config(**choice.options | own)
+    first_update = getattr(config, "rollout_steps", 0) or getattr(config, "warmup_steps", 0)
+    return {"steps": max(SHORT_RUN, 3 * first_update)} | options
 
 
 def _short_task(agent: Any) -> Any:

@@ -65,7 +65,8 @@ class Match(gymnasium.Env):
     def step(self, action: Any) -> Outcome:
         reward = self.reward_scale * agreement(self.action_space, action, self.cue) / self.length
         self.elapsed += 1
-        return self._next_cue(), reward, self.elapsed == self.length, False, {}
+        # A truncation, since the observation does not show that the end is near.
+        return self._next_cue(), reward, False, self.elapsed == self.length, {}
 
     def _next_cue(self) -> np.ndarray:
         self.cue = self.np_random.uniform(-1, 1, components(self.action_space))

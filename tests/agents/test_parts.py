@@ -1,0 +1,177 @@
+"""Every option and part changes what is learned, and a user's parts are treated with care."""
+
+from functools import cache, partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.wrappers import TransformObservation
+from torch import nn
+
+import reverie as rv
+from reverie.agents import AGENTS
+from reverie.testing import Match
+from reverie.testing.checks import usable_spaces
+from tests.agents.test_suite import QUICK
+
+STEPS = 130
+OFF_POLICY = {"warmup_steps": 20, "updates_per_step": 0.1, "batch_size": 16, "n_step": 1}
+BASE = {name: QUICK[name] | ({} if "rollout_steps" in QUICK[name] else OFF_POLICY) for name in AGENTS}
+COMMON = [
+    {"gamma": 0.5},
+    {"lr": "linear:1e-3:0"},
+    {"batch_size": 8},
+    {"normalize_obs": False},
+    {"normalize_reward": False},
+    {"clip_reward": True},
+    {"max_grad_norm": 1e-7},
+]
+OWN = {
+    "ppo": [
+        {"epochs": 1},
+        {"gae_lambda": 0.1},
+        {"clip": 1e-4},
+        {"entropy_bonus": 0.5},
+        {"value_weight": 0.01},
+        {"normalize_advantage": False},
+        {"activation": "relu"},
+    ],
+    "dqn": [{"n_step": 2}, {"epsilon": 1.0}, {"target_every": 10}, {"double_q": False}, {"train_every": 50}],
+    "sac": [
+        {"n_step": 2},
+        {"tau": 0.5},
+        {"temperature": 0.9},
+        {"tune_temperature": False},
+        {"target_entropy": 5.0},
+    ],
+    "dyna": [
+        {"horizon": 1},
+        {"real_share": 1.0},
+        {"fit_every": 20},
+        {"model.lr": 0.0},
+        {"learner.epsilon": 1.0},
+    ],
+}
+CHANGES = [(name, change) for name in AGENTS for change in COMMON + OWN[name]]
+OBSERVATION_SPACES = [
+    Discrete(19, start=2),
+    Box(-5, 5, (2, 3), np.float64),
+    Box(0, 9, (), np.int32),
+    Dict(
+        [
+            ("b", MultiDiscrete([[2, 3]], start=[[1, -1]])),
+            ("a", Tuple([MultiBinary((2, 2)), Box(0, 1, (1,))])),
+        ]
+    ),
+]
+IMAGES = [
+    Box(0, 255, (12, 20, 3), np.uint8),
+    Dict(view=Box(0, 255, (3, 40, 50), np.uint8), arm=Box(0, 1, (2,))),
+]
+
+
+def trained(name, env=None, **options):
+    """An agent after a short run of its own flow."""
+    env = rv.make_env(env or partial(Match, usable_spaces(name)[0], reward_scale=20.0))
+    agent = rv.make_agent(name, env.spec, **BASE[name] | options)
+    first = {key: weight.clone() for key, weight in agent.named_parameters()}
+    flow = rv.Experiment(env, agent).flow
+    flow.status.total_steps = flow.status.pause_at = STEPS
+    torch.manual_seed(0)
+    while flow.status.steps < STEPS:
+        flow.advance()
+    return agent, first
+
+
+@cache
+def plain_weights(name):
+    return dict(trained(name)[0].named_parameters())
+
+
+@pytest.mark.parametrize(("name", "change"), CHANGES, ids=str)
+def test_each_option_changes_the_weights(name, change):
+    changed = dict(trained(name, **change)[0].named_parameters())
+    acting = [key for key in changed if not key.startswith("model.")]
+    assert any(not torch.equal(changed[key], plain_weights(name)[key]) for key in acting)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *[(name, {"encoder": "mlp"}) for name in AGENTS],
+        ("ppo", {"encoder": "mlp", "network": "shared"}),
+        ("ppo", {"env": partial(Match, Box(0, 1, (2,))), "distribution": "gaussian"}),
+        ("ppo", {"env": partial(Match, Box(0, 1, (2,))), "distribution": "squashed-normal"}),
+        ("dyna", {"env": partial(Match, Box(0, 1, (2,))), "learner": rv.SACConfig(tau=0.5)}),
+    ],
+    ids=str,
+)
+def test_every_trainable_weight_moves(name, options):
+    agent, first = trained(name, **options)
+    still = [key for key, weight in agent.named_parameters() if torch.equal(weight, first[key])]
+    assert [key for key in still if agent.get_parameter(key).requires_grad] == []
+
+
+def test_a_shared_network_has_one_encoder():
+    counts = [
+        len(list(trained("ppo", encoder="mlp", network=n)[0].parameters())) for n in ("shared", "separate")
+    ]
+    assert counts[1] - counts[0] == 2
+
+
+def showing(space, action_space):
+    space.seed(0)
+    return TransformObservation(Match(action_space), lambda _: space.sample(), space)
+
+
+@pytest.mark.parametrize("space", OBSERVATION_SPACES + IMAGES, ids=lambda space: str(space)[:30])
+@pytest.mark.parametrize("name", AGENTS)
+def test_any_observation_space_trains(name, space):
+    action_space = usable_spaces(name)[0]
+    env = showing(space, action_space)
+    if name == "dyna" and space in IMAGES:
+        with pytest.raises(rv.ReverieError, match="pixels"):
+            trained(name, env)
+        return
+    agent, first = trained(name, env)
+    assert any(not torch.equal(weight, first[key]) for key, weight in agent.named_parameters())
+    assert action_space.contains(rv.TrainedPolicy(agent, {}).predict(space.sample()))
+
+
+class Pretrained(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        self.frozen = nn.Linear(space.shape[0], 4).requires_grad_(False)
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.5))
+        nn.init.constant_(self.frozen.weight, 0.25)
+        nn.init.constant_(self.layers[0].weight, 0.5)
+
+    def forward(self, inputs):
+        return self.layers(self.frozen(inputs))
+
+
+@pytest.mark.parametrize("as_instance", [False, True])
+@pytest.mark.parametrize("name", AGENTS)
+def test_a_users_encoder_keeps_its_weights_and_rests_while_acting(name, as_instance):
+    observation_space = Match(usable_spaces(name)[0]).observation_space
+    agent, first = trained(name, encoder=Pretrained(observation_space) if as_instance else Pretrained)
+    assert all((weight == 0.5).all() for key, weight in first.items() if key.endswith("layers.0.weight"))
+    encoders = [module for module in agent.modules() if isinstance(module, Pretrained)]
+    assert all((encoder.frozen.weight == 0.25).all() for encoder in encoders)
+    assert encoders[0].layers[1].num_batches_tracked > 0
+
+    policy = rv.TrainedPolicy(agent, {})
+    before = {key: value.clone() for key, value in policy.state_dict().items()}
+    observations = np.random.default_rng(0).normal(size=(50, *observation_space.shape))
+    np.testing.assert_array_equal(policy.predict(observations), policy.predict(observations))
+    assert all(torch.equal(value, before[key]) for key, value in policy.state_dict().items())
+
+
+def test_the_target_gets_batch_norm_statistics():
+    agent, _ = trained("dqn", encoder=Pretrained)
+    agent.follow(rv.Status(steps=10**6))
+    online, target = (network.encoder.layers[1] for network in (agent.network, agent.target.network))
+    assert online.running_mean.abs().sum() > 0
+    assert torch.equal(target.running_mean, online.running_mean)
+    assert torch.equal(target.running_var, online.running_var)

@@ -1,0 +1,110 @@
+"""Every agent joins `reverie.testing` here. The long tests are its full matrix."""
+
+from functools import partial
+
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+import reverie as rv
+from reverie import testing
+from reverie.agents import AGENTS
+from reverie.testing.checks import step_budget, usable_spaces
+
+# Small enough to be quick, and with several updates, fits and target copies on each side of a checkpoint.
+QUICK = {
+    "ppo": {"rollout_steps": 64, "batch_size": 32, "epochs": 2},
+    "dqn": {"hidden": (16,)},
+    "sac": {"hidden": (16,), "updates_per_step": 0.2},
+    "dyna": {"hidden": (16,), "updates_per_step": 0.2, "rollouts": 20, "model": {"fit_updates": 5}},
+}
+NO_ENTROPY = {"temperature": 0, "tune_temperature": False}
+VALUE_OPTIONS = {
+    "ppo": {"steps": 6000, "rollout_steps": 64, "batch_size": 64, "epochs": 4, "lr": "linear:3e-2:3e-3"},
+    "dqn": {"steps": 3000, "target_every": 10, "hidden": (32,), "lr": 1e-2},
+    "sac": {"steps": 900, "tau": 0.5, "hidden": (32,), "lr": 1e-2, **NO_ENTROPY},
+    "dyna": {
+        "steps": 600,
+        "hidden": (32,),
+        "lr": 1e-2,
+        "rollouts": 50,
+        "fit_every": 200,
+        "learner": {"target_every": 1},
+    },
+}
+MIXED = Dict(steer=Box(-2.0, 2.0, (1,)), tools=Tuple([Discrete(3), MultiBinary(1)]))
+SHAPED = [MultiDiscrete([[2, 3], [2, 2]]), MultiBinary((2, 2)), Box(0.0, 10.0, (2, 1)), MIXED]
+MATRIX = [(agent, space) for agent in AGENTS for space in usable_spaces(agent)]
+agents = pytest.mark.parametrize("agent", AGENTS)
+
+
+@agents
+def test_defaults_learn(agent):
+    testing.check_learning(agent)
+
+
+@agents
+def test_time_limit_is_not_terminal(agent):
+    testing.check_value(agent, **VALUE_OPTIONS[agent])
+
+
+@agents
+def test_same_seed_same_weights(agent):
+    testing.check_seeding(agent, steps=300, **QUICK[agent])
+
+
+@agents
+def test_resume_is_exact(agent):
+    testing.check_resume(agent, **QUICK[agent])
+
+
+@agents
+def test_loaded_policy_acts_alike(agent):
+    testing.check_loading(agent, steps=300, **QUICK[agent])
+
+
+def test_ppo_learns_mixed_actions():
+    testing.check_learning("ppo", MIXED)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("num_envs", [1, 16])
+@pytest.mark.parametrize(("agent", "space"), MATRIX, ids=str)
+def test_defaults_learn_on_any_number_of_slots(agent, space, num_envs):
+    testing.check_learning(agent, space, num_envs=num_envs, seed=num_envs)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("agent", "space"), MATRIX, ids=str)
+def test_delayed_reward(agent, space):
+    testing.check_delayed_reward(agent, space)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("space", SHAPED, ids=str)
+def test_ppo_learns_shaped_actions(space):
+    testing.check_learning("ppo", space)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+@agents
+def test_defaults_learn_in_any_units(agent, scale, tmp_path):
+    space = usable_spaces(agent)[0]
+    env = partial(testing.Match, space, observation_scale=scale, offset=20 * scale, reward_scale=scale)
+    steps = step_budget(agent, space)
+    run = rv.train(agent, env, steps=steps, target_return=0.94 * scale, eval_episodes=50, out=tmp_path)
+    assert run.summary["eval_return"] >= 0.9 * scale
+
+
+@pytest.mark.long
+@agents
+def test_defaults_learn_while_slots_pause(agent, tmp_path):
+    space = usable_spaces(agent)[0]
+
+    def paused():
+        return testing.Pauses([rv.make_env(testing.Match(space)) for _ in range(4)])
+
+    run = rv.train(
+        agent, paused, steps=step_budget(agent, space), target_return=0.94, eval_episodes=50, out=tmp_path
+    )
+    assert run.summary["eval_return"] >= 0.9
