@@ -9,6 +9,7 @@ import gymnasium
 
 from reverie.agents.base import Agent
 from reverie.core.errors import ReverieError
+from reverie.core.files import user_path
 from reverie.core.options import Options, nest, option
 from reverie.core.protocols import Policy
 from reverie.core.seeding import child_seed, forked
@@ -82,9 +83,12 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
     policy = _as_policy(policy, env_options.get("device", "cpu"))
     spec = getattr(policy, "spec", None)
     if env is None:
-        env, env_options = _training_task(policy, env_options)
-    defaults = {"device": spec.device, "frame_stack": spec.frame_stack} if spec else {"device": "cpu"}
-    env_config = EnvConfig(**defaults | env_options | ({"device": spec.device} if spec else {}))
+        env, env_options = training_task(policy, env_options)
+    env_options.setdefault("device", "cpu")
+    if spec is not None:
+        env_options["device"] = spec.device
+        env_options.setdefault("frame_stack", spec.frame_stack)
+    env_config = EnvConfig(**env_options)
     with ExitStack() as stack:
         source = EnvSource(env, env_config)
         stack.enter_context(forked(source.device, child_seed(config.seed, "build")))
@@ -117,11 +121,14 @@ def _as_policy(policy: Any, device: Any) -> Policy:
     return policy
 
 
-def _training_task(policy: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def training_task(
+    policy: Any, options: dict[str, Any], *, may_import: bool = False
+) -> tuple[Any, dict[str, Any]]:
+    """The env that a policy was trained on, and its options with `options` laid over them."""
     settings = getattr(policy, "settings", {})
     if "env" not in settings:
         raise ReverieError("This policy does not know its env. Pass one.")
-    task, _ = supply({name: settings[name] for name in TASK_SETTINGS}, dict(options), may_import=False)
+    task, _ = supply({name: settings[name] for name in TASK_SETTINGS}, dict(options), may_import=may_import)
     return task.pop("env"), merge(task, options)
 
 
@@ -135,6 +142,5 @@ def _film(policy: Any, env: Any, env_config: EnvConfig, config: EvaluationConfig
         if not isinstance(filmed, gymnasium.Env):
             raise ReverieError("A video needs a single Gymnasium env, not a batched one.")
         player = policy.player(deterministic=config.deterministic)
-        record_video(
-            player, filmed, Path(str(config.video)), child_seed(config.seed, "video"), config.max_steps
-        )
+        path = user_path(str(config.video))
+        record_video(player, filmed, path, child_seed(config.seed, "video"), config.max_steps)

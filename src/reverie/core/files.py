@@ -10,6 +10,11 @@ from reverie.core.errors import ReverieError
 PARTIAL_PREFIX = ".partial-"
 
 
+def user_path(path: str | Path) -> Path:
+    """Expand `~` as a shell does. `Path.expanduser` raises on a name such as `~old`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Name the file when the disk refuses it."""

@@ -3,12 +3,16 @@
 import importlib
 import pkgutil
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 from reverie.core.errors import ReverieError, unknown
 
 OBJECT_PREFIX = "<object "
+_permitted: ContextVar[frozenset[str] | None] = ContextVar("permitted", default=None)
 
 
 def is_import_path(name: object) -> bool:
@@ -18,6 +22,22 @@ def is_import_path(name: object) -> bool:
 def is_placeholder(name: object) -> bool:
     """Whether a stored name stands for an object that no name can rebuild."""
     return isinstance(name, str) and name.startswith(OBJECT_PREFIX)
+
+
+@contextmanager
+def permitting_only(paths: Iterable[str]) -> Iterator[None]:
+    """Within it, a part that is chosen as `module:Name` must be one of `paths`."""
+    token = _permitted.set(frozenset(paths))
+    try:
+        yield
+    finally:
+        _permitted.reset(token)
+
+
+def check_permitted(kind: str, path: str) -> None:
+    permitted = _permitted.get()
+    if permitted is not None and path not in permitted:
+        raise ReverieError(f"The {kind} is '{path}', which loading never imports. Pass it as {kind}=...")
 
 
 def import_module(name: str) -> ModuleType:

@@ -111,7 +111,7 @@ class Options:
                 field = replace(cls.fields[name], default=field.default)
             cls.fields[name] = replace(field, kind=hints[name])
 
-    def __init__(self, **given: Any) -> None:
+    def __init__(self, /, **given: Any) -> None:
         given = nest(given)
         for name in given:
             if name not in self.fields:

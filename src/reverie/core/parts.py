@@ -7,7 +7,7 @@ from typing import Any
 
 from reverie.core.coercion import coerce, literal
 from reverie.core.errors import ReverieError, unknown
-from reverie.core.imports import import_object, is_import_path, is_placeholder, name_of
+from reverie.core.imports import check_permitted, import_object, is_import_path, is_placeholder, name_of
 from reverie.core.options import Option, Options, as_table, nest, plain
 
 # Name -> class or function. A `module:Name` is imported on first use; None leaves the choice to the owner.
@@ -99,6 +99,7 @@ def _find(kind: str, catalog: Catalog, choice: Any) -> tuple[str, Any]:
     if is_placeholder(choice):
         raise ReverieError(f"The {kind} was the Python {choice}. Pass it again from Python, as {kind}=.")
     if is_import_path(choice):
+        check_permitted(kind, choice)
         return str(choice), import_object(choice)
     if isinstance(choice, str):
         name = choice.strip().lower().replace("_", "-")

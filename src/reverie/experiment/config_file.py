@@ -8,16 +8,19 @@ from typing import Any
 import numpy as np
 import tomli_w
 
+from reverie.core.coercion import coerce
 from reverie.core.errors import ReverieError
-from reverie.core.files import write_text
+from reverie.core.files import user_path, write_text
 from reverie.core.imports import OBJECT_PREFIX
 
 VERSION = 1
 MAX_BYTES = 2**20
+# TOML has no null, and to an env the word "none" may be a value of its own.
+NONE = "<none>"
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
-    path = Path(path).expanduser()
+    path = user_path(coerce("config", str, path))
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ReverieError(f"{path} is over 1 MiB, which is too large for a settings file.")
@@ -45,6 +48,8 @@ def check_version(found: object, supported: int, path: Path) -> None:
 
 def storable(value: Any) -> Any:
     """`value` as TOML holds it. What it cannot hold becomes a placeholder that names its type."""
+    if value is None:
+        return NONE
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
@@ -56,11 +61,23 @@ def storable(value: Any) -> Any:
     return value if type(value) in (bool, int, float) else f"{OBJECT_PREFIX}{type(value).__name__}>"
 
 
+def revived(value: Any) -> Any:
+    """A stored value with None back in its places."""
+    if isinstance(value, dict):
+        return {key: revived(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [revived(item) for item in value]
+    return None if isinstance(value, str) and value == NONE else value
+
+
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested tables as dotted names."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
     return flat
 
 

@@ -153,10 +153,23 @@ class Experiment:
             raise ReverieError(
                 f"{folder.config} was edited, and a resume cannot change this: {'; '.join(changed)}."
             )
-        done = checkpoint["flow"]["status"]["steps"]
-        if self.config.steps != checkpoint["settings"]["steps"] and (self.config.steps or done) < done:
-            raise ReverieError(f"steps is the run's new total, and it has already done {done:,}.")
+        if not same_goal(checkpoint["settings"], self.settings):
+            self._check_new_goal(checkpoint["settings"], checkpoint["flow"]["status"])
         return checkpoint
+
+    def _check_new_goal(self, before: dict[str, Any], done: State) -> None:
+        """Refuse a new goal that would silently come to nothing, because a limit is already spent."""
+        for name, limit in {"steps": self.config.steps, "seconds": self.config.seconds}.items():
+            if limit is None:
+                continue
+            if limit != before[name] and done[name] > limit:
+                raise ReverieError(
+                    f"{name} is the run's new total, and it has already done {round(done[name], 1):,}."
+                )
+            if limit == before[name] and done[name] >= limit:
+                raise ReverieError(
+                    f"The run has spent its {limit:,} {name}. To go on, also raise {name} or set it to none."
+                )
 
     def _train(self, folder: RunFolder, resuming: bool) -> dict[str, Any]:
         checkpoint = self._load_checkpoint(folder) if resuming else None
@@ -212,7 +225,9 @@ def check_out(config: RunConfig) -> None:
 
 
 def check_callbacks(callbacks: Any) -> list[Callback]:
-    listed = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks] * (callbacks is not None)
+    if callbacks is None:
+        return []
+    listed = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
     if not all(map(callable, listed)):
         raise ReverieError(f"callbacks must be a list of functions that take an event, not {callbacks!r}.")
     return listed

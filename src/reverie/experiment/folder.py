@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import Any
 import filelock
 
 from reverie.core.errors import ReverieError, warn
-from reverie.core.files import PARTIAL_PREFIX, write_text
+from reverie.core.files import PARTIAL_PREFIX, user_path, write_text
 from reverie.core.protocols import State
 from reverie.experiment import tensor_file
 from reverie.experiment.config_file import check_version, read_config
@@ -24,7 +25,11 @@ SUMMARY_VERSION = 1
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        if not isinstance(path, str | os.PathLike):
+            raise ReverieError(
+                f"A run is named by its path, such as run.path, not by a {type(path).__name__}."
+            )
+        self.path = user_path(path)
         self.config = self.path / "config.toml"
         self.summary = self.path / "summary.json"
         self.policy = self.path / "policy.safetensors"
@@ -32,6 +37,11 @@ class RunFolder:
         self.curve = self.path / "curve.png"
         self.log = self.path / "train.log"
         self.checkpoints = self.path / "checkpoints"
+        try:
+            # Even looking fails if the name is too long, or the folder is someone else's.
+            self.config.exists()
+        except OSError as error:
+            raise ReverieError(f"Cannot use the folder {self.path}: {error.strerror}.") from error
 
     @classmethod
     def create_unnamed(cls, agent: str, env: str) -> "RunFolder":
@@ -55,10 +65,10 @@ class RunFolder:
         except OSError as error:
             raise ReverieError(f"Cannot use the folder {self.path}: {error.strerror}.") from error
         if any(name != LOCK_NAME and not name.startswith(PARTIAL_PREFIX) for name in names):
-            way_on = " To go on with its run, use `reverie resume` or resume_if_exists." * self.holds_run
-            raise ReverieError(
-                f"{self.path} is not empty, and is never overwritten. Name another out.{way_on}"
-            )
+            message = f"{self.path} is not empty, and is never overwritten. Name another out."
+            if self.holds_run:
+                message += " To go on with its run, use `reverie resume` or resume_if_exists."
+            raise ReverieError(message)
 
     def read_config(self) -> dict[str, Any]:
         if not self.path.is_dir():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from reverie.core.coercion import literal
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.imports import name_of
 from reverie.core.protocols import Env
@@ -79,10 +80,10 @@ def _build(recipe: Recipe, callbacks: Any, on_failure: ExitStack) -> Experiment:
 def _open_eval_env(recipe: Recipe, training: EnvSource, spec: Spec) -> Env | None:
     episodes = episodes_needed(recipe.run_config)
     if recipe.eval_env is None:
-        return (
-            open_for_evaluation(training, episodes, spec.num_envs) if training.copyable and episodes else None
-        )
-    if recipe.eval_env is recipe.env and not training.copyable:
+        if not training.copyable or not episodes:
+            return None
+        return open_for_evaluation(training, episodes, spec.num_envs)
+    if recipe.eval_env == recipe.env and not training.copyable:
         raise ReverieError("eval_env must not be the training env, whose episodes an evaluation would cut.")
     config = recipe.env_config
     if recipe.eval_env != recipe.env:
@@ -120,7 +121,7 @@ def _refuse_changes(stored: dict[str, Any], given: dict[str, Any]) -> None:
     for name, value in given.items():
         if name.partition(".")[0] not in stored:
             raise unknown("option", name, [*stored, "quiet"])
-        if storable(value) != stored.get(name):
+        if storable(literal(value)) != stored.get(name):
             raise ReverieError(
                 f"{name} cannot be changed on resume. These can: {', '.join(CHANGEABLE_ON_RESUME)}."
             )

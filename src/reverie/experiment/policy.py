@@ -104,7 +104,8 @@ class Player:
         self._stack: Tree = None
 
     def predict(self, obs: Any) -> Any:
-        policy, spec = self.policy, self.policy.spec
+        policy = self.policy
+        spec = policy.spec
         batch, single = policy._as_batch(obs, frames=spec.frame_stack > 1)
         first = self._slots == 0
         if first:

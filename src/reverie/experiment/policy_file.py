@@ -1,7 +1,7 @@
 """`policy.safetensors`: weights, normalisers, and the description that it takes to act."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,12 @@ from reverie.agents.base import Agent
 from reverie.core.devices import resolve_device
 from reverie.core.errors import NonFiniteError, ReverieError, unknown
 from reverie.core.finite import find_non_finite
+from reverie.core.imports import name_of, permitting_only
+from reverie.core.options import as_table
 from reverie.core.space_format import describe_spec, rebuild_spec
 from reverie.experiment import tensor_file
 from reverie.experiment.building import make_agent
+from reverie.experiment.config_file import flatten
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.recipe import choose_agent
@@ -22,7 +25,8 @@ PARTS_FOR_TRAINING_ONLY = ("storage",)
 
 def check_weights(agent: Agent, steps: int) -> None:
     """Broken weights must never take the place of a good checkpoint."""
-    if fault := find_non_finite({name: weight.detach() for name, weight in agent.named_parameters()}, ""):
+    weights = {name: weight.detach() for name, weight in agent.named_parameters()}
+    if fault := find_non_finite(weights, ""):
         raise NonFiniteError(
             f"An update left {fault[2]} in the weights {fault[0]} by step {steps:,}. Lower lr."
         )
@@ -46,11 +50,9 @@ def find_policy(path: str | Path) -> Path:
     if not folder.path.exists():
         raise ReverieError(f"There is no run folder or policy file at {folder.path}.")
     if folder.path.is_dir() and not folder.policy.is_file():
-        cause = (
-            "its run has not saved one yet, or it is damaged"
-            if folder.holds_run
-            else "it is not a run folder"
-        )
+        cause = "it is not a run folder"
+        if folder.holds_run:
+            cause = "its run has not saved one yet, or it is damaged"
         raise ReverieError(f"{folder.path} has no {folder.policy.name}: {cause}.")
     return folder.policy if folder.path.is_dir() else folder.path
 
@@ -74,10 +76,17 @@ def load_policy(
     for name in imports:
         print(f"Importing {name}, which {file} names.")
     spec = rebuild_spec(state["spec"], device=resolve_device(device))
-    agent = make_agent(choose_agent(options.pop("agent")).source, spec, **options)
+    # A file that Reverie did not write may name a part in a form that `supply` does not look for.
+    with nullcontext() if may_import else permitting_only(_names_in(parts)):
+        agent = make_agent(choose_agent(options.pop("agent")).source, spec, **options)
     with fitting(file):
         agent.load_lasting_state(state["weights"])
     return TrainedPolicy(agent, settings)
+
+
+def _names_in(parts: dict[str, Any]) -> list[str]:
+    tables = {kind: as_table(part) for kind, part in parts.items()}
+    return [name_of(value) for value in flatten(tables).values()]
 
 
 def _for_acting(value: Any) -> Any:

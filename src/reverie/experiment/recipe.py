@@ -8,12 +8,14 @@ from typing import Any
 from reverie.agents import AGENTS
 from reverie.agents.base import Agent
 from reverie.core.errors import ReverieError, unknown
+from reverie.core.imports import name_of
 from reverie.core.options import Options, as_table, nest
-from reverie.core.parts import Part
+from reverie.core.parts import Part, PartOption
 from reverie.envs.source import EnvConfig
-from reverie.experiment.config_file import flatten
+from reverie.experiment.config_file import flatten, revived
 from reverie.experiment.presets import find_preset
 from reverie.experiment.run_config import RunConfig
+from reverie.experiment.stored_names import refuse_placeholders
 from reverie.flows import FLOWS
 
 OTHER_OPTIONS = {
@@ -41,7 +43,10 @@ class Recipe:
     @classmethod
     def resolve(cls, agent: Any, env: Any, options: Mapping[str, Any], file: Mapping[str, Any]) -> "Recipe":
         file = nest(file)
-        named_agent, named_env = file.pop("agent", None), file.pop("env", None)
+        if "env_kwargs" in file:
+            file["env_kwargs"] = revived(file["env_kwargs"])
+        named_agent = file.pop("agent", None)
+        named_env = file.pop("env", None)
         agent = named_agent if agent is None else agent
         env = named_env if env is None else env
         if agent is None or env is None:
@@ -49,11 +54,7 @@ class Recipe:
         choice = choose_agent(agent)
         given = merge(merge(file, choice.options), nest(options))
         preset_name, preset = find_preset(choice.name, env, str(given.pop("preset", "auto")))
-        preset = nest(preset)
-        if RunConfig(seconds=given.get("seconds")).seconds is not None:
-            preset.pop("steps", None)
-        if str(given.get("eval_episodes")) == "0":
-            preset.pop("eval_every", None)
+        preset = _applicable(nest(preset), given, choice.source.Config)
         changes = {name: value for name, value in flatten(preset).items() if not _overridden(name, given)}
         # An env that brings its own number of slots must not clash with a mere default.
         default_num_envs = preset.pop("num_envs", choice.source.default_num_envs)
@@ -63,6 +64,7 @@ class Recipe:
         eval_env = settings.pop("eval_env", None)
         run_config = _take(RunConfig, settings)
         env_config = _take(EnvConfig, settings)
+        refuse_placeholders(env_config.env_kwargs)
         known = [*choice.source.Config.names(), *RunConfig.fields, *EnvConfig.fields, *OTHER_OPTIONS]
         for name in settings:
             if name not in known:
@@ -100,10 +102,26 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
             value = EnvConfig(env_kwargs=old).env_kwargs | EnvConfig(env_kwargs=value).env_kwargs
         elif old is not None and (_is_table(old) or _is_table(value)):
             old, value = nest(as_table(old)), nest(as_table(value))
-            if "name" not in value or value["name"] == old.get("name"):
+            if "name" not in value or "name" not in old or name_of(value["name"]) == name_of(old["name"]):
                 value = merge(old, value)
         merged[name] = value
     return merged
+
+
+def _applicable(preset: dict[str, Any], given: Mapping[str, Any], config: type[Options]) -> dict[str, Any]:
+    """The preset without the settings that the user's choices make pointless."""
+    dropped = set()
+    if RunConfig(seconds=given.get("seconds")).seconds is not None:
+        dropped.add("steps")
+    if str(given.get("eval_episodes")) == "0":
+        dropped.add("eval_every")
+    for kind, field in config.fields.items():
+        if isinstance(field, PartOption) and kind in preset and kind in given:
+            tuned = as_table(preset[kind]).get("name", as_table(field.default)["name"])
+            chosen = as_table(given[kind]).get("name", tuned)
+            if name_of(chosen) != name_of(tuned):
+                dropped.add(kind)
+    return {name: value for name, value in preset.items() if name not in dropped}
 
 
 def _is_table(value: Any) -> bool:
@@ -114,8 +132,7 @@ def _overridden(dotted: str, given: Mapping[str, Any]) -> bool:
     head, _, rest = dotted.partition(".")
     if head not in given:
         return False
-    table = nest(as_table(given[head]))
-    return not rest or "name" in table or _overridden(rest, table)
+    return not rest or _overridden(rest, nest(as_table(given[head])))
 
 
 def _take(kind: Any, settings: dict[str, Any]) -> Any:

@@ -58,9 +58,8 @@ class Report:
 
     def interrupt(self) -> dict[str, Any]:
         received = self.runner.signals.received
-        summary = self.write(
-            "interrupted", stopped_by=received.name if received else self.runner.status.stop_reason
-        )
+        cause = received.name if received else self.runner.status.stop_reason
+        summary = self.write("interrupted", stopped_by=cause)
         self.journal.say(f"Saved at step {self.runner.status.steps:,}. To go on: {self._resume_command()}")
         self._draw(None)
         return summary
@@ -78,12 +77,12 @@ class Report:
         settings = flatten(self.runner.settings)
         objects = [name.partition(".")[0] for name, value in settings.items() if is_placeholder(value)]
         if objects:
-            return f"reverie.resume({path!r}, {', '.join(f'{name}=...' for name in dict.fromkeys(objects))})"
+            arguments = ", ".join(f"{name}=..." for name in dict.fromkeys(objects))
+            return f"reverie.resume({path!r}, {arguments})"
         return shlex.join(["reverie", "resume", f"./{path}" if path.startswith("-") else path])
 
     def _draw(self, score: Evaluation | None) -> None:
         settings = self.runner.settings
         final = None if score is None else (self.runner.status.steps, score.mean)
-        draw_curve(
-            self.folder.curve, self.runner.recorder.rows, f"{settings['agent']} on {settings['env']}", final
-        )
+        title = f"{settings['agent']} on {settings['env']}"
+        draw_curve(self.folder.curve, self.runner.recorder.rows, title, final)

@@ -46,7 +46,7 @@ UNRECORDED = ("out", "resume_if_exists", "quiet")
 # They follow the machine, which may be another one after a requeue.
 MACHINE_SETTINGS = ("device", "threads")
 CHANGEABLE_ON_RESUME = (
-    *MACHINE_SETTINGS,
+    "device",
     *(name for name in RunConfig.fields if name not in ("seed", "out", "resume_if_exists")),
     "eval_env",
 )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from reverie.core.errors import warn
+from reverie.core.errors import ReverieError, warn
 from reverie.core.protocols import Env, State
 from reverie.core.records import Metrics
 from reverie.core.seeding import GlobalGenerators, child_seed, forked
@@ -85,8 +85,14 @@ class Runner:
         self.done_at["save"] = self.status.steps
         self.signals.save_requested = False
         state = self._state()
-        if closing:
-            self.flow.close()
+        try:
+            if closing:
+                self.flow.close()
+        finally:
+            # An env that fails to close must not cost the run.
+            self._write_checkpoint(state)
+
+    def _write_checkpoint(self, state: State) -> None:
         path = self.folder.save_checkpoint(self.status.steps, state)
         save_policy(self.folder.policy, self.agent, self.settings, self.status.steps)
         self.journal.note(f"saved {path.name}")
@@ -202,7 +208,13 @@ class Runner:
         check_fit(rebuild_spec(state["spec"]), self.flow.env.spec, "the env")
         with fitting(self.folder.checkpoints):
             self.agent.load_state_dict(state["agent"])
-        self.flow.load_state_dict(state["flow"])
+        try:
+            self.flow.load_state_dict(state["flow"])
+        except KeyError as error:
+            raise ReverieError(
+                f"The checkpoint of {self.folder.path} lacks {error}: it was saved with another kind of "
+                f"env, flow or storage. Resume with those that it was trained with ({self.settings['env']})."
+            ) from error
         self.recorder.load_state_dict(state["recorder"])
         self.scorer.load_state_dict(state["scorer"])
         self.done_at = dict(state["done_at"])

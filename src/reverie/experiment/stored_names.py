@@ -6,7 +6,7 @@ from typing import Any
 from reverie.core.errors import ReverieError
 from reverie.core.imports import is_import_path, is_placeholder
 from reverie.core.options import as_table
-from reverie.experiment.config_file import flatten
+from reverie.experiment.config_file import flatten, revived
 
 NAMED_AT_TOP = ("agent", "env", "eval_env")
 
@@ -22,13 +22,19 @@ def supply(
     imports: list[str] = []
     for key, value in stored.items():
         argument = prefix + key
+        if prefix and key == "name":
+            # A part's name is dealt with under the part's own argument.
+            continue
         if key == "env_kwargs":
+            settings[key] = revived(value)
             if _has_placeholder(value):
-                settings[key] = value | _required(given, argument, "an env option that a file cannot hold")
+                settings[key] |= _required(given, argument, "an env option that a file cannot hold")
+                refuse_placeholders(settings[key])
             continue
         is_part = isinstance(value, Mapping)
-        name = value.get("name") if is_part else value if argument in NAMED_AT_TOP else None
+        name = value if argument in NAMED_AT_TOP else None
         if is_part:
+            name = value.get("name")
             settings[key], inner = supply(value, given, may_import=may_import, prefix=f"{argument}.")
             imports += inner
         elif name is None and _has_placeholder(value):
@@ -42,6 +48,16 @@ def supply(
         else:
             imports.append(str(name))
     return settings, imports
+
+
+def refuse_placeholders(env_kwargs: Mapping[str, Any]) -> None:
+    """An env would take the placeholder's text for the value itself."""
+    for name, value in env_kwargs.items():
+        if _has_placeholder(value):
+            raise ReverieError(
+                f"env_kwargs.{name} was a Python object, which a file cannot hold. "
+                f"Pass it again from Python, as env_kwargs={{'{name}': ...}}"
+            )
 
 
 def _in_table(table: dict[str, Any], thing: Any) -> dict[str, Any]:
