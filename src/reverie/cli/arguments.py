@@ -79,9 +79,8 @@ def describe_options(title: str, fields: Mapping[str, Option | str]) -> str:
     for name, field in fields.items():
         head = f"  --{name.replace('_', '-')}"
         text = field if isinstance(field, str) else _explain(field)
-        lines += textwrap.wrap(text, width, initial_indent=f"{head:<27} ", subsequent_indent=" " * 28) or [
-            head
-        ]
+        wrapped = textwrap.wrap(text, width, initial_indent=f"{head:<27} ", subsequent_indent=" " * 28)
+        lines += wrapped or [head]
     return "\n".join(lines)
 
 

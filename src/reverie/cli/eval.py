@@ -5,12 +5,12 @@ from typing import Any
 from reverie import api
 from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
 from reverie.core.coercion import coerce
+from reverie.core.errors import unknown
 from reverie.core.imports import is_import_path
 from reverie.core.options import nest
 from reverie.envs.source import EnvConfig
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy_file import load_policy
-from reverie.experiment.recipe import merge
 from reverie.experiment.scoring import metrics_of
 from reverie.monitor.video import render_without_screen
 
@@ -23,6 +23,11 @@ OWN_OPTIONS = {
 def run(words: list[str]) -> Outcome:
     operands, options = split(words, {"best"} | switches_of(api.EvaluationConfig, EnvConfig))
     path, env = expect(operands, "RUN ENV", 1)
+    options = nest(options)
+    known = [*api.EvaluationConfig.fields, *EnvConfig.fields, *OWN_OPTIONS]
+    for name in options:
+        if name not in known:
+            raise unknown("option", name, known)
     if coerce("best", bool, options.pop("best", False)):
         path = RunFolder(path).best
     if "video" in options:
@@ -30,9 +35,7 @@ def run(words: list[str]) -> Outcome:
     policy = load_policy(path, {}, device=options.get("device", "cpu"), may_import=True)
     env = options.pop("env", env)
     if env is None and is_import_path(policy.settings["env"]):
-        task = {name: policy.settings[name] for name in api.TASK_SETTINGS}
-        env = task.pop("env")
-        options = merge(task, nest(options))
+        env, options = api.training_task(policy, options, may_import=True)
         print(f"Importing {env}, which {path} names.")
     score = api.evaluate(policy, env, **options)
     data: dict[str, Any] = {

@@ -52,7 +52,8 @@ def _state_of(extra: str, module: str) -> str:
 
 
 def _as_text(title: str, entries: dict[str, Any]) -> str:
-    lines = [
-        f"  {name:<14}{each if isinstance(each, str) else ', '.join(each)}" for name, each in entries.items()
-    ]
-    return "\n".join([title.capitalize(), *lines])
+    lines = [title.capitalize()]
+    for name, entry in entries.items():
+        text = entry if isinstance(entry, str) else ", ".join(entry)
+        lines.append(f"  {name:<14}{text}")
+    return "\n".join(lines)

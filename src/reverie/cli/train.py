@@ -28,9 +28,8 @@ def describe(words: list[str]) -> str:
     ]
     operands, _ = split(words)
     if not operands:
-        return "\n".join(
-            [*sections, f"\nAgents: {', '.join(AGENTS)}. `reverie train AGENT --help` has its options."]
-        )
+        agents = f"\nAgents: {', '.join(AGENTS)}. `reverie train AGENT --help` has its options."
+        return "\n".join([*sections, agents])
     agent = choose_agent(operands[0])
     return "\n".join([*sections, describe_options(agent.name, _with_parts(agent.source.Config)), SCHEDULES])
 

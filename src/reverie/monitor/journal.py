@@ -24,7 +24,9 @@ class Journal:
     def say(self, message: str) -> None:
         self.note(message)
         if not self.quiet:
-            print(message, flush=True)
+            # A reader that has left, as `head` does, must not cost the run.
+            with suppress(BrokenPipeError):
+                print(message, flush=True)
 
     def note(self, message: str) -> None:
         """Write to the log alone."""

@@ -25,6 +25,8 @@ class Recorder:
         self._counts: dict[str, int] = {}
 
     def log(self, name: str, value: Any) -> None:
+        if not isinstance(name, str):
+            raise ReverieError(f"A metric's name must be text, not {name!r}.")
         if name in COUNTERS:
             raise ReverieError(f"'{name}' is one of the run's own counters. Log under another name.")
         try:

@@ -65,6 +65,13 @@ def _render(env: gymnasium.Env) -> np.ndarray:
         raise ReverieError(f"Drawing this env needs the 'video' extra. {install_hint('video')}") from error
     except NotImplementedError:
         frame = None
+    except Exception as error:
+        # MuJoCo's error class cannot be named without importing MuJoCo.
+        if "OpenGL" not in str(error):
+            raise
+        raise ReverieError(
+            f"Drawing this env failed: {error}. Without a screen, set MUJOCO_GL=osmesa before Python starts."
+        ) from error
     if not isinstance(frame, np.ndarray) or frame.ndim != 3 or frame.shape[2] < 3:
         raise ReverieError("A video needs an env whose render() returns an RGB array, and this one does not.")
     return np.ascontiguousarray(frame[..., :3], dtype=np.uint8)

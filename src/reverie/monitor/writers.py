@@ -54,12 +54,16 @@ class TensorBoardWriter:
             earlier.unlink()
         self._append([], version="brain.Event:2")
         self._append(rows)
+        self._last = rows[-1] if rows else {}
 
     def update(self, rows: list[Row]) -> None:
         row = rows[-1]
         if row["steps"] == self._last.get("steps"):
-            row = {name: value for name, value in row.items() if name == "steps" or name not in self._last}
+            # The last row was added to. Appending only the news keeps the file that TensorBoard has open.
+            news = {name: value for name, value in row.items() if value != self._last.get(name)}
+            row = news | {"steps": row["steps"]}
         self._append([row])
+        self._last = rows[-1]
 
     def _append(self, rows: list[Row], version: str | None = None) -> None:
         # The protocol buffers alone: PyTorch's SummaryWriter adds a thread and a slow import.
@@ -73,7 +77,6 @@ class TensorBoardWriter:
                 if name != "steps":
                     event.summary.value.add(tag=name, simple_value=value)
             events.append(event)
-            self._last = row
         with writing(self.path), self.path.open("ab") as file:
             records = RecordWriter(file)
             for event in events:
