@@ -1,0 +1,133 @@
+"""Envs that cannot be copied, and the ways out of a run."""
+
+import signal
+
+import gymnasium
+import pytest
+
+import reverie as rv
+from tests.experiment import helpers
+from tests.experiment.helpers import checkpoint_steps, stop_at, summary, train
+from tests.experiment.own_parts import OwnAgent, Walk
+
+
+class Factory:
+    def __init__(self, **options):
+        self.options = options
+        self.made = []
+
+    def __call__(self):
+        self.made.append(Walk(**self.options))
+        return self.made[-1]
+
+
+def fail(*_):
+    raise OSError("the motor stalled")
+
+
+def test_a_live_env_is_opened_once_and_scored_by_its_training_episodes(tmp_path):
+    factory = Factory()
+    run = train(tmp_path, env=factory, live=True, num_envs=None, steps=175, eval_every=50)
+    (env,) = factory.made
+    assert env.calls == ["reset", *["step"] * 7] * 25 + ["close"]
+    assert run.summary["eval_source"] == "last 20 training episodes"
+    assert (run.summary["eval_return"], run.summary["eval_episodes"]) == (7, 20)
+
+
+def test_an_instance_meets_its_target_after_twenty_episodes(tmp_path):
+    run = train(tmp_path, env=Walk(), target_return=7, steps=1000)
+    assert (run.summary["stopped_by"], run.summary["episodes"]) == ("target_return", 20)
+
+
+def test_an_eval_env_scores_an_instance(tmp_path):
+    judge = Walk(reward=2.0)
+    run = train(tmp_path, env=Walk(), eval_env=judge)
+    assert (run.summary["eval_return"], run.summary["eval_source"]) == (14, "evaluation episodes")
+    assert judge.calls.count("close") == 1
+
+
+def test_a_live_env_is_closed_before_the_save_and_never_replayed(tmp_path, capsys):
+    saved_when_closed = []
+    env = Walk(
+        fault=lambda: signal.raise_signal(signal.SIGINT),
+        fault_at=45,
+        on_close=lambda: saved_when_closed.append(checkpoint_steps(tmp_path)),
+    )
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, env=env)
+    assert saved_when_closed == [[]]
+    assert checkpoint_steps(tmp_path) == [45]
+    assert "env=...)" in capsys.readouterr().out
+
+    with pytest.raises(rv.ReverieError, match="as env="):
+        rv.resume(tmp_path)
+    again = Walk()
+    with pytest.warns(rv.ReverieWarning, match="Abandoned"):
+        rv.resume(tmp_path, env=again)
+    assert again.calls.count("step") == 120 - 45
+    assert {row["length"] for row in helpers.rows(tmp_path)} == {7}
+
+
+def test_an_env_that_fails_to_close_does_not_cost_the_checkpoint(tmp_path):
+    with pytest.raises(OSError, match="motor"):
+        train(tmp_path, env=Walk(on_close=fail))
+    assert checkpoint_steps(tmp_path) == [120]
+
+
+@pytest.mark.parametrize("mode", gymnasium.vector.AutoresetMode)
+def test_a_vector_env_abandons_its_episodes_on_resume(tmp_path, mode):
+    first, second = (gymnasium.vector.SyncVectorEnv([Walk] * 2, autoreset_mode=mode) for _ in range(2))
+    train(tmp_path, env=first, num_envs=None, callbacks=[stop_at(60)])
+    with pytest.warns(rv.ReverieWarning, match="Abandoned"):
+        run = rv.resume(tmp_path, env=second)
+    assert first.closed and second.closed
+    assert (run.summary["eval_return"], run.summary["eval_source"]) == (7, "last 20 training episodes")
+
+
+def test_a_taken_folder_is_refused_before_the_env_is_opened(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    factory = Factory()
+    with pytest.raises(rv.ReverieError, match="never overwritten"):
+        train(tmp_path, env=factory, live=True)
+    assert factory.made == []
+    assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("env_options", "options", "error"),
+    [
+        ({"fault": fail, "fault_at": 30}, {}, OSError),
+        ({}, {"callbacks": [fail]}, OSError),
+        ({}, {"agent": "sac"}, rv.ReverieError),
+        ({}, {"agent": "dqn", "storage.capacity": 10**13}, rv.ReverieError),
+        ({}, {"eval_env": "Pendulum-v1"}, rv.ReverieError),
+        ({}, {"eval_env": "Nothing-v0"}, rv.ReverieError),
+    ],
+)
+def test_every_way_out_closes_every_env(tmp_path, env_options, options, error):
+    factory = Factory(**env_options)
+    with pytest.raises(error):
+        train(tmp_path, env=factory, num_envs=2, **options)
+    assert len(factory.made) >= 2
+    assert all(env.calls.count("close") == 1 for env in factory.made)
+
+
+@pytest.mark.parametrize("source", ["observation", "reward"])
+def test_nan_from_the_env_stops_the_run_and_keeps_the_checkpoint(tmp_path, source):
+    env = Walk(fault=source, fault_at=70)
+    with pytest.raises(rv.ReverieError, match=f"env gave nan in its {source}"):
+        train(tmp_path, env=env, checkpoint_every=50)
+    assert env.calls[-1] == "close"
+    assert env.calls.count("step") == 70
+    assert checkpoint_steps(tmp_path) == [50]
+    assert summary(tmp_path)["status"] == "failed"
+    assert "env gave nan" in (tmp_path / "train.log").read_text()
+
+
+def test_nan_in_a_loss_stops_the_run_and_keeps_the_checkpoint(tmp_path):
+    env = Walk()
+    with pytest.raises(rv.ReverieError, match="'own_loss' became nan"):
+        rv.train(OwnAgent, env, out=tmp_path, **helpers.tiny(break_at=3, checkpoint_every=50))
+    assert env.calls[-1] == "close"
+    assert checkpoint_steps(tmp_path) == [50]
+    assert all(weight.isfinite().all() for weight in helpers.weights(tmp_path).values())
