@@ -1,0 +1,31 @@
+"""python -m benchmarks [NAME ...] [--seeds N] [--out FOLDER] [--show]"""
+
+import argparse
+import importlib
+from pathlib import Path
+
+from benchmarks import results
+
+NAMES = ("time_to_score", "throughput", "presets")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; by default all")
+    parser.add_argument("--seeds", type=int, help="seeds for each arm")
+    parser.add_argument("--out", type=Path, default=results.FOLDER, help="the folder of the results")
+    parser.add_argument("--show", action="store_true", help="print the stored results, and measure nothing")
+    arguments = parser.parse_args()
+    for name in set(arguments.names) - set(NAMES):
+        parser.error(f"unknown benchmark {name}; choose from {', '.join(NAMES)}")
+    for name in arguments.names or NAMES:
+        benchmark = importlib.import_module(f"benchmarks.{name}")
+        if not arguments.show:
+            arguments.out.mkdir(parents=True, exist_ok=True)
+            arms = benchmark.measure(arguments.seeds or benchmark.SEEDS)
+            results.save(name, " ".join(benchmark.__doc__.split()), arms, arguments.out)
+        print(f"\n{name}\n\n{benchmark.report(results.load(name, arguments.out))}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""One trial of Stable-Baselines3."""
+
+import time
+from typing import Any
+
+import numpy as np
+import stable_baselines3
+import torch
+import torch._dynamo  # Its optimisers import this on first use. That second is not held against it.
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+from benchmarks.results import Arm, Trial, thin
+
+EPISODES = 20
+
+
+class Evaluations(BaseCallback):
+    """Evaluates as Reverie does, on 20 new episodes each time, and keeps that time off the clock."""
+
+    def __init__(self, env: str, seed: int, every: int | None, target: float | None) -> None:
+        super().__init__()
+        self.env = make_vec_env(env, EPISODES, seed=10_000 + 100 * seed)
+        self.every = every
+        self.target = target
+        self.reached = False
+        self.curve: list[list[float]] = []
+        self._began = time.perf_counter()
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+    def score(self) -> float:
+        paused = time.perf_counter()
+        mean, _ = evaluate_policy(self.model, self.env, EPISODES)
+        self._began += time.perf_counter() - paused
+        return float(np.mean(mean))
+
+    def _on_step(self) -> bool:
+        if self.every and self.num_timesteps // self.every > len(self.curve):
+            self.curve.append([self.num_timesteps, self.seconds, self.score()])
+            self.reached = self.target is not None and self.curve[-1][2] >= self.target
+        return not self.reached
+
+
+def run_trial(arm: Arm, seed: int) -> Trial:
+    """`threads`, `steps`, `num_envs`, `eval_every` and `target_return` are ours; the rest go to its agent."""
+    settings = {name: _schedule(value) for name, value in arm.settings.items()}
+    torch.set_num_threads(settings.pop("threads"))
+    steps, slots = settings.pop("steps"), settings.pop("num_envs")
+    target = settings.pop("target_return", None)
+    evaluations = Evaluations(arm.env, seed, settings.pop("eval_every", None), target)
+    algorithm = getattr(stable_baselines3, arm.agent.upper())
+    model = algorithm(
+        "MlpPolicy", make_vec_env(arm.env, slots, seed=seed), seed=seed, device="cpu", **settings
+    )
+    model.learn(steps, callback=evaluations)
+    return Trial(
+        seed=seed,
+        steps=model.num_timesteps,
+        seconds=round(evaluations.seconds, 3),
+        score=None if target is None else evaluations.score(),
+        reached=None if target is None else evaluations.reached,
+        curve=thin(evaluations.curve),
+    )
+
+
+def _schedule(value: Any) -> Any:
+    """The Zoo writes a rate that falls to 0 as lin_0.001."""
+    if isinstance(value, str) and value.startswith("lin_"):
+        return lambda remaining: remaining * float(value.removeprefix("lin_"))
+    return value
