@@ -23,7 +23,10 @@ class FourierFeatures(nn.Module):
 def main() -> None:
     encoder = {"name": FourierFeatures, "waves": 8}
     # A preset is tuned for the default encoder.
-    rv.train("ppo", "CartPole-v1", encoder=encoder, preset="none", steps=10_000)
+    run = rv.train("ppo", "CartPole-v1", encoder=encoder, preset="none", steps=10_000)
+    # Loading runs no code that a file names, so it needs the class again.
+    policy = rv.load(run.path, encoder=FourierFeatures)
+    print(rv.evaluate(policy, episodes=5).mean)
 
 
 if __name__ == "__main__":

@@ -139,7 +139,7 @@ class Experiment:
         if changed:
             raise ReverieError(
                 f"{folder.path} holds a run with other settings: {'; '.join(changed)}. "
-                "Name another out, or use `reverie resume` to extend that run."
+                "Name another out, or extend that run with `reverie resume` or reverie.resume()."
             )
         return stored
 

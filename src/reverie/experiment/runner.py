@@ -100,9 +100,11 @@ class Runner:
 
     def conclude(self, reason: str) -> Evaluation | None:
         """What follows the last checkpoint. A run that is resumed from there has seen none of it."""
-        if reason in ("steps", "seconds") and (metrics := self.flow.finish()) is not None:
-            self.recorder.log_all(metrics)
+        if reason in ("steps", "seconds"):
+            self.recorder.log_all(self.flow.finish() or {})
             save_policy(self.folder.policy, self.agent, self.settings, self.status.steps)
+            if not self.status.updates:
+                self.journal.say("The run ended before the agent's first update, so its policy is untrained.")
         if self.recorder.has_unwritten_values or self.done_at["log"] < self.status.steps:
             self._write_row()
         for key in self.flow.env.spec.info_keys:

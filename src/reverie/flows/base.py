@@ -44,7 +44,7 @@ class Flow:
     def finish(self) -> Metrics | None:
         """Learn from what is left once the budget is spent. It runs after the last checkpoint."""
         self._show_unseen()
-        return {}
+        return None
 
     def collect(self) -> Step:
         """One tick of the real env."""
