@@ -57,7 +57,7 @@ def test_without_out_each_run_gets_a_folder_and_notes_the_users_commit(tmp_path,
     subprocess.run([*git, "init", "-q"], check=True)
     subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "Start"], check=True)
     first, second = (train(None, env="gym/CartPole-v1", steps=8) for _ in range(2))
-    assert sorted(Path("runs").iterdir()) == sorted([first.path, second.path])
+    assert sorted(Path("runs").absolute().iterdir()) == sorted([first.path, second.path])
     assert (
         first.summary["git_commit"] == subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
     )

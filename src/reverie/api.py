@@ -75,7 +75,8 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
     Takes `episodes`, `seed`, `deterministic`, `max_steps` and `video`, and the env options of `train`.
     An env that is passed as an instance stays open.
     """
-    options = nest(options)
+    # The names that `train` has for them work too.
+    options = {name.removeprefix("eval_"): value for name, value in nest(options).items()}
     env_options = {name: options.pop(name) for name in EnvConfig.fields if name in options}
     config = EvaluationConfig(**options)
     if config.video is not None:

@@ -39,7 +39,7 @@ def test_it_learns_dynamics_reward_and_termination_in_the_envs_units():
     model = fitted(Box(0, 2000, (2,)), Box(0, 10, (1,)), far_system(1000))
     fresh = far_system(500)
     prediction = predicted(model, fresh)
-    assert (prediction.state - fresh.next_obs).abs().mean() < 0.05
+    assert (prediction.state - fresh.next_obs)[fresh.cont[:, 0] > 0].abs().mean() < 0.05
     assert (prediction.reward - fresh.reward[:, 0]).abs().mean() < 15
     assert ((prediction.cont > 0.5) == fresh.cont[:, 0].bool()).float().mean() > 0.97
 
@@ -49,7 +49,7 @@ def test_it_learns_the_spread_of_a_noisy_step():
     data = replace(data, next_obs=data.next_obs + torch.tensor([0.0, 0.3]) * torch.randn(2000, 2))
     model = fitted(Box(0, 2000, (2,)), Box(0, 10, (1,)), data)
     fresh = far_system(2000)
-    spread = (predicted(model, fresh).state - fresh.next_obs).std(0)
+    spread = (predicted(model, fresh).state - fresh.next_obs)[fresh.cont[:, 0] > 0].std(0)
     assert spread[0] < 0.08
     assert spread[1] == pytest.approx(0.3, rel=0.2)
 
@@ -64,3 +64,12 @@ def test_it_draws_discrete_observations_at_their_true_rates():
     drawn = predicted(model, data).state["cell"]
     assert (drawn == cell)[action == -1].float().mean() > 0.98
     assert (drawn == (cell - 1) % 3 + 2)[action == 0].float().mean() == pytest.approx(0.7, abs=0.06)
+
+
+def test_a_survivor_is_never_handed_a_terminal_state():
+    ends = torch.rand(1000) < 0.7
+    start = torch.zeros(1000, dtype=torch.int64)
+    data = transitions(start, start, torch.where(ends, 1, 2), torch.zeros(1000), (~ends).float())
+    prediction = predicted(fitted(Discrete(3), Discrete(1), data), data)
+    assert prediction.cont.mean() == pytest.approx(0.3, abs=0.05)
+    assert (prediction.state == 2).float().mean() > 0.99

@@ -28,6 +28,10 @@ class Spec:
     info_keys: tuple[str, ...] = ()
     max_episode_steps: int | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "device", torch.device(self.device))
+        object.__setattr__(self, "info_keys", tuple(self.info_keys))
+
 
 @dataclass(kw_only=True)
 class Step:

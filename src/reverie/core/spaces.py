@@ -74,6 +74,8 @@ def check_supported(space: Space, role: str, path: Path = ()) -> None:
                 f"{name} is a {type(space).__name__}. Reverie takes Box, "
                 "Discrete, MultiDiscrete and MultiBinary, and a Dict or Tuple of them."
             )
+        if 0 in shape_of(space):
+            raise ReverieError(f"{name} is empty: {space}.")
         return
     if not parts:
         raise ReverieError(f"{name} is empty: {space}.")

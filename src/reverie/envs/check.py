@@ -96,8 +96,8 @@ def _inspect_spaces(spec: Spec, report: CheckReport) -> None:
                 f"{spaces.label('The action', path)} has no finite bounds, which SAC needs."
             )
     for path, leaf in spaces.leaves(spec.observation_space):
-        if is_image(leaf) and leaf.dtype != np.uint8:
+        if is_image(leaf, spec.frame_stack) and leaf.dtype != np.uint8:
             report.warnings.append(
-                f"{spaces.label('The observation', path)} is an image of {leaf.dtype}. It is not rescaled, "
-                "and takes more memory than uint8."
+                f"{spaces.label('The observation', path)} is an image of {leaf.dtype}. It takes "
+                "more memory than uint8."
             )

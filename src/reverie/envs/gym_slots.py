@@ -1,5 +1,6 @@
 """Single Gymnasium envs, stepped one after another as the slots of an `Env`."""
 
+import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ class GymSlots:
     ) -> None:
         self.envs = envs
         self.live = live
+        _check_takes_seed(envs[0])
         self.spec = Spec(
             observation_space=envs[0].observation_space,
             action_space=envs[0].action_space,
@@ -140,6 +142,15 @@ class GymSlots:
         if self.logs[slot].fingerprint != saved.fingerprint:
             return "the same seed and actions gave other results than before"
         return None
+
+
+def _check_takes_seed(env: gymnasium.Env) -> None:
+    try:
+        inspect.signature(env.unwrapped.reset).bind(seed=0)
+    except TypeError:
+        raise ReverieError(
+            "The env's reset must take a seed: reset(self, *, seed=None, options=None)."
+        ) from None
 
 
 def wrappers_of(env: Any) -> list[Any]:

@@ -7,6 +7,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from reverie.core import spaces
+from reverie.core.errors import ReverieError
 from reverie.core.protocols import State
 from reverie.core.records import Spec, Step
 from reverie.core.seeding import child_seed
@@ -79,6 +80,8 @@ class GymVector:
             self.env.close()
 
     def _put(self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: State) -> None:
+        if not isinstance(info, dict):
+            raise ReverieError("A vector env's info must be a dict. Remove the wrapper DictInfoToList.")
         arrays = self.arrays
         arrays.put_observation(EVERY_SLOT, obs)
         arrays.reward[:] = reward

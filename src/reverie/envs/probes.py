@@ -14,9 +14,9 @@ from gymnasium.vector.utils import batch_space
 from reverie.core import spaces, tree
 from reverie.core.errors import ReverieError
 from reverie.core.finite import find_non_finite
-from reverie.core.protocols import Env, Stateful
-from reverie.core.records import Spec, Step
+from reverie.core.protocols import Env
 from reverie.envs.gym_slots import GymSlots
+from reverie.envs.wrappers import can_restore
 
 REPEATED_STEPS = 200
 
@@ -61,7 +61,7 @@ def probe_batched(env: Env, steps: int, seed: int, found: Findings) -> list[Any]
         found.warnings.append("Every reward was 0. An agent learns nothing until it finds one that is not.")
     if not tally.moved:
         found.warnings.append("The observation never changed.")
-    if not isinstance(env, Stateful):
+    if not can_restore(env):
         found.facts.append("It has no state_dict, so a resumed run starts new episodes.")
     return history
 
@@ -87,18 +87,16 @@ def _play(env: Env, ticks: int, seed: int, found: Findings, tally: _Tally | None
     spec = env.spec
     actions = copy.deepcopy(batch_space(spec.action_space, spec.num_envs))
     actions.seed(seed)
-    between_episodes = torch.ones(spec.num_envs, dtype=torch.bool)
     history = []
     step = env.reset(seed)
     for tick in range(ticks + 1):
-        _check_layout(step, spec)
         step = tree.map_leaves(lambda leaf: leaf.cpu().clone(), step)
         ready = step.ready
-        shown = tree.take({"observation": step.obs, "reward": step.reward}, ready.nonzero().squeeze(1))
+        shown = tree.take(
+            {"observation": step.obs, "reward": step.reward, "cont": step.cont}, ready.nonzero().squeeze(1)
+        )
         if fault := find_non_finite(shown, ""):
             raise ReverieError(f"The {fault[0]} held {fault[2]} after {tick} steps.")
-        _check_flags(step, between_episodes, found)
-        between_episodes = torch.where(ready, step.last, between_episodes)
         arrays = [leaf.numpy() for _, leaf in tree.named_leaves(shown["observation"])]
         if tick <= REPEATED_STEPS:
             history.append((arrays, shown["reward"].numpy(), step.last.numpy()))
@@ -112,34 +110,6 @@ def _play(env: Env, ticks: int, seed: int, found: Findings, tally: _Tally | None
                 spaces.map_space(lambda _, each: torch.from_numpy(each), spec.action_space, action)
             )
     return history
-
-
-def _check_layout(step: Any, spec: Spec) -> None:
-    if not isinstance(step, Step):
-        raise ReverieError(f"reset and step must return a reverie.Step, not a {type(step).__name__}.")
-    expected: dict[str, tuple[Any, tuple[int, ...]]] = {
-        name: (getattr(step, name), ()) for name in ("reward", "cont", "first", "last", "ready")
-    }
-    for path, leaf in spaces.leaves(spec.observation_space):
-        expected[spaces.label("obs", path)] = (spaces.at(step.obs, path), spaces.shape_of(leaf))
-    for key in spec.info_keys:
-        if key not in step.info:
-            raise ReverieError(f"Step.info[{key!r}] is missing, but spec.info_keys names it.")
-    for name, (value, shape) in expected.items():
-        if not isinstance(value, torch.Tensor) or value.shape != (spec.num_envs, *shape):
-            got = getattr(value, "shape", type(value).__name__)
-            raise ReverieError(f"Step.{name} must be a tensor of shape {(spec.num_envs, *shape)}, not {got}.")
-        if (name in ("first", "last", "ready")) and value.dtype != torch.bool:
-            raise ReverieError(f"Step.{name} must be a bool tensor, not {value.dtype}.")
-
-
-def _check_flags(step: Step, between_episodes: torch.Tensor, found: Findings) -> None:
-    faults = {
-        "After a reset or `last`, a slot's next ready step must be `first`.": between_episodes & ~step.first,
-        "A `first` step must have a reward of 0.": step.first & (step.reward != 0),
-        "`cont` must lie between 0 and 1.": ~((step.cont >= 0) & (step.cont <= 1)),
-    }
-    found.errors += [text for text, slots in faults.items() if (slots & step.ready).any()]
 
 
 class _Inspected(gymnasium.Wrapper):

@@ -13,8 +13,8 @@ from reverie.core.errors import ReverieError, warn
 from reverie.core.imports import name_of
 from reverie.core.options import Options, option
 from reverie.core.protocols import Env
-from reverie.core.records import Spec
 from reverie.envs import registry
+from reverie.envs.checked import Checked, as_spec
 from reverie.envs.control import ControlEnv
 from reverie.envs.gym_slots import GymSlots, normalizing_wrappers, time_limit
 from reverie.envs.gym_vector import GymVector
@@ -151,7 +151,11 @@ class EnvSource:
         return GymSlots(envs, self.device, self.config.log_info, live=not self.copyable)
 
     def _adopt_batched(self, built: Any) -> Env:
-        env = GymVector(built, self.device, self.config.log_info) if isinstance(built, VectorEnv) else built
+        env = built
+        if isinstance(built, VectorEnv):
+            env = GymVector(built, self.device, self.config.log_info)
+        elif not type(built).__module__.startswith("reverie."):
+            env = Checked(built)
         if self.config.max_episode_steps is not None:
             raise ReverieError("max_episode_steps cannot reset one slot of a batched env. Limit it inside.")
         return env if resolve_device(env.spec.device) == self.device else OnDevice(env, self.device)
@@ -169,11 +173,7 @@ class EnvSource:
 
 
 def _check_spaces(env: Any) -> None:
-    holder = env if isinstance(env, gymnasium.Env | VectorEnv) else env.spec
-    if holder is not env and not isinstance(holder, Spec):
-        raise ReverieError(
-            f"{type(env).__name__} is not a gymnasium.Env, and its spec is not a reverie.Spec."
-        )
+    holder = env if isinstance(env, gymnasium.Env | VectorEnv) else as_spec(env)
     prefix = "single_" if isinstance(env, VectorEnv) else ""
     for role in ("observation", "action"):
         space = getattr(holder, f"{prefix}{role}_space", None)

@@ -1,6 +1,7 @@
 """Envs made from other envs."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,17 +14,17 @@ from reverie.core.tree import Tree
 
 class Wrapper:
     def __init__(self, env: Env) -> None:
-        self.env = env
+        self.env: Any = env
         self.spec = env.spec
 
     def close(self) -> None:
         self.env.close()
 
     def state_dict(self) -> State:
-        return {"env": self.env.state_dict() if isinstance(self.env, Stateful) else None}
+        return {"env": self.env.state_dict() if can_restore(self.env) else None}
 
     def load_state_dict(self, state: State) -> None:
-        if isinstance(self.env, Stateful):
+        if can_restore(self.env):
             self.env.load_state_dict(state["env"])
 
 

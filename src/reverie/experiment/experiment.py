@@ -96,6 +96,10 @@ class Experiment:
             summary = folder.read_summary()
             finished = summary.get("status") == "finished" and folder.policy.is_file()
             if stored is not None and finished and same_goal(stored, self.settings):
+                if changed := config_file.differences(stored, self.settings, MACHINE_SETTINGS):
+                    raise ReverieError(
+                        f"{folder.path} is finished, so this needs more steps: {'; '.join(changed)}."
+                    )
                 self.journal.say(f"{folder.path} is already finished. Resume it with more steps to go on.")
                 self.agent.load_lasting_state(tensor_file.load(folder.policy, "policy")["weights"])
             else:

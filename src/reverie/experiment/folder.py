@@ -29,7 +29,8 @@ class RunFolder:
             raise ReverieError(
                 f"A run is named by its path, such as run.path, not by a {type(path).__name__}."
             )
-        self.path = user_path(path)
+        # Absolute, because a simulator may change the working folder.
+        self.path = user_path(path).absolute()
         self.config = self.path / "config.toml"
         self.summary = self.path / "summary.json"
         self.policy = self.path / "policy.safetensors"

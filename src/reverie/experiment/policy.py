@@ -79,7 +79,8 @@ class TrainedPolicy:
         zeros = torch.zeros(_rows(batch), device=self.spec.device)
         yes = zeros == 0
         step = Step(obs=batch, reward=zeros, cont=zeros + 1, first=yes & first, last=~yes, ready=yes)
-        decision, carry = self.act(step, carry, explore=not deterministic)
+        with torch.autocast(self.spec.device.type, enabled=False):
+            decision, carry = self.act(step, carry, explore=not deterministic)
         if fault := find_non_finite(decision.action, "action"):
             raise NonFiniteError(f"The policy chose {fault[2]} as its {fault[0]}.")
         return decision.action, carry

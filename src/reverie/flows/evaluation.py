@@ -13,6 +13,7 @@ from reverie.flows.collector import Collector
 from reverie.flows.episodes import Episode
 
 DEFAULT_MAX_STEPS = 10_000
+STALLED_TICKS = 2000
 
 
 class Cancelled(Exception):
@@ -83,11 +84,21 @@ def _play_round(
     playing = {slot for slot, count in enumerate(owed) if count}
     totals = collector.episodes
     capped = ticks = 0
+    watch = None
     while playing:
         if cancelled():
             raise Cancelled
         step = collector.tick()
         ticks += 1
+        if ticks % STALLED_TICKS == 0:
+            before, watch = (
+                watch,
+                (len(played), totals.length[sorted(playing)].tolist(), collector.status.steps),
+            )
+            # A world that pauses as a whole is waited for. Slots that idle while others play are not.
+            if before is not None and before[:2] == watch[:2] and before[2] < watch[2]:
+                _hand_over(owed, playing)
+                break
         ended = [(episode, False) for episode in totals.take_finished()]
         if ticks >= cap:
             totals.finish(torch.logical_and(totals.length == cap, step.ready & ~step.last))
@@ -100,3 +111,12 @@ def _play_round(
                 if stuck or not owed[episode.slot]:
                     playing.remove(episode.slot)
     return capped
+
+
+def _hand_over(owed: list[int], stalled: set[int]) -> None:
+    warn(f"Evaluation gave up on the slots {sorted(stalled)}, which stayed idle. Others play their episodes.")
+    others = [slot for slot in range(len(owed)) if slot not in stalled]
+    for turn in range(sum(owed[slot] for slot in stalled)):
+        owed[others[turn % len(others)]] += 1
+    for slot in stalled:
+        owed[slot] = 0

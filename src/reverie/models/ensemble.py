@@ -40,7 +40,7 @@ class Ensemble(Model):
     def __init__(self, spec: Spec, config: EnsembleConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
-        self.observations = ObservationCoder(spec.observation_space)
+        self.observations = ObservationCoder(spec.observation_space, spec.frame_stack)
         self.actions = ActionFeatures(spec.action_space)
         numbers = self.observations.number_count
         inputs = self.observations.feature_count + self.actions.size
@@ -55,28 +55,42 @@ class Ensemble(Model):
         self.optimizer = Adam(self.network.parameters(), config.lr, max_grad_norm=10.0)
 
     def fit(self, data: Transitions) -> Metrics:
+        """The next state is fitted where the episode went on, as it is only used there.
+
+        Otherwise a survivor could be handed a terminal state, and the risk of ending would count twice.
+        """
         inputs = self._inputs(data.obs, data.action)
-        change = self.observations.numbers(data.next_obs, inputs) - self.observations.numbers(
-            data.obs, inputs
-        )
-        targets = torch.cat([change, data.reward], dim=1)
+        before = self.observations.numbers(data.obs, inputs)
+        after = self.observations.numbers(data.next_obs, inputs)
+        targets = torch.cat([torch.where(data.cont > 0, after - before, 0.0), data.reward], dim=1)
         self.input_scaler.fit(inputs)
         self.target_scaler.fit(targets)
-        inputs = self.input_scaler(inputs)
-        targets = (targets - self.target_scaler.mean) * self.target_scaler.scale
-        shape = (self.config.members, self.config.batch_size)
+        columns = {
+            "inputs": self.input_scaler(inputs),
+            "targets": (targets - self.target_scaler.mean) * self.target_scaler.scale,
+            "cont": data.cont.squeeze(1),
+            "next_obs": data.next_obs if self.observations.logit_count else None,
+        }
         for _ in range(self.config.fit_updates):
-            rows = torch.randint(len(inputs), (math.prod(shape),), device=inputs.device)
-            means, log_std, going, logits = self._outputs(inputs.index_select(0, rows).unflatten(0, shape))
-            errors = (means - targets.index_select(0, rows)).square()
-            spread = log_std + 0.5 * errors[:, :-1].detach() * (-2 * log_std).exp()
-            loss = errors.sum(1) + SPREAD_WEIGHT * spread.sum(1)
-            if logits.shape[1]:
-                loss = loss - self.observations.choice_log_prob(logits, tree.take(data.next_obs, rows))
-            ending = functional.binary_cross_entropy_with_logits(going, data.cont.index_select(0, rows))
-            loss = loss.mean() + ending
+            rows = torch.randint(
+                len(inputs), (self.config.members * self.config.batch_size,), device=inputs.device
+            )
+            loss, error = self._loss(**tree.take(columns, rows))
             self.optimizer.minimize(loss)
-        return {"model_loss": loss.detach(), "model_error": errors.detach().mean()}
+        return {"model_loss": loss.detach(), "model_error": error.detach()}
+
+    def _loss(self, inputs: Tensor, targets: Tensor, cont: Tensor, next_obs: Tree) -> tuple[Tensor, Tensor]:
+        means, log_std, going, logits = self._outputs(inputs.unflatten(0, (self.config.members, -1)))
+        errors = (means - targets).square()
+        change_errors, reward_error = errors[:, :-1], errors[:, -1]
+        spread = log_std + 0.5 * change_errors.detach() * (-2 * log_std).exp()
+        state_error = change_errors.sum(1)
+        if next_obs is not None:
+            state_error = state_error - self.observations.choice_log_prob(logits, next_obs)
+        error = (torch.where(cont > 0, state_error, 0.0) + reward_error).mean()
+        spread_loss = torch.where(cont > 0, spread.sum(1), 0.0).mean()
+        ending = functional.binary_cross_entropy_with_logits(going.squeeze(1), cont)
+        return error + SPREAD_WEIGHT * spread_loss + ending, error
 
     def predict(self, state: Tree, action: Tree) -> Prediction:
         """Each row is answered by one member, picked at random."""

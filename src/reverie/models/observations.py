@@ -17,16 +17,16 @@ from reverie.nets.features import Inputs, is_image
 
 
 class ObservationCoder(nn.Module):
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, frame_stack: int = 1) -> None:
         super().__init__()
         leaves = list(spaces.leaves(space))
         for path, leaf in leaves:
-            if is_image(leaf):
+            if is_image(leaf, frame_stack):
                 raise ReverieError(
                     f"This model cannot predict pixels, and {spaces.label('the observation', path)} "
                     f"is an image of shape {leaf.shape}. Use a model-free agent, or a model of your own."
                 )
-        self.inputs = Inputs(space)
+        self.inputs = Inputs(space, frame_stack=frame_stack)
         self.flatten = Identity(self.inputs.space)
         self.boxes = [(path, leaf) for path, leaf in leaves if isinstance(leaf, Box)]
         self.box_sizes = [math.prod(leaf.shape) for _, leaf in self.boxes]

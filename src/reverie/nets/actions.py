@@ -11,10 +11,7 @@ from torch import Tensor, nn
 from reverie.core import spaces
 from reverie.core.errors import ReverieError
 from reverie.core.tree import Tree
-from reverie.nets.features import Numbers, OneHot
-
-# Envs write "no limit" as infinity, or as the largest float.
-LARGEST_BOUND = 1e30
+from reverie.nets.features import LARGEST_BOUND, Numbers, OneHot
 
 
 def bounded(leaf: Box) -> np.ndarray:

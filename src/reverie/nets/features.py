@@ -17,17 +17,22 @@ from reverie.nets.normalizers import Normalizer
 
 ImageLayout = Literal["auto", "channels-first", "channels-last"]
 MAX_ONE_HOT = 1_000_000
+# Envs write "no limit" as infinity, or as the largest float.
+LARGEST_BOUND = 1e30
 
 
-def is_image(leaf: Space) -> bool:
+def is_image(leaf: Space, frame_stack: int = 1) -> bool:
     """Bytes from 0 to 255 on two axes or more, or any Box with three axes and two sides of 16 or more."""
-    if not isinstance(leaf, Box) or not 2 <= len(leaf.shape) <= 4:
+    if not isinstance(leaf, Box):
         return False
-    sides = sorted(leaf.shape[-3:])[-2:]
+    frame = leaf.shape[1:] if frame_stack > 1 else leaf.shape
+    if not 2 <= len(frame) <= 4:
+        return False
+    sides = sorted(frame[-3:])[-2:]
     if leaf.dtype == np.uint8 and leaf.high.max() == 255:
         # A stack of RAM snapshots is bytes too, but only a few rows high.
-        return len(leaf.shape) > 2 or sides[0] >= 8
-    return len(leaf.shape) > 2 and sides[0] >= 16
+        return len(frame) > 2 or sides[0] >= 8
+    return len(frame) > 2 and sides[0] >= 16
 
 
 def infer_layout(leaf: Box, frame_stack: int) -> ImageLayout:
@@ -70,12 +75,13 @@ class Numbers(nn.Module):
 
 
 class Pixels(nn.Module):
-    """Gives `[B, channels, height, width]`, bytes scaled to 0..1. Stacked frames become channels."""
+    """Gives `[B, channels, height, width]`, divided by its bound. Stacked frames become channels."""
 
     def __init__(self, leaf: Box, layout: ImageLayout) -> None:
         super().__init__()
         self.channels_last = layout == "channels-last" and len(leaf.shape) > 2
-        self.divisor = 255.0 if leaf.dtype == np.uint8 else 1.0
+        largest = float(np.abs([leaf.low.min(), leaf.high.max()], dtype=float).max())
+        self.divisor = largest if 0 < largest < LARGEST_BOUND else 1.0
         height, width = leaf.shape[-3:-1] if self.channels_last else leaf.shape[-2:]
         self.shape = (math.prod(leaf.shape) // (height * width), height, width)
 
@@ -101,7 +107,7 @@ class Inputs(nn.Module):
         for _, leaf in spaces.leaves(space):
             if isinstance(leaf, Discrete | MultiDiscrete):
                 converters.append(OneHot(leaf))
-            elif is_image(leaf):
+            elif is_image(leaf, frame_stack):
                 chosen = infer_layout(leaf, frame_stack) if layout == "auto" else layout
                 self.layouts.add(chosen)
                 converters.append(Pixels(leaf, chosen))
