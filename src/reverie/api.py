@@ -8,8 +8,10 @@ from typing import Any
 import gymnasium
 
 from reverie.agents.base import Agent
+from reverie.core.devices import resolve_device
 from reverie.core.errors import ReverieError
 from reverie.core.files import user_path
+from reverie.core.imports import name_of
 from reverie.core.options import Options, nest, option
 from reverie.core.protocols import Policy
 from reverie.core.seeding import child_seed, forked
@@ -18,7 +20,7 @@ from reverie.envs.source import EnvConfig, EnvSource, is_instance
 from reverie.experiment.config_file import read_config
 from reverie.experiment.events import Callback
 from reverie.experiment.experiment import Run
-from reverie.experiment.launch import launch, open_for_evaluation, relaunch
+from reverie.experiment.launch import launch, open_for_evaluation, open_for_policy, relaunch
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.policy_file import load_policy
 from reverie.experiment.recipe import Recipe, merge
@@ -88,16 +90,17 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
     env_options.setdefault("device", "cpu")
     if spec is not None:
         env_options["device"] = spec.device
-        env_options.setdefault("frame_stack", spec.frame_stack)
     env_config = EnvConfig(**env_options)
     with ExitStack() as stack:
-        source = EnvSource(env, env_config)
-        stack.enter_context(forked(source.device, child_seed(config.seed, "build")))
-        opened = source.open() if env_config.num_envs else open_for_evaluation(source, config.episodes)
+        stack.enter_context(forked(resolve_device(env_config.device), child_seed(config.seed, "build")))
+        if spec is None:
+            opened = open_for_evaluation(EnvSource(env, env_config), config.episodes)
+        else:
+            opened = open_for_policy(env, env_config, spec, config.episodes)
         if not is_instance(env):
             stack.callback(opened.close)
         if spec is not None:
-            check_fit(spec, opened.spec, source.name)
+            check_fit(spec, opened.spec, name_of(env))
         if config.video is not None:
             _film(policy, env, env_config, config)
         return run_episodes(
@@ -137,7 +140,7 @@ def _film(policy: Any, env: Any, env_config: EnvConfig, config: EvaluationConfig
     if not isinstance(policy, TrainedPolicy) or env_config.live:
         raise ReverieError("A video needs a trained policy, and an env that is not live.")
     with ExitStack() as stack:
-        filmed = EnvSource(env, env_config).build_for_rendering()
+        filmed = EnvSource(env, env_config.replace(frame_stack=policy.spec.frame_stack)).build_for_rendering()
         if not is_instance(env):
             stack.callback(filmed.close)
         if not isinstance(filmed, gymnasium.Env):

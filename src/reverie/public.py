@@ -2,9 +2,11 @@
 
 from reverie.agents.base import Agent
 from reverie.agents.configs import AgentConfig, OffPolicyConfig, OnPolicyConfig
-from reverie.agents.dqn import DQN, DQNConfig
+from reverie.agents.dqn import DQN, DQNConfig, Rainbow, RainbowConfig
 from reverie.agents.dyna import Dyna, DynaConfig
+from reverie.agents.iqn import IQN, IQNConfig
 from reverie.agents.ppo import PPO, PPOConfig
+from reverie.agents.pqn import PQN, PQNConfig
 from reverie.agents.sac import SAC, SACConfig
 from reverie.api import evaluate, load, resume, train
 from reverie.core.errors import ReverieError, ReverieWarning
@@ -30,12 +32,15 @@ from reverie.models.base import Model
 from reverie.models.env import ModelEnv
 from reverie.nets.distributions import Distribution
 from reverie.nets.optim import Adam, Rate
+from reverie.storage.prioritized import PrioritizedReplay
 from reverie.storage.replay import Replay
 from reverie.storage.rollout import RolloutStorage
 
 __all__ = [
     "DQN",
+    "IQN",
     "PPO",
+    "PQN",
     "SAC",
     "Adam",
     "Agent",
@@ -52,6 +57,7 @@ __all__ = [
     "Event",
     "Experiment",
     "Flow",
+    "IQNConfig",
     "Model",
     "ModelEnv",
     "OffPolicy",
@@ -60,8 +66,12 @@ __all__ = [
     "OnPolicyConfig",
     "Options",
     "PPOConfig",
+    "PQNConfig",
     "Policy",
     "Prediction",
+    "PrioritizedReplay",
+    "Rainbow",
+    "RainbowConfig",
     "Rate",
     "Replay",
     "ReverieError",

@@ -38,7 +38,19 @@ OWN = {
         {"activation": "relu"},
     ],
     "dqn": [{"n_step": 2}, {"epsilon": 1.0}, {"target_every": 10}, {"double_q": False}, {"train_every": 50}],
+    "rainbow": [
+        {"dueling": False},
+        {"noisy": False},
+        {"categorical": False},
+        {"prioritized": False},
+        {"priority_alpha": 0.0},
+        {"priority_beta": 0.0},
+        {"v_max": 1.0},
+    ],
+    "iqn": [{"cvar": 0.1}, {"kappa": 1.0}, {"double_q": False}, {"priority_alpha": 0.0}, {"adam_eps": 1.0}],
+    "pqn": [{"q_lambda": 0.0}, {"epochs": 1}, {"epsilon": 1.0}],
     "sac": [
+        {"prioritized": True},
         {"n_step": 2},
         {"tau": 0.5},
         {"temperature": 0.9},
@@ -46,6 +58,7 @@ OWN = {
         {"target_entropy": 5.0},
     ],
     "dyna": [
+        {"prioritized": True},
         {"horizon": 1},
         {"real_share": 1.0},
         {"fit_every": 20},
@@ -92,7 +105,7 @@ def plain_weights(name):
 @pytest.mark.parametrize(("name", "change"), CHANGES, ids=str)
 def test_each_option_changes_the_weights(name, change):
     changed = dict(trained(name, **change)[0].named_parameters())
-    acting = [key for key in changed if not key.startswith("model.")]
+    acting = [key for key in changed if key in plain_weights(name) and not key.startswith("model.")]
     assert any(not torch.equal(changed[key], plain_weights(name)[key]) for key in acting)
 
 
@@ -100,6 +113,8 @@ def test_each_option_changes_the_weights(name, change):
     ("name", "options"),
     [
         *[(name, {"encoder": "mlp"}) for name in AGENTS],
+        ("iqn", {"noisy": True, "dueling": True}),
+        ("dyna", {"learner": "rainbow"}),
         ("ppo", {"encoder": "mlp", "network": "shared"}),
         ("ppo", {"env": partial(Match, Box(0, 1, (2,))), "distribution": "gaussian"}),
         ("ppo", {"env": partial(Match, Box(0, 1, (2,))), "distribution": "squashed-normal"}),

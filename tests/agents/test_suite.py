@@ -14,6 +14,9 @@ from reverie.testing.checks import step_budget, usable_spaces
 QUICK = {
     "ppo": {"rollout_steps": 64, "batch_size": 32, "epochs": 2},
     "dqn": {"hidden": (16,)},
+    "rainbow": {"hidden": (16,), "updates_per_step": 0.1},
+    "iqn": {"hidden": (16,), "updates_per_step": 0.1, "prioritized": True},
+    "pqn": {"rollout_steps": 64, "batch_size": 32, "epochs": 2, "hidden": (16,)},
     "sac": {"hidden": (16,), "updates_per_step": 0.2},
     "dyna": {"hidden": (16,), "updates_per_step": 0.2, "rollouts": 20, "model": {"fit_updates": 5}},
 }
@@ -21,6 +24,9 @@ NO_ENTROPY = {"temperature": 0, "tune_temperature": False}
 VALUE_OPTIONS = {
     "ppo": {"steps": 6000, "rollout_steps": 64, "batch_size": 64, "epochs": 4, "lr": "linear:3e-2:3e-3"},
     "dqn": {"steps": 3000, "target_every": 10, "hidden": (32,), "lr": 1e-2},
+    "rainbow": {"steps": 3000, "target_every": 10, "hidden": (32,), "lr": 3e-2, "v_min": 0, "v_max": 100},
+    "iqn": {"steps": 3000, "target_every": 10, "hidden": (32,), "lr": "linear:3e-2:3e-3"},
+    "pqn": {"steps": 8000, "rollout_steps": 64, "hidden": (32,), "lr": "linear:3e-2:3e-3"},
     "sac": {"steps": 900, "tau": 0.5, "hidden": (32,), "lr": 1e-2, **NO_ENTROPY},
     "dyna": {
         "steps": 600,
@@ -40,6 +46,11 @@ agents = pytest.mark.parametrize("agent", AGENTS)
 @agents
 def test_defaults_learn(agent):
     testing.check_learning(agent)
+
+
+@pytest.mark.parametrize("agent", ["ppo", "dqn", "rainbow", "iqn", "pqn"])
+def test_defaults_learn_from_pixels(agent):
+    testing.check_pixels(agent)
 
 
 @agents

@@ -5,11 +5,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, ClassVar
 
+import torch
 from gymnasium import Space
-from torch import nn
+from torch import Tensor, nn
 
 from reverie.agents.configs import AgentConfig
 from reverie.core import spaces
+from reverie.core.devices import has_bf16
 from reverie.core.errors import ReverieError
 from reverie.core.options import Configurable
 from reverie.core.parts import Part
@@ -25,6 +27,8 @@ from reverie.nets.layers import Target
 from reverie.nets.normalizers import Rewards
 from reverie.nets.optim import Adam, Rate
 
+MODELESS = (nn.ModuleList, nn.Sequential, nn.Linear, nn.Conv2d, nn.ReLU, nn.LayerNorm, nn.GroupNorm)
+
 
 class Agent(Configurable, nn.Module):
     """A policy that learns. A subclass builds its networks, and writes `act` and `update`.
@@ -39,6 +43,8 @@ class Agent(Configurable, nn.Module):
     action_spaces: ClassVar[tuple[type[Space], ...]] = spaces.LEAF_SPACES
     joint_actions: ClassVar[bool] = True
     """Whether it takes a Dict or Tuple of its `action_spaces`."""
+    acting_options: ClassVar[tuple[str, ...]] = ()
+    """The options that `load` may change, since the weights do not depend on them."""
     default_steps: ClassVar[int] = 100_000
     default_num_envs: ClassVar[int] = 1
 
@@ -66,6 +72,10 @@ class Agent(Configurable, nn.Module):
         # What was inferred goes into the settings, so that a saved policy never infers it again.
         if len(self.inputs.layouts) == 1:
             self.config = config.replace(image_layout=next(iter(self.inputs.layouts)))
+        if config.precision == "auto":
+            # Small networks are bound by the cost of each call, and casting only adds calls.
+            worthwhile = bool(self.inputs.layouts) and has_bf16(spec.device)
+            self.config = self.config.replace(precision="bf16" if worthwhile else "fp32")
         self.settle("encoder", usual_encoder(self.inputs.space))
 
     @classmethod
@@ -111,6 +121,10 @@ class Agent(Configurable, nn.Module):
         """Learn from a `Rollout` (on-policy) or from `Transitions` (off-policy)."""
         raise NotImplementedError
 
+    def return_distribution(self, obs: Tree) -> tuple[Tensor, Tensor] | None:
+        """If it learns them: `[B, K]` discounted returns of its best action, and their probabilities."""
+        return None
+
     def observe(self, steps: Step) -> None:
         """Move the normalisers by real `[T, N]` steps. The flow shows each of them once."""
         self.inputs.observe(steps)
@@ -124,6 +138,13 @@ class Agent(Configurable, nn.Module):
     def learning(self) -> AbstractContextManager[None]:
         """Training mode, for updates only. Dropout and batch statistics stand still at all other times."""
         return self._mode(True) if self._has_foreign_modules else nullcontext()
+
+    def in_precision(self) -> AbstractContextManager[Any]:
+        """For updates only: acting is always in fp32."""
+        if self.config.precision != "bf16":
+            return nullcontext()
+        # Weights change between the passes of one update, so their casts must not be kept.
+        return torch.autocast(self.spec.device.type, torch.bfloat16, cache_enabled=False)
 
     def acting(self) -> AbstractContextManager[None]:
         """Evaluation mode, for the parts of an update that only look something up."""
@@ -145,9 +166,8 @@ class Agent(Configurable, nn.Module):
     @cached_property
     def _has_foreign_modules(self) -> bool:
         """Switching modes costs as much as a small layer, and none of Reverie's own modules needs it."""
-        modeless = (nn.ModuleList, nn.Sequential, nn.Linear, nn.Conv2d, nn.ReLU, nn.Flatten)
         kinds = {type(module) for module in self.modules()}
-        return any(kind not in modeless and not kind.__module__.startswith("reverie.") for kind in kinds)
+        return any(kind not in MODELESS and not kind.__module__.startswith("reverie.") for kind in kinds)
 
     def lasting_state(self) -> State:
         """What a policy file holds: the state without the optimisers and target networks."""

@@ -1,5 +1,7 @@
 """The settings that agents have in common, and that the flows read."""
 
+from typing import Literal
+
 from reverie.core.options import Options, option
 from reverie.core.parts import Part, part
 from reverie.core.schedules import Schedule
@@ -20,6 +22,9 @@ class AgentConfig(Options):
     normalize_reward: bool = option(True, "Divide rewards by the running size of the return.")
     clip_reward: bool = option(False, "Learn from rewards clipped to -1..1. Reported returns stay whole.")
     max_grad_norm: float | None = option(None, "Longest gradient that a step may take.", above=0)
+    precision: Literal["auto", "fp32", "bf16"] = option(
+        "auto", "Of the updates. auto takes bf16 for images, where the processor has it."
+    )
 
 
 class OnPolicyConfig(AgentConfig):
@@ -33,3 +38,24 @@ class OffPolicyConfig(AgentConfig):
     train_every: int = option(1, "Steps between bouts of the updates that are owed.", low=1)
     warmup_steps: int = option(200, "Random decisions before the first update.", low=0)
     storage: Part = part("replay", {"replay": Replay}, "Holds past experience.")
+    prioritized: bool = option(False, "Draw transitions with larger errors more often.")
+    priority_alpha: float = option(0.5, "How strongly errors count; 0 draws evenly.", low=0, high=1)
+    priority_beta: Schedule = option("linear:0.4:1", "How fully that bias is corrected.", low=0, high=1)
+
+
+class QLearningConfig(OffPolicyConfig):
+    batch_size: int = option(128)
+    hidden: tuple[int, ...] = option((128, 128))
+    n_step: int = option(3)
+    updates_per_step: float = option(0.25)
+    max_grad_norm: float | None = option(10.0)
+    epsilon: Schedule = option("linear:1:0.05:20%", "Share of actions that are random.", low=0, high=1)
+    target_every: int = option(100, "Real steps between copies to the target network.", low=1)
+    double_q: bool = option(True, "Choose the next action with the online network.")
+    dueling: bool = option(False, "Learn a state's value apart from its actions' advantages.")
+    noisy: bool = option(False, "Explore through learned noise on the weights after the encoder.")
+    noise_scale: float = option(
+        0.1, "The first size of that noise, times the root of a layer's inputs.", low=0
+    )
+    layer_norm: bool = option(True, "Normalise the hidden layers, which keeps values from running away.")
+    adam_eps: float = option(1e-8, "Adam's epsilon. A larger one damps the steps of tiny gradients.", above=0)

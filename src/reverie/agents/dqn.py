@@ -1,34 +1,34 @@
-"""Deep Q-learning (Mnih et al. 2015) with double Q targets (van Hasselt et al. 2016)."""
+"""Deep Q-learning (Mnih et al. 2015), with the switches that make up Rainbow (Hessel et al. 2018)."""
 
 import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
-from torch.nn import functional
 
 from reverie.agents.base import Agent
-from reverie.agents.configs import OffPolicyConfig
-from reverie.core import spaces
+from reverie.agents.configs import QLearningConfig
+from reverie.core.errors import ReverieError
+from reverie.core.losses import categorical_projection, spread_atoms
 from reverie.core.options import option
 from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
 from reverie.core.returns import bootstrap, n_step_return
 from reverie.core.schedules import Schedule
 from reverie.core.status import Status
 from reverie.core.tree import Tree
-from reverie.nets.layers import MLP, Target
-from reverie.nets.networks import Network
-from reverie.nets.optim import Adam, Rate
+from reverie.nets.action_values import EpsilonGreedy, QNetwork, pick
+from reverie.nets.layers import Target
+from reverie.nets.optim import Adam
 
 
-class DQNConfig(OffPolicyConfig):
-    batch_size: int = option(128)
-    hidden: tuple[int, ...] = option((128, 128))
-    n_step: int = option(3)
-    updates_per_step: float = option(0.25)
-    max_grad_norm: float | None = option(10.0)
-    epsilon: Schedule = option("linear:1:0.05:20%", "Share of actions that are random.", low=0, high=1)
-    target_every: int = option(100, "Real steps between copies to the target network.", low=1)
-    double_q: bool = option(True, "Choose the next action with the online network.")
-    layer_norm: bool = option(True, "Normalise the hidden layers, which keeps values from running away.")
+class DQNConfig(QLearningConfig):
+    categorical: bool = option(False, "Learn the distribution of returns on a grid of atoms (C51).")
+    atoms: int = option(51, "Atoms of the categorical head.", low=2, high=1001)
+    v_min: float = option(-100.0, "The lowest atom, in the units of the rewards that it learns from.")
+    v_max: float = option(100.0, "The highest atom.")
+    even_atoms: bool = option(False, "Space the atoms evenly, as C51 does, not more densely near 0.")
+
+    def check(self) -> None:
+        if self.v_min >= self.v_max:
+            raise ReverieError(f"v_min must lie below v_max, but they are {self.v_min} and {self.v_max}.")
 
 
 class DQN(Agent):
@@ -39,55 +39,93 @@ class DQN(Agent):
     action_spaces = (Discrete,)
     joint_actions = False
     default_num_envs = 4
+    atoms: Tensor
 
     def __init__(self, spec: Spec, config: DQNConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
-        (self.choices,), (self.first_choice,) = spaces.categories(spec.action_space)  # type: ignore[arg-type]
+        self.chooser = EpsilonGreedy(spec.action_space, config.epsilon)
         (encoder,), features = self.build_encoders()
-        head = MLP(features, config.hidden, self.choices, layer_norm=config.layer_norm, output_gain=0.01)
-        self.network = Network(encoder, head)
+        self.network = QNetwork(
+            encoder,
+            features,
+            config.hidden,
+            self.chooser.choices,
+            width=config.atoms if config.categorical else 1,
+            dueling=config.dueling,
+            noise_scale=config.noise_scale if config.noisy else None,
+            layer_norm=config.layer_norm,
+        )
         self.target = Target(self.network)
-        self.target_copies = 0
-        self.epsilon = Rate(config.epsilon)
-        self.optimizer = Adam(self.network.parameters(), config.lr, max_grad_norm=config.max_grad_norm)
+        atoms = spread_atoms(config.v_min, config.v_max, config.atoms, config.even_atoms)
+        self.register_buffer("atoms", atoms, persistent=False)
+        self.optimizer = Adam(
+            self.network.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=config.adam_eps
+        )
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
-        choice = self.network(self.inputs(step.obs)).argmax(1)
-        if explore:
-            strays = torch.rand(choice.shape, device=choice.device) < self.epsilon.value
-            choice = torch.where(strays, torch.randint_like(choice, self.choices), choice)
-        return Decision(choice + self.first_choice), carry
+        values = self._means(self.network(self.inputs(step.obs), explore))
+        return Decision(self.chooser.action(values, explore)), carry
 
     def follow(self, status: Status) -> None:
         super().follow(status)
-        # Steps arrive many at a time, so look for a crossing rather than for a multiple.
-        due = status.steps // self.config.target_every
-        if due > self.target_copies:
-            self.target_copies = due
-            self.target.follow()
+        self.target.copy_on_crossing(status.steps, self.config.target_every)
 
     def update(self, batch: Transitions) -> Metrics:
         target = self.target_values(batch)
-        choice = (batch.action - self.first_choice).unsqueeze(1)
-        q = self.network(self.inputs(batch.obs)).gather(1, choice).squeeze(1)
-        # Squared error, because its minimum is the mean return. Huber's is biased by a rare large reward.
-        loss = functional.mse_loss(q, target)
+        scores = pick(self.network(self.inputs(batch.obs), True), self.chooser.index(batch.action))
+        metrics: Metrics = {"q": self._means(scores.detach()).mean(), "epsilon": self.chooser.epsilon.value}
+        if self.config.categorical:
+            # The divergence has cross-entropy's gradient, and is 0 for a transition that is fully learned.
+            losses = errors = (torch.xlogy(target, target) - target * scores.log_softmax(1)).sum(1)
+            metrics["edge_mass"] = (target[:, 0] + target[:, -1]).mean()
+        else:
+            # Squared error, because its minimum is the mean return. Huber's is biased by a rare large reward.
+            errors = scores.squeeze(1) - target
+            losses = errors.square()
+        loss = batch.weighted_mean(losses, errors)
         self.optimizer.minimize(loss)
-        return {"q_loss": loss.detach(), "q": q.detach().mean(), "epsilon": self.epsilon.value}
+        return {"q_loss": loss.detach()} | metrics
 
     @torch.no_grad()
     def target_values(self, batch: Transitions) -> Tensor:
+        """A value for each transition; with the categorical head, a probability for each atom."""
         following = self.inputs(batch.next_obs)
-        next_q = self.target(following)
+        scores = self.target(following)
         with self.acting():
-            judge = self.network(following) if self.config.double_q else next_q
-        next_value = next_q.gather(1, judge.argmax(1, keepdim=True)).squeeze(1)
-        rewards, discount = n_step_return(
-            self.rewards(batch.reward), batch.cont, batch.valid, self.config.gamma
-        )
-        return bootstrap(rewards, discount, next_value)
+            judge = self.network(following) if self.config.double_q else scores
+        best = pick(scores, self._means(judge).argmax(1))
+        rewards = self.rewards(batch.reward)
+        reward, discount = n_step_return(rewards, batch.cont, batch.valid, self.config.gamma)
+        if self.config.categorical:
+            return categorical_projection(best.softmax(1), self.atoms, reward, discount)
+        return bootstrap(reward, discount, best.squeeze(1))
 
     def value(self, obs: Tree) -> Tensor:
         """The best action's value for raw observations, in the units of the rewards that it learns from."""
-        return self.network(self.inputs(obs)).amax(1)
+        return self._means(self.network(self.inputs(obs))).amax(1)
+
+    def return_distribution(self, obs: Tree) -> tuple[Tensor, Tensor] | None:
+        if not self.config.categorical:
+            return None
+        scores = self.network(self.inputs(obs))
+        probabilities = pick(scores, self._means(scores).argmax(1)).softmax(1)
+        return (self.atoms / self.rewards.scale).expand_as(probabilities), probabilities
+
+    def _means(self, scores: Tensor) -> Tensor:
+        return (scores.softmax(-1) * self.atoms).sum(-1) if self.config.categorical else scores.squeeze(-1)
+
+
+class RainbowConfig(DQNConfig):
+    batch_size: int = option(64)
+    categorical: bool = option(True)
+    dueling: bool = option(True)
+    noisy: bool = option(True)
+    prioritized: bool = option(True)
+    epsilon: Schedule = option(0.0)
+
+
+class Rainbow(DQN):
+    """DQN with every switch on: dueling, noisy nets, the categorical head and priorities."""
+
+    Config = RainbowConfig

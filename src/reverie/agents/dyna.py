@@ -1,5 +1,6 @@
 """Dyna (Sutton 1991): an off-policy learner that also trains on short rollouts of a learned model."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 from gymnasium import Space
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from reverie.agents import AGENTS
 from reverie.agents.base import Agent
-from reverie.agents.configs import OffPolicyConfig
+from reverie.agents.configs import OffPolicyConfig, QLearningConfig
 from reverie.core import spaces
 from reverie.core.errors import ReverieError
 from reverie.core.options import option
@@ -22,7 +23,9 @@ from reverie.models.ensemble import Ensemble
 LEARNERS = {"auto": None} | {name: path for name, path in AGENTS.items() if name != "dyna"}
 SHARED_OPTIONS = tuple(OffPolicyConfig.fields)
 # With many updates a step, a target that is copied by real steps must be copied sooner.
-LEARNER_DEFAULTS = {"dqn": {"target_every": 10}}
+Q_LEARNER_DEFAULTS = {"target_every": 10}
+# Shared options for which Dyna's default stands, and not the learner's.
+OWN_DEFAULTS = ("lr", "batch_size", "hidden", "n_step", "updates_per_step")
 
 
 class DynaConfig(OffPolicyConfig):
@@ -68,10 +71,12 @@ class Dyna(Agent):
             raise ReverieError(
                 f"Dyna's learner must be an off-policy agent or its config, not {choice.name}."
             )
-        shared = {name: getattr(self.config, name) for name in SHARED_OPTIONS}
+        passed = {name: getattr(self.config, name) for name in {*self.config.given, *OWN_DEFAULTS}}
+        shared = {name: value for name, value in passed.items() if name in SHARED_OPTIONS}
         self.learner: Agent = choice.source(spec, choice.source.Config(**shared | choice.options))
-        inferred = {name: getattr(self.learner.config, name) for name in ("encoder", "image_layout")}
-        self.config = self.config.replace(**{k: v for k, v in inferred.items() if k not in choice.options})
+        # What the learner chose for itself goes into the settings too.
+        settled = [name for name in SHARED_OPTIONS if name not in choice.options]
+        self.config = self.config.replace(**{name: getattr(self.learner.config, name) for name in settled})
 
     @classmethod
     def check_actions(cls, space: Space) -> None:
@@ -85,7 +90,8 @@ class Dyna(Agent):
             raise ReverieError(f"Dyna has no learner for the action space {space}. It takes Box or Discrete.")
         self.settle("learner", "sac" if boxes else "dqn")
         choice = self.config.learner
-        self.config = self.config.replace(learner=LEARNER_DEFAULTS.get(choice.name, {}) | choice.as_table())
+        if issubclass(choice.config_class or object, QLearningConfig):
+            self.config = self.config.replace(learner=Q_LEARNER_DEFAULTS | choice.as_table())
 
     def initial(self, n: int) -> Tree:
         return self.learner.initial(n)
@@ -102,6 +108,12 @@ class Dyna(Agent):
     def follow(self, status: Status) -> None:
         super().follow(status)
         self.learner.follow(status)
+
+    def in_precision(self) -> AbstractContextManager[Any]:
+        return self.learner.in_precision()
+
+    def return_distribution(self, obs: Tree) -> tuple[Tensor, Tensor] | None:
+        return self.learner.return_distribution(obs)
 
     def value(self, obs: Tree) -> Tensor:
         return self.learner.value(obs)  # type: ignore[operator]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from reverie.agents.base import Agent
 from reverie.agents.configs import OnPolicyConfig
-from reverie.core import tree
+from reverie.agents.rollouts import RolloutRows
 from reverie.core.options import option
 from reverie.core.parts import Part, part
 from reverie.core.records import Decision, Metrics, Rollout, Spec, Step
@@ -19,10 +19,12 @@ from reverie.nets.optim import Adam, Rate
 
 
 class PPOConfig(OnPolicyConfig):
-    lr: Schedule = option("linear:1e-3:1e-4")
+    lr: Schedule = option("linear:2e-3:0")
+    rollout_steps: int = option(512)
+    batch_size: int = option(128)
     max_grad_norm: float | None = option(0.5)
-    epochs: int = option(8, "Passes over each rollout.", low=1, high=1000)
-    gae_lambda: float = option(0.95, "How far advantages look ahead.", low=0, high=1)
+    epochs: int = option(4, "Passes over each rollout.", low=1, high=1000)
+    gae_lambda: float = option(0.9, "How far advantages look ahead.", low=0, high=1)
     clip: Schedule = option(0.2, "How far an action's probability may move, as a ratio.", low=0)
     entropy_bonus: Schedule = option(0.0, "Weight of the policy's entropy.", low=0)
     value_weight: float = option(0.5, "Weight of the value loss.", low=0)
@@ -67,13 +69,10 @@ class PPO(Agent):
     def update(self, batch: Rollout) -> Metrics:
         if not batch.valid.any():
             return {}
-        rows = self._training_rows(batch)
-        count = len(rows["advantage"])
-        # Even parts, so that no minibatch is a remainder of a row or two.
-        parts = max(round(count / self.config.batch_size), 1)
-        for _ in range(self.config.epochs):
-            for chosen in torch.randperm(count, device=batch.valid.device).tensor_split(parts):
-                metrics = self._improve(**tree.take(rows, chosen))
+        rows = RolloutRows(batch)
+        columns = self._advantages(batch, rows) | rows.at_ends(batch.decisions.extras)
+        for minibatch in rows.minibatches(columns, self.config.epochs, self.config.batch_size):
+            metrics = self._improve(**minibatch)
         return metrics
 
     def value(self, obs: Tree) -> Tensor:
@@ -81,32 +80,17 @@ class PPO(Agent):
         return self.network.value(self.inputs(obs))
 
     @torch.no_grad()
-    def _training_rows(self, batch: Rollout) -> dict[str, Tree]:
+    def _advantages(self, batch: Rollout, rows: RolloutRows) -> dict[str, Tensor]:
         config = self.config
-        steps = batch.steps
-        slots = batch.valid.shape[1]
-        obs, extras = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), (steps.obs, batch.decisions.extras))
-        ends = batch.valid.flatten().nonzero().squeeze(1)
-        starts = ends - slots
-        values = self._values(obs, batch.valid)
-        rewards = self.rewards(steps.reward)
-        advantages = gae(rewards, steps.cont, values, batch.valid, config.gamma, config.gae_lambda)
-        advantage = advantages.take(ends)
-        target = advantage + values.take(starts)
-        if config.normalize_advantage and len(ends) > 1:
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        return {"obs": tree.take(obs, starts), "advantage": advantage, "target": target} | tree.take(
-            extras, ends
-        )
-
-    def _values(self, obs: Tree, valid: Tensor) -> Tensor:
-        """Values of the rows that start or end a transition, in parts that bound the memory."""
-        needed = (valid | valid.roll(-1, dims=0)).flatten().nonzero().squeeze(1)
         with self.acting():
-            parts = [
-                self.value(tree.take(obs, rows)) for rows in needed.split(max(self.config.batch_size, 1024))
-            ]
-        return parts[0].new_zeros(valid.numel()).index_copy_(0, needed, torch.cat(parts)).view(valid.shape)
+            values = rows.values(self.value)
+        rewards = self.rewards(batch.steps.reward)
+        advantages = gae(rewards, batch.steps.cont, values, batch.valid, config.gamma, config.gae_lambda)
+        advantage = rows.at_ends(advantages)
+        target = advantage + values.take(rows.starts)
+        if config.normalize_advantage and len(advantage) > 1:
+            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        return {"advantage": advantage, "target": target}
 
     def _improve(
         self, obs: Tree, sample: Tensor, log_prob: Tensor, advantage: Tensor, target: Tensor

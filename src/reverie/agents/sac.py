@@ -5,7 +5,6 @@ import math
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
-from torch.nn import functional
 
 from reverie.agents.base import Agent
 from reverie.agents.configs import OffPolicyConfig
@@ -85,7 +84,8 @@ class SAC(Agent):
 
         target = self.target_values(batch, temperature)
         q = self.critics(obs, self.actions(batch.action)).squeeze(2)
-        critic_loss = functional.mse_loss(q, target.expand_as(q))
+        errors = q - target
+        critic_loss = batch.weighted_mean(errors.square().mean(0), errors.detach().abs().mean(0))
         self.critic_optimizer.minimize(critic_loss)
 
         action, log_prob = self.distribution.unit_sample(self.actor(obs))

@@ -16,6 +16,7 @@ from reverie.monitor.video import render_without_screen
 
 OWN_OPTIONS = {
     "env": "Another env than the one it was trained on.",
+    "cvar": "For IQN: act on this worst share of the returns.",
     "best": "Take best.safetensors, not the latest policy.",
 }
 
@@ -32,7 +33,8 @@ def run(words: list[str]) -> Outcome:
         path = RunFolder(path).best
     if "video" in options:
         render_without_screen()
-    policy = load_policy(path, {}, device=options.get("device", "cpu"), may_import=True)
+    acting = {"cvar": options.pop("cvar")} if "cvar" in options else {}
+    policy = load_policy(path, acting, device=options.get("device", "cpu"), may_import=True)
     env = options.pop("env", env)
     if env is None and is_import_path(policy.settings["env"]):
         env, options = api.training_task(policy, options, may_import=True)

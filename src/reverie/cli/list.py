@@ -12,7 +12,7 @@ from reverie.experiment.presets import presets_of
 from reverie.experiment.recipe import choose_agent
 from reverie.flows import FLOWS
 
-MODULE_OF_EXTRA = {"box2d": "Box2D", "mujoco": "mujoco", "video": "imageio_ffmpeg"}
+MODULE_OF_EXTRA = {"atari": "ale_py", "box2d": "Box2D", "mujoco": "mujoco", "video": "imageio_ffmpeg"}
 
 
 def run(words: list[str]) -> Outcome:
@@ -41,7 +41,10 @@ def _catalog() -> dict[str, dict[str, Any]]:
     return {
         "agents": {name: agent.__doc__.splitlines()[0] for name, agent in agents.items()},
         "parts": {kind: [name for name in names if name != "auto"] for kind, names in parts.items()},
-        "envs": {"native": list(TASKS), "other": ["any Gymnasium id", "gym/ID", "package.module:factory"]},
+        "envs": {
+            "native": list(TASKS),
+            "other": ["atari/GAME", "any Gymnasium id", "gym/ID", "package.module:factory"],
+        },
         "presets": {name: list(presets_of(name)) for name in agents},
         "extras": {extra: _state_of(extra, module) for extra, module in MODULE_OF_EXTRA.items()},
     }

@@ -43,6 +43,18 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type in ("mps", "npu") else torch.float64
 
 
+def has_bf16(device: torch.device) -> bool:
+    """Whether the processor computes in bf16. Elsewhere it is emulated, and slower than fp32."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def is_autocasting(tensor: torch.Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
 def usable_cores() -> int:
     """The cores that this process may run on, which a cluster job limits by affinity."""
     if hasattr(os, "sched_getaffinity"):

@@ -49,13 +49,17 @@ class Part:
             return self.source
         if self.config_class is not None:
             return self.source(*arguments, self.config_class(**self.options))
-        keywords = {name: value for name, value in self._keywords().items() if name in self.options}
+        keywords = self.keywords()
         try:
             inspect.signature(self.source).bind(*arguments, **keywords)
         except TypeError as error:
             passed = ", ".join(type(argument).__name__ for argument in arguments)
             raise ReverieError(f"The {self.kind} {self.name} is called with ({passed}): {error}.") from error
         return self.source(*arguments, **keywords)
+
+    def keywords(self) -> dict[str, Any]:
+        """The options that were given to a plain factory, in the types that it declares."""
+        return {name: value for name, value in self._keywords().items() if name in self.options}
 
     def resolved(self) -> dict[str, Any]:
         """Every option as a plain value, defaults included."""
@@ -92,7 +96,7 @@ def _is_simple(parameter: inspect.Parameter) -> bool:
     """Whether a default comes back unchanged from a file."""
     if parameter.default is None:
         return parameter.annotation in (int | None, float | None)
-    return isinstance(parameter.default, bool | int | float | str)
+    return isinstance(parameter.default, bool | int | float | str) or parameter.annotation == tuple[int, ...]
 
 
 def _find(kind: str, catalog: Catalog, choice: Any) -> tuple[str, Any]:

@@ -82,6 +82,19 @@ class Transitions:
     """The observation of the window's last valid row."""
     extras: dict[str, Tensor] = field(default_factory=dict)
     info: dict[str, Tensor] = field(default_factory=dict)
+    weight: Tensor | None = None
+    """From a prioritised storage: what corrects each row for being drawn more often than others."""
+    index: Tensor | None = None
+    """From a prioritised storage: where it holds each row."""
+    error: Tensor | None = None
+    """Each row's unweighted error, which `weighted_mean` leaves for the flow to turn into a priority."""
+
+    def weighted_mean(self, losses: Tensor, errors: Tensor) -> Tensor:
+        """The mean of `[B]` losses. An agent that reduces its loss here works with `prioritized=True`."""
+        if self.weight is None:
+            return losses.mean()
+        self.error = errors.detach()
+        return (self.weight * losses).mean()
 
 
 @dataclass(kw_only=True)

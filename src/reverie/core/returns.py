@@ -35,6 +35,16 @@ def gae(reward: Tensor, cont: Tensor, value: Tensor, valid: Tensor, gamma: float
     return discounted_sums(torch.where(valid, error, 0.0), lam * discount)
 
 
+def lambda_returns(
+    reward: Tensor, cont: Tensor, value: Tensor, valid: Tensor, gamma: float, lam: float
+) -> Tensor:
+    """G[k] = r[k] + d[k] * ((1 - lam) * V[k] + lam * G[k + 1]) on valid rows, and 0 elsewhere.
+
+    With V the best action's value, this is Peng's Q(lambda).
+    """
+    return torch.where(valid, gae(reward, cont, value, valid, gamma, lam) + value.roll(1, dims=0), 0.0)
+
+
 def n_step_return(reward: Tensor, cont: Tensor, valid: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
     """Fold `[B, n]` windows into a sum of rewards and the discount of the value that follows.
 

@@ -66,6 +66,13 @@ def rebuild_spec(plain: dict[str, Any], **changes: Any) -> Spec:
     return Spec(**plain | rebuilt | changes)
 
 
+def fits(trained: Spec, offered: Spec) -> bool:
+    """Whether the observations are those that a policy takes."""
+    return _outline(trained.observation_space, "observation") == _outline(
+        offered.observation_space, "observation"
+    )
+
+
 def check_fit(trained: Spec, offered: Spec, name: str) -> None:
     """Refuse an env that a policy cannot act in. Observation bounds may differ."""
     for role in ("observation", "action"):

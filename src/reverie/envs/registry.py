@@ -1,5 +1,6 @@
 """From an env's id or `module:factory` to something that builds it."""
 
+import importlib.util
 import inspect
 import re
 from collections.abc import Callable
@@ -56,6 +57,9 @@ def find_factory(name: str, kwargs: dict[str, Any]) -> Factory:
     if is_import_path(name):
         module, _, name = name.partition(":")
         import_module(module)
+    if name not in gymnasium.registry and importlib.util.find_spec("ale_py"):
+        # It registers Gymnasium's Atari ids when it is imported.
+        import_module("ale_py")
     spec = _find_spec(name)
     own = {key: value for key, value in kwargs.items() if key not in KEYWORDS_OF_MAKE}
     _check_keywords(_entry_point(spec), own, name)

@@ -14,6 +14,8 @@ from reverie.core.imports import name_of
 from reverie.core.options import Options, option
 from reverie.core.protocols import Env
 from reverie.envs import registry
+from reverie.envs.atari.ale import AleEnv, FilmedGame
+from reverie.envs.atari.games import FRAME_STACK, AtariProtocol, find_rom, game_of
 from reverie.envs.checked import Checked, as_spec
 from reverie.envs.control import ControlEnv
 from reverie.envs.gym_slots import GymSlots, normalizing_wrappers, time_limit
@@ -28,7 +30,9 @@ class EnvConfig(Options):
         None, "Slots that step together; the agent has a default.", low=1, high=2**20
     )
     device: str = option("auto", "auto, cpu, cuda[:n], mps or npu.")
-    frame_stack: int = option(1, "Observations shown at once, on a new first axis.", low=1, high=256)
+    frame_stack: int = option(
+        1, "Observations shown at once, on a new first axis; 4 for Atari.", low=1, high=256
+    )
     max_episode_steps: int | None = option(
         None, "Truncate episodes here, in place of the env's limit.", low=1
     )
@@ -59,13 +63,17 @@ class EnvSource:
         self.copyable = not config.live and not is_instance(env)
         kwargs = dict(config.env_kwargs)
         self.twin = registry.native_twin(env, kwargs) if isinstance(env, str) and not config.live else None
+        self.game = self._find_game()
+        """The ROM and the protocol, if this is an Atari game."""
         self._is_id = isinstance(env, str) and registry.is_id(env)
         if self._is_id and config.max_episode_steps is not None:
             kwargs["max_episode_steps"] = config.max_episode_steps
         self._kwargs = kwargs
         self._opened: list[Any] = []
         self._build: registry.Factory
-        if isinstance(env, str):
+        if self.game is not None:
+            self._build = self._build_game
+        elif isinstance(env, str):
             self._build = registry.find_factory(env, kwargs)
         elif not is_instance(env):
             self._build = registry.bind(env, kwargs)
@@ -74,9 +82,9 @@ class EnvSource:
         else:
             self._build = lambda _: env
 
-    def open(self, default_slots: int = 1, *, use_num_envs: bool = True) -> Env:
+    def open(self, default_slots: int = 1) -> Env:
         """`default_slots` applies where neither `num_envs` nor the env itself sets the number."""
-        asked = self.config.num_envs if use_num_envs else None
+        asked = self.config.num_envs
         slots = asked or (default_slots if self.copyable else 1)
         request = registry.Request(slots, self.device, insists=asked is not None)
         with ExitStack() as on_failure:
@@ -86,6 +94,12 @@ class EnvSource:
             env = self._finish(env)
             on_failure.pop_all()
         return env
+
+    def with_config(self, config: EnvConfig) -> "EnvSource":
+        """The same env under other options. It still notices a factory that hands out an env twice."""
+        source = EnvSource(self.env, config)
+        source._opened = self._opened
+        return source
 
     def build_one(self, request: registry.Request | None = None) -> Any:
         """The env as its factory gives it, under the time limit that was asked for."""
@@ -105,12 +119,38 @@ class EnvSource:
 
     def build_for_rendering(self) -> Any:
         """One env that draws into arrays, if its factory can be asked for that."""
+        if self.game is not None:
+            return FilmedGame(*self.game, stacked=self._game_stack > 1)
         kwargs = self.config.env_kwargs | {"render_mode": "rgb_array"}
         try:
             source = EnvSource(self.env, self.config.replace(env_kwargs=kwargs))
         except ReverieError:
             source = self
         return source.build_one()
+
+    @property
+    def resolved_kwargs(self) -> dict[str, Any]:
+        """The env's own options as a run records them: for an Atari game, its whole protocol."""
+        return self.config.env_kwargs if self.game is None else self.game[1].record()
+
+    def _find_game(self) -> tuple[str, AtariProtocol] | None:
+        named = game_of(self.env)
+        if named is None:
+            return None
+        if self.config.max_episode_steps is not None:
+            raise ReverieError(
+                "An Atari game is limited by the env option max_frames, not max_episode_steps."
+            )
+        game, sticky = named
+        return find_rom(game), AtariProtocol(**{"sticky": sticky} | self.config.env_kwargs)
+
+    @property
+    def _game_stack(self) -> int:
+        return int(self.config.given.get("frame_stack", FRAME_STACK))
+
+    def _build_game(self, request: registry.Request) -> Env:
+        assert self.game is not None
+        return AleEnv(*self.game, request.num_envs, request.device, self._game_stack)
 
     def _open_twin(self, slots: int) -> Env:
         assert self.twin is not None

@@ -1,7 +1,7 @@
 """Envs made from other envs."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -46,10 +46,10 @@ def push_frame(stack: Tree, frame: Tree, first: Tensor, padding: str) -> Tree:
 class FrameStack(Wrapper):
     """Shows each slot's last `depth` ready observations. An episode's first one pads the stack."""
 
-    def __init__(self, env: Env, depth: int) -> None:
+    def __init__(self, env: Env, depth: int, padding: Literal["repeat", "zero"] = "repeat") -> None:
         super().__init__(env)
         space = spaces.stacked(env.spec.observation_space, depth)
-        self.spec = replace(env.spec, observation_space=space, frame_stack=depth, frame_padding="repeat")
+        self.spec = replace(env.spec, observation_space=space, frame_stack=depth, frame_padding=padding)
         self.stack = spaces.blank(space, env.spec.num_envs, env.spec.device)
 
     def reset(self, seed: int) -> Step:

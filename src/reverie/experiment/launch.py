@@ -13,7 +13,10 @@ from reverie.core.imports import name_of
 from reverie.core.protocols import Env
 from reverie.core.records import Spec
 from reverie.core.seeding import child_seed, forked
+from reverie.core.space_format import fits
+from reverie.envs.atari.games import game_of
 from reverie.envs.source import EnvConfig, EnvSource
+from reverie.envs.wrappers import FrameStack
 from reverie.experiment.building import make_agent
 from reverie.experiment.config_file import storable
 from reverie.experiment.experiment import Experiment, Run, check_callbacks, check_out
@@ -26,6 +29,7 @@ from reverie.monitor.journal import Journal
 
 # Copies of a simulator cost memory and start-up time; slots of a native env cost nothing.
 EVALUATION_COPIES = 4
+EVALUATION_CONSOLES = 25
 EVALUATION_NATIVE_SLOTS = 1024
 
 
@@ -67,11 +71,18 @@ def _build(recipe: Recipe, callbacks: Any, on_failure: ExitStack) -> Experiment:
     if eval_env is not None:
         on_failure.callback(eval_env.close)
     experiment = Experiment(env, agent, recipe.flow, eval_env=eval_env, callbacks=callbacks, **run.given)
+    spec = env.spec
+    opened = recipe.env_config.replace(
+        num_envs=spec.num_envs,
+        device=spec.device,
+        frame_stack=spec.frame_stack,
+        env_kwargs=source.resolved_kwargs,
+    )
     origin = {
         "env": source.name,
         "eval_env": "none" if recipe.eval_env is None else name_of(recipe.eval_env),
         "preset": recipe.preset,
-        **recipe.env_config.replace(num_envs=env.spec.num_envs, device=env.spec.device).record(),
+        **opened.record(),
     }
     experiment.settings |= storable(origin)
     return experiment
@@ -79,22 +90,34 @@ def _build(recipe: Recipe, callbacks: Any, on_failure: ExitStack) -> Experiment:
 
 def _open_eval_env(recipe: Recipe, training: EnvSource, spec: Spec) -> Env | None:
     episodes = episodes_needed(recipe.run_config)
+    config = recipe.env_config.replace(num_envs=None)
     if recipe.eval_env is None:
         if not training.copyable or not episodes:
             return None
-        return open_for_evaluation(training, episodes, spec.num_envs)
+        return open_for_evaluation(training.with_config(config), episodes, spec.num_envs)
     if recipe.eval_env == recipe.env and not training.copyable:
         raise ReverieError("eval_env must not be the training env, whose episodes an evaluation would cut.")
-    config = recipe.env_config
     if recipe.eval_env != recipe.env:
         # The env's own options and time limit belong to the training env.
-        config = EnvConfig(device=config.device, frame_stack=config.frame_stack, log_info=config.log_info)
-    return open_for_evaluation(EnvSource(recipe.eval_env, config), episodes, spec.num_envs)
+        config = EnvConfig(device=config.device, log_info=config.log_info)
+    return open_for_policy(recipe.eval_env, config, spec, episodes, spec.num_envs)
+
+
+def open_for_policy(env: Any, config: EnvConfig, trained: Spec, episodes: int, copies: int = 1) -> Env:
+    """Open an env to evaluate on, and stack its frames as in training unless it does so itself."""
+    if game_of(env) is not None:
+        config = EnvConfig(**{"frame_stack": trained.frame_stack} | config.given)
+    opened = open_for_evaluation(EnvSource(env, config), episodes, copies)
+    if trained.frame_stack == 1 or fits(trained, opened.spec):
+        return opened
+    return FrameStack(opened, trained.frame_stack, trained.frame_padding)
 
 
 def open_for_evaluation(source: EnvSource, episodes: int, copies: int = 1) -> Env:
-    most = EVALUATION_NATIVE_SLOTS if source.twin else max(copies, EVALUATION_COPIES)
-    return source.open(max(min(episodes, most), 1), use_num_envs=False)
+    most = max(copies, EVALUATION_COPIES)
+    if source.twin or source.game:
+        most = EVALUATION_NATIVE_SLOTS if source.twin else EVALUATION_CONSOLES
+    return source.open(max(min(episodes, most), 1))
 
 
 def relaunch(path: str | Path, given: dict[str, Any], callbacks: Any) -> Run:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 
@@ -103,6 +104,7 @@ class Player:
         self._slots = 0
         self._carry: Tree = None
         self._stack: Tree = None
+        self._seen: Tree = None
 
     def predict(self, obs: Any) -> Any:
         policy = self.policy
@@ -121,7 +123,17 @@ class Player:
             starting = torch.full((self._slots,), first, device=spec.device)
             batch = self._stack = push_frame(self._stack, batch, starting, spec.frame_padding)
         action, self._carry = policy._decide(batch, self._carry, first, self.deterministic)
+        self._seen = batch
         return policy._for_env(action, single)
+
+    @torch.no_grad()
+    def return_distribution(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The discounted returns that the agent expects of its latest action, and their probabilities.
+
+        None before the first action, and for an agent that learns only the mean.
+        """
+        found = None if self._seen is None else self.policy.agent.return_distribution(self._seen)
+        return None if found is None else (found[0][0].numpy(force=True), found[1][0].numpy(force=True))
 
 
 def _rows(batch: Tree) -> int:

@@ -66,22 +66,28 @@ def load_policy(
     needed = {name: _for_acting(settings[name]) for name in ["agent", *state["agent_options"]]}
     unused = dict(parts)
     options, imports = supply(_for_acting(needed), unused, may_import=may_import)
-    for name in unused:
-        if name not in settings:
-            raise unknown("part", name, ["agent", *state["agent_options"]])
-        if name in needed and name not in PARTS_FOR_TRAINING_ONLY:
-            raise ReverieError(
-                f"{name}= cannot be changed on loading: the policy was trained with {needed[name]}."
-            )
     for name in imports:
         print(f"Importing {name}, which {file} names.")
     spec = rebuild_spec(state["spec"], device=resolve_device(device))
     # A file that Reverie did not write may name a part in a form that `supply` does not look for.
     with nullcontext() if may_import else permitting_only(_names_in(parts)):
-        agent = make_agent(choose_agent(options.pop("agent")).source, spec, **options)
+        kind = choose_agent(options.pop("agent")).source
+        options |= {name: unused.pop(name) for name in kind.acting_options if name in unused}
+        _refuse_changes(unused, needed, settings)
+        agent = make_agent(kind, spec, **options)
     with fitting(file):
         agent.load_lasting_state(state["weights"])
     return TrainedPolicy(agent, settings)
+
+
+def _refuse_changes(given: dict[str, Any], needed: dict[str, Any], settings: dict[str, Any]) -> None:
+    for name in given:
+        if name not in settings:
+            raise unknown("part", name, needed)
+        if name in needed and name not in PARTS_FOR_TRAINING_ONLY:
+            raise ReverieError(
+                f"{name}= cannot be changed on loading: the policy was trained with {needed[name]}."
+            )
 
 
 def _names_in(parts: dict[str, Any]) -> list[str]:

@@ -27,7 +27,7 @@ class Report:
         summary = {
             "status": status,
             "stopped_by": None,
-            **{name: runner.settings[name] for name in ("agent", "env", "seed")},
+            **{name: runner.settings[name] for name in ("agent", "env", "env_kwargs", "seed", "precision")},
             **runner.status.state_dict(),
             "train_return": runner.recorder.recent_return,
             "eval_return": None,

@@ -44,7 +44,7 @@ class RunConfig(Options):
 # They say how to start a run, not what it is, so config.toml leaves them out.
 UNRECORDED = ("out", "resume_if_exists", "quiet")
 # They follow the machine, which may be another one after a requeue.
-MACHINE_SETTINGS = ("device", "threads")
+MACHINE_SETTINGS = ("device", "threads", "precision")
 CHANGEABLE_ON_RESUME = (
     "device",
     *(name for name in RunConfig.fields if name not in ("seed", "out", "resume_if_exists")),

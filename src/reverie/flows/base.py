@@ -74,7 +74,7 @@ class Flow:
         totals: dict[str, Any] = {}
         # An agent need not report every metric in every update: a delayed actor has no loss in between.
         counts: dict[str, int] = {}
-        with agent.learning(), torch.enable_grad():
+        with agent.learning(), agent.in_precision(), torch.enable_grad():
             for batch in batches:
                 agent.follow(self.status)
                 for name, value in (agent.update(batch) or {}).items():

@@ -1,6 +1,5 @@
 """Two collectors: one in the real env, one in the model."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +7,6 @@ import torch
 from reverie.agents.base import Agent
 from reverie.agents.configs import OffPolicyConfig
 from reverie.agents.dyna import Dyna, DynaConfig
-from reverie.core import tree
 from reverie.core.protocols import Env
 from reverie.core.records import Metrics, Transitions
 from reverie.core.tree import Tree
@@ -27,7 +25,8 @@ class DynaFlow(OffPolicy):
         super().__init__(env, agent, storage)
         self._model_env = ModelEnv(agent.model, self._real_starts, dyna.horizon, dyna.rollouts)
         capacity = dyna.rollouts * (dyna.horizon + 1) * dyna.keep_fits
-        self.imagined = Replay(self._model_env.spec, capacity=capacity)
+        build = self.prioritized if hasattr(self.storage, "reprioritize") else Replay
+        self.imagined = build(self._model_env.spec, capacity=capacity)
         self._dreamer = Collector(self._model_env, agent, self.imagined)
         self.next_fit = 0
 
@@ -41,19 +40,16 @@ class DynaFlow(OffPolicy):
             metrics = self._fit() | self._imagine()
         return metrics | super().pay(updates)
 
-    def sample(self) -> Transitions:
+    def sources(self) -> list[tuple[Any, int]]:
         size = self.config.batch_size
         real = round(size * self.dyna.real_share) if len(self.imagined) else size
-        sources = [(self.storage, real), (self.imagined, size - real)]
-        parts = [self.sample_from(storage, n) for storage, n in sources if n]
-        # Only real steps have infos, and only the learner's own decisions have extras.
-        shared = set.intersection(*[set(part.extras) for part in parts])
-        parts = [replace(part, info={}, extras={key: part.extras[key] for key in shared}) for part in parts]
-        return tree.concatenate(*parts)
+        return [
+            (storage, rows) for storage, rows in [(self.storage, real), (self.imagined, size - real)] if rows
+        ]
 
     def _fit(self) -> Metrics:
         limit = self.dyna.fit_limit
-        data = self.storage.everything() if len(self.storage) <= limit else self.storage.sample(limit)
+        data = self.storage.everything() if len(self.storage) <= limit else self._sample_real(limit)
         with self.agent.learning(), torch.enable_grad():
             return self.checked(self.agent.model.fit(data) or {})
 
@@ -67,4 +63,8 @@ class DynaFlow(OffPolicy):
 
     def _real_starts(self) -> Tree:
         """A transition's first observation is never a final one."""
-        return self.storage.sample(self.dyna.rollouts).obs
+        return self._sample_real(self.dyna.rollouts).obs
+
+    def _sample_real(self, n: int) -> Transitions:
+        """The learner's priorities say nothing about what the model should see."""
+        return getattr(self.storage, "sample_evenly", self.storage.sample)(n)

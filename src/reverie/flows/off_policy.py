@@ -1,19 +1,29 @@
 """Collect into a replay, and pay the updates that those decisions are owed."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from reverie.agents.base import Agent
 from reverie.agents.configs import OffPolicyConfig
+from reverie.core import tree
+from reverie.core.errors import ReverieError
 from reverie.core.protocols import Env
-from reverie.core.records import Metrics, Transitions
+from reverie.core.records import Metrics, Spec, Transitions
 from reverie.flows.base import Flow, config_of
 from reverie.flows.warmup import RandomPolicy, Warmup
+from reverie.storage.prioritized import PrioritizedReplay
+from reverie.storage.replay import Replay
 
 
 class OffPolicy(Flow):
     def __init__(self, env: Env, agent: Agent, storage: Any = None) -> None:
         self.config = self.learning_config(agent)
-        super().__init__(env, agent, self.config.storage.build(env.spec) if storage is None else storage)
+        super().__init__(env, agent, self._build_storage(env.spec) if storage is None else storage)
+        if self.config.prioritized and not hasattr(self.storage, "reprioritize"):
+            raise ReverieError(
+                f"prioritized needs a storage with `reprioritize`, not a {type(self.storage).__name__}."
+            )
         self.collector.policy = Warmup(RandomPolicy(env.spec), agent, self.config.warmup_steps, self.status)
 
     def learning_config(self, agent: Agent) -> OffPolicyConfig:
@@ -34,11 +44,55 @@ class OffPolicy(Flow):
         return int((counted - config.warmup_steps) * config.updates_per_step + 1e-9) - self.status.updates
 
     def pay(self, updates: int) -> Metrics:
-        return self.learn(self.sample() for _ in range(updates))
+        return self.learn(self._batches(updates))
+
+    def sources(self) -> list[tuple[Any, int]]:
+        """The storages that a batch comes from, each with its number of rows."""
+        return [(self.storage, self.config.batch_size)]
 
     def sample(self) -> Transitions:
-        return self.sample_from(self.storage, self.config.batch_size)
+        return _join([self._sample_from(storage, rows) for storage, rows in self.sources()])
 
-    def sample_from(self, storage: Any, n: int) -> Transitions:
+    def prioritized(self, spec: Spec, **options: Any) -> PrioritizedReplay:
+        return PrioritizedReplay(spec, **options, alpha=self.config.priority_alpha)
+
+    def _build_storage(self, spec: Spec) -> Any:
+        choice = self.config.storage
+        if self.config.prioritized and choice.source is Replay:
+            return self.prioritized(spec, **choice.keywords())
+        return choice.build(spec)
+
+    def _sample_from(self, storage: Any, n: int) -> Transitions:
+        if self.config.prioritized and isinstance(storage, PrioritizedReplay):
+            storage.beta.fill_(self.config.priority_beta(self.status))
         # A user's storage need not know of n-step windows.
         return storage.sample(n) if self.config.n_step == 1 else storage.sample(n, self.config.n_step)
+
+    def _batches(self, count: int) -> Iterator[Transitions]:
+        for _ in range(count):
+            batch = self.sample()
+            yield batch
+            if getattr(batch, "index", None) is not None:
+                self._reprioritize(batch)
+
+    def _reprioritize(self, batch: Any) -> None:
+        if batch.error is None:
+            raise ReverieError(
+                f"{type(self.agent).__name__} cannot learn from priorities: its update must reduce "
+                "the loss with batch.weighted_mean(losses, errors)."
+            )
+        storages, sizes = zip(*self.sources(), strict=True)
+        for storage, index, errors in zip(
+            storages, batch.index.split(sizes), batch.error.split(sizes), strict=True
+        ):
+            storage.reprioritize(index, errors)
+
+
+def _join(parts: list[Transitions]) -> Transitions:
+    if len(parts) == 1:
+        return parts[0]
+    # Only real steps have infos, and only the learner's own decisions have extras.
+    shared = [key for key in parts[0].extras if all(key in part.extras for part in parts)]
+    return tree.concatenate(
+        *[replace(part, info={}, extras={key: part.extras[key] for key in shared}) for part in parts]
+    )

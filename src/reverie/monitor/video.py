@@ -48,14 +48,21 @@ def record_video(
 
 
 def _play(player: Any, env: gymnasium.Env, seed: int, steps: int) -> Iterator[np.ndarray]:
+    from reverie.monitor.return_panel import ReturnPanel
+
     obs, _ = env.reset(seed=seed)
     player.reset()
-    yield _render(env)
-    for _ in range(steps):
-        obs, _, terminated, truncated, _ = env.step(player.predict(obs))
-        yield _render(env)
-        if terminated or truncated:
+    panel = ReturnPanel()
+    over = False
+    for taken in range(steps + 1):
+        action = player.predict(obs)
+        returns = player.return_distribution()
+        frame = _render(env)
+        yield frame if returns is None else panel.beside(frame, *returns)
+        if over or taken == steps:
             return
+        obs, _, terminated, truncated, _ = env.step(action)
+        over = terminated or truncated
 
 
 def _render(env: gymnasium.Env) -> np.ndarray:

@@ -3,27 +3,18 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from reverie.core import spaces
 from reverie.core.errors import ReverieError
 from reverie.core.parts import Part
 from reverie.core.tree import Tree
+from reverie.nets.image_encoders import Impala, Nature, Pathak, Tassa, holds_pixels
 from reverie.nets.layers import MLP
-
-# Channels, kernel, stride and padding.
-NATURE_LAYERS = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
-SMALL_IMAGE_LAYERS = ((16, 3, 2, 1), (32, 3, 2, 1))
-SMALLEST_NATURE_SIDE = 36
-
-
-def _holds_pixels(leaf: Space) -> bool:
-    return isinstance(leaf, Box) and len(leaf.shape) == 3 and leaf.is_bounded()
 
 
 class Identity(nn.Module):
@@ -52,46 +43,20 @@ class MLPEncoder(nn.Module):
         return self.layers(self.flatten(inputs)).relu()
 
 
-class Nature(nn.Module):
-    """The convolutions of Mnih et al. 2015. An image too small for them gets two 3x3 layers."""
-
-    def __init__(self, space: Space, *, features: int = 256) -> None:
-        super().__init__()
-        if not _holds_pixels(space):
-            raise ReverieError("The encoder 'nature' needs one image. Use 'auto' for other observations.")
-        if features < 1:
-            raise ReverieError(f"encoder.features must be at least 1, not {features}.")
-        channels, *sides = spaces.shape_of(space)
-        plan = NATURE_LAYERS if min(sides) >= SMALLEST_NATURE_SIDE else SMALL_IMAGE_LAYERS
-        layers: list[nn.Module] = []
-        for width, kernel, stride, padding in plan:
-            layers += [
-                _orthogonal(nn.Conv2d(channels, width, kernel, stride, padding)),
-                nn.ReLU(inplace=True),
-            ]
-            sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
-            channels = width
-        projection = _orthogonal(nn.Linear(channels * math.prod(sides), features))
-        self.layers = nn.Sequential(*layers, nn.Flatten(), projection, nn.ReLU(inplace=True))
-
-    def forward(self, image: Tensor) -> Tensor:
-        return self.layers(image)
-
-
-def _orthogonal(layer: Any) -> nn.Module:
-    nn.init.orthogonal_(layer.weight, math.sqrt(2))
-    nn.init.zeros_(layer.bias)
-    return layer
-
-
 class Combined(nn.Module):
     """An image encoder for each image, and the other leaves as they are."""
 
-    def __init__(self, space: Space, *, features: int = 256) -> None:
+    def __init__(
+        self,
+        space: Space,
+        *,
+        features: int = 256,
+        image: Literal["nature", "impala", "tassa", "pathak"] = "nature",
+    ) -> None:
         super().__init__()
         self.paths = [path for path, _ in spaces.leaves(space)]
         self.encoders = nn.ModuleList(
-            Nature(leaf, features=features) if _holds_pixels(leaf) else Identity(leaf)
+            IMAGE_ENCODERS[image](leaf, features=features) if holds_pixels(leaf) else Identity(leaf)
             for _, leaf in spaces.leaves(space)
         )
 
@@ -100,13 +65,14 @@ class Combined(nn.Module):
         return torch.cat([encode(spaces.at(inputs, path)) for path, encode in pairs], dim=1)
 
 
-ENCODERS = {"auto": None, "identity": Identity, "mlp": MLPEncoder, "nature": Nature, "combined": Combined}
+IMAGE_ENCODERS: dict[str, Any] = {"nature": Nature, "impala": Impala, "tassa": Tassa, "pathak": Pathak}
+ENCODERS = {"auto": None, "identity": Identity, "mlp": MLPEncoder, **IMAGE_ENCODERS, "combined": Combined}
 
 
 def usual_encoder(space: Space) -> str:
-    if _holds_pixels(space):
+    if holds_pixels(space):
         return "nature"
-    return "combined" if any(_holds_pixels(leaf) for _, leaf in spaces.leaves(space)) else "identity"
+    return "combined" if any(holds_pixels(leaf) for _, leaf in spaces.leaves(space)) else "identity"
 
 
 def build_encoders(choice: Part, space: Space, count: int) -> tuple[Sequence[nn.Module], int]:

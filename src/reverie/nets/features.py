@@ -88,7 +88,7 @@ class Pixels(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         if self.channels_last:
             values = values.movedim(-1, -3)
-        return values.reshape(-1, *self.shape).float() / self.divisor
+        return values.reshape(-1, *self.shape).to(torch.float32, copy=True).div_(self.divisor)
 
 
 class Inputs(nn.Module):

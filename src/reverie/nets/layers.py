@@ -2,13 +2,15 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from reverie.core.devices import is_autocasting
 
 Activation = Literal["relu", "tanh", "silu"]
 ACTIVATIONS = {"relu": torch.relu_, "tanh": torch.tanh_, "silu": functional.silu}
@@ -50,16 +52,24 @@ class MLP(nn.Module):
             self.register_parameter(f"bias{index}", nn.Parameter(bias))
 
     def forward(self, x: Tensor) -> Tensor:
-        parameters: dict = self._parameters
-        affine = torch.baddbmm if self.members else torch.addmm
-        activate = ACTIVATIONS[self.activation]
         if self.members and x.dim() == 2:
             x = x.expand(self.members, -1, -1)
-        for index, (weight, bias) in enumerate(self.layers):
-            if index:
-                x = activate(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
-            x = affine(parameters[bias], x, parameters[weight])
-        return x
+        return self._through_layers(x, self._affine)
+
+    def _affine(self, weight: str, bias: str, x: Tensor) -> Tensor:
+        parameters: dict = self._parameters
+        return (torch.baddbmm if self.members else torch.addmm)(parameters[bias], x, parameters[weight])
+
+    def _through_layers(self, x: Tensor, affine: Callable[[str, str, Tensor], Tensor]) -> Tensor:
+        activate = ACTIVATIONS[self.activation]
+        for weight, bias in self.layers[:-1]:
+            x = affine(weight, bias, x)
+            x = activate(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
+        if not is_autocasting(x):
+            return affine(*self.layers[-1], x)
+        # bf16 has three digits, too few to tell the values of two actions apart.
+        with torch.autocast(x.device.type, enabled=False):
+            return affine(*self.layers[-1], x.float())
 
 
 class Target(nn.Module):
@@ -72,6 +82,7 @@ class Target(nn.Module):
         self._online = (online,)
         self._weights: list[Tensor] = list(self.network.parameters())
         self._online_weights: list[Tensor] = list(online.parameters())
+        self.crossings = 0
         self._has_statistics = any(True for _ in online.buffers())
 
     def forward(self, *inputs: object) -> Tensor:
@@ -84,6 +95,18 @@ class Target(nn.Module):
         if self._has_statistics:
             for mine, theirs in zip(self.network.buffers(), self._online[0].buffers(), strict=True):
                 mine.copy_(theirs)
+
+    def copy_on_crossing(self, steps: int, every: int) -> None:
+        """Steps arrive many at a time, so this looks for a crossing rather than for a multiple."""
+        if steps // every > self.crossings:
+            self.crossings = steps // every
+            self.follow()
+
+    def get_extra_state(self) -> int:
+        return self.crossings
+
+    def set_extra_state(self, state: int) -> None:
+        self.crossings = state
 
     def train(self, mode: bool = True) -> Self:
         return self

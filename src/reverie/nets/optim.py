@@ -1,10 +1,12 @@
 """Scheduled rates, and an optimiser that costs little a call."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
+from reverie.core.devices import is_autocasting
 from reverie.core.schedules import Schedule
 from reverie.core.status import Status
 
@@ -57,7 +59,9 @@ class Adam(nn.Module):
 
     def minimize(self, loss: Tensor) -> None:
         """Take one step down `loss`. Only this optimiser's weights get a gradient."""
-        gradients = torch.autograd.grad(loss, self.weights, allow_unused=True, materialize_grads=True)
+        # The backward pass must keep the types that the forward pass chose.
+        with torch.autocast(loss.device.type, enabled=False) if is_autocasting(loss) else nullcontext():
+            gradients = torch.autograd.grad(loss, self.weights, allow_unused=True, materialize_grads=True)
         with torch.no_grad():
             self._apply_gradients(list(map(_laid_out_like, gradients, self.weights)))
 

@@ -69,6 +69,10 @@ class Replay:
 
     def sample(self, n: int, n_step: int = 1) -> Transitions:
         """`n` transitions, drawn with replacement, each with a window of up to `n_step` steps."""
+        return self.sample_evenly(n, n_step)
+
+    def sample_evenly(self, n: int, n_step: int = 1) -> Transitions:
+        """As `sample`, but whatever the priorities, if a subclass has any."""
         return self._transitions(*self._draw(n), n_step)
 
     def everything(self, n_step: int = 1) -> Transitions:

@@ -8,22 +8,25 @@ from reverie.testing.checks import (
     check_delayed_reward,
     check_learning,
     check_loading,
+    check_pixels,
     check_resume,
     check_seeding,
     check_value,
 )
 from reverie.testing.pauses import Pauses
-from reverie.testing.tasks import Constant, Delayed, Match
+from reverie.testing.tasks import Constant, Delayed, Match, Spot
 
 __all__ = [
     "Constant",
     "Delayed",
     "Match",
     "Pauses",
+    "Spot",
     "check_agent",
     "check_delayed_reward",
     "check_learning",
     "check_loading",
+    "check_pixels",
     "check_resume",
     "check_seeding",
     "check_value",

@@ -20,9 +20,10 @@ from reverie.core.imports import is_import_path, is_placeholder
 from reverie.experiment.events import Event
 from reverie.experiment.experiment import Run
 from reverie.experiment.recipe import choose_agent
-from reverie.testing.tasks import Constant, Delayed, Match
+from reverie.testing.tasks import Constant, Delayed, Match, Spot
 
 GOOD_RETURN = 0.9
+PIXEL_BUDGET = 15_000
 SHORT_RUN = 600
 QUIET: dict[str, Any] = {"quiet": True}
 
@@ -47,7 +48,7 @@ def step_budget(agent: Any, action_space: Space) -> int:
 
 
 def check_agent(agent: Any, **options: Any) -> None:
-    """Every check but `check_value`, which needs options that only you know."""
+    """Every check but `check_pixels`, and `check_value`, which needs options that only you know."""
     for space in usable_spaces(agent):
         check_learning(agent, space, **options)
     check_delayed_reward(agent, **options)
@@ -64,6 +65,11 @@ def check_learning(agent: Any, action_space: Space | None = None, **options: Any
 def check_delayed_reward(agent: Any, action_space: Space | None = None, **options: Any) -> None:
     """It credits an action with a reward that comes two steps later."""
     _check_solves(agent, Delayed, action_space, options)
+
+
+def check_pixels(agent: Any, action_space: Space | None = None, **options: Any) -> None:
+    """It learns to answer a cue in a small image, within 15,000 steps."""
+    _check_solves(agent, Spot, action_space, {"steps": PIXEL_BUDGET} | options)
 
 
 def check_value(agent: Any, **options: Any) -> None:
@@ -147,11 +153,8 @@ def _training(agent: Any, env: Any, options: dict[str, Any]) -> Iterator[Run]:
 def _check_solves(agent: Any, task: Any, action_space: Space | None, options: dict[str, Any]) -> None:
     space = usable_spaces(agent)[0] if action_space is None else action_space
     # The target lies above the mark, since the evaluation that stops a run is a lucky one.
-    options = {
-        "steps": step_budget(agent, space),
-        "target_return": GOOD_RETURN + 0.04,
-        "eval_episodes": 50,
-    } | options
+    options = {"steps": step_budget(agent, space), "target_return": GOOD_RETURN + 0.05} | options
+    options = {"eval_episodes": 100, "eval_every": max(options["steps"] // 20, 1)} | options
     with _training(agent, partial(task, space), options) as run:
         score, steps = run.summary["eval_return"], run.summary["steps"]
     _require(

@@ -73,6 +73,26 @@ class Match(gymnasium.Env):
         return (self.offset + self.observation_scale * self.cue).astype(np.float32)
 
 
+class Spot(Match):
+    """`Match` from pixels: the cue is how far to the right a bright square lies, at any height."""
+
+    def __init__(self, action_space: Space, shape: tuple[int, int, int] = (24, 32, 3)) -> None:
+        super().__init__(action_space)
+        self.observation_space = Box(0, 255, shape, np.uint8)
+        self.shape = shape
+
+    def _next_cue(self) -> np.ndarray:
+        height, width, _ = self.shape
+        side = max(min(height, width) // 6, 1)
+        column = self.np_random.integers(3)
+        self.cue = np.full(components(self.action_space), 0.9 * (column - 1))
+        left = column * (width - side) // 2
+        top = self.np_random.integers(height - side + 1)
+        image = np.zeros(self.shape, np.uint8)
+        image[top : top + side, left : left + side] = 255
+        return image
+
+
 class Delayed(gymnasium.Env):
     """The first action answers a cue, and is paid two steps later. The best return is 1."""
 

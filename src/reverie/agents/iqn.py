@@ -1,0 +1,125 @@
+"""Implicit quantile networks (Dabney et al. 2018)."""
+
+import torch
+from gymnasium.spaces import Discrete
+from torch import Tensor, nn
+
+from reverie.agents.base import Agent
+from reverie.agents.configs import QLearningConfig
+from reverie.core.losses import quantile_loss
+from reverie.core.options import option
+from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
+from reverie.core.returns import bootstrap, n_step_return
+from reverie.core.status import Status
+from reverie.core.tree import Tree
+from reverie.nets.action_values import EpsilonGreedy, QNetwork, QuantileNetwork, pick
+from reverie.nets.encoders import Identity
+from reverie.nets.layers import Target
+from reverie.nets.optim import Adam
+
+SHOWN_QUANTILES = 200
+VECTOR_FEATURES = 64
+
+
+class IQNConfig(QLearningConfig):
+    batch_size: int = option(64)
+    hidden: tuple[int, ...] = option((128,))
+    quantiles: int = option(
+        8, "Levels drawn for each transition, and as many for its target.", low=1, high=256
+    )
+    act_quantiles: int = option(16, "Evenly spread levels whose mean ranks the actions.", low=1, high=1024)
+    cvar: float = option(
+        1.0, "Act on the mean of this worst share of returns; 1 is neutral.", above=0, high=1
+    )
+    kappa: float = option(0.05, "Errors below this count quadratically, which blurs the quantiles.", low=0)
+
+
+class IQN(Agent):
+    """Off-policy, for Discrete actions. It learns the distribution of returns, and can avoid risk."""
+
+    Config = IQNConfig
+    config: IQNConfig
+    action_spaces = (Discrete,)
+    joint_actions = False
+    acting_options = ("cvar",)
+    default_num_envs = 4
+
+    def __init__(self, spec: Spec, config: IQNConfig | None = None) -> None:
+        super().__init__(spec, config)
+        config = self.config
+        self.chooser = EpsilonGreedy(spec.action_space, config.epsilon)
+        (encoder,), features = self.build_encoders()
+        if isinstance(encoder, Identity):
+            # A level gates the features, so it could say nothing about an observation of zeros.
+            encoder = nn.Sequential(encoder, nn.Linear(features, VECTOR_FEATURES), nn.ReLU())
+            features = VECTOR_FEATURES
+        scorer = QNetwork(
+            encoder,
+            features,
+            config.hidden,
+            self.chooser.choices,
+            dueling=config.dueling,
+            noise_scale=config.noise_scale if config.noisy else None,
+            layer_norm=config.layer_norm,
+        )
+        self.network = QuantileNetwork(scorer, features)
+        self.target = Target(self.network)
+        self.optimizer = Adam(
+            self.network.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=config.adam_eps
+        )
+
+    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+        values = self.network(self.inputs(step.obs), self._acting_levels(), explore).mean(2)
+        return Decision(self.chooser.action(values, explore)), carry
+
+    def follow(self, status: Status) -> None:
+        super().follow(status)
+        self.target.copy_on_crossing(status.steps, self.config.target_every)
+
+    def update(self, batch: Transitions) -> Metrics:
+        targets = self.target_values(batch)
+        levels = torch.rand_like(targets)
+        returns = self.network(self.inputs(batch.obs), levels, True)
+        quantiles = pick(returns, self.chooser.index(batch.action))
+        losses = quantile_loss(quantiles, levels, targets, self.config.kappa)
+        loss = batch.weighted_mean(losses, losses)
+        self.optimizer.minimize(loss)
+        return {
+            "q_loss": loss.detach(),
+            "q": quantiles.detach().mean(),
+            "epsilon": self.chooser.epsilon.value,
+        }
+
+    @torch.no_grad()
+    def target_values(self, batch: Transitions) -> Tensor:
+        """`[B, quantiles]` samples of each transition's return."""
+        config = self.config
+        following = self.inputs(batch.next_obs)
+        levels = torch.rand(len(batch.reward), config.quantiles, device=batch.reward.device)
+        if config.double_q:
+            samples = self.target(following, levels)
+            with self.acting():
+                judge = self.network(following, self._acting_levels())
+        else:
+            # One pass through the encoder serves both.
+            both = torch.cat([levels, self._acting_levels().expand(len(levels), -1)], dim=1)
+            samples, judge = self.target(following, both).split([config.quantiles, config.act_quantiles], 2)
+        reward, discount = n_step_return(self.rewards(batch.reward), batch.cont, batch.valid, config.gamma)
+        return bootstrap(reward.unsqueeze(1), discount.unsqueeze(1), pick(samples, judge.mean(2).argmax(1)))
+
+    def value(self, obs: Tree) -> Tensor:
+        """The best action's value for raw observations, in the units of the rewards that it learns from."""
+        return self.network(self.inputs(obs), self._acting_levels()).mean(2).amax(1)
+
+    def return_distribution(self, obs: Tree) -> tuple[Tensor, Tensor]:
+        inputs = self.inputs(obs)
+        best = self.network(inputs, self._acting_levels()).mean(2).argmax(1)
+        quantiles = pick(self.network(inputs, self._even_levels(SHOWN_QUANTILES)), best)
+        return quantiles / self.rewards.scale, torch.full_like(quantiles, 1 / SHOWN_QUANTILES)
+
+    def _acting_levels(self) -> Tensor:
+        """Fixed, so that `predict` is a pure function. Their mean return is the CVaR."""
+        return self.config.cvar * self._even_levels(self.config.act_quantiles)
+
+    def _even_levels(self, count: int) -> Tensor:
+        return ((torch.arange(count, device=self.rewards.scale.device) + 0.5) / count).unsqueeze(0)

@@ -1,0 +1,75 @@
+"""Parallelised Q-learning (Gallici et al. 2025): layer norm in place of a replay and a target network."""
+
+import torch
+from gymnasium.spaces import Discrete
+from torch import Tensor
+from torch.nn import functional
+
+from reverie.agents.base import Agent
+from reverie.agents.configs import OnPolicyConfig
+from reverie.agents.rollouts import RolloutRows
+from reverie.core.options import option
+from reverie.core.records import Decision, Metrics, Rollout, Spec, Step
+from reverie.core.returns import lambda_returns
+from reverie.core.schedules import Schedule
+from reverie.core.tree import Tree
+from reverie.nets.action_values import EpsilonGreedy, QNetwork, pick
+from reverie.nets.optim import Adam
+
+
+class PQNConfig(OnPolicyConfig):
+    lr: Schedule = option("linear:1e-3:1e-4")
+    batch_size: int = option(64)
+    hidden: tuple[int, ...] = option((128, 128))
+    rollout_steps: int = option(256)
+    max_grad_norm: float | None = option(10.0)
+    epochs: int = option(4, "Passes over each rollout.", low=1, high=1000)
+    q_lambda: float = option(0.65, "How far the returns look ahead.", low=0, high=1)
+    epsilon: Schedule = option("linear:1:0.05:20%", "Share of actions that are random.", low=0, high=1)
+
+
+class PQN(Agent):
+    """Q-learning on fresh rollouts, for Discrete actions. It suits many slots, and needs little memory."""
+
+    Config = PQNConfig
+    config: PQNConfig
+    action_spaces = (Discrete,)
+    joint_actions = False
+    default_steps = 200_000
+    default_num_envs = 16
+
+    def __init__(self, spec: Spec, config: PQNConfig | None = None) -> None:
+        super().__init__(spec, config)
+        if self.config.encoder.name == "nature":
+            self.config = self.config.replace(encoder={"norm": "all"} | self.config.encoder.as_table())
+        config = self.config
+        self.chooser = EpsilonGreedy(spec.action_space, config.epsilon)
+        (encoder,), features = self.build_encoders()
+        self.network = QNetwork(encoder, features, config.hidden, self.chooser.choices, layer_norm=True)
+        self.optimizer = Adam(self.network.parameters(), config.lr, max_grad_norm=config.max_grad_norm)
+
+    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+        values = self.network(self.inputs(step.obs)).squeeze(2)
+        return Decision(self.chooser.action(values, explore)), carry
+
+    def update(self, batch: Rollout) -> Metrics:
+        if not batch.valid.any():
+            return {}
+        config = self.config
+        rows = RolloutRows(batch)
+        with torch.no_grad(), self.acting():
+            rewards = self.rewards(batch.steps.reward)
+            best = rows.values(self.value)
+            targets = lambda_returns(
+                rewards, batch.steps.cont, best, batch.valid, config.gamma, config.q_lambda
+            )
+        columns = rows.at_ends({"index": self.chooser.index(batch.decisions.action), "target": targets})
+        for minibatch in rows.minibatches(columns, config.epochs, config.batch_size):
+            q = pick(self.network(self.inputs(minibatch["obs"])), minibatch["index"]).squeeze(1)
+            loss = functional.mse_loss(q, minibatch["target"])
+            self.optimizer.minimize(loss)
+        return {"q_loss": loss.detach(), "q": q.detach().mean(), "epsilon": self.chooser.epsilon.value}
+
+    def value(self, obs: Tree) -> Tensor:
+        """The best action's value for raw observations, in the units of the rewards that it learns from."""
+        return self.network(self.inputs(obs)).amax((1, 2))

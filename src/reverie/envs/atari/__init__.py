@@ -1,0 +1,1 @@
+"""Atari 2600 games, with the standard preprocessing."""

@@ -1,0 +1,134 @@
+"""The parts of agents that score each of a Discrete space's choices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from reverie.core import spaces
+from reverie.core.schedules import Schedule
+from reverie.core.tree import Tree
+from reverie.nets.layers import MLP
+from reverie.nets.optim import Rate
+
+
+class NoisyMLP(MLP):
+    """An MLP with learned, factorised Gaussian noise on its weights (Fortunato et al. 2018).
+
+    Each row gets noise of its own, so the slots explore independently.
+    """
+
+    def __init__(
+        self, inputs: int, hidden: Sequence[int], outputs: int, scale: float, **options: Any
+    ) -> None:
+        super().__init__(inputs, hidden, outputs, **options)
+        for weight, bias in self.layers:
+            spread = scale / len(self.get_parameter(weight)) ** 0.5
+            for name in (weight, bias):
+                noise = torch.full_like(self.get_parameter(name), spread)
+                self.register_parameter(f"{name}_noise", nn.Parameter(noise))
+
+    def noisy(self, x: Tensor, rows: int) -> Tensor:
+        """`x` holds the same number of consecutive entries for each of `rows`, which share their noise."""
+
+        def noise(width: int) -> Tensor:
+            normal = torch.randn(rows, width, device=x.device)
+            return (normal.sign() * normal.abs().sqrt()).repeat_interleave(len(x) // rows, dim=0)
+
+        def affine(weight: str, bias: str, x: Tensor) -> Tensor:
+            parameters: dict = self._parameters
+            mean = torch.addmm(parameters[bias], x, parameters[weight])
+            spread = torch.addmm(
+                parameters[f"{bias}_noise"], x * noise(x.shape[1]), parameters[f"{weight}_noise"]
+            )
+            return mean + spread * noise(mean.shape[1])
+
+        return self._through_layers(x, affine)
+
+
+class QNetwork(nn.Module):
+    """Gives `[B, choices, width]`: a value for each choice, or the logits of `width` atoms."""
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        features: int,
+        hidden: Sequence[int],
+        choices: int,
+        *,
+        width: int = 1,
+        dueling: bool = False,
+        noise_scale: float | None = None,
+        layer_norm: bool = False,
+    ) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.width = width
+        self.dueling = dueling
+        sizes = (features, hidden, (choices + dueling) * width)
+        options: dict[str, Any] = {"layer_norm": layer_norm, "output_gain": 0.01}
+        self.head = (
+            MLP(*sizes, **options) if noise_scale is None else NoisyMLP(*sizes, noise_scale, **options)
+        )
+
+    def forward(self, inputs: Tree, noise: bool = False) -> Tensor:
+        features = self.encoder(inputs)
+        return self.score(features, len(features) if noise else None)
+
+    def score(self, features: Tensor, noise_rows: int | None) -> Tensor:
+        head = self.head
+        outputs = (
+            head.noisy(features, noise_rows) if noise_rows and isinstance(head, NoisyMLP) else head(features)
+        )
+        outputs = outputs.unflatten(1, (-1, self.width))
+        if not self.dueling:
+            return outputs
+        # Wang et al. 2016: the state's value, plus each choice's advantage over the mean.
+        value, advantages = outputs[:, :1], outputs[:, 1:]
+        return advantages + (value - advantages.mean(1, keepdim=True))
+
+
+class QuantileNetwork(nn.Module):
+    """Gives `[B, choices, N]`: each choice's return at `[B, N]` quantile levels (Dabney et al. 2018)."""
+
+    COSINES = 64
+    frequencies: Tensor
+
+    def __init__(self, scorer: QNetwork, features: int) -> None:
+        super().__init__()
+        self.scorer = scorer
+        self.embedding = nn.Linear(self.COSINES, features)
+        self.register_buffer("frequencies", torch.pi * torch.arange(self.COSINES), persistent=False)
+
+    def forward(self, inputs: Tree, levels: Tensor, noise: bool = False) -> Tensor:
+        features = self.scorer.encoder(inputs)
+        gates = self.embedding((levels.unsqueeze(2) * self.frequencies).cos()).relu()
+        mixed = (features.unsqueeze(1) * gates).flatten(0, 1)
+        returns = self.scorer.score(mixed, len(features) if noise else None)
+        return returns.reshape(len(features), levels.shape[1], -1).transpose(1, 2)
+
+
+class EpsilonGreedy(nn.Module):
+    """Takes the choice with the highest value or, with probability epsilon, any."""
+
+    def __init__(self, space: Space, epsilon: Schedule) -> None:
+        super().__init__()
+        (self.choices,), (self.first,) = spaces.categories(space)  # type: ignore[arg-type]
+        self.epsilon = Rate(epsilon)
+
+    def action(self, values: Tensor, explore: bool) -> Tensor:
+        choice = values.argmax(1)
+        if explore:
+            strays = torch.rand(choice.shape, device=choice.device) < self.epsilon.value
+            choice = torch.where(strays, torch.randint_like(choice, self.choices), choice)
+        return choice + self.first
+
+    def index(self, action: Tensor) -> Tensor:
+        return action - self.first
+
+
+def pick(scores: Tensor, index: Tensor) -> Tensor:
+    """Each row's `[width]` scores of one choice, out of `[B, choices, width]`."""
+    return scores.gather(1, index.view(-1, 1, 1).expand(-1, 1, scores.shape[2])).squeeze(1)

@@ -1,0 +1,65 @@
+"""Prioritised replay (Schaul et al. 2016): transitions with larger errors are drawn more often."""
+
+import torch
+from torch import Tensor
+
+from reverie.core.protocols import State
+from reverie.core.records import Decision, Spec, Step, Transitions
+from reverie.storage.replay import Replay
+from reverie.storage.sum_tree import SumTree
+
+# So that a transition which was once predicted exactly can still be drawn.
+SMALLEST_PRIORITY = 1e-6
+
+
+class PrioritizedReplay(Replay):
+    """Draws in proportion to priority ** alpha. A new transition has the highest priority seen so far.
+
+    A batch's weights are (its least probability / a row's probability) ** beta.
+    """
+
+    def __init__(
+        self, spec: Spec, *, capacity: int | None = None, alpha: float = 0.5, beta: float = 0.4
+    ) -> None:
+        super().__init__(spec, capacity=capacity)
+        self.alpha = alpha
+        self.beta = torch.tensor(float(beta), device=spec.device)
+        # The table's spare entry is a leaf too, and always has the weight 0.
+        self.tree = SumTree(self.table.spare + 1, spec.device)
+        self.highest = torch.ones((), device=spec.device)
+
+    def add(self, decision: Decision, step: Step) -> None:
+        added = self.table.place_if(step.ready, self.written % self.ring)
+        super().add(decision, step)
+        # The row that is now the oldest has lost the row before it, and so ends no transition.
+        oldest = self.table.place((self.written - self.held).clamp(min=0) % self.ring)
+        weights = torch.where(step.ready & ~step.first, self.highest, 0.0)
+        self.tree.set(torch.cat([added, oldest]), torch.cat([weights, torch.zeros_like(weights)]))
+
+    def sample(self, n: int, n_step: int = 1) -> Transitions:
+        places = self.tree.draw(n)
+        slots = places % self.spec.num_envs
+        newest = self.written.index_select(0, slots) - 1
+        rows = newest - (newest - places // self.spec.num_envs) % self.ring
+        batch = self._transitions(slots, rows, n_step)
+        weights = self.tree.weights.index_select(0, places)
+        batch.weight = (weights.min() / weights) ** self.beta
+        batch.index = places
+        return batch
+
+    def reprioritize(self, index: Tensor, errors: Tensor) -> None:
+        """Set the priorities of a batch's `index`, before anything else is added."""
+        # An error that is not finite stops the run when the cycle ends. Until then the tree must work.
+        weights = errors.abs().nan_to_num(1.0, posinf=1.0).clamp(SMALLEST_PRIORITY, 1e20) ** self.alpha
+        self.highest.copy_(torch.maximum(self.highest, weights.max()))
+        self.tree.set(index, weights)
+
+    def state_dict(self) -> State:
+        state = super().state_dict()
+        filled = len(state["columns"]["reward"])
+        return state | {"priorities": self.tree.weights[:filled], "highest": self.highest}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self.highest.copy_(state["highest"])
+        self.tree.fill(state["priorities"])
