@@ -3,13 +3,15 @@
 import time
 from typing import Any
 
+import ale_py  # noqa: F401 (it registers the Atari ids)
 import numpy as np
 import stable_baselines3
 import torch
 import torch._dynamo  # Its optimisers import this on first use. That second is not held against it.
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecFrameStack
 
 from benchmarks.results import Arm, Trial, thin
 
@@ -21,7 +23,7 @@ class Evaluations(BaseCallback):
 
     def __init__(self, env: str, seed: int, every: int | None, target: float | None) -> None:
         super().__init__()
-        self.env = make_vec_env(env, EPISODES, seed=10_000 + 100 * seed)
+        self.env = make_vec_env(env, EPISODES, seed=10_000 + 100 * seed) if every else None
         self.every = every
         self.target = target
         self.reached = False
@@ -53,9 +55,11 @@ def run_trial(arm: Arm, seed: int) -> Trial:
     target = settings.pop("target_return", None)
     evaluations = Evaluations(arm.env, seed, settings.pop("eval_every", None), target)
     algorithm = getattr(stable_baselines3, arm.agent.upper())
-    model = algorithm(
-        "MlpPolicy", make_vec_env(arm.env, slots, seed=seed), seed=seed, device="cpu", **settings
-    )
+    if "NoFrameskip" in arm.env:
+        policy, env = "CnnPolicy", VecFrameStack(make_atari_env(arm.env, slots, seed=seed), 4)
+    else:
+        policy, env = "MlpPolicy", make_vec_env(arm.env, slots, seed=seed)
+    model = algorithm(policy, env, seed=seed, device="cpu", **settings)
     model.learn(steps, callback=evaluations)
     return Trial(
         seed=seed,

@@ -3,10 +3,10 @@
 from benchmarks.results import Arm
 from benchmarks.trials import REVERIE, per_seed, run_arms
 
-SEEDS = 3
+SEEDS = 2
 SETTINGS = {
-    ("ppo", "LunarLander-v3"): {"target_return": 230, "eval_episodes": 40},
-    ("dyna", "Pendulum-v1"): {"steps": 2000, "eval_episodes": 100, "eval_every": 100},
+    ("ppo", "LunarLander-v3"): {"target_return": 230},
+    ("dyna", "Pendulum-v1"): {"steps": 2000, "eval_episodes": 100},
 }
 
 

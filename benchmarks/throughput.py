@@ -7,7 +7,7 @@ preset's. Reverie's clock covers all of rv.train, without evaluation.
 from benchmarks.results import Arm
 from benchmarks.trials import PEER, REVERIE, pairs, run_arms, typical
 
-SEEDS = 5
+SEEDS = 3
 ENV = "HalfCheetah-v5"
 PLAIN = {
     "preset": "none",
@@ -17,8 +17,8 @@ PLAIN = {
     "gamma": 0.99,
 }
 SHARED = {
-    "ppo": {"steps": 16_384, "num_envs": 1, "threads": 1},
-    "sac": {"steps": 1_500, "num_envs": 1, "threads": 2},
+    "ppo": {"steps": 12_288, "num_envs": 1, "threads": 1},
+    "sac": {"steps": 1_200, "num_envs": 1, "threads": 2},
 }
 AS_THE_PEER = {
     "ppo": {
@@ -29,6 +29,7 @@ AS_THE_PEER = {
         "batch_size": 64,
         "epochs": 10,
         "lr": 3e-4,
+        "gae_lambda": 0.95,
         "max_grad_norm": 0.5,
     },
     "sac": {

@@ -3,7 +3,7 @@
 import importlib
 import multiprocessing
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.results import Arm, Trial
@@ -13,12 +13,14 @@ PEER = "stable-baselines3"
 MODULES = {REVERIE: "benchmarks.ours", PEER: "benchmarks.peer"}
 
 
-def run_arms(arms: list[Arm], seeds: Iterable[int]) -> list[Arm]:
+def run_arms(
+    arms: list[Arm], seeds: Iterable[int], run: Callable[[Arm, int], Trial] | None = None
+) -> list[Arm]:
     """The arms take turns, so that a slow spell of the machine falls on all of them."""
     for seed in seeds:
         for arm in arms:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                trial = process.submit(_run_trial, arm, seed).result()
+                trial = process.submit(run or _run_trial, arm, seed).result()
             arm.trials.append(trial)
             missed = " MISSED" if trial.reached is False else ""
             print(

@@ -1,0 +1,45 @@
+"""Training steps a second on Pong, with equal networks, batch sizes, slots, threads and numbers of updates.
+
+Both sides compute in fp32. Reverie's clock covers all of rv.train with its checkpoint, but no evaluation.
+"""
+
+from benchmarks import throughput
+from benchmarks.results import Arm
+from benchmarks.trials import PEER, REVERIE, run_arms
+
+SEEDS = 2
+ENV = "PongNoFrameskip-v4"
+PLAIN = throughput.PLAIN | {
+    "encoder": {"features": 512},
+    "hidden": [],
+    "clip_reward": True,
+    "precision": "fp32",
+}
+SHARED = {
+    "dqn": {"steps": 2000, "num_envs": 4, "threads": 2, "batch_size": 32},
+    "ppo": {"steps": 4096, "num_envs": 8, "threads": 2, "batch_size": 256},
+}
+OURS = {
+    "dqn": {
+        "warmup_steps": 100,
+        "updates_per_step": 0.25,
+        "n_step": 1,
+        "double_q": False,
+        "target_every": 1000,
+    },
+    "ppo": {"rollout_steps": 1024, "epochs": 4},
+}
+THEIRS = {
+    "dqn": {"learning_starts": 100, "train_freq": 1, "target_update_interval": 1000, "buffer_size": 10_000},
+    "ppo": {"n_steps": 128, "n_epochs": 4},
+}
+
+report = throughput.report
+
+
+def measure(seeds: int = SEEDS) -> list[Arm]:
+    arms = []
+    for agent, shared in SHARED.items():
+        arms.append(Arm(library=REVERIE, agent=agent, env=ENV, settings=shared | PLAIN | OURS[agent]))
+        arms.append(Arm(library=PEER, agent=agent, env=ENV, settings=shared | THEIRS[agent]))
+    return run_arms(arms, range(seeds))

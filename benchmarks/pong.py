@@ -1,0 +1,54 @@
+"""`reverie train iqn atari/pong`, with its preset. The clock covers all of rv.train.
+
+The final policy then plays 100 games with random no-op starts, off the clock.
+"""
+
+import statistics
+import tempfile
+import time
+
+import reverie as rv
+from benchmarks.ours import read_curve
+from benchmarks.results import Arm, Trial, thin
+from benchmarks.trials import REVERIE, run_arms
+from reverie.experiment.folder import RunFolder
+
+SEEDS = 2
+TRAINING_MARK = 16
+
+
+def measure(seeds: int = SEEDS) -> list[Arm]:
+    return run_arms(
+        [Arm(library=REVERIE, agent="iqn", env="atari/pong", settings={})], range(seeds), run_trial
+    )
+
+
+def run_trial(arm: Arm, seed: int) -> Trial:
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        run = rv.train(arm.agent, arm.env, seed=seed, out=folder, **arm.settings)
+        seconds = time.perf_counter() - began
+        curve = read_curve(run.path)
+        games = RunFolder(folder).load_checkpoint()["recorder"]["recent"]
+    last_five = statistics.mean(game["total"] for game in games[-5:])
+    return Trial(
+        seed=seed,
+        steps=run.summary["steps"],
+        seconds=round(seconds, 3),
+        score=rv.evaluate(run.policy, episodes=100, seed=1000 + seed).mean,
+        reached=last_five > TRAINING_MARK,
+        curve=thin(curve),
+        measures={"last_five": last_five, "bf16": run.summary["precision"] == "bf16"},
+    )
+
+
+def report(arms: list[Arm]) -> str:
+    lines = ["| Seed | Steps | Minutes | Precision | Last five training games | Final policy, 100 games |"]
+    lines.append("|---" * 6 + "|")
+    for trial in arms[0].trials:
+        precision = "bf16" if trial.measures["bf16"] else "fp32"
+        scores = f"{trial.measures['last_five']:.1f} | {trial.score:.2f}"
+        lines.append(
+            f"| {trial.seed} | {trial.steps:,} | {trial.seconds / 60:.1f} | {precision} | {scores} |"
+        )
+    return "\n".join(lines)
