@@ -103,7 +103,7 @@ def test_defaults_learn_in_any_units(agent, scale, tmp_path):
     space = usable_spaces(agent)[0]
     env = partial(testing.Match, space, observation_scale=scale, offset=20 * scale, reward_scale=scale)
     steps = step_budget(agent, space)
-    run = rv.train(agent, env, steps=steps, target_return=0.94 * scale, eval_episodes=50, out=tmp_path)
+    run = rv.train(agent, env, steps=steps, target_return=0.97 * scale, eval_episodes=100, out=tmp_path)
     assert run.summary["eval_return"] >= 0.9 * scale
 
 
@@ -116,6 +116,6 @@ def test_defaults_learn_while_slots_pause(agent, tmp_path):
         return testing.Pauses([rv.make_env(testing.Match(space)) for _ in range(4)])
 
     run = rv.train(
-        agent, paused, steps=step_budget(agent, space), target_return=0.94, eval_episodes=50, out=tmp_path
+        agent, paused, steps=step_budget(agent, space), target_return=0.97, eval_episodes=100, out=tmp_path
     )
     assert run.summary["eval_return"] >= 0.9

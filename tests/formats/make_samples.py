@@ -1,0 +1,36 @@
+"""Writes the sample runs of a new format version: python -m tests.formats.make_samples VERSION
+
+The samples of a released version are never written again.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import reverie as rv
+from tests.experiment.helpers import stop_at, train
+
+ENVS = {"ppo": "gym/CartPole-v1", "dqn": "CartPole-v1", "sac": "gym/Pendulum-v1", "dyna": "Pendulum-v1"}
+EXTRA = {"dqn": {"frame_stack": 2}, "dyna": {"model": {"hidden": [4], "members": 2, "fit_updates": 2}}}
+# Derived from the checkpoint, or holding this machine's paths.
+LEFT_OUT = ("curve.png", "train.log", ".lock", "events.*", "best.safetensors")
+
+
+def main(version):
+    for agent, env in ENVS.items():
+        folder = Path(__file__).parent / f"v{version}" / agent
+        run = train(folder, agent, env, callbacks=[stop_at(70)], threads=1, **EXTRA.get(agent, {}))
+        for pattern in LEFT_OUT:
+            for file in folder.glob(pattern):
+                file.unlink()
+        shape = run.policy.spec.observation_space.shape
+        observations = np.random.default_rng(0).normal(size=(8, *shape)).round(2)
+        actions = rv.load(folder).predict(observations)
+        expected = {"observations": observations.tolist(), "actions": actions.tolist()}
+        (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
