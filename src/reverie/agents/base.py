@@ -21,7 +21,7 @@ from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.status import Status
 from reverie.core.tree import Tree
 from reverie.nets.distributions import DISTRIBUTIONS, Distribution, build_distribution
-from reverie.nets.encoders import build_encoders, usual_encoder
+from reverie.nets.encoders import IMAGE_ENCODERS, build_encoders, usual_encoder
 from reverie.nets.features import Inputs
 from reverie.nets.layers import Target
 from reverie.nets.normalizers import Rewards
@@ -77,6 +77,9 @@ class Agent(Configurable, nn.Module):
             worthwhile = bool(self.inputs.layouts) and has_bf16(spec.device)
             self.config = self.config.replace(precision="bf16" if worthwhile else "fp32")
         self.settle("encoder", usual_encoder(self.inputs.space))
+        built_in = type(self).__module__.startswith("reverie.")
+        if built_in and self.config.encoder.name in (*IMAGE_ENCODERS, "combined"):
+            self.inputs.lay_out_for_convolutions()
 
     @classmethod
     def can_use(cls, space: Space) -> bool:

@@ -79,6 +79,7 @@ class Pixels(nn.Module):
 
     def __init__(self, leaf: Box, layout: ImageLayout) -> None:
         super().__init__()
+        self.memory_format = torch.contiguous_format
         self.channels_last = layout == "channels-last" and len(leaf.shape) > 2
         largest = float(np.abs([leaf.low.min(), leaf.high.max()], dtype=float).max())
         self.divisor = largest if 0 < largest < LARGEST_BOUND else 1.0
@@ -88,7 +89,8 @@ class Pixels(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         if self.channels_last:
             values = values.movedim(-1, -3)
-        return values.reshape(-1, *self.shape).to(torch.float32, copy=True).div_(self.divisor)
+        values = values.reshape(-1, *self.shape)
+        return values.to(torch.float32, copy=True, memory_format=self.memory_format).div_(self.divisor)
 
 
 class Inputs(nn.Module):
@@ -119,6 +121,15 @@ class Inputs(nn.Module):
     def forward(self, obs: Tree) -> Tree:
         pairs = zip(self.paths, self.converters, strict=True)
         return spaces.assemble(self.paths, [convert(spaces.at(obs, path)) for path, convert in pairs])
+
+    def lay_out_for_convolutions(self) -> None:
+        """Give images the memory layout of the built-in encoders, which saves them a copy.
+
+        It is not the default, because `view` fails on it in a user's encoder.
+        """
+        for converter in self.converters:
+            if isinstance(converter, Pixels):
+                converter.memory_format = torch.channels_last
 
     def observe(self, steps: Step) -> None:
         for path, converter in zip(self.paths, self.converters, strict=True):

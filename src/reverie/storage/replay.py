@@ -151,14 +151,10 @@ class Replay:
         back = torch.arange(depth - 1, -1, -1, device=self.spec.device)
         age = columns["age"].index_select(0, places).unsqueeze(1)
         frame_places = self._place(slots.unsqueeze(1), rows.unsqueeze(1) - torch.minimum(back, age))
-
-        def stack(column: Tensor) -> Tensor:
-            frames = column.index_select(0, frame_places.flatten()).unflatten(0, frame_places.shape)
-            if self.spec.frame_padding == "zero":
-                frames.masked_fill_(tree.per_row(back > age, frames), 0)
-            return frames
-
-        return tree.map_leaves(stack, columns["obs"])
+        if self.spec.frame_padding == "zero":
+            frame_places.masked_fill_(back > age, self.table.zeros)
+        frames = tree.take(columns["obs"], frame_places.flatten())
+        return tree.map_leaves(lambda leaf: leaf.unflatten(0, frame_places.shape), frames)
 
     def _newest_frame(self, obs: Tree) -> Tree:
         return tree.map_leaves(lambda frames: frames[:, -1], obs) if self.spec.frame_stack > 1 else obs

@@ -49,6 +49,7 @@ class Table:
     """`rows` rows for each slot, row after row, so that what is filled is one leading run of memory.
 
     One spare entry at the end takes the writes of idle slots: a write then has a fixed shape.
+    The entry after it is never written, so reading it gives zeros.
     A column that is not in the template is added when it is first written.
     """
 
@@ -56,12 +57,13 @@ class Table:
         self.slots = slots
         self.device = device
         self.spare = rows * slots
+        self.zeros = self.spare + 1
         self.columns = tree.map_leaves(self._new_column, template)
         self._spare = torch.tensor(self.spare, device=device)
         self._slot_numbers = torch.arange(slots, device=device)
 
     def _new_column(self, like: Tensor) -> Tensor:
-        shape = (self.spare + 1, *like.shape[1:])
+        shape = (self.spare + 2, *like.shape[1:])
         if self.device.type != "cpu":
             return torch.zeros(shape, dtype=like.dtype, device=self.device)
         # NumPy's zeros are pages that cost nothing until they are written; PyTorch's are filled at once.

@@ -23,6 +23,8 @@ from reverie.experiment.recipe import choose_agent
 from reverie.testing.tasks import Constant, Delayed, Match, Spot
 
 GOOD_RETURN = 0.9
+# Enough to know a score to about 0.005.
+VERDICT_EPISODES = 500
 PIXEL_BUDGET = 15_000
 SHORT_RUN = 600
 QUIET: dict[str, Any] = {"quiet": True}
@@ -156,7 +158,8 @@ def _check_solves(agent: Any, task: Any, action_space: Space | None, options: di
     options = {"steps": step_budget(agent, space), "target_return": GOOD_RETURN + 0.07} | options
     options = {"eval_episodes": 100, "eval_every": max(options["steps"] // 20, 1)} | options
     with _training(agent, partial(task, space), options) as run:
-        score, steps = run.summary["eval_return"], run.summary["steps"]
+        steps = run.summary["steps"]
+        score = api.evaluate(run, partial(task, space), episodes=VERDICT_EPISODES, num_envs=20).mean
     _require(
         score >= GOOD_RETURN,
         f"On {task.__name__} with {space} it scores {score:.3f} after {steps:,} steps, not {GOOD_RETURN}.",
