@@ -15,7 +15,7 @@ from reverie.cli.main import main
 from tests.experiment.helpers import train
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["reverie.public", "matplotlib.figure", "tensorboard.compat.proto.event_pb2"])
+CONTEXT.set_forkserver_preload(["reverie.public", "tensorboard.compat.proto.event_pb2"])
 PATIENCE = 300
 
 

@@ -41,30 +41,40 @@ class ControlEnv:
     def step(self, action: Tensor) -> Step:
         xp = self.xp
         state, elapsed, over = self._array(self.state), self._array(self.elapsed), self._array(self.over)
-        going = ~over
-        force = xp.where(going, self._array(action.to(self._dtype)).reshape(going.shape), 0.0)
-        moved, reward, terminal = self.task.advance(xp, list(state), force)
-        noise = torch.rand(state.shape, generator=self.generator, dtype=self._dtype, device=self.spec.device)
-        starts = self._start_low + self._start_span * self._array(noise)
-        state[...] = xp.where(going, self._stack(moved), starts)
-        elapsed[...] = (elapsed + 1) * going
-        terminal = terminal & going
+        first = over & True
+        force = self._array(action.to(self._dtype)).reshape(first.shape)
+        # Only the CPU can look without a trip to the host.
+        restarting = xp is not np or first.any()
+        moved, reward, terminal = self.task.advance(xp, list(state), xp.where(first, 0.0, force))
+        state[...] = self._stack(moved)
+        elapsed += 1
+        if restarting:
+            state[...] = xp.where(first, self._draw_starts(), state)
+            elapsed *= ~first
+            reward = xp.where(first, 0.0, reward)
+            terminal = terminal & ~first
         last = terminal | (elapsed >= self.spec.max_episode_steps)
         over[...] = last
         return Step(
             obs=self._floats(self._stack(self.task.observe(xp, list(state))).T),
-            reward=self._floats(xp.where(going, reward, 0.0)),
+            reward=self._floats(reward),
             cont=self._floats(~terminal),
-            first=self._tensor(~going),
+            first=self._tensor(first),
             last=self._tensor(last),
-            ready=self._tensor(going | True),
+            ready=self._tensor(first | True),
         )
+
+    def _draw_starts(self) -> Array:
+        noise = torch.rand(
+            self.state.shape, generator=self.generator, dtype=self._dtype, device=self.spec.device
+        )
+        return self._start_low + self._start_span * self._array(noise)
 
     def close(self) -> None:
         """There is nothing to release."""
 
     def _array(self, tensor: Tensor) -> Array:
-        return tensor.detach().numpy() if self.xp is np else tensor
+        return tensor.numpy(force=True) if self.xp is np else tensor
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array) if self.xp is np else array
