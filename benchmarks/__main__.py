@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import results
 
-NAMES = ("time_to_score", "throughput", "presets")
+NAMES = ("time_to_score", "throughput", "presets", "pixel_throughput", "replay_memory", "pong")
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for name in set(arguments.names) - set(NAMES):
         parser.error(f"unknown benchmark {name}; choose from {', '.join(NAMES)}")
-    for name in arguments.names or NAMES:
+    for name in arguments.names or (results.stored(arguments.out) if arguments.show else NAMES):
         benchmark = importlib.import_module(f"benchmarks.{name}")
         if not arguments.show:
             arguments.out.mkdir(parents=True, exist_ok=True)

@@ -73,6 +73,10 @@ def save(name: str, method: str, arms: list[Arm], folder: Path = FOLDER) -> Path
     return path
 
 
+def stored(folder: Path = FOLDER) -> list[str]:
+    return sorted(path.stem for path in folder.glob("*.json"))
+
+
 def load(name: str, folder: Path = FOLDER) -> list[Arm]:
     record = json.loads((folder / f"{name}.json").read_text(encoding="utf-8"))
     return [Arm(**arm | {"trials": [Trial(**trial) for trial in arm["trials"]]}) for arm in record["arms"]]

@@ -10,7 +10,6 @@ from benchmarks.results import Arm
 from benchmarks.trials import PEER, REVERIE, pairs, per_seed, run_arms, typical
 
 SEEDS = 5
-# One thread is the faster choice for both sides on networks this small.
 THREADS = 1
 ZOO = {
     ("ppo", "CartPole-v1", 475): {

@@ -1,5 +1,7 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -72,8 +74,8 @@ class PPO(Agent):
         rows = RolloutRows(batch)
         columns = self._advantages(batch, rows) | rows.at_ends(batch.decisions.extras)
         for minibatch in rows.minibatches(columns, self.config.epochs, self.config.batch_size):
-            metrics = self._improve(**minibatch)
-        return metrics
+            report = self._improve(**minibatch)
+        return report()
 
     def value(self, obs: Tree) -> Tensor:
         """The critic's value of raw observations, in the units of the rewards that it learns from."""
@@ -94,7 +96,8 @@ class PPO(Agent):
 
     def _improve(
         self, obs: Tree, sample: Tensor, log_prob: Tensor, advantage: Tensor, target: Tensor
-    ) -> Metrics:
+    ) -> Callable[[], Metrics]:
+        """Take one step. Its metrics are worked out on request, as only the last step's are logged."""
         params, value = self.network(self.inputs(obs))
         log_ratio = self.distribution.log_prob(params, sample) - log_prob
         ratio = log_ratio.exp()
@@ -102,13 +105,17 @@ class PPO(Agent):
         policy_loss = -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
         value_loss = torch.nn.functional.mse_loss(value, target)
         loss = torch.add(policy_loss, value_loss, alpha=self.config.value_weight)
-        with torch.set_grad_enabled(not self.config.entropy_bonus.is_zero):
-            entropy = self.distribution.entropy(params).mean()
-        self.optimizer.minimize(loss - self.entropy_bonus.value * entropy)
-        with torch.no_grad():
+        if not self.config.entropy_bonus.is_zero:
+            loss = loss - self.entropy_bonus.value * self.distribution.entropy(params).mean()
+        self.optimizer.minimize(loss)
+
+        @torch.no_grad()
+        def report() -> Metrics:
             return {
                 "policy_loss": policy_loss.detach(),
                 "value_loss": value_loss.detach(),
-                "entropy": entropy.detach(),
+                "entropy": self.distribution.entropy(params).mean(),
                 "kl": (ratio - 1 - log_ratio).mean(),
             }
+
+        return report

@@ -21,6 +21,7 @@ class StepArrays:
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
+        self._on_cpu = spec.device.type == "cpu"
         blank = spaces.blank_arrays(spec.observation_space, spec.num_envs)
         self.leaves = [
             (path, leaf, spaces.at(blank, path)) for path, leaf in spaces.leaves(spec.observation_space)
@@ -80,7 +81,8 @@ class StepArrays:
         )
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array.copy()).to(self.spec.device)
+        tensor = torch.from_numpy(array.copy())
+        return tensor if self._on_cpu else tensor.to(self.spec.device)
 
 
 def _number(value: Any, name: str) -> float:

@@ -73,9 +73,10 @@ class Collector:
         self.carry = carry
 
     def _receive(self, step: Step) -> Step:
-        if not step.ready.all():
+        ready, first, last = _count_flags(step)
+        if ready < len(step.ready):
             step = self._blank_idle_slots(step)
-        ready, first, last = torch.stack([step.ready, step.first, step.last]).sum(1).tolist()
+            ready, first, last = _count_flags(step)
         if fault := find_non_finite({"observation": step.obs, "reward": step.reward, "cont": step.cont}, ""):
             raise NonFiniteError(
                 f"The env gave {fault[2]} in its {fault[0]} in slot {fault[1]} at step {self.status.steps:,}."
@@ -134,3 +135,7 @@ class Collector:
         self.env.load_state_dict(state["env"])
         self.step = tree.to_device(Step(**state["step"]), device)
         self._deciding = int((self.step.ready & ~self.step.last).sum())
+
+
+def _count_flags(step: Step) -> list[int]:
+    return torch.stack([step.ready, step.first, step.last]).sum(1).tolist()

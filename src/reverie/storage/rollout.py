@@ -25,10 +25,12 @@ class RolloutStorage:
         self.table = Table(template, self.rows, spec.num_envs, spec.device)
         self.cursor = torch.ones(spec.num_envs, dtype=torch.int64, device=spec.device)
         self.valid_rows = torch.zeros_like(self.cursor)
+        self._ticks = 0
 
     def add(self, decision: Decision, step: Step) -> None:
         places = self.table.place_if(step.ready, self.cursor)
         self.table.write(places, row_of(decision, step, self.spec.info_keys))
+        self._ticks += 1
         self.cursor += step.ready
         self.valid_rows += step.ready & ~step.first
 
@@ -37,6 +39,9 @@ class RolloutStorage:
 
     @property
     def full(self) -> bool:
+        # Too few ticks to fill it, even if every row were valid, need no look at the device.
+        if self._ticks * self.spec.num_envs < self.decisions:
+            return False
         return len(self) >= self.decisions or int(self.cursor.max()) >= self.rows
 
     def drain(self) -> Rollout:
@@ -54,6 +59,7 @@ class RolloutStorage:
         self.table.write(self.table.place(torch.zeros_like(self.cursor)), newest)
         self.cursor.fill_(1)
         self.valid_rows.zero_()
+        self._ticks = 0
         decisions = Decision(rows.pop("action"), rows.pop("extras"))
         steps = Step(**rows, ready=written)
         return Rollout(steps=steps, decisions=decisions, valid=written & ~steps.first)
@@ -66,3 +72,4 @@ class RolloutStorage:
         self.table.load(state["columns"])
         self.cursor.copy_(state["cursor"])
         self.valid_rows.copy_(state["valid_rows"])
+        self._ticks = self.rows

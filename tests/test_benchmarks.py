@@ -1,0 +1,47 @@
+"""The benchmarks' own logic, at a tiny size. Nothing here is timed."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+from benchmarks import ours, peer, pong, results
+from benchmarks.results import Arm
+from benchmarks.trials import PEER, REVERIE
+
+PEER_PPO = {"steps": 64, "num_envs": 1, "threads": 1, "eval_every": 32, "n_steps": 32, "batch_size": 32}
+
+
+@pytest.mark.parametrize(("target", "reached", "steps"), [(1, True, 32), (501, False, 64)])
+def test_both_sides_stop_at_the_target_and_are_stored_alike(target, reached, steps, tmp_path):
+    own = {"preset": "none", "steps": 64, "num_envs": 1, "eval_every": 32, "target_return": target}
+    theirs = PEER_PPO | {"target_return": target, "n_epochs": 1, "learning_rate": "lin_0.001"}
+    arms = [
+        Arm(library=REVERIE, agent="ppo", env="CartPole-v1", settings=own),
+        Arm(library=PEER, agent="ppo", env="CartPole-v1", settings=theirs),
+    ]
+    for arm, side in zip(arms, (ours, peer), strict=True):
+        arm.trials.append(side.run_trial(arm, 0))
+        assert (arm.trials[0].reached, arm.trials[0].steps) == (reached, steps)
+        assert [point[0] for point in arm.trials[0].curve] == list(range(32, steps + 1, 32))
+    results.save("tiny", "A test.", arms, tmp_path)
+    assert results.load("tiny", tmp_path) == arms
+
+
+def test_the_pong_benchmark_reports_the_last_games_and_the_final_policy():
+    tiny = {"steps": 40, "num_envs": 2, "eval_episodes": 0, "env_kwargs": {"max_frames": 8}}
+    arm = Arm(library=REVERIE, agent="iqn", env="atari/pong", settings=tiny)
+    arm.trials.append(pong.run_trial(arm, 0))
+    assert arm.trials[0].reached is False
+    assert pong.report([arm]).endswith("| 0.0 | 0.00 |")
+
+
+def test_a_thinned_curve_keeps_its_ends():
+    curve = results.thin([[step, step / 10, -step] for step in range(1000)])
+    assert (len(curve), curve[0], curve[-1]) == (50, [0, 0, 0], [999, 99.9, -999])
+
+
+@pytest.mark.parametrize("name", results.stored())
+def test_the_docs_show_the_stored_results(name):
+    table = importlib.import_module(f"benchmarks.{name}").report(results.load(name))
+    assert table in (Path(__file__).parents[1] / "docs" / "benchmarks.md").read_text(encoding="utf-8")
