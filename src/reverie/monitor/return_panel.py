@@ -1,5 +1,7 @@
 """An agent's distribution of returns, drawn beside a frame of video."""
 
+import math
+
 import numpy as np
 from PIL import Image, ImageDraw
 
@@ -16,14 +18,14 @@ class ReturnPanel:
     """A histogram whose axis only ever widens, so that the bars can be compared from frame to frame."""
 
     def __init__(self) -> None:
-        self.low = np.inf
-        self.high = -np.inf
+        self.low = math.inf
+        self.high = -math.inf
 
     def beside(self, frame: np.ndarray, returns: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
         height = max(len(frame), 6 * MARGIN)
         likely = returns[probabilities >= 0.01 * probabilities.max()]
-        self.low = min(self.low, float(np.floor(likely.min())))
-        self.high = max(self.high, float(np.ceil(likely.max())), self.low + 1)
+        self.low = min(self.low, math.floor(likely.min()))
+        self.high = max(self.high, math.ceil(likely.max()), self.low + 1)
         mass, _ = np.histogram(returns, BINS, (self.low, self.high), weights=probabilities)
         mean = float(returns @ probabilities)
 
