@@ -6,7 +6,17 @@ from pathlib import Path
 
 from benchmarks import results
 
-NAMES = ("time_to_score", "throughput", "presets", "pixel_throughput", "replay_memory", "pong")
+NAMES = (
+    "time_to_score",
+    "throughput",
+    "presets",
+    "pixel_throughput",
+    "replay_memory",
+    "pong",
+    "model_based",
+    "hopper",
+    "decisions",
+)
 
 
 def main() -> None:
@@ -24,6 +34,8 @@ def main() -> None:
             arguments.out.mkdir(parents=True, exist_ok=True)
             arms = benchmark.measure(arguments.seeds or benchmark.SEEDS)
             results.save(name, " ".join(benchmark.__doc__.split()), arms, arguments.out)
+            if hasattr(benchmark, "plot"):
+                benchmark.plot(arms, arguments.out / f"{name}.png")
         print(f"\n{name}\n\n{benchmark.report(results.load(name, arguments.out))}")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import ours, peer, pong, results
+from benchmarks import model_based, ours, peer, pong, results
 from benchmarks.results import Arm
 from benchmarks.trials import PEER, REVERIE
 
@@ -34,6 +34,15 @@ def test_the_pong_benchmark_reports_the_last_games_and_the_final_policy():
     arm.trials.append(pong.run_trial(arm, 0))
     assert arm.trials[0].reached is False
     assert pong.report([arm]).endswith("| 0.0 | 0.00 |")
+
+
+@pytest.mark.parametrize(("target", "reached", "steps"), [(-2000, True, [40]), (0, False, [40, 60])])
+def test_a_planner_is_scored_at_its_budgets_until_it_meets_the_target(target, reached, steps, monkeypatch):
+    monkeypatch.setattr(model_based, "TARGET", target)
+    tiny = {"preset": "none", "model": "linear", "horizon": 1, "warmup_steps": 20, "fit_every": 20}
+    arm = Arm(library=REVERIE, agent="mpc", env="Pendulum-v1", settings=tiny | {"budgets": [40, 60]})
+    trial = model_based.run_trial(arm, 0)
+    assert (trial.reached, [point[0] for point in trial.curve]) == (reached, steps)
 
 
 def test_a_thinned_curve_keeps_its_ends():

@@ -7,7 +7,16 @@ import pytest
 import torch
 
 import reverie as rv
-from examples import own_agent, own_batched_env, own_encoder, own_env, own_flow
+from examples import (
+    latent_model,
+    own_agent,
+    own_batched_env,
+    own_encoder,
+    own_env,
+    own_flow,
+    own_model,
+    own_model_flow,
+)
 from reverie import testing
 
 
@@ -108,3 +117,23 @@ def test_own_flow_resumes_exactly_in_the_middle_of_a_round():
     assert 200 < resumed.summary["resumed_from"] < 400
     assert resumed.summary["updates"] == 150
     assert_same_run(resumed, whole)
+
+
+def test_own_model_finds_gymnasiums_constants_and_swings_up():
+    folder, summary = run_script(own_model)
+    assert summary["eval_return"] > -200
+    model = rv.load_model(folder, model=own_model.PendulumPhysics).model
+    # 3g / 2l and 3 / ml^2, each times the period.
+    assert model.constants.tolist() == pytest.approx([0.75, 0.15], abs=1e-3)
+
+
+def test_a_planner_steers_from_pixels_through_a_latent_model():
+    folder, summary = run_script(latent_model)
+    # Standing still scores about -7.6, and the best about -1.
+    assert summary["eval_return"] > -2.5
+    assert (folder / "model.png").exists()
+
+
+def test_own_model_flow_learns():
+    _, summary = run_script(own_model_flow)
+    assert summary["eval_return"] == 1

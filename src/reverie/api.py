@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 
 from reverie.agents.base import Agent
+from reverie.agents.model_based import ModelBasedAgent
 from reverie.core.devices import resolve_device
 from reverie.core.errors import ReverieError
 from reverie.core.files import user_path
@@ -26,6 +27,7 @@ from reverie.experiment.policy_file import load_policy
 from reverie.experiment.recipe import Recipe, merge
 from reverie.experiment.stored_names import supply
 from reverie.flows.evaluation import Evaluation, run_episodes
+from reverie.models.world import WorldModel
 from reverie.monitor.video import check_video_path, record_video
 
 TASK_SETTINGS = ("env", "env_kwargs", "max_episode_steps", "log_info", "live")
@@ -61,6 +63,17 @@ def load(path: str | Path, *, device: Any = "cpu", **parts: Any) -> TrainedPolic
     It runs no code that the file names, so pass parts of your own again, as `encoder=` and so on.
     """
     return load_policy(path, parts, device=device)
+
+
+def load_model(path: str | Path, *, device: Any = "cpu", **parts: Any) -> WorldModel:
+    """Load the fitted model of a model-based run. Its `as_env` and `as_gymnasium` make an env of it.
+
+    Pass functions and parts of your own again, as `reward_fn=`, `model=` and so on.
+    """
+    policy = load_policy(path, parts, device=device, also=("reward_fn", "termination_fn"))
+    if not isinstance(policy.agent, ModelBasedAgent):
+        raise ReverieError(f"{path} has no model: its agent, {policy.settings['agent']}, is model-free.")
+    return policy.agent.world
 
 
 class EvaluationConfig(Options):

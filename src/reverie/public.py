@@ -3,12 +3,15 @@
 from reverie.agents.base import Agent
 from reverie.agents.configs import AgentConfig, OffPolicyConfig, OnPolicyConfig
 from reverie.agents.dqn import DQN, DQNConfig, Rainbow, RainbowConfig
-from reverie.agents.dyna import Dyna, DynaConfig
+from reverie.agents.dyna import MBPO, METRPO, Dyna, DynaConfig, MBPOConfig, METRPOConfig
 from reverie.agents.iqn import IQN, IQNConfig
+from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
+from reverie.agents.mpc import ILQR, MPC, PETS, ILQRConfig, MPCConfig, PETSConfig
 from reverie.agents.ppo import PPO, PPOConfig
 from reverie.agents.pqn import PQN, PQNConfig
 from reverie.agents.sac import SAC, SACConfig
-from reverie.api import evaluate, load, resume, train
+from reverie.agents.trpo import TRPO, TRPOConfig
+from reverie.api import evaluate, load, load_model, resume, train
 from reverie.core.errors import ReverieError, ReverieWarning
 from reverie.core.options import Options, option
 from reverie.core.protocols import Env, Policy, Storage
@@ -26,22 +29,33 @@ from reverie.flows.base import Flow
 from reverie.flows.collector import Collector
 from reverie.flows.dyna import DynaFlow
 from reverie.flows.evaluation import Evaluation
+from reverie.flows.model_flow import ModelFlow
 from reverie.flows.off_policy import OffPolicy
 from reverie.flows.on_policy import OnPolicy
 from reverie.models.base import Model
 from reverie.models.env import ModelEnv
+from reverie.models.world import WorldModel
 from reverie.nets.distributions import Distribution
 from reverie.nets.optim import Adam, Rate
+from reverie.planners.base import Planner
+from reverie.planners.lookahead import Lookahead
+from reverie.planners.riccati import lqr
 from reverie.storage.prioritized import PrioritizedReplay
 from reverie.storage.replay import Replay
 from reverie.storage.rollout import RolloutStorage
 
 __all__ = [
     "DQN",
+    "ILQR",
     "IQN",
+    "MBPO",
+    "METRPO",
+    "MPC",
+    "PETS",
     "PPO",
     "PQN",
     "SAC",
+    "TRPO",
     "Adam",
     "Agent",
     "AgentConfig",
@@ -57,16 +71,26 @@ __all__ = [
     "Event",
     "Experiment",
     "Flow",
+    "ILQRConfig",
     "IQNConfig",
+    "Lookahead",
+    "MBPOConfig",
+    "METRPOConfig",
+    "MPCConfig",
     "Model",
+    "ModelBasedAgent",
+    "ModelBasedConfig",
     "ModelEnv",
+    "ModelFlow",
     "OffPolicy",
     "OffPolicyConfig",
     "OnPolicy",
     "OnPolicyConfig",
     "Options",
+    "PETSConfig",
     "PPOConfig",
     "PQNConfig",
+    "Planner",
     "Policy",
     "Prediction",
     "PrioritizedReplay",
@@ -85,13 +109,17 @@ __all__ = [
     "Status",
     "Step",
     "Storage",
+    "TRPOConfig",
     "TrainedPolicy",
     "Transitions",
+    "WorldModel",
     "bootstrap",
     "check_env",
     "evaluate",
     "gae",
     "load",
+    "load_model",
+    "lqr",
     "make_agent",
     "make_env",
     "n_step_return",

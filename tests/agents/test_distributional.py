@@ -83,6 +83,18 @@ def test_auto_precision_takes_bf16_for_images_where_the_processor_has_it():
     assert rv.make_agent("dqn", spec_of()).config.precision == "fp32"
 
 
+def test_bf16_on_a_processor_without_it_is_warned_of(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    with pytest.warns(rv.ReverieWarning, match="no bf16"):
+        rv.make_agent("dqn", spec_of(), precision="bf16")
+
+
+@pytest.mark.parametrize("encoder", ["nature", "impala", "tassa", "pathak"])
+def test_pqn_normalises_its_features_whatever_the_encoder(encoder):
+    agent = rv.make_agent("pqn", rv.make_env(Spot(Discrete(2))).spec, encoder=encoder, hidden=[])
+    assert sum(isinstance(layer, torch.nn.LayerNorm) for layer in agent.modules()) == 1
+
+
 @pytest.mark.parametrize("name", ["ppo", "rainbow", "iqn", "pqn", "sac"])
 def test_bf16_is_used_for_updates_only_and_is_recorded(name, tmp_path):
     seen = set()

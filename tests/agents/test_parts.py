@@ -6,18 +6,21 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from gymnasium.wrappers import TransformObservation
+from gymnasium.wrappers import TransformObservation, TransformReward
 from torch import nn
 
 import reverie as rv
-from reverie.agents import AGENTS
+from reverie.agents import AGENTS, MODEL_BASED
 from reverie.testing import Match
 from reverie.testing.checks import usable_spaces
-from tests.agents.test_suite import QUICK
+from tests.agents.test_suite import PLANNING_AGENTS, QUICK
 
 STEPS = 130
+WITH_REPLAY = ["dqn", "rainbow", "iqn", "sac", "dyna", "mbpo"]
 OFF_POLICY = {"warmup_steps": 20, "updates_per_step": 0.1, "batch_size": 16, "n_step": 1}
-BASE = {name: QUICK[name] | ({} if "rollout_steps" in QUICK[name] else OFF_POLICY) for name in AGENTS}
+WITH_NETWORKS = [name for name in AGENTS if name not in PLANNING_AGENTS]
+BASE = {name: QUICK[name] | (OFF_POLICY if name in WITH_REPLAY else {}) for name in AGENTS}
+BASE |= {name: BASE[name] | {"warmup_steps": 40} for name in ["me-trpo", *PLANNING_AGENTS]}
 COMMON = [
     {"gamma": 0.5},
     {"lr": "linear:1e-3:0"},
@@ -56,17 +59,33 @@ OWN = {
         {"temperature": 0.9},
         {"tune_temperature": False},
         {"target_entropy": 5.0},
+        {"value_knee": 0.1},
     ],
     "dyna": [
         {"prioritized": True},
         {"horizon": 1},
         {"real_share": 1.0},
+        {"first_share": 1.0},
         {"fit_every": 20},
         {"model.lr": 0.0},
         {"learner.epsilon": 1.0},
     ],
+    "trpo": [{"max_kl": 0.1}, {"cg_iterations": 1}, {"cg_damping": 5.0}, {"entropy_bonus": 0.5}],
+    "mbpo": [{"keep_fits": 1}, {"divergence_margin": 1e-3}, {"fit_limit": 10}],
+    "me-trpo": [{"iterations": 1}, {"learner.max_kl": 0.1}, {"model.bootstrap": False}],
+    "mpc": [
+        {"gamma": 0.1},
+        {"horizon": 3},
+        {"planner.candidates": 8},
+        {"planner.iterations": 4},
+        {"planner.polish": False},
+        {"model.held_out": 0.4},
+    ],
+    "pets": [{"particles": 0}, {"model.elites": 1}, {"model.probabilistic": False}],
+    "ilqr": [{"planner.guesses": 0}, {"planner.damping": 100.0}, {"planner.iterations": 2}],
 }
-CHANGES = [(name, change) for name in AGENTS for change in COMMON + OWN[name]]
+CHANGES = [(name, change) for name in AGENTS for change in OWN[name]]
+CHANGES += [(name, change) for name in WITH_NETWORKS for change in COMMON]
 OBSERVATION_SPACES = [
     Discrete(19, start=2),
     Box(-5, 5, (2, 3), np.float64),
@@ -84,9 +103,14 @@ IMAGES = [
 ]
 
 
+def match_with_costs(space):
+    """Its rewards are not a multiple of their clipped selves, which normalising would hide."""
+    return TransformReward(Match(space), lambda reward: 20 * reward - 3)
+
+
 def trained(name, env=None, **options):
     """An agent after a short run of its own flow."""
-    env = rv.make_env(env or partial(Match, usable_spaces(name)[0], reward_scale=20.0))
+    env = rv.make_env(env or partial(match_with_costs, usable_spaces(name)[0]))
     agent = rv.make_agent(name, env.spec, **BASE[name] | options)
     first = {key: weight.clone() for key, weight in agent.named_parameters()}
     flow = rv.Experiment(env, agent).flow
@@ -105,14 +129,17 @@ def plain_weights(name):
 @pytest.mark.parametrize(("name", "change"), CHANGES, ids=str)
 def test_each_option_changes_the_weights(name, change):
     changed = dict(trained(name, **change)[0].named_parameters())
-    acting = [key for key in changed if key in plain_weights(name) and not key.startswith("model.")]
+    # A planner's only weights are its model's, which follow the data that its plans collect.
+    prefix = "learner." if name in MODEL_BASED and name in WITH_NETWORKS else ""
+    acting = [key for key in changed if key in plain_weights(name) and key.startswith(prefix)]
     assert any(not torch.equal(changed[key], plain_weights(name)[key]) for key in acting)
 
 
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *[(name, {"encoder": "mlp"}) for name in AGENTS],
+        *[(name, {"encoder": "mlp"}) for name in WITH_NETWORKS],
+        *[(name, {}) for name in PLANNING_AGENTS],
         ("iqn", {"noisy": True, "dueling": True}),
         ("dyna", {"learner": "rainbow"}),
         ("ppo", {"encoder": "mlp", "network": "shared"}),
@@ -145,8 +172,9 @@ def showing(space, action_space):
 def test_any_observation_space_trains(name, space):
     action_space = usable_spaces(name)[0]
     env = showing(space, action_space)
-    if name == "dyna" and space in IMAGES:
-        with pytest.raises(rv.ReverieError, match="pixels"):
+    has_steps = name == "ilqr" and space != OBSERVATION_SPACES[1]
+    if name in MODEL_BASED and (space in IMAGES or has_steps):
+        with pytest.raises(rv.ReverieError, match="pixels" if space in IMAGES else "changes in steps"):
             trained(name, env)
         return
     agent, first = trained(name, env)
@@ -167,7 +195,7 @@ class Pretrained(nn.Module):
 
 
 @pytest.mark.parametrize("as_instance", [False, True])
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", WITH_NETWORKS)
 def test_a_users_encoder_keeps_its_weights_and_rests_while_acting(name, as_instance):
     observation_space = Match(usable_spaces(name)[0]).observation_space
     agent, first = trained(name, encoder=Pretrained(observation_space) if as_instance else Pretrained)

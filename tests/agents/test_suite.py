@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import reverie as rv
@@ -11,6 +12,8 @@ from reverie.agents import AGENTS
 from reverie.testing.checks import step_budget, usable_spaces
 
 # Small enough to be quick, and with several updates, fits and target copies on each side of a checkpoint.
+PLANNING = {"horizon": 2, "warmup_steps": 100, "model": {"fit_updates": 5}}
+FEW_ROUNDS = {"iterations": 2, "validate_every": 1, "horizon": 4}
 QUICK = {
     "ppo": {"rollout_steps": 64, "batch_size": 32, "epochs": 2},
     "dqn": {"hidden": (16,)},
@@ -19,7 +22,14 @@ QUICK = {
     "pqn": {"rollout_steps": 64, "batch_size": 32, "epochs": 2, "hidden": (16,)},
     "sac": {"hidden": (16,), "updates_per_step": 0.2},
     "dyna": {"hidden": (16,), "updates_per_step": 0.2, "rollouts": 20, "model": {"fit_updates": 5}},
+    "trpo": {"rollout_steps": 64, "batch_size": 32, "epochs": 2, "hidden": (16,)},
+    "mbpo": {"hidden": (16,), "updates_per_step": 0.2, "rollouts": 20, "model": {"fit_updates": 5}},
+    "me-trpo": {"hidden": (16,), "rollouts": 8, "fit_every": 40, "model": {"fit_updates": 5}} | FEW_ROUNDS,
+    "mpc": PLANNING,
+    "pets": PLANNING,
+    "ilqr": PLANNING | {"warmup_steps": 150, "planner.iterations": 1},
 }
+PLANNING_AGENTS = ["mpc", "pets", "ilqr"]
 NO_ENTROPY = {"temperature": 0, "tune_temperature": False}
 VALUE_OPTIONS = {
     "ppo": {"steps": 6000, "rollout_steps": 64, "batch_size": 64, "epochs": 4, "lr": "linear:3e-2:3e-3"},
@@ -36,6 +46,9 @@ VALUE_OPTIONS = {
         "fit_every": 200,
         "learner": {"target_every": 1},
     },
+    "trpo": {"steps": 6000, "rollout_steps": 64, "batch_size": 64, "lr": "linear:3e-2:3e-3"},
+    "mbpo": {"steps": 400, "hidden": (32,), "lr": 1e-2, "rollouts": 50, "learner": {"target_every": 1}},
+    "me-trpo": {"steps": 600, "rollouts": 16, "lr": 3e-2, "fit_every": 100, "validate_every": None},
 }
 MIXED = Dict(steer=Box(-2.0, 2.0, (1,)), tools=Tuple([Discrete(3), MultiBinary(1)]))
 SHAPED = [MultiDiscrete([[2, 3], [2, 2]]), MultiBinary((2, 2)), Box(0.0, 10.0, (2, 1)), MIXED]
@@ -53,9 +66,23 @@ def test_defaults_learn_from_pixels(agent):
     testing.check_pixels(agent)
 
 
-@agents
+@pytest.mark.parametrize("agent", [agent for agent in AGENTS if agent not in PLANNING_AGENTS])
 def test_time_limit_is_not_terminal(agent):
     testing.check_value(agent, **VALUE_OPTIONS[agent])
+
+
+def test_time_limit_is_not_terminal_for_a_critic_with_a_knee():
+    options = {"steps": 1200, "tau": 0.5, "hidden": (32,), "lr": "linear:1e-2:1e-4"}
+    testing.check_value("sac", value_knee=5.0, **options)
+
+
+@pytest.mark.parametrize("agent", PLANNING_AGENTS)
+def test_time_limit_is_not_terminal_in_a_plan(agent, tmp_path):
+    env = partial(testing.Constant, Box(-1.0, 1.0, (1,)))
+    options = {"steps": 50, "warmup_steps": 50, "horizon": 30, "gamma": 0.98, "eval_episodes": 0}
+    lookahead = rv.train(agent, env, out=tmp_path, **options).policy.agent.planner.lookahead
+    value = lookahead.returns(torch.ones(1, 1), torch.zeros(1, 1, 30, 1))
+    assert value.item() == pytest.approx((1 - 0.98**30) / (1 - 0.98), rel=1e-3)
 
 
 @agents
@@ -73,8 +100,9 @@ def test_loaded_policy_acts_alike(agent):
     testing.check_loading(agent, steps=300, **QUICK[agent])
 
 
-def test_ppo_learns_mixed_actions():
-    testing.check_learning("ppo", MIXED)
+@pytest.mark.parametrize("agent", ["ppo", "trpo"])
+def test_mixed_actions_are_learned(agent):
+    testing.check_learning(agent, MIXED)
 
 
 @pytest.mark.long

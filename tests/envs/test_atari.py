@@ -10,8 +10,9 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 from PIL import Image
 
 import reverie as rv
+from reverie.core import tree
 from reverie.envs.atari.games import find_rom, game_of
-from tests.experiment.helpers import settings, stop_at
+from tests.experiment.helpers import rows, settings, stop_at
 
 SHORT_GAMES = {"max_frames": 120}
 TINY = {
@@ -77,6 +78,24 @@ def test_lost_lives_and_clipping_leave_one_whole_unclipped_game():
     assert (column(game, "cont") == 0).sum() == 3
     assert column(game, "first").sum() == 1
     assert steps[length + 1].first
+
+
+def test_a_run_that_learns_from_lives_and_clipped_rewards_reports_whole_raw_games(tmp_path):
+    one_game = {"steps": 1500, "num_envs": 1, "warmup_steps": 1490, "storage.capacity": 2000}
+    options = TINY | one_game | {"eval_episodes": 0, "env_kwargs": {"life_loss": True}, "log_every": 100}
+    kept = {}
+
+    class Keeping(rv.Replay):
+        def __init__(self, spec, *, capacity: int):
+            super().__init__(spec, capacity=capacity)
+            kept["replay"] = self
+
+    rv.train("dqn", "atari/space_invaders", out=tmp_path, clip_reward=True, storage=Keeping, **options)
+    first = next(row for row in rows(tmp_path) if "return" in row)
+    game = tree.take(kept["replay"].everything(), torch.arange(int(first["length"])))
+    assert first["episodes"] == 1
+    assert (game.cont == 0).sum() == 3
+    assert first["return"] == game.reward.sum() > game.reward.clamp(max=1).sum()
 
 
 def test_without_life_loss_only_the_end_is_terminal():

@@ -13,19 +13,20 @@ from reverie.experiment import tensor_file
 COMMON = {
     "preset": "none",
     "device": "cpu",
-    "hidden": [8],
-    "batch_size": 16,
     "steps": 120,
     "log_every": 20,
     "eval_episodes": 2,
     "eval_max_steps": 1000,
 }
-OFF_POLICY = {"warmup_steps": 20, "updates_per_step": 0.25, "train_every": 4, "storage.capacity": 500}
+NETWORK = {"hidden": [8], "batch_size": 16}
+REPLAY = {"warmup_steps": 20, "storage.capacity": 500}
+OFF_POLICY = NETWORK | REPLAY | {"updates_per_step": 0.25, "train_every": 4}
 TINY = {
-    "ppo": {"rollout_steps": 32, "epochs": 1},
+    "ppo": NETWORK | {"rollout_steps": 32, "epochs": 1},
     "dqn": OFF_POLICY,
     "sac": OFF_POLICY,
     "dyna": OFF_POLICY | {"fit_every": 60, "rollouts": 8, "horizon": 2},
+    "mpc": REPLAY | {"fit_every": 20, "horizon": 2, "model": {"hidden": [4], "fit_updates": 2}},
 }
 
 

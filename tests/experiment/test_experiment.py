@@ -11,7 +11,7 @@ from tests.experiment.own_parts import OwnFlow, Walk
 
 def parts(env="CartPole-v1"):
     opened = rv.make_env(env, num_envs=1)
-    return opened, rv.make_agent("ppo", opened.spec, hidden=[8], batch_size=16, **helpers.TINY["ppo"])
+    return opened, rv.make_agent("ppo", opened.spec, **helpers.TINY["ppo"])
 
 
 def experiment(out, **options):

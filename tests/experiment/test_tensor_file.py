@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -18,6 +20,19 @@ def test_nested_state_comes_back_as_it_was(tmp_path):
     torch.testing.assert_close(state["tensors"], tensors, rtol=0, atol=0)
     assert state["plain"] == plain
     np.testing.assert_array_equal(state["array"], np.eye(2), strict=True)
+
+
+def test_a_replay_is_written_from_its_own_memory(tmp_path):
+    replay = rv.Replay(rv.make_env("atari/pong").spec, capacity=3000)
+    replay.written.fill_(3000)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
+        tensor_file.save(tmp_path / "file", "checkpoint", replay.state_dict())
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert (tmp_path / "file").stat().st_size > 20e6
+    assert peak + allocated < 2e6
 
 
 def test_nothing_is_pickled(tmp_path):

@@ -12,10 +12,16 @@ import numpy as np
 import reverie as rv
 from tests.experiment.helpers import stop_at, train
 
-ENVS = {"ppo": "gym/CartPole-v1", "dqn": "CartPole-v1", "sac": "gym/Pendulum-v1", "dyna": "Pendulum-v1"}
+ENVS = {
+    "ppo": "gym/CartPole-v1",
+    "dqn": "CartPole-v1",
+    "sac": "gym/Pendulum-v1",
+    "dyna": "Pendulum-v1",
+    "mpc": "Pendulum-v1",
+}
 EXTRA = {"dqn": {"frame_stack": 2}, "dyna": {"model": {"hidden": [4], "members": 2, "fit_updates": 2}}}
 # Derived from the checkpoint, or holding this machine's paths.
-LEFT_OUT = ("curve.png", "train.log", ".lock", "events.*", "best.safetensors")
+LEFT_OUT = ("*.png", "train.log", ".lock", "events.*", "best.safetensors")
 
 
 def main(version):

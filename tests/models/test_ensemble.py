@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -5,14 +6,9 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
 import reverie as rv
+from reverie.core import tree
 from reverie.models.ensemble import Ensemble, EnsembleConfig
-
-
-def transitions(obs, action, next_obs, reward, cont):
-    valid = torch.ones(len(reward), 1, dtype=torch.bool)
-    return rv.Transitions(
-        obs=obs, action=action, next_obs=next_obs, reward=reward[:, None], cont=cont[:, None], valid=valid
-    )
+from tests.models.plants import Plant, transitions
 
 
 def far_system(rows):
@@ -25,7 +21,8 @@ def far_system(rows):
 
 @torch.no_grad()
 def predicted(model, data):
-    return model.predict(data.obs, data.action)
+    prediction = model.predict(model.encode(data.obs), data.action)
+    return replace(prediction, state=model.decode(prediction.state))
 
 
 def fitted(observation_space, action_space, data):
@@ -73,3 +70,81 @@ def test_a_survivor_is_never_handed_a_terminal_state():
     prediction = predicted(fitted(Discrete(3), Discrete(1), data), data)
     assert prediction.cont.mean() == pytest.approx(0.3, abs=0.05)
     assert (prediction.state == 2).float().mean() > 0.99
+
+
+def test_the_members_disagree_more_the_farther_from_the_data():
+    model = Ensemble(Plant.spec_of(), EnsembleConfig(elites=5))
+    data = Plant.data(300)
+    model.fit(replace(data, next_obs=data.next_obs + 0.1 * (3 * data.obs).sin()))
+    directions = torch.nn.functional.normalize(torch.randn(200, 2))
+    spreads = []
+    for distance in (0.5, 2, 5):
+        with torch.no_grad():
+            opinions = model.predict_members(tree.tile(distance * directions, 5), torch.zeros(1000, 1))
+        spreads.append(opinions.state.view(5, 200, 2).std(0).mean())
+    assert spreads[1] > 2 * spreads[0]
+    assert spreads[2] > 2 * spreads[1]
+
+
+def test_a_transition_keeps_its_place_however_the_data_grows_and_is_shuffled():
+    model = Ensemble(Plant.spec_of())
+    data = Plant.data(4000)
+    held_out, counts = model.split(data)
+    earlier = torch.randperm(1000)
+    held_out_then, counts_then = model.split(tree.take(data, earlier))
+    assert torch.equal(held_out_then, held_out[earlier])
+    assert torch.equal(counts_then, counts[:, earlier])
+    assert held_out.float().mean() == pytest.approx(0.1, abs=0.015)
+    assert not counts[:, held_out].any()
+    # A bootstrap leaves out 1 / e of the rows, and each member leaves out others.
+    assert (counts[:, ~held_out] == 0).float().mean(1) == pytest.approx([1 / math.e] * 5, abs=0.03)
+    assert (counts[:, ~held_out].corrcoef() - torch.eye(5)).abs().max() < 0.06
+
+
+def test_over_several_fits_members_train_on_their_own_rows_and_never_on_held_out_ones():
+    model = Ensemble(Plant.spec_of(), EnsembleConfig(members=3, fit_updates=50))
+    data = Plant.data(150)
+    held_out, counts = model.split(data)
+    trained_on = torch.zeros(3, 150, dtype=torch.bool)
+
+    def note_rows(network, arguments):
+        if network is model.network and torch.is_grad_enabled():
+            every_row = model.input_scaler(model.examples(data)[0])
+            rows = torch.cdist(arguments[0], every_row.expand(3, -1, -1)).argmin(2)
+            trained_on.scatter_(1, rows, True)
+
+    model.network.register_forward_pre_hook(note_rows)
+    for rows in (50, 100, 150):
+        model.fit(tree.take(data, torch.randperm(rows)))
+    assert held_out.any()
+    assert torch.equal(trained_on, counts > 0)
+
+
+def test_a_fit_stops_early_on_noise_and_the_elites_are_the_best_members():
+    model = Ensemble(Plant.spec_of(), EnsembleConfig(members=3, elites=2, fit_updates=5000, lr=0))
+    with torch.no_grad():
+        model.network.bias2[0] += 3
+    assert model.fit(Plant.data(300))["model_updates"] == 150
+    assert model.elites.bias2.abs().max() == 0
+    assert len(model.elites.bias2) == 2
+
+
+def test_a_trend_makes_networks_exact_on_a_linear_plant():
+    torch.manual_seed(0)
+    data, fresh = Plant.data(200), Plant.data(100)
+    errors = {}
+    for trend in (True, False):
+        model = Ensemble(Plant.spec_of(), EnsembleConfig(trend=trend, fit_updates=100))
+        model.fit(data)
+        predicted = model.predict(fresh.obs, fresh.action)
+        errors[trend] = (predicted.reward - fresh.reward[:, 0]).abs().mean()
+    assert errors[True] < min(1e-3, errors[False] / 10)
+
+
+def test_a_trend_is_dropped_where_it_explains_little():
+    torch.manual_seed(0)
+    data = Plant.data(400)
+    data.next_obs[:, 0] = data.obs[:, 0] + data.obs[:, 0] * data.obs[:, 1]
+    model = Ensemble(Plant.spec_of(), EnsembleConfig(fit_updates=1))
+    model.fit(data)
+    assert model.trend.linear.any(0).tolist() == [False, True]

@@ -43,6 +43,18 @@ def test_an_own_env_with_odd_sides_is_filmed_frame_by_frame(tmp_path, name):
     assert brightness == pytest.approx(range(0, 240, 30), abs=5)
 
 
+def test_a_gif_that_ends_before_its_episode_says_so(tmp_path):
+    class Endless(Drawn):
+        def step(self, action):
+            self.age = (self.age + 1) % 8
+            return self.observation_space.sample(), 0.0, False, False, {}
+
+    run = train(tmp_path / "run", env=Walk, steps=8)
+    with pytest.warns(rv.ReverieWarning, match="limit of 1,000 frames. An .mp4"):
+        rv.evaluate(run, Endless, episodes=1, max_episode_steps=1001, video=tmp_path / "out.gif")
+    assert len(frames_of(tmp_path / "out.gif")) == 1000
+
+
 def test_a_video_that_cannot_be_made_leaves_the_old_one(tmp_path):
     run = train(tmp_path / "run", env=Walk, steps=8)
     video = tmp_path / "out.gif"

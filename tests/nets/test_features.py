@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from reverie.core import spaces
 from reverie.nets.actions import ActionFeatures
 from reverie.nets.encoders import Identity, Nature
 from reverie.nets.features import Inputs
+from reverie.nets.normalizers import BACKGROUND_IMAGES
 from tests.core.example_spaces import SPACES
 
 
@@ -42,8 +45,10 @@ def test_the_last_choice_of_an_offset_space_has_the_last_column():
         ((16, 12, 10), {"frame_stack": 16}, (0, 1, 2), "channels-first"),
         ((2, 20, 40, 3), {"frame_stack": 2}, (0, 3, 1, 2), "channels-last"),
         ((2, 3, 20, 40), {"frame_stack": 2}, (0, 1, 2, 3), "channels-first"),
-        ((7, 7, 20), {"layout": "channels-last"}, (2, 0, 1), "channels-last"),
-        ((20, 7, 7), {"layout": "channels-first"}, (0, 1, 2), "channels-first"),
+        ((8, 8, 12), {}, (2, 0, 1), "channels-last"),
+        ((12, 8, 8), {}, (0, 1, 2), "channels-first"),
+        ((7, 9, 20), {"layout": "channels-last"}, (2, 0, 1), "channels-last"),
+        ((20, 9, 7), {"layout": "channels-first"}, (0, 1, 2), "channels-first"),
     ],
 )
 def test_images_become_scaled_channels(shape, options, axes, layout):
@@ -56,6 +61,37 @@ def test_images_become_scaled_channels(shape, options, axes, layout):
     np.testing.assert_allclose(pixels, expected, rtol=1e-6)
     assert inputs.layouts == {layout}
     assert Nature(inputs.space, features=5)(pixels).shape == (1, 5)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_four_planes_laid_out_for_convolutions_keep_their_values(rows):
+    images = torch.randint(256, (rows, 4, 9, 11), dtype=torch.uint8)
+    inputs = Inputs(Box(0, 255, (4, 9, 11), np.uint8))
+    inputs.lay_out_for_convolutions()
+    assert torch.equal(inputs(images), images / 255)
+    assert inputs(images).is_contiguous(memory_format=torch.channels_last)
+
+
+def test_centred_images_lose_the_mean_of_the_ready_ones_and_keep_it_when_saved():
+    space = Box(0, 255, (3, 9, 11), np.uint8)
+    inputs = Inputs(space, center_images=True)
+    images = torch.randint(100, (6, 5, 3, 9, 11), dtype=torch.uint8) + torch.arange(11, dtype=torch.uint8)
+    ready = torch.rand(6, 5) < 0.7
+    for ticks in torch.arange(6).split([1, 2, 3]):
+        inputs.observe(SimpleNamespace(obs=images[ticks], ready=ready[ticks]))
+    seen = images[ready].double().numpy() / 255
+    expected = (seen - seen.mean(0)) / np.sqrt(seen.var(0).mean())
+    loaded = Inputs(space, center_images=True)
+    loaded.load_state_dict(inputs.state_dict())
+    np.testing.assert_allclose(loaded(images[ready]), expected, atol=1e-4)
+
+
+def test_the_background_stands_still_after_the_first_images():
+    inputs = Inputs(Box(0, 255, (8, 8), np.uint8), center_images=True)
+    for level in (51, 255):
+        images = torch.full((1, BACKGROUND_IMAGES, 8, 8), level, dtype=torch.uint8)
+        inputs.observe(SimpleNamespace(obs=images, ready=torch.ones(1, BACKGROUND_IMAGES, dtype=torch.bool)))
+    assert inputs(torch.full((1, 8, 8), 51, dtype=torch.uint8)).abs().max() < 1e-4
 
 
 def test_a_critic_sees_boxes_from_minus_one_to_one_and_choices_one_hot():

@@ -62,6 +62,12 @@ def test_priorities_come_from_unweighted_errors():
     assert batch.error.tolist() == [2, 4]
 
 
+def test_priority_alpha_reaches_a_prioritised_storage_that_was_named():
+    env = rv.make_env("CartPole-v1")
+    agent = rv.make_agent("rainbow", env.spec, storage=rv.PrioritizedReplay, priority_alpha=0.9)
+    assert rv.OffPolicy(env, agent).storage.alpha == 0.9
+
+
 def test_an_agent_that_gives_no_errors_is_refused(tmp_path):
     class Careless(rv.DQN):
         def update(self, batch):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from reverie.agents.configs import AgentConfig
 from reverie.core import spaces
 from reverie.core.devices import has_bf16
-from reverie.core.errors import ReverieError
+from reverie.core.errors import ReverieError, warn
 from reverie.core.options import Configurable
 from reverie.core.parts import Part
 from reverie.core.protocols import State
@@ -45,6 +45,8 @@ class Agent(Configurable, nn.Module):
     """Whether it takes a Dict or Tuple of its `action_spaces`."""
     acting_options: ClassVar[tuple[str, ...]] = ()
     """The options that `load` may change, since the weights do not depend on them."""
+    training_parts: ClassVar[tuple[str, ...]] = ("storage", "warmup_policy")
+    """The parts that it can act without, so that `load` does not ask for them."""
     default_steps: ClassVar[int] = 100_000
     default_num_envs: ClassVar[int] = 1
 
@@ -63,6 +65,7 @@ class Agent(Configurable, nn.Module):
         self.inputs = Inputs(
             spec.observation_space,
             normalize=config.normalize_obs,
+            center_images=config.center_images,
             layout=config.image_layout,
             frame_stack=spec.frame_stack,
         )
@@ -76,6 +79,8 @@ class Agent(Configurable, nn.Module):
             # Small networks are bound by the cost of each call, and casting only adds calls.
             worthwhile = bool(self.inputs.layouts) and has_bf16(spec.device)
             self.config = self.config.replace(precision="bf16" if worthwhile else "fp32")
+        elif config.precision == "bf16" and not has_bf16(spec.device):
+            warn(f"This {spec.device.type} has no bf16, so it is emulated. precision='fp32' will be faster.")
         self.settle("encoder", usual_encoder(self.inputs.space))
         built_in = type(self).__module__.startswith("reverie.")
         if built_in and self.config.encoder.name in (*IMAGE_ENCODERS, "combined"):
@@ -177,9 +182,9 @@ class Agent(Configurable, nn.Module):
         passing = tuple(f"{name}." for name, part in self.named_modules() if isinstance(part, Adam | Target))
         state = {name: value for name, value in self.state_dict().items() if not name.startswith(passing)}
         for prefix, part in self.named_modules():
-            if isinstance(part, Agent):
+            key = f"{prefix}._extra_state".lstrip(".")
+            if isinstance(state.get(key), dict):
                 optimizers = [name for name, value in vars(part).items() if hasattr(value, "param_groups")]
-                key = f"{prefix}._extra_state".lstrip(".")
                 state[key] = {name: value for name, value in state[key].items() if name not in optimizers}
         return state
 

@@ -19,6 +19,7 @@ class AgentConfig(Options):
     encoder: Part = part("auto", ENCODERS, "Turns observations into features.")
     image_layout: ImageLayout = option("auto", "Where an image's channels are.")
     normalize_obs: bool = option(True, "Standardise Box observations by running statistics.")
+    center_images: bool = option(False, "Subtract the mean of the first images, and scale what is left.")
     normalize_reward: bool = option(True, "Divide rewards by the running size of the return.")
     clip_reward: bool = option(False, "Learn from rewards clipped to -1..1. Reported returns stay whole.")
     max_grad_norm: float | None = option(None, "Longest gradient that a step may take.", above=0)
@@ -32,12 +33,16 @@ class OnPolicyConfig(AgentConfig):
     storage: Part = part("rollout", {"rollout": RolloutStorage}, "Holds a rollout.")
 
 
-class OffPolicyConfig(AgentConfig):
+class ReplayConfig(Options):
+    warmup_steps: int = option(200, "Decisions of `warmup_policy` before the first update.", low=0)
+    warmup_policy: Part = part("random", {"random": None}, "A policy, or a function of one observation.")
+    storage: Part = part("replay", {"replay": Replay}, "Holds past experience.")
+
+
+class OffPolicyConfig(AgentConfig, ReplayConfig):
     n_step: int = option(1, "Rewards summed before bootstrapping.", low=1, high=1000)
     updates_per_step: float = option(1.0, "Updates owed for each real decision.", low=0, high=10_000)
     train_every: int = option(1, "Steps between bouts of the updates that are owed.", low=1)
-    warmup_steps: int = option(200, "Random decisions before the first update.", low=0)
-    storage: Part = part("replay", {"replay": Replay}, "Holds past experience.")
     prioritized: bool = option(False, "Draw transitions with larger errors more often.")
     priority_alpha: float = option(0.5, "How strongly errors count; 0 draws evenly.", low=0, high=1)
     priority_beta: Schedule = option("linear:0.4:1", "How fully that bias is corrected.", low=0, high=1)

@@ -1,97 +1,134 @@
-"""Dyna (Sutton 1991): an off-policy learner that also trains on short rollouts of a learned model."""
+"""Dyna (Sutton 1991): any learner, trained on short rollouts of a model. MBPO and ME-TRPO configure it."""
 
+import math
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, ClassVar
 
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
-from reverie.agents import AGENTS
+from reverie.agents import MODEL_FREE
 from reverie.agents.base import Agent
-from reverie.agents.configs import OffPolicyConfig, QLearningConfig
+from reverie.agents.configs import AgentConfig, OffPolicyConfig, OnPolicyConfig, QLearningConfig
+from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
+from reverie.agents.sac import SACConfig
+from reverie.agents.trpo import TRPOConfig
 from reverie.core import spaces
 from reverie.core.errors import ReverieError
 from reverie.core.options import option
 from reverie.core.parts import Part, part
-from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
+from reverie.core.records import Decision, Metrics, Spec, Step
 from reverie.core.schedules import Schedule
 from reverie.core.status import Status
 from reverie.core.tree import Tree
-from reverie.models.ensemble import Ensemble
+from reverie.nets.distributions import Gaussian
 
-LEARNERS = {"auto": None} | {name: path for name, path in AGENTS.items() if name != "dyna"}
-SHARED_OPTIONS = tuple(OffPolicyConfig.fields)
-# With many updates a step, a target that is copied by real steps must be copied sooner.
-Q_LEARNER_DEFAULTS = {"target_every": 10}
+LEARNERS = {"auto": None} | MODEL_FREE
+# Imagined steps are plentiful, so targets can follow sooner, and TRPO can trust them over its critic.
+LEARNER_DEFAULTS: dict[type, dict[str, Any]] = {
+    QLearningConfig: {"target_every": 10},
+    SACConfig: {"tau": 0.05},
+    TRPOConfig: {"max_kl": 0.02, "gae_lambda": 0.95, "epochs": 2},
+}
 # Shared options for which Dyna's default stands, and not the learner's.
-OWN_DEFAULTS = ("lr", "batch_size", "hidden", "n_step", "updates_per_step")
+OWN_DEFAULTS = ("gamma", "lr", "batch_size", "hidden", "n_step", "updates_per_step")
+# An on-policy learner sees each imagined step once, so it takes fewer episodes at a time.
+OFF_POLICY_ROLLOUTS, ON_POLICY_ROLLOUTS = 1000, 128
+OFF_POLICY_ONLY = ("n_step", "updates_per_step", "train_every", "prioritized", "keep_fits", "real_share")
+ON_POLICY_ONLY = ("iterations", "validate_every", "validate_share", "least_noise")
 
 
-class DynaConfig(OffPolicyConfig):
-    """The options that every off-policy agent has go on to the learner, unless it is given its own."""
+class DynaConfig(OffPolicyConfig, ModelBasedConfig):
+    """The options that its learner has too go on to the learner, unless that is given its own."""
 
     lr: Schedule = option(2e-3)
     updates_per_step: float = option(4.0)
-    learner: Part = part("auto", LEARNERS, "The agent that learns: sac for Box actions, dqn for Discrete.")
-    model: Part = part("ensemble", {"ensemble": Ensemble}, "Predicts dynamics, reward and termination.")
-    fit_every: int = option(100, "Real steps between fits of the model, each followed by imagining.", low=1)
-    fit_limit: int = option(
-        100_000, "Real transitions shown to one fit; a sample once there are more.", low=1
+    learner: Part = part("auto", LEARNERS, "The agent that learns: sac for Box, dqn for Discrete, else ppo.")
+    rollouts: int | None = option(
+        None, "Imagined episodes at a time; by default 1,000, or 128 if on-policy.", low=1, high=2**20
     )
-    rollouts: int = option(1000, "Imagined episodes after each fit.", low=1, high=2**20)
-    horizon: int = option(5, "Decisions in an imagined episode.", low=1, high=10_000)
-    keep_fits: int = option(4, "Fits after which imagined experience is dropped.", low=1)
-    real_share: float = option(0.1, "Share of each batch that is real experience.", low=0, high=1)
+    horizon: Schedule = option(5, "Decisions in an imagined episode, rounded.", low=1, high=10_000)
+    first_share: float = option(
+        0.0, "Share of imagined episodes that start as real ones did; others start anywhere.", low=0, high=1
+    )
+    keep_fits: int = option(4, "Off-policy: fits after which imagined experience is dropped.", low=1)
+    real_share: float = option(0.1, "Off-policy: share of each batch that is real experience.", low=0, high=1)
+    iterations: int = option(10, "On-policy: most rounds of imagining and updating after a fit.", low=1)
+    validate_every: int | None = option(
+        None, "On-policy: rounds between scoring the policy on each member of the model.", low=1
+    )
+    validate_share: float = option(
+        0.7, "On-policy: stop the rounds once less than this share of the members saw a gain.", low=0, high=1
+    )
+    least_noise: float = option(
+        0.2, "On-policy: each fit widens a Gaussian policy to this deviation, in half-ranges.", above=0
+    )
+
+    @property
+    def is_on_policy(self) -> bool:
+        return issubclass(self.learner.config_class or object, OnPolicyConfig)
+
+    def shared(self) -> list[str]:
+        """The options that the learner takes from here."""
+        common = AgentConfig if self.is_on_policy else OffPolicyConfig
+        return [name for name in common.fields if name not in self.learner.options]
 
     def record(self) -> dict[str, Any]:
         # Shared options are recorded once, so that changing them in a reused file reaches the learner.
         record = super().record()
-        inherited = set(SHARED_OPTIONS) - set(self.learner.options)
-        record["learner"] = {
-            name: value for name, value in record["learner"].items() if name not in inherited
-        }
+        shared = self.shared()
+        record["learner"] = {name: value for name, value in record["learner"].items() if name not in shared}
         return record
 
 
-class Dyna(Agent):
-    """Model-based, around any off-policy agent."""
+class Dyna(ModelBasedAgent):
+    """Model-based, around any other agent."""
 
-    Config = DynaConfig
+    Config: ClassVar[Any] = DynaConfig
     config: DynaConfig
-    flow = "dyna"
-    action_spaces = (Box, Discrete)
+    training_parts = (*Agent.training_parts, "reward_fn", "termination_fn")
     default_steps = 10_000
+    learner_defaults: ClassVar[dict[type, dict[str, Any]]] = LEARNER_DEFAULTS
 
     def __init__(self, spec: Spec, config: DynaConfig | None = None) -> None:
         super().__init__(spec, config)
-        self.model = self.config.model.build(spec)
-        choice = self.config.learner
-        if not choice.is_factory or not issubclass(choice.config_class or object, OffPolicyConfig):
-            raise ReverieError(
-                f"Dyna's learner must be an off-policy agent or its config, not {choice.name}."
-            )
-        passed = {name: getattr(self.config, name) for name in {*self.config.given, *OWN_DEFAULTS}}
-        shared = {name: value for name, value in passed.items() if name in SHARED_OPTIONS}
-        self.learner: Agent = choice.source(spec, choice.source.Config(**shared | choice.options))
+        config = self.config
+        choice, shared = config.learner, config.shared()
+        passed = {name: getattr(config, name) for name in shared if name in (*config.given, *OWN_DEFAULTS)}
+        self.learner: Agent = choice.source(spec, choice.source.Config(**passed | choice.options))
         # What the learner chose for itself goes into the settings too.
-        settled = [name for name in SHARED_OPTIONS if name not in choice.options]
-        self.config = self.config.replace(**{name: getattr(self.learner.config, name) for name in settled})
+        self.config = config.replace(**{name: getattr(self.learner.config, name) for name in shared})
+        self.scaling_is_fixed = False
 
-    @classmethod
-    def check_actions(cls, space: Space) -> None:
-        """Any action can be modelled. The learner decides what it can use."""
+    @property
+    def flow(self) -> str:
+        return "on-policy-dyna" if self.config.is_on_policy else "dyna"
 
     def _build_scaling(self) -> None:
         """The learner does its own scaling, so all there is to settle is which learner."""
-        space = self.spec.action_space
-        boxes = all(isinstance(leaf, Box) for _, leaf in spaces.leaves(space))
-        if self.config.learner.source is None and not boxes and not isinstance(space, Discrete):
-            raise ReverieError(f"Dyna has no learner for the action space {space}. It takes Box or Discrete.")
-        self.settle("learner", "sac" if boxes else "dqn")
-        choice = self.config.learner
-        if issubclass(choice.config_class or object, QLearningConfig):
-            self.config = self.config.replace(learner=Q_LEARNER_DEFAULTS | choice.as_table())
+        self.settle("learner", _usual_learner(self.spec.action_space))
+        config = self.config
+        kind = config.learner.config_class or object
+        if not issubclass(kind, OnPolicyConfig | OffPolicyConfig) or issubclass(kind, ModelBasedConfig):
+            raise ReverieError(
+                f"Dyna's learner must be a model-free agent or its config, not {config.learner.name}."
+            )
+        self._refuse_idle_options()
+        for family, defaults in self.learner_defaults.items():
+            if issubclass(kind, family):
+                config = config.replace(learner=defaults | config.learner.as_table())
+        usual = ON_POLICY_ROLLOUTS if config.is_on_policy else OFF_POLICY_ROLLOUTS
+        self.config = config.replace(rollouts=config.rollouts or usual)
+
+    def _refuse_idle_options(self) -> None:
+        config, defaults = self.config, self.Config()
+        for name in OFF_POLICY_ONLY if config.is_on_policy else ON_POLICY_ONLY:
+            if getattr(config, name) != getattr(defaults, name):
+                kind = "on-policy" if config.is_on_policy else "off-policy"
+                raise ReverieError(
+                    f"{name} would do nothing, since the learner {config.learner.name} is {kind}."
+                )
 
     def initial(self, n: int) -> Tree:
         return self.learner.initial(n)
@@ -99,11 +136,21 @@ class Dyna(Agent):
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         return self.learner.act(step, carry, explore=explore)
 
-    def update(self, batch: Transitions) -> Metrics:
+    def update(self, batch: Any) -> Metrics:
         return self.learner.update(batch)
 
     def observe(self, steps: Step) -> None:
-        self.learner.observe(steps)
+        super().observe(steps)
+        if not self.scaling_is_fixed:
+            self.learner.observe(steps)
+
+    def begin_rounds(self) -> None:
+        """Make an on-policy learner ready for a new fit. It can move only as far as its noise reaches."""
+        # A shift of its inputs' statistics would change the policy by more than its small steps can undo.
+        self.scaling_is_fixed = True
+        for module in self.learner.modules():
+            if isinstance(module, Gaussian):
+                module.log_std.data.clamp_(min=math.log(self.config.least_noise))
 
     def follow(self, status: Status) -> None:
         super().follow(status)
@@ -117,3 +164,59 @@ class Dyna(Agent):
 
     def value(self, obs: Tree) -> Tensor:
         return self.learner.value(obs)  # type: ignore[operator]
+
+
+def _usual_learner(space: Space) -> str:
+    if all(isinstance(leaf, Box) for _, leaf in spaces.leaves(space)):
+        return "sac"
+    return "dqn" if isinstance(space, Discrete) else "ppo"
+
+
+class MBPOConfig(DynaConfig):
+    gamma: float = option(0.97)
+    lr: Schedule = option("linear:3e-3:1e-4")
+    updates_per_step: float = option(6.0)
+    batch_size: int = option(128)
+    horizon: Schedule = option("linear:3:10:5000steps")
+    real_share: float = option(0.05)
+    fit_every: int = option(50)
+    rollouts: int | None = option(500)
+
+    def check(self) -> None:
+        if self.is_on_policy:
+            raise ReverieError(f"mbpo needs an off-policy learner. For {self.learner.name}, use dyna.")
+
+
+class MBPO(Dyna):
+    """Dyna with many updates a step, on rollouts that grow longer (Janner et al. 2019)."""
+
+    Config = MBPOConfig
+    action_spaces = (Box, Discrete)
+    default_steps = 5000
+    # In so few real steps, the first wild episodes would otherwise drown the small costs of good control.
+    learner_defaults = LEARNER_DEFAULTS | {SACConfig: LEARNER_DEFAULTS[SACConfig] | {"value_knee": 0.02}}
+
+
+class METRPOConfig(DynaConfig):
+    learner: Part = option("trpo")
+    gamma: float = option(0.97)
+    horizon: Schedule = option(30)
+    first_share: float = option(1.0)
+    rollouts: int | None = option(64)
+    fit_every: int = option(250)
+    iterations: int = option(15)
+    validate_every: int | None = option(5)
+
+
+class METRPO(Dyna):
+    """Dyna with TRPO, for as long as most members of the model see a gain (Kurutach et al. 2018)."""
+
+    Config = METRPOConfig
+
+    def _build_scaling(self) -> None:
+        super()._build_scaling()
+        model = self.config.model
+        if model.name == "ensemble" and model.resolved()["elites"] == "none":
+            # Every member has a say in the validation.
+            elites = {"elites": model.resolved()["members"]}
+            self.config = self.config.replace(model=model.as_table() | elites)

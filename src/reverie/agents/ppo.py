@@ -11,7 +11,6 @@ from reverie.agents.rollouts import RolloutRows
 from reverie.core.options import option
 from reverie.core.parts import Part, part
 from reverie.core.records import Decision, Metrics, Rollout, Spec, Step
-from reverie.core.returns import gae
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.nets.distributions import DISTRIBUTIONS
@@ -60,39 +59,25 @@ class PPO(Agent):
         self.optimizer = Adam(self.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=1e-5)
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
-        distribution = self.distribution
-        params = self.network.policy(self.inputs(step.obs))
-        if not explore:
-            return Decision(distribution.action(distribution.mode(params))), carry
-        sample = distribution.sample(params)
-        extras = {"sample": sample, "log_prob": distribution.log_prob(params, sample)}
-        return Decision(distribution.action(sample), extras), carry
+        return self.distribution.decide(self.network.policy(self.inputs(step.obs)), explore), carry
 
     def update(self, batch: Rollout) -> Metrics:
         if not batch.valid.any():
             return {}
         rows = RolloutRows(batch)
-        columns = self._advantages(batch, rows) | rows.at_ends(batch.decisions.extras)
-        for minibatch in rows.minibatches(columns, self.config.epochs, self.config.batch_size):
+        config = self.config
+        with self.acting():
+            advantage, target = rows.advantages(
+                self.value, self.rewards, config.gamma, config.gae_lambda, config.normalize_advantage
+            )
+        columns = {"advantage": advantage, "target": target} | rows.at_ends(batch.decisions.extras)
+        for minibatch in rows.minibatches(columns, config.epochs, config.batch_size):
             report = self._improve(**minibatch)
         return report()
 
     def value(self, obs: Tree) -> Tensor:
         """The critic's value of raw observations, in the units of the rewards that it learns from."""
         return self.network.value(self.inputs(obs))
-
-    @torch.no_grad()
-    def _advantages(self, batch: Rollout, rows: RolloutRows) -> dict[str, Tensor]:
-        config = self.config
-        with self.acting():
-            values = rows.values(self.value)
-        rewards = self.rewards(batch.steps.reward)
-        advantages = gae(rewards, batch.steps.cont, values, batch.valid, config.gamma, config.gae_lambda)
-        advantage = rows.at_ends(advantages)
-        target = advantage + values.take(rows.starts)
-        if config.normalize_advantage and len(advantage) > 1:
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        return {"advantage": advantage, "target": target}
 
     def _improve(
         self, obs: Tree, sample: Tensor, log_prob: Tensor, advantage: Tensor, target: Tensor

@@ -2,7 +2,7 @@
 
 import torch
 from gymnasium.spaces import Discrete
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from reverie.agents.base import Agent
@@ -45,6 +45,9 @@ class PQN(Agent):
         config = self.config
         self.chooser = EpsilonGreedy(spec.action_space, config.epsilon)
         (encoder,), features = self.build_encoders()
+        if not config.hidden and not any(isinstance(layer, nn.LayerNorm) for layer in encoder.modules()):
+            # With no target network, normalised features are all that keeps the values from running away.
+            encoder = nn.Sequential(encoder, nn.LayerNorm(features))
         self.network = QNetwork(encoder, features, config.hidden, self.chooser.choices, layer_norm=True)
         self.optimizer = Adam(self.network.parameters(), config.lr, max_grad_norm=config.max_grad_norm)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from reverie.core import tree
 from reverie.core.records import Rollout
+from reverie.core.returns import gae
 from reverie.core.tree import Tree
 
 # Rows that are valued in one pass. More would only push a convolution's activations out of the cache.
@@ -15,6 +16,7 @@ NUMBERS_AT_ONCE = 2**21
 
 class RolloutRows:
     def __init__(self, rollout: Rollout) -> None:
+        self.steps = rollout.steps
         self.valid = rollout.valid
         self.obs = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), rollout.steps.obs)
         self.ends = self.valid.flatten().nonzero().squeeze(1)
@@ -31,6 +33,24 @@ class RolloutRows:
         parts = needed.split(min(max(NUMBERS_AT_ONCE // row_size, 64), 4096))
         values = torch.cat([value_of(tree.take(self.obs, rows)) for rows in parts])
         return values.new_zeros(self.valid.numel()).index_copy_(0, needed, values).view(self.valid.shape)
+
+    @torch.no_grad()
+    def advantages(
+        self,
+        value_of: Callable[[Tree], Tensor],
+        scaled: Callable[[Tensor], Tensor],
+        gamma: float,
+        gae_lambda: float,
+        standardize: bool = True,
+    ) -> tuple[Tensor, Tensor]:
+        """Each transition's generalised advantage, on the `scaled` rewards, and the target of its value."""
+        values = self.values(value_of)
+        rewards = scaled(self.steps.reward)
+        advantage = self.at_ends(gae(rewards, self.steps.cont, values, self.valid, gamma, gae_lambda))
+        target = advantage + values.take(self.starts)
+        if standardize and len(advantage) > 1:
+            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        return advantage, target
 
     def minibatches(
         self, columns: dict[str, Tensor], epochs: int, batch_size: int

@@ -15,6 +15,7 @@ from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
 from reverie.core.returns import bootstrap, n_step_return
 from reverie.core.tree import Tree
 from reverie.nets.actions import ActionFeatures
+from reverie.nets.compression import expanded, relative_errors
 from reverie.nets.distributions import SquashedNormal
 from reverie.nets.layers import MLP, Target
 from reverie.nets.networks import Network
@@ -31,6 +32,9 @@ class SACConfig(OffPolicyConfig):
     tune_temperature: bool = option(True, "Tune the temperature towards the target entropy.")
     target_entropy: float = option(-1.0, "The entropy aimed at, for each dimension of the action.")
     layer_norm: bool = option(False, "Normalise the critics' hidden layers.")
+    value_knee: float | None = option(
+        None, "Learn values above this size to a relative precision, and without the entropy.", above=0
+    )
     distribution: Part = part(
         "squashed-normal", {"squashed-normal": SquashedNormal}, "The policy's distribution over actions."
     )
@@ -83,8 +87,9 @@ class SAC(Agent):
         temperature = self.log_temperature.detach().exp()
 
         target = self.target_values(batch, temperature)
-        q = self.critics(obs, self.actions(batch.action)).squeeze(2)
-        errors = q - target
+        outputs = self.critics(obs, self.actions(batch.action)).squeeze(2)
+        knee = self.config.value_knee
+        errors = outputs - target if knee is None else relative_errors(outputs, target, knee)
         critic_loss = batch.weighted_mean(errors.square().mean(0), errors.detach().abs().mean(0))
         self.critic_optimizer.minimize(critic_loss)
 
@@ -110,14 +115,18 @@ class SAC(Agent):
         following = self.inputs(batch.next_obs)
         with self.acting():
             action, log_prob = self.distribution.unit_sample(self.actor(following))
-        soft_value = self.target(following, action).amin(0).squeeze(1) - temperature * log_prob
+        output = self.target(following, action).amin(0).squeeze(1)
+        # With a knee, the temperature is in the units of the outputs, and means nothing in those of values.
+        knee = self.config.value_knee
+        value = output - temperature * log_prob if knee is None else expanded(output, knee)
         rewards, discount = n_step_return(
             self.rewards(batch.reward), batch.cont, batch.valid, self.config.gamma
         )
-        return bootstrap(rewards, discount, soft_value)
+        return bootstrap(rewards, discount, value)
 
     def value(self, obs: Tree) -> Tensor:
         """The likeliest action's value for raw observations, in the units of the rewards it learns from."""
         inputs = self.inputs(obs)
         action = self.distribution.action(self.distribution.mode(self.actor(inputs)))
-        return self.critics(inputs, self.actions(action)).amin(0).squeeze(1)
+        output = self.critics(inputs, self.actions(action)).amin(0).squeeze(1)
+        return output if self.config.value_knee is None else expanded(output, self.config.value_knee)

@@ -14,9 +14,13 @@ from reverie.experiment.policy_file import load_policy
 from reverie.experiment.scoring import metrics_of
 from reverie.monitor.video import render_without_screen
 
+ACTING_OPTIONS = ("cvar", "planner", "horizon", "particles")
 OWN_OPTIONS = {
     "env": "Another env than the one it was trained on.",
     "cvar": "For IQN: act on this worst share of the returns.",
+    "planner": "For mpc, pets and ilqr: another planner, or options such as --planner.candidates 256.",
+    "horizon": "For those: how far to plan ahead.",
+    "particles": "For those: noisy rollouts of each candidate.",
     "best": "Take best.safetensors, not the latest policy.",
 }
 
@@ -33,7 +37,7 @@ def run(words: list[str]) -> Outcome:
         path = RunFolder(path).best
     if "video" in options:
         render_without_screen()
-    acting = {"cvar": options.pop("cvar")} if "cvar" in options else {}
+    acting = {name: options.pop(name) for name in ACTING_OPTIONS if name in options}
     policy = load_policy(path, acting, device=options.get("device", "cpu"), may_import=True)
     env = options.pop("env", env)
     if env is None and is_import_path(policy.settings["env"]):

@@ -12,7 +12,13 @@ from reverie.experiment.presets import presets_of
 from reverie.experiment.recipe import choose_agent
 from reverie.flows import FLOWS
 
-MODULE_OF_EXTRA = {"atari": "ale_py", "box2d": "Box2D", "mujoco": "mujoco", "video": "imageio_ffmpeg"}
+MODULE_OF_EXTRA = {
+    "atari": "ale_py",
+    "box2d": "Box2D",
+    "gp": "gpytorch",
+    "mujoco": "mujoco",
+    "video": "imageio_ffmpeg",
+}
 
 
 def run(words: list[str]) -> Outcome:

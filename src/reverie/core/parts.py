@@ -42,7 +42,9 @@ class Part:
 
     @property
     def config_class(self) -> type[Options] | None:
-        return getattr(self.source, "Config", None) if self.is_factory else None
+        """None also for a subclass that declares no `Config` of its own: its keywords are its options."""
+        config = getattr(self.source, "Config", None) if self.is_factory else None
+        return None if config is Options else config
 
     def build(self, *arguments: Any) -> Any:
         if not self.is_factory:
@@ -78,7 +80,8 @@ class Part:
 
     def _keywords(self) -> dict[str, Any]:
         """The options of a plain factory: its parameters that have a default or take only a keyword."""
-        signature = inspect.signature(self.source).parameters.values() if self.is_factory else []
+        has_signature = self.is_factory and not inspect.isbuiltin(self.source)
+        signature = inspect.signature(self.source).parameters.values() if has_signature else []
         declared = {p.name: p for p in signature if p.default is not p.empty or p.kind is p.KEYWORD_ONLY}
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature)
         keywords = {name: p.default for name, p in declared.items() if _is_simple(p)}

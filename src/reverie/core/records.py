@@ -27,6 +27,8 @@ class Spec:
     """What stands in a stack before an episode's first frame."""
     info_keys: tuple[str, ...] = ()
     max_episode_steps: int | None = None
+    task: str | None = None
+    """The id of a native env, whose formulas the model 'known' can use."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", torch.device(self.device))

@@ -59,3 +59,40 @@ def clone(tree: T) -> T:
 
 def to_device(tree: T, device: torch.device) -> T:
     return map_leaves(lambda leaf: leaf.to(device), tree)
+
+
+def leaves(tree: Tree) -> list[Tensor]:
+    """The tensors, with those of a dict in the order of its sorted keys."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    if tree is None:
+        return []
+    if isinstance(tree, tuple):
+        return [leaf for child in tree for leaf in leaves(child)]
+    children = tree if isinstance(tree, dict) else vars(tree)
+    return [leaf for key in sorted(children) for leaf in leaves(children[key])]
+
+
+def count_rows(tree: Tree) -> int:
+    return len(leaves(tree)[0])
+
+
+def tile(tree: T, copies: int) -> T:
+    """All the rows, `copies` times over."""
+    if copies == 1:
+        return tree
+    return map_leaves(lambda leaf: leaf.expand(copies, *leaf.shape).flatten(0, 1), tree)
+
+
+def flatten_rows(tree: Tree) -> Tensor:
+    """Every number of each row, as `[rows, numbers]` floats."""
+    columns = [leaf.reshape(len(leaf), -1).float() for leaf in leaves(tree)]
+    return columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
+
+
+def unflatten_rows(flat: Tensor, like: T) -> T:
+    """Undo `flatten_rows`, for a tree of floats with the row shapes of `like`."""
+    shapes = leaves(like)
+    parts = flat.split([leaf[0].numel() for leaf in shapes], dim=1)
+    found = {id(leaf): part.reshape(-1, *leaf.shape[1:]) for leaf, part in zip(shapes, parts, strict=True)}
+    return map_leaves(lambda leaf: found[id(leaf)], like)

@@ -9,7 +9,7 @@ from torch import Tensor
 from reverie.core.devices import widest_float
 from reverie.core.protocols import State
 from reverie.core.records import Spec, Step
-from reverie.envs.control_tasks import Array, Task
+from reverie.envs.control_tasks import TASKS, Array, Task
 
 
 class ControlEnv:
@@ -21,6 +21,7 @@ class ControlEnv:
             num_envs=num_envs,
             device=device,
             max_episode_steps=max_episode_steps,
+            task=next((name for name, kind in TASKS.items() if kind is type(task)), None),
         )
         self.xp: Any = np if device.type == "cpu" else torch
         self.generator = torch.Generator(device)

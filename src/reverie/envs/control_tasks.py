@@ -40,6 +40,10 @@ class Task:
     def observe(self, xp: ModuleType, state: list[Array]) -> list[Array]:
         return state
 
+    def recover(self, xp: ModuleType, obs: list[Array]) -> list[Array]:
+        """The state that shows as this observation."""
+        return obs
+
 
 class CartPole(Task):
     """Barto, Sutton and Anderson 1983, integrated by Euler's method."""
@@ -90,6 +94,10 @@ class Pendulum(Task):
         angle, spin = state
         return [xp.cos(angle), xp.sin(angle), spin]
 
+    def recover(self, xp: ModuleType, obs: list[Array]) -> list[Array]:
+        cos, sin, spin = obs
+        return [xp.arctan2(sin, cos), spin]
+
 
 class Acrobot(Task):
     """Two unit links with their mass in the middle (Sutton and Barto), by one Runge-Kutta step."""
@@ -133,6 +141,10 @@ class Acrobot(Task):
     def observe(self, xp: ModuleType, state: list[Array]) -> list[Array]:
         upper, lower, *spins = state
         return [xp.cos(upper), xp.sin(upper), xp.cos(lower), xp.sin(lower), *spins]
+
+    def recover(self, xp: ModuleType, obs: list[Array]) -> list[Array]:
+        upper_cos, upper_sin, lower_cos, lower_sin, *spins = obs
+        return [xp.arctan2(upper_sin, upper_cos), xp.arctan2(lower_sin, lower_cos), *spins]
 
 
 class MountainCar(Task):

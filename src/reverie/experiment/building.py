@@ -45,8 +45,10 @@ def make_flow(choice: Any, env: Env, agent: Agent) -> Flow:
 
 
 def _usual_flow(agent: Agent) -> Any:
-    if type(agent).flow is not None:
-        return type(agent).flow
+    # From the class, where a function stays unbound, unless the agent's settings decide.
+    flow = agent.flow if isinstance(type(agent).flow, property) else type(agent).flow
+    if flow is not None:
+        return flow
     if isinstance(agent.config, OnPolicyConfig | OffPolicyConfig):
         return "on-policy" if isinstance(agent.config, OnPolicyConfig) else "off-policy"
     raise ReverieError(

@@ -71,6 +71,11 @@ class Experiment:
         self.eval_env = eval_env
         self.callbacks = check_callbacks(callbacks)
         self.config = RunConfig(**options).completed(agent.default_steps)
+        if self.config.train_between == "episodes" and env.spec.num_envs > 1:
+            raise ReverieError(
+                f"train_between='episodes' needs one slot, not {env.spec.num_envs}: "
+                "the others would be in mid-episode whenever one ends."
+            )
         self.flow = flow if isinstance(flow, Flow) else make_flow(flow, env, agent)
         if self.flow.env is not env or self.flow.agent is not agent:
             raise ReverieError("The flow was built on another env or agent than the experiment's.")

@@ -36,6 +36,7 @@ class RunFolder:
         self.policy = self.path / "policy.safetensors"
         self.best = self.path / "best.safetensors"
         self.curve = self.path / "curve.png"
+        self.model_picture = self.path / "model.png"
         self.log = self.path / "train.log"
         self.checkpoints = self.path / "checkpoints"
         try:

@@ -27,7 +27,7 @@ class TrainedPolicy:
     def predict(self, obs: Any, *, deterministic: bool = True) -> Any:
         """The action for one observation, or for each of a batch. With `frame_stack`, pass the stack."""
         batch, single = self._as_batch(obs)
-        size = _rows(batch)
+        size = tree.count_rows(batch)
         action, _ = self._decide(batch, self.initial(size), True, deterministic)
         return self._for_env(action, single)
 
@@ -77,7 +77,7 @@ class TrainedPolicy:
 
     @torch.no_grad()
     def _decide(self, batch: Tree, carry: Tree, first: bool, deterministic: bool) -> tuple[Tree, Tree]:
-        zeros = torch.zeros(_rows(batch), device=self.spec.device)
+        zeros = torch.zeros(tree.count_rows(batch), device=self.spec.device)
         yes = zeros == 0
         step = Step(obs=batch, reward=zeros, cont=zeros + 1, first=yes & first, last=~yes, ready=yes)
         with torch.autocast(self.spec.device.type, enabled=False):
@@ -112,12 +112,12 @@ class Player:
         batch, single = policy._as_batch(obs, frames=spec.frame_stack > 1)
         first = self._slots == 0
         if first:
-            self._slots = _rows(batch)
+            self._slots = tree.count_rows(batch)
             self._carry = policy.initial(self._slots)
             self._stack = spaces.blank(spec.observation_space, self._slots, spec.device)
-        elif _rows(batch) != self._slots:
+        elif tree.count_rows(batch) != self._slots:
             raise ReverieError(
-                f"This episode began with {self._slots} slots, not {_rows(batch)}. Call reset()."
+                f"This episode began with {self._slots} slots, not {tree.count_rows(batch)}. Call reset()."
             )
         if spec.frame_stack > 1:
             starting = torch.full((self._slots,), first, device=spec.device)
@@ -134,7 +134,3 @@ class Player:
         """
         found = None if self._seen is None else self.policy.agent.return_distribution(self._seen)
         return None if found is None else (found[0][0].numpy(force=True), found[1][0].numpy(force=True))
-
-
-def _rows(batch: Tree) -> int:
-    return len(next(tree.named_leaves(batch))[1])

@@ -10,17 +10,15 @@ from reverie.core.devices import resolve_device
 from reverie.core.errors import NonFiniteError, ReverieError, unknown
 from reverie.core.finite import find_non_finite
 from reverie.core.imports import name_of, permitting_only
-from reverie.core.options import as_table
+from reverie.core.options import as_table, nest
 from reverie.core.space_format import describe_spec, rebuild_spec
 from reverie.experiment import tensor_file
 from reverie.experiment.building import make_agent
 from reverie.experiment.config_file import flatten
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy import TrainedPolicy
-from reverie.experiment.recipe import choose_agent
+from reverie.experiment.recipe import choose_agent, merge
 from reverie.experiment.stored_names import supply
-
-PARTS_FOR_TRAINING_ONLY = ("storage",)
 
 
 def check_weights(agent: Agent, steps: int) -> None:
@@ -37,6 +35,7 @@ def save_policy(path: Path, agent: Agent, settings: dict[str, Any], steps: int) 
     state = {
         "settings": settings,
         "agent_options": list(agent.config.fields),
+        "training_parts": list(agent.training_parts),
         "spec": describe_spec(agent.spec),
         "steps": steps,
         "weights": agent.lasting_state(),
@@ -58,21 +57,31 @@ def find_policy(path: str | Path) -> Path:
 
 
 def load_policy(
-    path: str | Path, parts: dict[str, Any], *, device: Any = "cpu", may_import: bool = False
+    path: str | Path,
+    parts: dict[str, Any],
+    *,
+    device: Any = "cpu",
+    may_import: bool = False,
+    also: tuple[str, ...] = (),
 ) -> TrainedPolicy:
+    """`also` names parts that are wanted although the policy could act without them."""
     file = find_policy(path)
     state = tensor_file.load(file, "policy")
     settings = state["settings"]
-    needed = {name: _for_acting(settings[name]) for name in ["agent", *state["agent_options"]]}
+    stored = {name: settings[name] for name in ["agent", *state["agent_options"]]}
+    needed = _without(stored, set(state["training_parts"]) - set(also))
     unused = dict(parts)
-    options, imports = supply(_for_acting(needed), unused, may_import=may_import)
+    options, imports = supply(needed, unused, may_import=may_import)
     for name in imports:
         print(f"Importing {name}, which {file} names.")
     spec = rebuild_spec(state["spec"], device=resolve_device(device))
     # A file that Reverie did not write may name a part in a form that `supply` does not look for.
     with nullcontext() if may_import else permitting_only(_names_in(parts)):
         kind = choose_agent(options.pop("agent")).source
-        options |= {name: unused.pop(name) for name in kind.acting_options if name in unused}
+        acting = {
+            name: unused.pop(name) for name in list(unused) if name.split(".")[0] in kind.acting_options
+        }
+        options = merge(options, nest(acting))
         _refuse_changes(unused, needed, settings)
         agent = make_agent(kind, spec, **options)
     with fitting(file):
@@ -84,7 +93,7 @@ def _refuse_changes(given: dict[str, Any], needed: dict[str, Any], settings: dic
     for name in given:
         if name not in settings:
             raise unknown("part", name, needed)
-        if name in needed and name not in PARTS_FOR_TRAINING_ONLY:
+        if name in needed:
             raise ReverieError(
                 f"{name}= cannot be changed on loading: the policy was trained with {needed[name]}."
             )
@@ -95,10 +104,10 @@ def _names_in(parts: dict[str, Any]) -> list[str]:
     return [name_of(value) for value in flatten(tables).values()]
 
 
-def _for_acting(value: Any) -> Any:
+def _without(value: Any, parts: set[str]) -> Any:
     if not isinstance(value, dict):
         return value
-    return {name: _for_acting(item) for name, item in value.items() if name not in PARTS_FOR_TRAINING_ONLY}
+    return {name: _without(item, parts) for name, item in value.items() if name not in parts}
 
 
 @contextmanager

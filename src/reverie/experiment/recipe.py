@@ -63,6 +63,8 @@ class Recipe:
         flow = Part.choose("flow", FLOWS, settings.pop("flow", "auto"), "auto")
         eval_env = settings.pop("eval_env", None)
         run_config = _take(RunConfig, settings)
+        if run_config.train_between == "episodes":
+            default_num_envs = 1
         env_config = _take(EnvConfig, settings)
         refuse_placeholders(env_config.env_kwargs)
         known = [*choice.source.Config.names(), *RunConfig.fields, *EnvConfig.fields, *OTHER_OPTIONS]

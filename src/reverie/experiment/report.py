@@ -12,6 +12,7 @@ from reverie.experiment.runner import Runner
 from reverie.experiment.scoring import metrics_of
 from reverie.flows.evaluation import Evaluation
 from reverie.monitor.curve import draw_curve
+from reverie.monitor.model_picture import draw_model
 
 
 class Report:
@@ -35,6 +36,8 @@ class Report:
             "best_return": runner.scorer.best,
             "resumed_from": self.resumed_from,
         }
+        if runner.deadline is not None:
+            summary["late_decisions"] = runner.deadline.late
         return self.folder.write_summary(summary | outcome | self._origin)
 
     def finish(self, status: str, reason: str, score: Evaluation | None) -> dict[str, Any]:
@@ -86,3 +89,5 @@ class Report:
         final = None if score is None else (self.runner.status.steps, score.mean)
         title = f"{settings['agent']} on {settings['env']}"
         draw_curve(self.folder.curve, self.runner.recorder.rows, title, final)
+        if modeller := getattr(self.runner.flow, "modeller", None):
+            draw_model(self.folder.model_picture, modeller.trace, title)

@@ -1,5 +1,7 @@
 """The settings of a run that belong to neither the agent nor the env."""
 
+from typing import Literal
+
 from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
 
@@ -22,6 +24,12 @@ class RunConfig(Options):
     checkpoint_every: int | None = option(None, "Steps between checkpoints.", low=1)
     checkpoint_seconds: float | None = option(180.0, "Seconds between checkpoints.", above=0)
     log_every: int | None = option(None, "Steps between rows of metrics; by default 200 rows a run.", low=1)
+    train_between: Literal["steps", "episodes"] = option(
+        "steps", "episodes: fits, updates, evaluations and saves wait for the episode's end. One slot only."
+    )
+    control_period: float | None = option(
+        None, "Seconds that a decision may take; late ones are logged.", above=0
+    )
     quiet: bool = option(False, "Print nothing but warnings.")
 
     def check(self) -> None:

@@ -17,6 +17,7 @@ from reverie.experiment.run_config import RunConfig
 from reverie.experiment.scoring import Scorer, metrics_of
 from reverie.experiment.signals import Signals
 from reverie.flows.base import Flow
+from reverie.flows.deadline import Deadline
 from reverie.flows.evaluation import Cancelled, Evaluation
 from reverie.monitor.journal import Journal
 from reverie.monitor.progress import Progress
@@ -54,6 +55,9 @@ class Runner:
         self.intervals = {"log": config.log_every, "eval": config.eval_every, "save": config.checkpoint_every}
         self.done_at = dict.fromkeys(self.intervals, 0)
         self._saved_at_second = 0.0
+        flow.learns_between_episodes = config.train_between == "episodes"
+        self.deadline = None if config.control_period is None else Deadline(config.control_period)
+        flow.collector.deadline = self.deadline
 
     def begin(self, checkpoint: State | None) -> None:
         self.status.total_steps = self.config.steps
@@ -144,6 +148,8 @@ class Runner:
             self._call_back("cycle", metrics if recent is None else metrics | {"return": recent})
 
     def _do_duties(self) -> None:
+        if self.flow.must_act:
+            return
         evaluating = self._is_due("eval")
         if evaluating:
             try:
@@ -189,6 +195,8 @@ class Runner:
 
     def _write_row(self) -> None:
         self.done_at["log"] = self.status.steps
+        if self.deadline is not None:
+            self.recorder.log_all(self.deadline.take_metrics())
         self.recorder.close_row(self.status)
         for writer in self.writers:
             writer.update(self.recorder.rows)
@@ -202,6 +210,7 @@ class Runner:
             "recorder": self.recorder.state_dict(),
             "scorer": self.scorer.state_dict(),
             "done_at": self.done_at,
+            "late_decisions": 0 if self.deadline is None else self.deadline.late,
             "reached_target": self.status.stop_reason == "target_return",
             "generators": self.generators.state_dict(),
         }
@@ -220,6 +229,8 @@ class Runner:
         self.recorder.load_state_dict(state["recorder"])
         self.scorer.load_state_dict(state["scorer"])
         self.done_at = dict(state["done_at"])
+        if self.deadline is not None:
+            self.deadline.late = state["late_decisions"]
         if state["reached_target"] and same_goal(state["settings"], self.settings):
             self.status.stop_reason = "target_return"
         # Last, because replaying an episode may draw from them.

@@ -5,4 +5,6 @@ FLOWS = {
     "on-policy": "reverie.flows.on_policy:OnPolicy",
     "off-policy": "reverie.flows.off_policy:OffPolicy",
     "dyna": "reverie.flows.dyna:DynaFlow",
+    "on-policy-dyna": "reverie.flows.on_policy_dyna:OnPolicyDynaFlow",
+    "planning": "reverie.flows.model_flow:PlanningFlow",
 }

@@ -34,6 +34,7 @@ class Flow:
         self.storage: Any = storage
         self.status = Status()
         self.collector = Collector(env, agent, storage, status=self.status)
+        self.learns_between_episodes = False
         self._closed = False
         self._unseen: list[Step] = []
 
@@ -45,6 +46,11 @@ class Flow:
         """Learn from what is left once the budget is spent. It runs after the last checkpoint."""
         self._show_unseen()
         return None
+
+    @property
+    def must_act(self) -> bool:
+        """Whether learning has to wait, because an episode is under way and `train_between` is "episodes"."""
+        return self.learns_between_episodes and self.collector.in_episode
 
     def collect(self) -> Step:
         """One tick of the real env."""
@@ -101,7 +107,7 @@ class Flow:
             self.env.close()
 
     def state_dict(self) -> State:
-        return attribute_state(self, skip=("env", "agent")) | {
+        return attribute_state(self, skip=("env", "agent", "learns_between_episodes")) | {
             "_unseen": [vars(step) for step in self._unseen]
         }
 

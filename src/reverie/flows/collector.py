@@ -10,6 +10,7 @@ from reverie.core.records import Decision, Step
 from reverie.core.seeding import child_seed
 from reverie.core.status import Status
 from reverie.envs.wrappers import can_restore
+from reverie.flows.deadline import Deadline
 from reverie.flows.episodes import EpisodeTotals
 
 
@@ -30,7 +31,6 @@ class Collector:
         explore: bool = True,
     ) -> None:
         self.env = env
-        self.policy = policy
         self.storage = storage
         self.status = Status() if status is None else status
         self.explore = explore
@@ -38,10 +38,18 @@ class Collector:
         self.episodes = EpisodeTotals(spec)
         self.seed: int | None = None
         self.step: Step | None = None
-        self.carry = tree.to_device(policy.initial(spec.num_envs), spec.device)
+        self.use(policy)
+        self.deadline: Deadline | None = None
         self.pending = Decision(spaces.blank(spec.action_space, spec.num_envs, spec.device))
         self._blank_obs = spaces.blank(spec.observation_space, spec.num_envs, spec.device)
         self._deciding = 0
+        self.in_episode = False
+        """Whether the latest ready steps left an episode under way."""
+
+    def use(self, policy: Policy) -> None:
+        """Let another policy decide from now on, with a fresh memory."""
+        self.policy = policy
+        self.carry = tree.to_device(policy.initial(self.env.spec.num_envs), self.env.spec.device)
 
     @torch.no_grad()
     def reset(self, seed: int) -> Step:
@@ -55,6 +63,8 @@ class Collector:
             return self.reset(int(torch.randint(2**31, ())) if self.seed is None else self.seed)
         if self._deciding:
             self._decide(self.step)
+            if self.deadline is not None:
+                self.deadline.decided(self.status.steps)
         return self._receive(self.env.step(self.pending.action))
 
     def _decide(self, step: Step) -> None:
@@ -73,6 +83,8 @@ class Collector:
         self.carry = carry
 
     def _receive(self, step: Step) -> Step:
+        if self.deadline is not None:
+            self.deadline.observed()
         ready, first, last = _count_flags(step)
         if ready < len(step.ready):
             step = self._blank_idle_slots(step)
@@ -85,6 +97,8 @@ class Collector:
         self._deciding = ready - last
         self.status.steps += ready - first
         self.status.episodes += last
+        if ready:
+            self.in_episode = ready > last
         self.episodes.add(step)
         if first:
             self.episodes.restart(step.first)
@@ -111,6 +125,7 @@ class Collector:
         return {
             "seed": self.seed,
             "step": None if self.step is None else vars(self.step),
+            "in_episode": self.in_episode,
             "carry": self.carry,
             "pending": vars(self.pending),
             "episodes": self.episodes.state_dict(),
@@ -135,6 +150,7 @@ class Collector:
         self.env.load_state_dict(state["env"])
         self.step = tree.to_device(Step(**state["step"]), device)
         self._deciding = int((self.step.ready & ~self.step.last).sum())
+        self.in_episode = state["in_episode"]
 
 
 def _count_flags(step: Step) -> list[int]:

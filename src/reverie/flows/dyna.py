@@ -1,19 +1,16 @@
-"""Two collectors: one in the real env, one in the model."""
+"""Dyna with an off-policy learner: each batch mixes a real replay and an imagined one."""
 
 from typing import Any
-
-import torch
 
 from reverie.agents.base import Agent
 from reverie.agents.configs import OffPolicyConfig
 from reverie.agents.dyna import Dyna, DynaConfig
-from reverie.core.protocols import Env
-from reverie.core.records import Metrics, Transitions
-from reverie.core.tree import Tree
+from reverie.core.protocols import Env, State
+from reverie.core.records import Metrics, Spec
 from reverie.flows.base import config_of
-from reverie.flows.collector import Collector
+from reverie.flows.imagination import Imagination
+from reverie.flows.modeller import Modeller
 from reverie.flows.off_policy import OffPolicy
-from reverie.models.env import ModelEnv
 from reverie.storage.replay import Replay
 
 
@@ -21,24 +18,23 @@ class DynaFlow(OffPolicy):
     agent: Dyna
 
     def __init__(self, env: Env, agent: Dyna, storage: Any = None) -> None:
-        self.dyna = dyna = config_of(agent, DynaConfig, "dyna")
+        self.dyna = config_of(agent, DynaConfig, "dyna")
         super().__init__(env, agent, storage)
-        self._model_env = ModelEnv(agent.model, self._real_starts, dyna.horizon, dyna.rollouts)
-        capacity = dyna.rollouts * (dyna.horizon + 1) * dyna.keep_fits
-        build = self.prioritized if hasattr(self.storage, "reprioritize") else Replay
-        self.imagined = build(self._model_env.spec, capacity=capacity)
-        self._dreamer = Collector(self._model_env, agent, self.imagined)
-        self.next_fit = 0
+        self.modeller = Modeller(agent, self.storage, self.status)
+        # The longest first, so that a replay that will not fit is refused before any real step.
+        self._make_room(round(max(self.dyna.horizon.start, self.dyna.horizon.end)))
 
     def learning_config(self, agent: Agent) -> OffPolicyConfig:
-        return agent.learner.config  # type: ignore[union-attr, return-value]
+        return config_of(agent.learner, OffPolicyConfig, "dyna")  # type: ignore[arg-type]
 
     def pay(self, updates: int) -> Metrics:
         metrics: Metrics = {}
-        if self.status.steps >= self.next_fit:
-            self.next_fit = self.status.steps + self.dyna.fit_every
-            metrics = self._fit() | self._imagine()
+        if self.modeller.due:
+            metrics = self.checked(self.modeller.fit()) | self._imagine()
         return metrics | super().pay(updates)
+
+    def finish(self) -> Metrics | None:
+        return (super().finish() or {}) | self.modeller.audit()
 
     def sources(self) -> list[tuple[Any, int]]:
         size = self.config.batch_size
@@ -47,24 +43,23 @@ class DynaFlow(OffPolicy):
             (storage, rows) for storage, rows in [(self.storage, real), (self.imagined, size - real)] if rows
         ]
 
-    def _fit(self) -> Metrics:
-        limit = self.dyna.fit_limit
-        data = self.storage.everything() if len(self.storage) <= limit else self._sample_real(limit)
-        with self.agent.learning(), torch.enable_grad():
-            return self.checked(self.agent.model.fit(data) or {})
+    def load_state_dict(self, state: State) -> None:
+        self._make_room(state["horizon"])
+        super().load_state_dict(state)
 
     def _imagine(self) -> Metrics:
-        self._model_env.diverged.zero_()
-        self._dreamer.reset(int(torch.randint(2**31, ())))
-        for _ in range(self.dyna.horizon):
-            self._dreamer.tick()
-        self._dreamer.episodes.take_finished()
-        return {"model_diverged": float(self._model_env.diverged)}
+        horizon = round(self.dyna.horizon(self.status))
+        if horizon != self.horizon:
+            self._make_room(horizon)
+        return {"model_diverged": self._imagination.play(), "horizon": horizon}
 
-    def _real_starts(self) -> Tree:
-        """A transition's first observation is never a final one."""
-        return self._sample_real(self.dyna.rollouts).obs
+    def _make_room(self, horizon: int) -> None:
+        """An empty imagined replay that holds `keep_fits` episodes of this length for each slot."""
 
-    def _sample_real(self, n: int) -> Transitions:
-        """The learner's priorities say nothing about what the model should see."""
-        return getattr(self.storage, "sample_evenly", self.storage.sample)(n)
+        def build(spec: Spec) -> Replay:
+            capacity = spec.num_envs * (horizon + 1) * self.dyna.keep_fits
+            return (self.prioritized if self.config.prioritized else Replay)(spec, capacity=capacity)
+
+        self.horizon = horizon
+        self._imagination = Imagination(self.agent, self.modeller, horizon, build)
+        self.imagined = self._imagination.storage

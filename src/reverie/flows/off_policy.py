@@ -11,7 +11,7 @@ from reverie.core.errors import ReverieError
 from reverie.core.protocols import Env
 from reverie.core.records import Metrics, Spec, Transitions
 from reverie.flows.base import Flow, config_of
-from reverie.flows.warmup import RandomPolicy, Warmup
+from reverie.flows.warmup import Warmup, warmup_policy
 from reverie.storage.prioritized import PrioritizedReplay
 from reverie.storage.replay import Replay
 
@@ -24,7 +24,9 @@ class OffPolicy(Flow):
             raise ReverieError(
                 f"prioritized needs a storage with `reprioritize`, not a {type(self.storage).__name__}."
             )
-        self.collector.policy = Warmup(RandomPolicy(env.spec), agent, self.config.warmup_steps, self.status)
+        self.collector.use(
+            Warmup(warmup_policy(self.config.warmup_policy, env.spec), agent, self._warming_up)
+        )
 
     def learning_config(self, agent: Agent) -> OffPolicyConfig:
         return config_of(agent, OffPolicyConfig, "off-policy")
@@ -32,10 +34,15 @@ class OffPolicy(Flow):
     def advance(self) -> Metrics | None:
         while True:
             self.observe(self.collect())
-            if self.owed() > 0 and len(self.storage):
+            if self.owed() > 0 and len(self.storage) and not self.must_act:
                 return self.pay(self.owed())
             if self.status.paused:
                 return None
+
+    def finish(self) -> Metrics | None:
+        """Pay what the last, unfinished episode is still owed."""
+        super().finish()
+        return self.pay(self.owed()) if self.owed() > 0 and len(self.storage) else None
 
     def owed(self) -> int:
         """Updates are owed for real decisions, never for ticks, so idle time changes nothing."""
@@ -54,11 +61,17 @@ class OffPolicy(Flow):
         return _join([self._sample_from(storage, rows) for storage, rows in self.sources()])
 
     def prioritized(self, spec: Spec, **options: Any) -> PrioritizedReplay:
-        return PrioritizedReplay(spec, **options, alpha=self.config.priority_alpha)
+        options.setdefault("alpha", self.config.priority_alpha)
+        return PrioritizedReplay(spec, **options)
+
+    def _warming_up(self) -> bool:
+        """An agent whose first update has been put off must not take over untrained."""
+        put_off = self.learns_between_episodes and self.config.warmup_steps > 0 and not self.status.updates
+        return self.status.steps < self.config.warmup_steps or put_off
 
     def _build_storage(self, spec: Spec) -> Any:
         choice = self.config.storage
-        if self.config.prioritized and choice.source is Replay:
+        if self.config.prioritized and choice.source in (Replay, PrioritizedReplay):
             return self.prioritized(spec, **choice.keywords())
         return choice.build(spec)
 

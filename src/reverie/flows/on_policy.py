@@ -4,8 +4,9 @@ from typing import Any
 
 from reverie.agents.base import Agent
 from reverie.agents.configs import OnPolicyConfig
-from reverie.core.protocols import Env
-from reverie.core.records import Metrics
+from reverie.core import tree
+from reverie.core.protocols import Env, State
+from reverie.core.records import Decision, Metrics, Rollout, Step
 from reverie.flows.base import Flow, config_of
 
 # Several epochs on a handful of rows would harm the final policy.
@@ -18,20 +19,39 @@ class OnPolicy(Flow):
         if storage is None:
             storage = self.config.storage.build(env.spec, self.config.rollout_steps)
         super().__init__(env, agent, storage)
+        # More than one waits only while learning is put off to the end of an episode.
+        self._rollouts: list[Rollout] = []
 
     def advance(self) -> Metrics | None:
         while True:
             self.collect()
             if self.storage.full:
-                return self._learn_from_rollout()
+                self._rollouts.append(self.storage.drain())
+            if self._rollouts and not self.must_act:
+                return self._learn_from_rollouts()
             if self.status.paused:
                 return None
 
     def finish(self) -> Metrics | None:
         worthwhile = len(self.storage) >= SMALLEST_LAST_ROLLOUT * self.config.rollout_steps
-        return self._learn_from_rollout() if worthwhile or not self.status.updates else None
+        if worthwhile or not (self.status.updates or self._rollouts):
+            self._rollouts.append(self.storage.drain())
+        return self._learn_from_rollouts()
 
-    def _learn_from_rollout(self) -> Metrics | None:
-        rollout = self.storage.drain()
-        self.agent.observe(rollout.steps)
-        return self.learn([rollout]) if rollout.valid.any() else None
+    def _learn_from_rollouts(self) -> Metrics | None:
+        rollouts, self._rollouts = self._rollouts, []
+        for rollout in rollouts:
+            self.agent.observe(rollout.steps)
+        return self.learn(rollout for rollout in rollouts if rollout.valid.any()) or None
+
+    def state_dict(self) -> State:
+        waiting = [(vars(each.steps), vars(each.decisions), each.valid) for each in self._rollouts]
+        return super().state_dict() | {"_rollouts": waiting}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        rollouts = [
+            Rollout(steps=Step(**steps), decisions=Decision(**decisions), valid=valid)
+            for steps, decisions, valid in state["_rollouts"]
+        ]
+        self._rollouts = [tree.to_device(rollout, self.env.spec.device) for rollout in rollouts]

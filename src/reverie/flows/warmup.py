@@ -1,15 +1,21 @@
-"""Random decisions, for the steps before an agent has anything to learn from."""
+"""Who decides in the steps before an agent has anything to learn from."""
 
+import inspect
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from reverie.core import spaces
+from reverie.core import spaces, tree
+from reverie.core.errors import ReverieError
+from reverie.core.parts import Part
 from reverie.core.protocols import Policy
 from reverie.core.records import Decision, Spec, Step
-from reverie.core.status import Status
+from reverie.core.space_format import check_fit
 from reverie.core.tree import Tree
 from reverie.nets.distributions import usual_distribution
 
@@ -40,18 +46,68 @@ class RandomPolicy:
         return Decision(spaces.map_space(draw, self.space, self.distributions)), carry
 
 
-class Warmup:
-    """`before` decides for the first `steps` steps of a run, and `after` from then on."""
+class FunctionPolicy:
+    """A function from one observation to one action, both as Gymnasium has them. Boxes are clipped."""
 
-    def __init__(self, before: Policy, after: Policy, steps: int, status: Status) -> None:
-        self.before = before
-        self.after = after
-        self.steps = steps
-        self.status = status
+    def __init__(self, function: Callable[[Any], Any], spec: Spec) -> None:
+        self.function = function
+        self.spec = spec
 
     def initial(self, n: int) -> Tree:
-        return self.after.initial(n)
+        return {}
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
-        policy = self.before if self.status.steps < self.steps else self.after
-        return policy.act(step, carry, explore=explore)
+        spec = self.spec
+        actions = spaces.blank_arrays(spec.action_space, len(step.ready))
+        for slot in (step.ready & ~step.last).nonzero().flatten().tolist():
+            arrays = tree.map_leaves(lambda leaf, slot=slot: leaf[slot].numpy(force=True), step.obs)
+            answer = self.function(spaces.from_arrays(spec.observation_space, arrays))
+            given = spaces.to_arrays(spec.action_space, answer, "warmup_policy's action")
+            for path, leaf in spaces.leaves(spec.action_space):
+                spaces.at(actions, path)[slot] = _member(leaf, spaces.at(given, path))
+        action = spaces.map_space(lambda _, array: torch.from_numpy(array), spec.action_space, actions)
+        return Decision(tree.to_device(action, spec.device)), carry
+
+
+def _member(leaf: Any, given: np.ndarray) -> np.ndarray:
+    if given.size == np.prod(leaf.shape):
+        value = given.reshape(leaf.shape)
+        if isinstance(leaf, Box):
+            return np.clip(value, leaf.low, leaf.high)
+        if leaf.contains(value):
+            return value
+    raise ReverieError(f"warmup_policy gave the action {given}, which is not in {leaf}.")
+
+
+def warmup_policy(choice: Part, spec: Spec) -> Policy:
+    """Random actions, a policy, a policy's class that takes the spec, or a function of one observation."""
+    if choice.source is None:
+        return RandomPolicy(spec)
+    chosen = choice.build(spec) if inspect.isclass(choice.source) else choice.source
+    if isinstance(chosen, Policy):
+        if isinstance(trained_for := getattr(chosen, "spec", None), Spec):
+            check_fit(trained_for, spec, "the env that it should warm up in")
+        return chosen
+    if not callable(chosen):
+        raise ReverieError(
+            f"warmup_policy must be a function of one observation, or a policy, not {choice.name}."
+        )
+    keywords = {} if inspect.isclass(choice.source) else choice.keywords()
+    return FunctionPolicy(partial(chosen, **keywords), spec)
+
+
+class Warmup:
+    """`before` decides while `lasts()` holds, and `after` from then on. Each has its own memory."""
+
+    def __init__(self, before: Policy, after: Policy, lasts: Callable[[], bool]) -> None:
+        self.policies = {"before": before, "after": after}
+        self.lasts = lasts
+
+    def initial(self, n: int) -> Tree:
+        return {name: policy.initial(n) for name, policy in self.policies.items()}
+
+    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+        name = "before" if self.lasts() else "after"
+        decision, memory = self.policies[name].act(step, carry[name], explore=explore)
+        # Another policy's extras would pass for the learner's own.
+        return decision if name == "after" else Decision(decision.action), carry | {name: memory}

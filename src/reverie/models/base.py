@@ -2,17 +2,28 @@
 
 from typing import Any, ClassVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from reverie.core import tree
 from reverie.core.options import Configurable, Options
+from reverie.core.protocols import State
 from reverie.core.records import Metrics, Prediction, Spec, Transitions
+from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.tree import Tree
 
 
 class Model(Configurable, nn.Module):
-    """A model's state is any tree. It is the raw observation, unless `encode` and `decode` say otherwise."""
+    """A subclass writes `fit` and `predict`. Its public attributes are saved, as an agent's are.
+
+    A model's state is any tree. It is the raw observation, unless `encode` and `decode` say otherwise.
+    """
 
     Config: ClassVar[Any] = Options
+    members: int = 1
+    """The opinions that `predict_members` gives."""
+    exact: bool = False
+    """Whether its dynamics also hold far from any data."""
 
     def __init__(self, spec: Spec, config: Options | None = None) -> None:
         super().__init__()
@@ -24,11 +35,40 @@ class Model(Configurable, nn.Module):
         raise NotImplementedError
 
     def predict(self, state: Tree, action: Tree) -> Prediction:
-        """What follows each state and action. The action is in the env's units."""
+        """A draw of what follows each state and action. The action is in the env's units."""
         raise NotImplementedError
+
+    def predict_members(self, state: Tree, action: Tree, draws: int = 0) -> Prediction:
+        """As `predict`, but the rows are `members` equal blocks, and member k answers block k.
+
+        The rows are also `draws` equal blocks that each share one draw of noise, so that a planner's
+        candidates meet the same luck. With 0 there is no noise.
+        """
+        return self.predict(state, action)
 
     def encode(self, obs: Tree) -> Tree:
         return obs
 
     def decode(self, state: Tree) -> Tree:
         return state
+
+    def plausible(self, prediction: Prediction) -> Tensor:
+        """Whether each row may be learned from and planned on."""
+        numbers = tree.flatten_rows(prediction)
+        return numbers.isfinite().all(1)
+
+    def learned_outcomes(self) -> set[str]:
+        """Which of "dynamics", "reward" and "termination" it needs data for."""
+        return {"dynamics", "reward", "termination"}
+
+    def get_extra_state(self) -> State:
+        return attribute_state(self, skip=("training",))
+
+    def set_extra_state(self, state: State) -> None:
+        load_attribute_state(self, state)
+
+
+def block_noise(like: Tensor, draws: int) -> Tensor:
+    """Standard normal noise of the shape of `like`, the same in each of `draws` equal blocks of rows."""
+    noise = torch.randn(draws, like.shape[1], device=like.device)
+    return noise if draws == len(like) else noise.repeat_interleave(len(like) // draws, dim=0)

@@ -7,109 +7,228 @@ from torch import Tensor
 from torch.nn import functional
 
 from reverie.core import tree
+from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
 from reverie.core.records import Metrics, Prediction, Spec, Transitions
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
-from reverie.models.base import Model
-from reverie.models.observations import ObservationCoder
-from reverie.nets.actions import ActionFeatures
+from reverie.models.base import block_noise
+from reverie.models.early_stopping import EarlyStopping
+from reverie.models.splits import split
+from reverie.models.states import VectorModel
+from reverie.models.trend import MOST_INPUTS, Trend, residuals
 from reverie.nets.layers import MLP
 from reverie.nets.normalizers import Normalizer
 from reverie.nets.optim import Adam
 
-LOG_STD_RANGE = (-7.0, 1.0)
+# A predicted deviation lies within this many factors of e of the typical error.
+LOG_STD_REACH = 4.0
 # The deviations only describe the errors. A small weight keeps them from bending the shared layers.
 SPREAD_WEIGHT = 0.002
+# Squared errors below this share of a target's variance no longer count as progress.
+ERROR_FLOOR = 1e-4
+CHECK_EVERY = 50
+MOST_CHECKED_ROWS = 2000
+# Added to the logit of going on: a little if episodes can end, and enough for certainty if none has.
+GOING_BIAS, NEVER_ENDS = 3.0, 50.0
+TREND_RIDGE = 1e-6
+# A trend is used for the targets of which it leaves at most this share of the variance, on held-out rows.
+MOST_LEFT_BY_TREND = 0.5
+# What it leaves is scaled as if it were at least this share, so that no time goes into fitting rounding.
+LEAST_LEFT_BY_TREND = 1e-6
+Columns = dict[str, Tensor]
 
 
 class EnsembleConfig(Options):
     members: int = option(5, "Networks in the ensemble.", low=1, high=64)
+    elites: int | None = option(None, "The best members, which predict; by default 60% of them.", low=1)
+    probabilistic: bool = option(True, "Predict the noise of each change as well.")
+    bootstrap: bool = option(True, "Give each member its own resampling of the data.")
+    trend: bool = option(
+        True,
+        "Let the networks learn only what a linear change and a quadratic reward leave. Up to 64 inputs.",
+    )
     hidden: tuple[int, ...] = option((64, 64), "Widths of each member's hidden layers.", low=1, high=8192)
-    lr: Schedule = option(3e-3, "Learning rate.", low=0)
-    batch_size: int = option(128, "Transitions for each member in each update.", low=1, high=2**20)
-    fit_updates: int = option(200, "Updates in each fit.", low=1)
+    lr: Schedule = option(5e-3, "Learning rate.", low=0)
+    weight_decay: float = option(0.01, "Decoupled weight decay.", low=0)
+    batch_size: int = option(64, "Transitions for each member in each update.", low=1, high=2**20)
+    fit_updates: int = option(500, "Most updates in a fit.", low=1)
+    held_out: float = option(0.1, "Share of transitions that only judge the members.", low=0, high=0.5)
+    patience: int = option(2, "Checks without a gain that end a fit; one comes every 50 updates.", low=1)
+
+    def check(self) -> None:
+        if self.elites is not None and self.elites > self.members:
+            raise ReverieError(f"elites is {self.elites}, but there are only {self.members} members.")
 
 
-class Ensemble(Model):
+class Ensemble(VectorModel):
     """Predicts a Gaussian change for Box leaves, the choices of other leaves, the reward and termination."""
 
     Config = EnsembleConfig
     config: EnsembleConfig
+    name = "ensemble"
+    deviation: Tensor
+    typical_error: Tensor
+    """Of each scaled change. Deviations are predicted relative to it, so they are about right at once."""
+    going_bias: Tensor
 
     def __init__(self, spec: Spec, config: EnsembleConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
-        self.observations = ObservationCoder(spec.observation_space, spec.frame_stack)
-        self.actions = ActionFeatures(spec.action_space)
-        numbers = self.observations.number_count
-        inputs = self.observations.feature_count + self.actions.size
-        self.input_scaler = Normalizer(inputs)
+        self.members = config.elites or math.ceil(0.6 * config.members)
+        numbers = self.states.number_count
+        self.input_scaler = Normalizer(self.input_size)
         self.target_scaler = Normalizer(numbers + 1)
+        has_trend = config.trend and self.input_size <= MOST_INPUTS
+        self.trend = Trend(self.input_size, numbers, TREND_RIDGE) if has_trend else None
+        self.register_buffer("deviation", torch.zeros(numbers + 1))
+        self.register_buffer("typical_error", torch.ones(numbers))
+        self.register_buffer("going_bias", torch.tensor(NEVER_ENDS))
         # Means of the change and the reward; log deviations of the change; the logit of going on; choices.
-        self.output_sizes = [numbers + 1, numbers, 1, self.observations.logit_count]
-        outputs = sum(self.output_sizes)
-        self.network = MLP(
-            inputs, config.hidden, outputs, activation="silu", output_gain=0.1, members=config.members
+        self.output_sizes = [numbers + 1, numbers * config.probabilistic, 1, self.states.logit_count]
+        self.network = self._build_stack(config.members)
+        self.elites = self._build_stack(self.members).requires_grad_(False)
+        self.optimizer = Adam(
+            self.network.parameters(), config.lr, max_grad_norm=10.0, weight_decay=config.weight_decay
         )
-        self.optimizer = Adam(self.network.parameters(), config.lr, max_grad_norm=10.0)
+
+    def _build_stack(self, members: int) -> MLP:
+        sizes = (self.input_size, self.config.hidden, sum(self.output_sizes))
+        return MLP(*sizes, activation="silu", output_gain=0.1, members=members)
+
+    def predict(self, state: Tensor, action: Tree) -> Prediction:
+        """Each row is answered by one of the elites, picked at random."""
+        rows = len(state)
+        seats = torch.randperm(self.members * math.ceil(rows / self.members), device=state.device)
+        prediction = self.predict_members(*tree.take((state, action), seats % rows), draws=len(seats))
+        return tree.take(prediction, seats.argsort()[:rows])
+
+    def predict_members(self, state: Tensor, action: Tree, draws: int = 0) -> Prediction:
+        inputs = self.input_scaler(self.inputs(state, action))
+        outputs = self.elites(inputs.view(self.members, -1, self.input_size)).flatten(0, 1)
+        means, spread, going, logits = outputs.split_with_sizes(self.output_sizes, dim=1)
+        outcome = torch.addcmul(self.target_scaler.mean, means, self.deviation)
+        if self.trend is not None:
+            outcome = outcome + self.trend(inputs)
+        change = outcome[:, :-1]
+        if draws and self.config.probabilistic:
+            noise = block_noise(change, draws) * (self.deviation[:-1] * self.typical_error)
+            change = torch.addcmul(change, noise, _log_std(spread).exp())
+        following = self.states.moved(state, change, logits, draws if self.config.probabilistic else 0)
+        return Prediction(
+            state=following, reward=outcome[:, -1], cont=(going[:, 0] + self.going_bias).sigmoid()
+        )
+
+    def split(self, data: Transitions) -> tuple[Tensor, Tensor]:
+        """Which rows are held out, and `[members, rows]` counts of each in a member's data."""
+        config = self.config
+        rows = torch.cat(self.examples(data), dim=1)
+        return split(rows, config.held_out, config.members, config.bootstrap and config.members > 1)
 
     def fit(self, data: Transitions) -> Metrics:
-        """The next state is fitted where the episode went on, as it is only used there.
+        held_out, counts = self.split(data)
+        if held_out.all():
+            return {}
+        columns = self._scaled_columns(data, ~held_out)
+        judged = (held_out if held_out.any() else ~held_out).nonzero().squeeze(1)
+        judged = judged[:: math.ceil(len(judged) / MOST_CHECKED_ROWS)]
+        stopping, metrics = self._train(columns, counts, tree.take(columns, judged.repeat(len(counts))))
+        stopping.restore_best()
+        chosen = stopping.scores.argsort()[: self.members]
+        self.elites.load_state_dict(tree.take(dict(self.network.state_dict()), chosen))
+        return metrics
 
-        Otherwise a survivor could be handed a terminal state, and the risk of ending would count twice.
-        """
-        inputs = self._inputs(data.obs, data.action)
-        before = self.observations.numbers(data.obs, inputs)
-        after = self.observations.numbers(data.next_obs, inputs)
-        targets = torch.cat([torch.where(data.cont > 0, after - before, 0.0), data.reward], dim=1)
-        self.input_scaler.fit(inputs)
-        self.target_scaler.fit(targets)
-        columns = {
-            "inputs": self.input_scaler(inputs),
-            "targets": (targets - self.target_scaler.mean) * self.target_scaler.scale,
-            "cont": data.cont.squeeze(1),
-            "next_obs": data.next_obs if self.observations.logit_count else None,
+    def _scaled_columns(self, data: Transitions, training: Tensor) -> Columns:
+        inputs, targets = self.examples(data)
+        self.input_scaler.fit(inputs[training])
+        inputs = self.input_scaler(inputs)
+        least_variance = LEAST_LEFT_BY_TREND * targets[training].var(0, correction=0)
+        if self.trend is not None:
+            targets = _left_by(self.trend, inputs, targets, data.cont[:, 0] > 0, training)
+        self.target_scaler.fit(targets[training])
+        self.deviation.copy_(self.target_scaler.variance.maximum(least_variance).sqrt())
+        self.going_bias.fill_(GOING_BIAS if (data.cont < 1).any() else NEVER_ENDS)
+        return {
+            "inputs": inputs,
+            "targets": (targets - self.target_scaler.mean)
+            / torch.where(self.deviation > 0, self.deviation, 1.0),
+            "cont": data.cont,
+            "choices": self.encode(data.next_obs)[:, self.states.number_count :],
         }
-        for _ in range(self.config.fit_updates):
-            rows = torch.randint(
-                len(inputs), (self.config.members * self.config.batch_size,), device=inputs.device
-            )
-            loss, error = self._loss(**tree.take(columns, rows))
-            self.optimizer.minimize(loss)
-        return {"model_loss": loss.detach(), "model_error": error.detach()}
 
-    def _loss(self, inputs: Tensor, targets: Tensor, cont: Tensor, next_obs: Tree) -> tuple[Tensor, Tensor]:
-        means, log_std, going, logits = self._outputs(inputs.unflatten(0, (self.config.members, -1)))
-        errors = (means - targets).square()
-        change_errors, reward_error = errors[:, :-1], errors[:, -1]
-        spread = log_std + 0.5 * change_errors.detach() * (-2 * log_std).exp()
-        state_error = change_errors.sum(1)
-        if next_obs is not None:
-            state_error = state_error - self.observations.choice_log_prob(logits, next_obs)
-        error = (torch.where(cont > 0, state_error, 0.0) + reward_error).mean()
-        spread_loss = torch.where(cont > 0, spread.sum(1), 0.0).mean()
-        ending = functional.binary_cross_entropy_with_logits(going.squeeze(1), cont)
-        return error + SPREAD_WEIGHT * spread_loss + ending, error
+    def _train(self, columns: Columns, counts: Tensor, judged: Columns) -> tuple[EarlyStopping, Metrics]:
+        config = self.config
+        stopping = EarlyStopping(self.network, config.patience)
+        errors = self._judge(self.network, judged)
+        done = 0
+        while done < config.fit_updates:
+            updates = min(CHECK_EVERY, config.fit_updates - done)
+            # Targets that are already close count for more, so that a noisy one does not drown them.
+            weights = (errors.mean(0) + ERROR_FLOOR).rsqrt()
+            weights = weights / weights[: self.output_sizes[0]].mean()
+            drawn = torch.multinomial(counts, updates * config.batch_size, replacement=True)
+            for rows in drawn.split(config.batch_size, dim=1):
+                errors, spread_loss = self._errors(self.network, **tree.take(columns, rows.flatten()))
+                loss = torch.add(errors.mean(0) @ weights, spread_loss, alpha=SPREAD_WEIGHT)
+                self.optimizer.minimize(loss)
+                stopping.follow()
+            done += updates
+            errors = self._judge(stopping.average, judged)
+            if stopping.should_stop((errors + ERROR_FLOOR).log().mean(1)):
+                break
+        return stopping, {"model_loss": loss.detach(), "model_updates": done}
 
-    def predict(self, state: Tree, action: Tree) -> Prediction:
-        """Each row is answered by one member, picked at random."""
-        inputs = self.input_scaler(self._inputs(state, action))
+    @torch.no_grad()
+    def _judge(self, network: MLP, judged: Columns) -> Tensor:
+        errors, _ = self._errors(network, **judged)
+        self.typical_error.copy_((errors[:, : self.states.number_count].mean(0) + 1e-8).sqrt())
+        return errors
+
+    def _errors(
+        self, network: MLP, inputs: Tensor, targets: Tensor, cont: Tensor, choices: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`[members, targets]` mean losses of the changes, reward, ending and choices; and of the noise."""
         members = self.config.members
-        seats = torch.randperm(members * math.ceil(len(inputs) / members), device=inputs.device)
-        dealt = inputs.index_select(0, seats % len(inputs)).unflatten(0, (members, -1))
-        means, log_std, going, logits = tree.take(self._outputs(dealt), seats.argsort()[: len(inputs)])
-        noise = functional.pad(torch.randn_like(log_std) * log_std.exp(), (0, 1))
-        outcome = self.target_scaler.mean + (means + noise) * self.target_scaler.variance.sqrt()
-        numbers = self.observations.numbers(state, inputs) + outcome[:, :-1]
-        following = self.observations.assemble(numbers, logits, state)
-        return Prediction(state=following, reward=outcome[:, -1], cont=going.squeeze(1).sigmoid())
+        outputs = network(inputs.view(members, -1, self.input_size)).flatten(0, 1)
+        means, spread, going, logits = outputs.split_with_sizes(self.output_sizes, dim=1)
+        went_on = cont > 0
+        squares = (means - targets).square()
+        change_errors = torch.where(went_on, squares[:, :-1], 0.0)
+        ending = functional.binary_cross_entropy_with_logits(going + self.going_bias, cont, reduction="none")
+        errors = [change_errors, squares[:, -1:], ending]
+        if self.states.choices:
+            surprise = -self.states.choices.log_prob(logits, choices)
+            errors.append(torch.where(went_on, surprise.unsqueeze(1), 0.0))
+        spread_loss = spread.new_zeros(())
+        if self.config.probabilistic:
+            log_std = _log_std(spread)
+            relative = change_errors.detach() / self.typical_error.square()
+            misfit = torch.addcmul(log_std, relative, (-2 * log_std).exp(), value=0.5)
+            spread_loss = torch.where(went_on, misfit, 0.0).sum() / len(misfit)
+        return torch.cat(errors, dim=1).unflatten(0, (members, -1)).mean(1), spread_loss
 
-    def _inputs(self, obs: Tree, action: Tree) -> Tensor:
-        return torch.cat([self.observations.features(obs), self.actions(action)], dim=1)
 
-    def _outputs(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        means, spread, going, logits = self.network(inputs).flatten(0, 1).split(self.output_sizes, dim=1)
-        low, high = LOG_STD_RANGE
-        # An untrained member is unsure, and expects episodes to go on.
-        return means, low + (high - low) * (spread + 2).sigmoid(), going + 3, logits
+def _left_by(trend: Trend, inputs: Tensor, targets: Tensor, went_on: Tensor, training: Tensor) -> Tensor:
+    trend.fit(inputs[training], targets[training], went_on[training])
+    left = residuals(targets, trend(inputs), went_on)
+    # With no row held out this is NaN, and so no trend is kept.
+    explained = left[~training].square().mean(0) < MOST_LEFT_BY_TREND * targets.var(0, correction=0)
+    trend.keep(explained)
+    return torch.where(explained, left, targets)
+
+
+def _log_std(spread: Tensor) -> Tensor:
+    return LOG_STD_REACH * (spread / LOG_STD_REACH).tanh()
+
+
+class MLPConfig(EnsembleConfig):
+    members: int = option(1)
+    probabilistic: bool = option(False)
+    batch_size: int = option(128)
+
+
+class DeterministicMLP(Ensemble):
+    """One network that predicts the mean change, and the likeliest choices."""
+
+    Config = MLPConfig
+    name = "mlp"

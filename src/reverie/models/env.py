@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from reverie.core import spaces, tree
+from reverie.core.protocols import State
 from reverie.core.records import Step
 from reverie.core.seeding import forked
 from reverie.core.tree import Tree
@@ -17,27 +18,38 @@ from reverie.models.base import Model
 class ModelEnv:
     """Imagined episodes of at most `horizon` decisions, from the real observations that `starts()` gives.
 
-    The horizon is a truncation. A slot that terminates idles until all slots start again together,
-    and so does one whose prediction is not finite: that step is never shown, and counts in `diverged`.
+    The horizon is a truncation. A prediction that is not plausible is never shown: it cuts its episode
+    off, and counts in `diverged`. With `together`, a slot that has ended idles until all start again.
     """
 
     def __init__(
-        self, model: Model, starts: Callable[[], Tree], horizon: int, num_envs: int | None = None
+        self,
+        model: Model,
+        starts: Callable[[], Tree],
+        horizon: int,
+        num_envs: int | None = None,
+        *,
+        together: bool = True,
     ) -> None:
         self.model = model
         self.starts = starts
         self.horizon = horizon
+        self.together = together
         if num_envs is None:
             with forked(model.spec.device):
-                num_envs = len(next(tree.named_leaves(starts()))[1])
+                num_envs = tree.count_rows(starts())
         # The model predicts whole observations, so its frames do not overlap as a real stack's do.
         self.spec = replace(
-            model.spec, num_envs=num_envs, frame_stack=1, info_keys=(), max_episode_steps=horizon
+            model.spec, num_envs=num_envs, frame_stack=1, info_keys=(), max_episode_steps=horizon, task=None
         )
         self.diverged = torch.zeros((), dtype=torch.int64, device=self.spec.device)
         self._idle_action = spaces.blank(self.spec.action_space, num_envs, self.spec.device)
         self._everyone = torch.ones(num_envs, dtype=torch.bool, device=self.spec.device)
         self._random_state: dict[str, Any] = {}
+        self._state: Tree = None
+        self._going = ~self._everyone
+        self._elapsed = torch.zeros_like(self._everyone, dtype=torch.int64)
+        self._ticks = 0
 
     def reset(self, seed: int) -> Step:
         with self._own_randomness(seed):
@@ -45,7 +57,11 @@ class ModelEnv:
 
     def step(self, action: Tree) -> Step:
         with self._own_randomness():
-            return self._begin() if self._elapsed >= self.horizon else self._advance(action)
+            if self.together:
+                return self._begin() if self._ticks >= self.horizon else self._advance(action)
+            ended = ~self._going
+            step = self._advance(action)
+            return self._restart(ended, step) if ended.any() else step
 
     def close(self) -> None:
         """There is nothing to release."""
@@ -63,18 +79,25 @@ class ModelEnv:
         obs = self.starts()
         self._state = self.model.encode(obs)
         self._going = everyone = self._everyone
-        self._elapsed = 0
+        self._elapsed = torch.zeros_like(self._elapsed)
+        self._ticks = 0
         nothing = torch.zeros_like(everyone, dtype=torch.float32)
         return Step(obs=obs, reward=nothing, cont=nothing + 1, first=everyone, last=~everyone, ready=everyone)
+
+    def _restart(self, ended: torch.Tensor, step: Step) -> Step:
+        others = (self._state, self._going, self._elapsed)
+        first = self._begin()
+        fresh = (self._state, self._going, self._elapsed)
+        self._state, self._going, self._elapsed = tree.select(ended, fresh, others)
+        return tree.select(ended, first, step)
 
     def _advance(self, action: Tree) -> Step:
         prediction = self.model.predict(self._state, tree.select(self._going, action, self._idle_action))
         obs = self.model.decode(prediction.state)
-        ready = self._going & prediction.reward.isfinite() & prediction.cont.isfinite()
-        for _, leaf in tree.named_leaves(obs):
-            ready = ready & leaf.isfinite().reshape(len(ready), -1).all(1)
+        ready = self._going & self.model.plausible(prediction) & tree.flatten_rows(obs).isfinite().all(1)
         self.diverged += (self._going & ~ready).sum()
         self._elapsed += 1
+        self._ticks += 1
         last = (prediction.cont < 0.5) | (self._elapsed >= self.horizon)
         self._going = ready & ~last
         self._state = tree.select(self._going, prediction.state, self._state)
@@ -82,3 +105,13 @@ class ModelEnv:
         return Step(
             obs=obs, reward=prediction.reward, cont=prediction.cont, first=first, last=last, ready=ready
         )
+
+    def state_dict(self) -> State:
+        names = ("_state", "_going", "_elapsed", "_ticks", "_random_state", "diverged")
+        return {name: getattr(self, name) for name in names}
+
+    def load_state_dict(self, state: State) -> None:
+        self._ticks = state["_ticks"]
+        self._random_state = state["_random_state"]
+        for name in ("_state", "_going", "_elapsed", "diverged"):
+            setattr(self, name, tree.clone(tree.to_device(state[name], self.spec.device)))

@@ -3,13 +3,14 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from reverie.core.errors import ReverieError, install_hint, require
+from reverie.core.errors import ReverieError, install_hint, require, warn
 from reverie.core.files import replacing
 
 # A GIF's frames are all held in memory until it is written.
@@ -39,12 +40,21 @@ def record_video(
 ) -> None:
     """Film `player` for one episode, up to 1,000 frames of a GIF or 30,000 of an MP4."""
     suffix = path.suffix.lower()
-    frames = _play(player, env, seed, min(max_steps or MAX_FRAMES[suffix], MAX_FRAMES[suffix] - 1))
+    frames = _cut(_play(player, env, seed, max_steps or MAX_FRAMES[suffix]), suffix)
     fps = env.metadata.get("render_fps") or 30
     with replacing(path) as partial:
         path.parent.mkdir(parents=True, exist_ok=True)
         write = _write_gif if suffix == ".gif" else _write_mp4
         write(partial, frames, fps)
+
+
+def _cut(frames: Iterator[np.ndarray], suffix: str) -> Iterator[np.ndarray]:
+    yield from islice(frames, MAX_FRAMES[suffix])
+    if next(frames, None) is not None:
+        advice = " An .mp4 holds more." if suffix == ".gif" else ""
+        warn(
+            f"The video ends before the episode does, at its limit of {MAX_FRAMES[suffix]:,} frames.{advice}"
+        )
 
 
 def _play(player: Any, env: gymnasium.Env, seed: int, steps: int) -> Iterator[np.ndarray]:

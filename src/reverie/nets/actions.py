@@ -20,11 +20,11 @@ def bounded(leaf: Box) -> np.ndarray:
     )
 
 
-def check_bounded(leaf: Box) -> None:
+def check_bounded(leaf: Box, user: str = "A squashed policy") -> None:
     if not bounded(leaf).all():
         index = int(np.argmin(bounded(leaf)))
         raise ReverieError(
-            f"A squashed policy needs finite action bounds, but dimension {index} goes from "
+            f"{user} needs finite action bounds, but dimension {index} goes from "
             f"low={leaf.low.flat[index]} to high={leaf.high.flat[index]}. Bound the action space, "
             "or use PPO with its default distribution."
         )
@@ -69,12 +69,14 @@ class BoxScale(nn.Module):
 class ActionFeatures(nn.Module):
     """Actions as one vector for a critic or a model: Boxes from -1 to 1, choices one-hot."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, only: list[spaces.Path] | None = None) -> None:
         super().__init__()
-        self.paths = [path for path, _ in spaces.leaves(space)]
-        converters = [_converter(leaf) for _, leaf in spaces.leaves(space)]
+        leaves = dict(spaces.leaves(space))
+        self.paths = list(leaves) if only is None else only
+        converters = [_converter(leaves[path]) for path in self.paths]
         self.converters = nn.ModuleList(converters)
-        self.size = sum(math.prod(converter.shape) for converter in converters)
+        self.sizes = [math.prod(converter.shape) for converter in converters]
+        self.size = sum(self.sizes)
 
     def forward(self, action: Tree) -> Tensor:
         pairs = zip(self.paths, self.converters, strict=True)

@@ -17,6 +17,7 @@ from torch.nn import functional
 from reverie.core import spaces
 from reverie.core.errors import ReverieError
 from reverie.core.parts import Part
+from reverie.core.records import Decision
 from reverie.core.tree import Tree
 from reverie.nets.actions import BoxScale, check_bounded
 
@@ -50,6 +51,25 @@ class Distribution(nn.Module):
     def unit_sample(self, params: Tensor) -> tuple[Tensor, Tensor]:
         """A Box action from -1 to 1 that gradients flow through, and its log-probability."""
         raise ReverieError(f"This agent needs a squashed distribution, which {type(self).__name__} is not.")
+
+    def describe(self, params: Tensor) -> Tree:
+        """All that fixes each row's distribution, its own weights included. `kl` compares two of these."""
+        return params
+
+    def kl(self, before: Tree, after: Tree) -> Tensor:
+        """KL(before || after)."""
+        raise ReverieError(f"This agent needs a distribution with `kl`, which {type(self).__name__} lacks.")
+
+    def check_has_kl(self) -> None:
+        described = self.describe(torch.zeros(1, self.inputs))
+        self.kl(described, described)
+
+    def decide(self, params: Tensor, explore: bool) -> Decision:
+        """The likeliest action, or a drawn one with the `sample` and `log_prob` that an update needs."""
+        if not explore:
+            return Decision(self.action(self.mode(params)))
+        sample = self.sample(params)
+        return Decision(self.action(sample), {"sample": sample, "log_prob": self.log_prob(params, sample)})
 
 
 class MultiCategorical(Distribution):
@@ -94,6 +114,10 @@ class MultiCategorical(Distribution):
         log_probs = self._logits(params).log_softmax(2)
         return -(log_probs.exp() * log_probs).sum((1, 2))
 
+    def kl(self, before: Tensor, after: Tensor) -> Tensor:
+        old, new = self._logits(before).log_softmax(2), self._logits(after).log_softmax(2)
+        return (old.exp() * (old - new)).sum((1, 2))
+
     def action(self, sample: Tensor) -> Tensor:
         return (sample.long() + self.starts).reshape(-1, *self.shape)
 
@@ -122,6 +146,9 @@ class Bernoulli(Distribution):
     def entropy(self, params: Tensor) -> Tensor:
         return -self.log_prob(params, params.sigmoid())
 
+    def kl(self, before: Tensor, after: Tensor) -> Tensor:
+        return self.log_prob(before, before.sigmoid()) - self.log_prob(after, before.sigmoid())
+
     def action(self, sample: Tensor) -> Tensor:
         return sample.to(torch.int8).reshape(-1, *self.shape)
 
@@ -148,6 +175,12 @@ class Gaussian(Distribution):
 
     def entropy(self, params: Tensor) -> Tensor:
         return (self.log_std + (0.5 + HALF_LOG_TWO_PI)).sum().expand(params.shape[0])
+
+    def describe(self, params: Tensor) -> Tree:
+        return params, self.log_std.expand_as(params)
+
+    def kl(self, before: Tree, after: Tree) -> Tensor:
+        return _normal_kl(*before, *after)
 
     def action(self, sample: Tensor) -> Tensor:
         return self.scale.action(sample)
@@ -190,8 +223,18 @@ class SquashedNormal(Distribution):
         sample = torch.addcmul(mean, noise, log_std.exp())
         return sample.tanh(), _normal_log_prob(noise, log_std + _log_tanh_slope(sample))
 
+    def kl(self, before: Tensor, after: Tensor) -> Tensor:
+        """The squash is one-to-one, so it changes no divergence."""
+        return _normal_kl(*self._split(before), *self._split(after))
+
     def action(self, sample: Tensor) -> Tensor:
         return self.scale.action(sample.tanh())
+
+
+def _normal_kl(mean: Tensor, log_std: Tensor, new_mean: Tensor, new_log_std: Tensor) -> Tensor:
+    narrowing = log_std - new_log_std
+    shift = (mean - new_mean) / new_log_std.exp()
+    return (0.5 * ((2 * narrowing).expm1() + shift.square()) - narrowing).sum(1)
 
 
 def _normal_log_prob(noise: Tensor, log_scale: Tensor) -> Tensor:
@@ -230,6 +273,13 @@ class Joint(Distribution):
 
     def entropy(self, params: Tensor) -> Tensor:
         return torch.stack([part.entropy(own) for part, own in self._pairs(params)]).sum(0)
+
+    def describe(self, params: Tensor) -> Tree:
+        return tuple(part.describe(own) for part, own in self._pairs(params))
+
+    def kl(self, before: Tree, after: Tree) -> Tensor:
+        triples = zip(self.parts, before, after, strict=True)
+        return torch.stack([part.kl(old, new) for part, old, new in triples]).sum(0)
 
     def unit_sample(self, params: Tensor) -> tuple[Tensor, Tensor]:
         units, log_probs = zip(*[part.unit_sample(own) for part, own in self._pairs(params)], strict=True)

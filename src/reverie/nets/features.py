@@ -1,6 +1,7 @@
 """Members of a space as the floats that a network takes."""
 
 import math
+import sys
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +14,7 @@ from reverie.core import spaces
 from reverie.core.errors import ReverieError
 from reverie.core.records import Step
 from reverie.core.tree import Tree
-from reverie.nets.normalizers import Normalizer
+from reverie.nets.normalizers import Background, Normalizer
 
 ImageLayout = Literal["auto", "channels-first", "channels-last"]
 MAX_ONE_HOT = 1_000_000
@@ -36,9 +37,14 @@ def is_image(leaf: Space, frame_stack: int = 1) -> bool:
 
 
 def infer_layout(leaf: Box, frame_stack: int) -> ImageLayout:
-    """The channels are on whichever end of a frame's shape is smaller."""
+    """Two equal sides are a square picture. Otherwise the channels are on the smaller end of a frame."""
     frame = leaf.shape[1:] if frame_stack > 1 else leaf.shape
-    return "channels-last" if len(frame) >= 3 and frame[-1] < frame[-3] else "channels-first"
+    if len(frame) < 3:
+        return "channels-first"
+    first, middle, last = frame[-3:]
+    if middle == last:
+        return "channels-first"
+    return "channels-last" if middle == first or last < first else "channels-first"
 
 
 class OneHot(nn.Module):
@@ -77,7 +83,7 @@ class Numbers(nn.Module):
 class Pixels(nn.Module):
     """Gives `[B, channels, height, width]`, divided by its bound. Stacked frames become channels."""
 
-    def __init__(self, leaf: Box, layout: ImageLayout) -> None:
+    def __init__(self, leaf: Box, layout: ImageLayout, center: bool = False) -> None:
         super().__init__()
         self.memory_format = torch.contiguous_format
         self.channels_last = layout == "channels-last" and len(leaf.shape) > 2
@@ -85,12 +91,33 @@ class Pixels(nn.Module):
         self.divisor = largest if 0 < largest < LARGEST_BOUND else 1.0
         height, width = leaf.shape[-3:-1] if self.channels_last else leaf.shape[-2:]
         self.shape = (math.prod(leaf.shape) // (height * width), height, width)
+        self.background = Background(self.shape) if center else None
 
     def forward(self, values: Tensor) -> Tensor:
+        images = self.scaled(values)
+        return images if self.background is None else self.background.remove_from(images)
+
+    def scaled(self, values: Tensor) -> Tensor:
         if self.channels_last:
             values = values.movedim(-1, -3)
         values = values.reshape(-1, *self.shape)
+        if self.memory_format == torch.channels_last and _is_four_byte_planes(values):
+            values = _interleaved(values)
         return values.to(torch.float32, copy=True, memory_format=self.memory_format).div_(self.divisor)
+
+
+def _is_four_byte_planes(images: Tensor) -> bool:
+    planar_bytes = images.dtype == torch.uint8 and images.is_contiguous()
+    return planar_bytes and images.shape[1] == 4 and images.is_cpu and sys.byteorder == "little"
+
+
+def _interleaved(images: Tensor) -> Tensor:
+    """The same four planes, laid out channels last. Packing words is four times as fast as a strided copy."""
+    first, *others = images.int().unbind(1)
+    words = first.contiguous()
+    for position, plane in enumerate(others, start=1):
+        words.add_(plane, alpha=256**position)
+    return words.unsqueeze(3).view(torch.uint8).permute(0, 3, 1, 2)
 
 
 class Inputs(nn.Module):
@@ -100,7 +127,13 @@ class Inputs(nn.Module):
     """
 
     def __init__(
-        self, space: Space, *, normalize: bool = False, layout: ImageLayout = "auto", frame_stack: int = 1
+        self,
+        space: Space,
+        *,
+        normalize: bool = False,
+        center_images: bool = False,
+        layout: ImageLayout = "auto",
+        frame_stack: int = 1,
     ) -> None:
         super().__init__()
         self.paths = [path for path, _ in spaces.leaves(space)]
@@ -112,7 +145,7 @@ class Inputs(nn.Module):
             elif is_image(leaf, frame_stack):
                 chosen = infer_layout(leaf, frame_stack) if layout == "auto" else layout
                 self.layouts.add(chosen)
-                converters.append(Pixels(leaf, chosen))
+                converters.append(Pixels(leaf, chosen, center_images))
             else:
                 converters.append(Numbers(leaf, normalize and isinstance(leaf, Box)))
         self.converters = nn.ModuleList(converters)
@@ -130,12 +163,15 @@ class Inputs(nn.Module):
         for converter in self.converters:
             if isinstance(converter, Pixels):
                 converter.memory_format = torch.channels_last
+                converter.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def observe(self, steps: Step) -> None:
         for path, converter in zip(self.paths, self.converters, strict=True):
             if isinstance(converter, Numbers) and converter.normalizer is not None:
                 rows = spaces.at(steps.obs, path).reshape(-1, converter.size).float()
                 converter.normalizer.observe(rows, steps.ready.flatten())
+            elif isinstance(converter, Pixels) and converter.background and not converter.background.settled:
+                converter.background.observe(converter.scaled(spaces.at(steps.obs, path)[steps.ready]))
 
 
 def _output_box(converter: Any) -> Box:

@@ -7,6 +7,8 @@ from reverie.core.records import Step
 from reverie.core.returns import discounted_sums
 
 OBSERVATION_LIMIT = 10.0
+BACKGROUND_IMAGES = 10_000
+LEAST_PIXEL_DEVIATION = 0.02
 
 
 class Normalizer(nn.Module):
@@ -48,6 +50,43 @@ class Normalizer(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         return ((rows - self.mean) * self.scale).clamp(-OBSERVATION_LIMIT, OBSERVATION_LIMIT)
+
+
+class Background(nn.Module):
+    """The mean of a run's first images, and one deviation for all their pixels.
+
+    On a plain backdrop, a filter is on everywhere or off everywhere, and most die before they have seen
+    the few pixels that move. Without the backdrop those pixels are all that there is.
+    """
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+    scale: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(1, *shape))
+        self.register_buffer("variance", torch.zeros(()))
+        self.register_buffer("scale", torch.ones(()))
+
+    @property
+    def settled(self) -> bool:
+        return bool(self.count >= BACKGROUND_IMAGES)
+
+    def observe(self, images: Tensor) -> None:
+        if not len(images):
+            return
+        share = len(images) / self.count.add_(len(images))
+        variance, mean = torch.var_mean(images, dim=0, correction=0, keepdim=True)
+        between = (mean - self.mean).square().mean()
+        self.variance.lerp_(variance.mean() + (1 - share) * between, share)
+        self.mean.lerp_(mean, share)
+        self.scale.copy_(1 / self.variance.sqrt().clamp(min=LEAST_PIXEL_DEVIATION))
+
+    def remove_from(self, images: Tensor) -> Tensor:
+        return images.sub_(self.mean).mul_(self.scale)
 
 
 class Rewards(nn.Module):

@@ -75,13 +75,25 @@ class Replay:
         """As `sample`, but whatever the priorities, if a subclass has any."""
         return self._transitions(*self._draw(n), n_step)
 
-    def everything(self, n_step: int = 1) -> Transitions:
-        """Every transition that is held, slot after slot and oldest first."""
-        return self._transitions(*self._locate(torch.arange(len(self), device=self.spec.device)), n_step)
+    def everything(self, n_step: int = 1, *, most: int | None = None) -> Transitions:
+        """Every transition that is held, slot after slot and oldest first; or `most`, none of them twice."""
+        numbers = torch.arange(len(self), device=self.spec.device)
+        if most is not None and len(numbers) > most:
+            numbers = torch.randperm(len(numbers), device=self.spec.device)[:most].sort().values
+        return self._transitions(*self._locate(numbers), n_step)
 
     def sample_sequences(self, n: int, length: int) -> Rollout:
         """`n` runs of `length` rows, after a row 0 from which a transition starts. They may span episodes."""
-        slots, rows = self._draw(n)
+        return self._sequences(*self._draw(n), length)
+
+    def newest(self, counts: Tensor) -> Rollout:
+        """Each slot's newest `counts[slot]` rows, after the row before them, as far as they are held."""
+        counts = torch.minimum(counts, self.written.clamp(max=self.held) - 1).clamp(min=0)
+        slots = torch.arange(len(counts), device=self.spec.device)
+        return self._sequences(slots, self.written - counts, int(counts.max()))
+
+    def _sequences(self, slots: Tensor, rows: Tensor, length: int) -> Rollout:
+        n = len(slots)
         rows = rows + torch.arange(-1, length, device=self.spec.device).unsqueeze(1)
         newest = self.written[slots] - 1
         written = rows <= newest

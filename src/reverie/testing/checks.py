@@ -16,6 +16,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from reverie import api
 from reverie.agents.configs import OffPolicyConfig
+from reverie.agents.mpc import MPCConfig
 from reverie.core.imports import is_import_path, is_placeholder
 from reverie.experiment.events import Event
 from reverie.experiment.experiment import Run
@@ -44,6 +45,8 @@ def usable_spaces(agent: Any) -> list[Space]:
 def step_budget(agent: Any, action_space: Space) -> int:
     """The steps in which defaults must learn a task whose rewards each follow from one action."""
     choice = choose_agent(agent)
+    if issubclass(choice.source.Config, MPCConfig):
+        return 2_000
     if issubclass(choice.source.Config, OffPolicyConfig):
         return 5_000 if isinstance(action_space, Box) else 10_000
     return 40_000 if choice.name == "ppo" else 60_000

@@ -110,7 +110,7 @@ class FilmedGame(gymnasium.Env):
     """
 
     def __init__(self, rom: str, protocol: AtariProtocol, stacked: bool) -> None:
-        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 15}
         self.grey = _consoles(rom, 1, protocol, stack_num=1, img_height=SIDE, img_width=SIDE)
         height, width = SCREEN
         self.colour = _consoles(

@@ -1,0 +1,57 @@
+"""What the agents that have a model share."""
+
+from typing import Any, ClassVar
+
+from reverie.agents.base import Agent
+from reverie.agents.configs import ReplayConfig
+from reverie.core.errors import ReverieError
+from reverie.core.options import option
+from reverie.core.parts import Part, part
+from reverie.core.records import Spec, Step
+from reverie.models import MODELS
+from reverie.models.base import Model
+from reverie.models.world import WorldModel
+
+LEARNED = {"learned": None}
+
+
+class ModelBasedConfig(ReplayConfig):
+    model: Part = part("ensemble", MODELS, "Predicts dynamics, reward and termination.")
+    reward_fn: Part = part("learned", LEARNED, "A function of (obs, action, next_obs) that gives the reward.")
+    termination_fn: Part = part("learned", LEARNED, "Likewise, whether next_obs is terminal.")
+    fit_every: int = option(100, "Real steps between fits of the model.", low=1)
+    fit_limit: int = option(
+        100_000, "Real transitions shown to one fit; a sample once there are more.", low=1, high=2**24
+    )
+    divergence_margin: float = option(
+        3.0, "A rollout is cut off once it is this many of the data's ranges outside the data.", above=0
+    )
+
+
+class ModelBasedAgent(Agent):
+    """An agent with a `world`: its model, with the supplied functions and the guard against divergence."""
+
+    Config: ClassVar[Any] = ModelBasedConfig
+
+    def __init__(self, spec: Spec, config: Any = None) -> None:
+        super().__init__(spec, config)
+        config = self.config
+        model = config.model.build(spec)
+        if not isinstance(model, Model):
+            raise ReverieError(
+                f"The model {config.model.name} is not a subclass of reverie.Model. "
+                "For known dynamics, use model={'name': 'known', 'dynamics': your_function}."
+            )
+        if config.model.config_class is not None:
+            # What the model chose for itself goes into the settings too.
+            self.config = config.replace(model=config.model.as_table() | model.config.given)
+        self.world = WorldModel(
+            spec, model, config.reward_fn, config.termination_fn, config.divergence_margin
+        )
+
+    @property
+    def model(self) -> Model:
+        return self.world.model
+
+    def observe(self, steps: Step) -> None:
+        self.world.starts.observe(steps)

@@ -1,0 +1,100 @@
+"""Model-predictive control: plan ahead in a model at every step, and take the first action."""
+
+from contextlib import nullcontext
+from typing import Any, ClassVar, Literal
+
+import torch
+from gymnasium.spaces import Box
+
+from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
+from reverie.core import tree
+from reverie.core.errors import ReverieError
+from reverie.core.options import option
+from reverie.core.parts import Part, part
+from reverie.core.records import Decision, Spec, Step
+from reverie.core.seeding import forked
+from reverie.core.tree import Tree
+from reverie.planners import PLANNERS
+from reverie.planners.base import Planner
+from reverie.planners.lookahead import Lookahead
+
+FIXED_SEED = 0
+# More rollouts at once than this would only push the model's activations out of a CPU's cache.
+ROLLOUTS_AT_ONCE = {"cpu": 2048}
+ROLLOUTS_AT_ONCE_ELSEWHERE = 2**17
+
+
+class MPCConfig(ModelBasedConfig):
+    model: Part = option("mlp")
+    fit_every: int = option(50)
+    planner: Part = part("cem", PLANNERS, "Searches for the best sequence of actions.")
+    horizon: int = option(20, "Decisions that a plan looks ahead.", low=1, high=1000)
+    gamma: float = option(1.0, "Discount for each step of a plan.", low=0, high=1)
+    particles: int = option(
+        0, "Noisy rollouts of each candidate; 0 follows each member's mean once.", low=0, high=1000
+    )
+    precision: Literal["auto", "fp32"] = option("auto", "Models and planners always work in fp32.")
+
+
+class MPC(ModelBasedAgent):
+    """Model-based: it plans every decision, so it needs the fewest real steps and the most time to act."""
+
+    Config: ClassVar[Any] = MPCConfig
+    config: MPCConfig
+    flow = "planning"
+    acting_options = ("planner", "horizon", "particles", "gamma")
+    default_steps = 1000
+
+    def __init__(self, spec: Spec, config: MPCConfig | None = None) -> None:
+        super().__init__(spec, config)
+        config = self.config
+        lookahead = Lookahead(self.world, config.horizon, config.gamma, config.particles)
+        self.planner: Planner = config.planner.build(lookahead)
+        if not isinstance(self.planner, Planner):
+            raise ReverieError(f"The planner {config.planner.name} is not a subclass of reverie.Planner.")
+        if not self.world.learned_outcomes() and "warmup_steps" not in config.given:
+            self.config = config.replace(warmup_steps=0)
+
+    def _build_scaling(self) -> None:
+        """The model does its own scaling."""
+        self.config = self.config.replace(precision="fp32")
+
+    def initial(self, n: int) -> Tree:
+        return {"plan": torch.zeros(n, self.config.horizon, self.planner.lookahead.width)}
+
+    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+        """Without `explore`, the planner's noise is always the same, and so is its answer."""
+        lookahead, device = self.planner.lookahead, self.spec.device
+        shifted = torch.cat([carry["plan"][:, 1:], carry["plan"][:, -1:]], dim=1)
+        guess = torch.where(step.first.view(-1, 1, 1), 0.0, shifted)
+        state = self.world.encode(step.obs)
+        room = ROLLOUTS_AT_ONCE.get(device.type, ROLLOUTS_AT_ONCE_ELSEWHERE)
+        slots_at_once = max(room // (self.planner.rollouts * lookahead.copies), 1)
+        plans = []
+        for slots in torch.arange(len(guess), device=device).split(slots_at_once):
+            with nullcontext() if explore else forked(device, FIXED_SEED), torch.no_grad():
+                plans.append(self.planner.plan(*tree.take((state, guess), slots)))
+        plan = torch.cat(plans)
+        return Decision(lookahead.action(plan[:, 0])), {"plan": plan}
+
+
+class PETSConfig(MPCConfig):
+    model: Part = option("ensemble")
+    particles: int = option(3)
+
+
+class PETS(MPC):
+    """MPC with CEM, on particles that each stay with one member of an ensemble (Chua et al. 2018)."""
+
+    Config = PETSConfig
+
+
+class ILQRConfig(MPCConfig):
+    planner: Part = option("ilqr")
+
+
+class ILQR(MPC):
+    """MPC with iterative LQR, which follows the model's derivatives (Tassa et al. 2012)."""
+
+    Config = ILQRConfig
+    action_spaces = (Box,)

@@ -1,0 +1,34 @@
+"""A second collector, which plays an agent in its own model."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from reverie.agents.dyna import Dyna
+from reverie.core.records import Spec
+from reverie.flows.collector import Collector
+from reverie.flows.modeller import Modeller
+from reverie.models.env import ModelEnv
+
+
+class Imagination:
+    def __init__(
+        self, agent: Dyna, modeller: Modeller, horizon: int, build_storage: Callable[[Spec], Any]
+    ) -> None:
+        rollouts = agent.config.rollouts or 1
+        self.horizon = horizon
+        starts = partial(modeller.starts, rollouts, agent.config.first_share)
+        self.env = ModelEnv(agent.world, starts, horizon, rollouts)
+        self.storage = build_storage(self.env.spec)
+        self.collector = Collector(self.env, agent, self.storage)
+
+    def play(self) -> int:
+        """Store one episode for each slot. Returns how many diverged."""
+        self.env.diverged.zero_()
+        self.collector.reset(int(torch.randint(2**31, ())))
+        for _ in range(self.horizon):
+            self.collector.tick()
+        self.collector.episodes.take_finished()
+        return int(self.env.diverged)

@@ -1,0 +1,75 @@
+"""Collect into a replay, and fit the model at intervals."""
+
+from typing import Any
+
+from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
+from reverie.agents.mpc import MPC, MPCConfig
+from reverie.core.protocols import Env
+from reverie.core.records import Metrics
+from reverie.flows.base import Flow, config_of
+from reverie.flows.modeller import Modeller
+from reverie.flows.warmup import Warmup, warmup_policy
+
+
+class ModelFlow(Flow):
+    """A subclass writes `use_model`, which follows each fit."""
+
+    def __init__(self, env: Env, agent: ModelBasedAgent, storage: Any = None) -> None:
+        self.config: Any = config_of(agent, ModelBasedConfig, "model-based")
+        super().__init__(env, agent, self.config.storage.build(env.spec) if storage is None else storage)
+        self.modeller = Modeller(agent, self.storage, self.status)
+        self._needs_data = bool(agent.world.learned_outcomes())
+        self.collector.use(
+            Warmup(warmup_policy(self.config.warmup_policy, env.spec), agent, self._warming_up)
+        )
+
+    def use_model(self) -> Metrics:
+        raise NotImplementedError
+
+    def advance(self) -> Metrics | None:
+        while True:
+            self.observe(self.collect())
+            if self.modeller.due and self._can_fit() and not self.must_act:
+                return self._fit()
+            if self.status.paused:
+                return None
+
+    def finish(self) -> Metrics | None:
+        """The final policy has learned from every real step."""
+        super().finish()
+        return self._fit() if self._can_fit() and self.status.steps > self.modeller.fitted_at else None
+
+    def _warming_up(self) -> bool:
+        """A model that has never been fitted must not steer."""
+        return self.status.steps < self.config.warmup_steps or (self._needs_data and not self.modeller.fits)
+
+    def _can_fit(self) -> bool:
+        return self.status.steps >= self.config.warmup_steps and len(self.storage) > 0
+
+    def _fit(self) -> Metrics:
+        self._show_unseen()
+        return self.checked(self.modeller.fit()) | self.use_model()
+
+
+class PlanningFlow(ModelFlow):
+    """A planner has nothing to learn but its model, so each fit counts as its update."""
+
+    agent: MPC
+
+    def __init__(self, env: Env, agent: MPC, storage: Any = None) -> None:
+        config_of(agent, MPCConfig, "planning")
+        super().__init__(env, agent, storage)
+        self.diverged = agent.planner.lookahead.diverged.clone()
+
+    def collect(self) -> Any:
+        # The planner also counts the rollouts of evaluations, which must leave no trace in a run.
+        counter = self.agent.planner.lookahead.diverged.zero_()
+        step = super().collect()
+        self.diverged += counter
+        return step
+
+    def use_model(self) -> Metrics:
+        self.status.updates += 1
+        diverged = int(self.diverged)
+        self.diverged.zero_()
+        return {"model_diverged": diverged}

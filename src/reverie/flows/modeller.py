@@ -1,0 +1,84 @@
+"""Fitting an agent's model to the real replay, and checking it first on the steps that are new to it."""
+
+from typing import Any
+
+import torch
+
+from reverie.agents.model_based import ModelBasedAgent
+from reverie.core import tree
+from reverie.core.errors import ReverieError
+from reverie.core.protocols import State
+from reverie.core.records import Metrics
+from reverie.core.seeding import forked
+from reverie.core.state import attribute_state, load_attribute_state
+from reverie.core.status import Status
+from reverie.core.tree import Tree
+from reverie.models.audit import audit
+from reverie.storage.replay import Replay
+
+MOST_AUDITED_ROWS = 4096
+
+
+class Modeller:
+    def __init__(self, agent: ModelBasedAgent, replay: Replay, status: Status) -> None:
+        if not isinstance(replay, Replay):
+            raise ReverieError(
+                f"A model is fitted from a reverie.Replay or a subclass, not from a {type(replay).__name__}."
+            )
+        self._agent = agent
+        self._replay = replay
+        self._status = status
+        self.fits = 0
+        self.fitted_at = 0
+        self.audited_rows = torch.zeros_like(replay.written)
+        self.deviation = torch.ones(0)
+        """Of each number of a real observation."""
+        self.trace: dict[str, Any] = {}
+        """What `model.png` shows."""
+
+    @property
+    def due(self) -> bool:
+        """Whether `fit_every` steps have passed since the last fit, if there was one."""
+        return not self.fits or self._status.steps >= self.fitted_at + self._agent.config.fit_every
+
+    def fit(self) -> Metrics:
+        metrics = self.audit()
+        data = self._replay.everything(most=self._agent.config.fit_limit)
+        with self._agent.learning(), torch.enable_grad():
+            metrics |= self._agent.world.fit(data)
+        deviation = tree.flatten_rows(data.obs).std(0, correction=0)
+        self.deviation = torch.where(deviation > 0, deviation, 1.0)
+        self.fits += 1
+        self.fitted_at = self._status.steps
+        return metrics
+
+    def audit(self) -> Metrics:
+        """Score the model on the real steps since the last audit, which no fit has seen."""
+        replay = self._replay
+        new_rows = (replay.written - self.audited_rows).clamp(
+            max=max(MOST_AUDITED_ROWS // len(replay.written), 2)
+        )
+        self.audited_rows.copy_(replay.written)
+        if not self.fits or not new_rows.any():
+            return {}
+        with forked(replay.spec.device):
+            found = audit(self._agent.world, replay.newest(new_rows), self.deviation)
+        # A few last steps would make a poorer picture than the stretch before them.
+        if found.trace and 2 * len(found.trace["errors"]) >= len(self.trace.get("errors", [])):
+            self.trace = found.trace | {"steps": self.fitted_at}
+        return found.metrics
+
+    def starts(self, n: int, first_share: float = 0.0) -> Tree:
+        """Real observations, none of them final, and `first_share` of them the first of an episode."""
+        # The learner's priorities have no say.
+        anywhere = self._replay.sample_evenly(n).obs
+        if not first_share:
+            return anywhere
+        is_first = torch.arange(n, device=self._replay.spec.device) < round(n * first_share)
+        return tree.select(is_first, self._agent.world.starts.sample(n), anywhere)
+
+    def state_dict(self) -> State:
+        return attribute_state(self)
+
+    def load_state_dict(self, state: State) -> None:
+        load_attribute_state(self, state)

@@ -1,0 +1,97 @@
+"""Holding a model to real steps that it has not been fitted on.
+
+The real actions are played again in the model, from many of the real observations, with no feedback.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reverie.core import tree
+from reverie.core.records import Metrics, Rollout
+from reverie.models.base import Model
+
+HORIZON = 20
+MOST_STARTS = 128
+SHOWN_NUMBERS = 5
+
+
+@dataclass
+class Audit:
+    metrics: Metrics = field(default_factory=dict)
+    trace: dict[str, Any] = field(default_factory=dict)
+    """For `model.png`, in lists: `errors` by horizon, and one trajectory as `real` and as `predicted`."""
+
+
+@torch.no_grad()
+def audit(model: Model, rollout: Rollout, deviation: Tensor) -> Audit:
+    """Errors are in units of `deviation`, which has an entry for each number of an observation."""
+    starts = rollout.valid[1:].flatten().nonzero().squeeze(1)
+    if not len(starts):
+        return Audit()
+    starts = starts[torch.linspace(0, len(starts) - 1, min(len(starts), MOST_STARTS)).long()]
+    real, predicted, weight, alive = _replay(model, rollout, starts)
+    # Finite numbers in float32 have finite squares in float64.
+    real, predicted, weight, deviation = (
+        each.cpu().double() for each in (real, predicted, weight, deviation)
+    )
+    alive = alive.cpu() & predicted.isfinite().all(3).all(1).cumprod(0).bool()
+    steps = int(alive.any(1).sum())
+    if not steps:
+        return Audit()
+    gaps = predicted.mean(1) - real
+    errors = [_root_mean_square(gaps[step, alive[step], :-1] / deviation) for step in range(steps)]
+    spread = predicted[0, :, alive[0], :-1].std(0, correction=0) / deviation
+    imagined = (weight * predicted[..., -1]).mean(1)
+    metrics: Metrics = {
+        "model_held_out_error": errors[0],
+        "model_reward_error": _root_mean_square(gaps[0, alive[0], -1]),
+        "model_disagreement": _root_mean_square(spread),
+        "imagined_return": float(torch.where(alive, imagined, 0.0).sum() / alive[0].sum()),
+        "real_return": float(torch.where(alive, real[..., -1], 0.0).sum() / alive[0].sum()),
+    }
+    longest = int(alive.sum(0).argmax())
+    shown = [*range(min(len(deviation), SHOWN_NUMBERS)), len(deviation)]
+    trace = {
+        "errors": errors,
+        "real": real[:steps, longest, shown].T.tolist(),
+        "predicted": predicted[:steps, :, longest][:, :, shown].permute(2, 1, 0).tolist(),
+    }
+    return Audit(metrics, trace)
+
+
+def _replay(model: Model, rollout: Rollout, starts: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """What followed each start: really, `[steps, starts, numbers + 1]`, and by each member, on axis 1.
+
+    The last number is the reward. Also each member's chance of getting that far, and whether the real
+    episode did. An episode's terminal observation is no model's business, so it counts as predicted.
+    """
+    length, slots = rollout.valid.shape
+    steps, actions, valid = tree.map_leaves(
+        lambda leaf: leaf.flatten(0, 1), (rollout.steps, rollout.decisions.action, rollout.valid)
+    )
+    members = model.members
+    state = tree.tile(model.encode(tree.take(steps.obs, starts)), members)
+    alive = torch.ones_like(starts, dtype=torch.bool)
+    weight = torch.ones(members, len(starts), device=starts.device)
+    records = []
+    for ahead in range(1, min(HORIZON + 1, length)):
+        rows = starts + ahead * slots
+        alive = alive & (rows < len(valid))
+        rows = rows.clamp(max=len(valid) - 1)
+        alive = alive & valid[rows]
+        prediction = model.predict_members(state, tree.tile(tree.take(actions, rows), members))
+        state = prediction.state
+        predicted = tree.flatten_rows((model.decode(state), prediction.reward)).unflatten(0, (members, -1))
+        real = tree.flatten_rows(tree.take((steps.obs, steps.reward), rows))
+        ended = (steps.cont[rows] == 0).unsqueeze(1)
+        predicted[..., :-1] = torch.where(ended, real[:, :-1], predicted[..., :-1])
+        records.append((real, predicted, weight, alive))
+        weight = weight * prediction.cont.nan_to_num().view(members, -1)
+    return tree.map_leaves(lambda *each: torch.stack(each), *records)
+
+
+def _root_mean_square(values: Tensor) -> float:
+    return float(values.square().mean().sqrt())

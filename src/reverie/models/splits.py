@@ -1,0 +1,52 @@
+"""Which transitions are held out, and which each member of an ensemble trains on.
+
+Both follow from a transition's own numbers. So they stay the same from fit to fit, however the
+data has grown, wrapped around or been shuffled in between, and nothing needs to be stored.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# The Poisson distribution of mean 1, which a bootstrap's counts follow as the data grows.
+POISSON_THRESHOLDS = np.cumsum([math.exp(-1) / math.factorial(count) for count in range(8)])
+
+
+def split(rows: Tensor, held_out_share: float, members: int, bootstrap: bool) -> tuple[Tensor, Tensor]:
+    """Whether each of `[B, numbers]` rows is held out, and `[members, B]` counts of it in their data."""
+    keys = _keys(rows.numpy(force=True))
+    held_out = _uniform(keys, 0) < held_out_share
+    counts = np.ones((members, len(keys)))
+    if bootstrap:
+        levels = [_uniform(keys, member + 1) for member in range(members)]
+        counts = np.searchsorted(POISSON_THRESHOLDS, levels).astype(float)
+    counts[:, held_out] = 0
+    # With a handful of rows, a member may have drawn none.
+    counts[counts.sum(1) == 0] = ~held_out
+    return torch.tensor(held_out, device=rows.device), torch.tensor(counts.astype("f4"), device=rows.device)
+
+
+def _keys(rows: np.ndarray) -> np.ndarray:
+    """A hash of each row. Copies are numbered, or a grid world would hold out whole states for good."""
+    keys = np.zeros(len(rows), np.uint64)
+    for column in np.ascontiguousarray(rows.T, np.float32).view(np.uint32):
+        keys = _mix(keys + column)
+    order = np.argsort(keys, kind="stable")
+    ordered = keys[order]
+    copy_number = np.arange(len(keys)) - np.searchsorted(ordered, ordered)
+    keys[order] = _mix(ordered + copy_number.astype(np.uint64))
+    return keys
+
+
+def _uniform(keys: np.ndarray, purpose: int) -> np.ndarray:
+    return _mix(keys + np.uint64(purpose)) / 2.0**64
+
+
+def _mix(bits: np.ndarray) -> np.ndarray:
+    """The output function of SplitMix64 (Steele et al. 2014)."""
+    bits = bits + np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))

@@ -1,0 +1,91 @@
+"""What every planner is given: a model, a horizon, and the return of any plan."""
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from reverie.core import spaces, tree
+from reverie.core.records import Prediction
+from reverie.core.tree import Tree
+from reverie.models.world import WorldModel
+from reverie.nets.actions import check_bounded
+from reverie.nets.distributions import Joint, usual_distribution
+
+
+class Lookahead(nn.Module):
+    """A plan is `[horizon, width]` numbers from -1 to 1.
+
+    For a Box they span its bounds. For a choice they are scores, and the highest one is taken.
+    """
+
+    continuous: Tensor
+    """Which columns of a plan belong to a Box."""
+    discounts: Tensor
+    diverged: Tensor
+    """The rollouts that were cut off since it was last cleared."""
+
+    def __init__(self, world: WorldModel, horizon: int, gamma: float, particles: int) -> None:
+        super().__init__()
+        # In a tuple, so that the model is not registered, and saved, a second time.
+        self._world = (world,)
+        self.horizon = horizon
+        self.gamma = gamma
+        self.copies = world.members * max(-(-particles // world.members), 1)
+        """The imagined copies of each candidate, the same number for each member."""
+        self.draws = self.copies if particles else 0
+        paths, leaves = zip(*spaces.leaves(world.spec.action_space), strict=True)
+        for leaf in leaves:
+            if isinstance(leaf, Box):
+                check_bounded(leaf, "A planner")
+        parts = [usual_distribution(leaf).requires_grad_(False) for leaf in leaves]
+        self.decoder = parts[0] if paths == ((),) else Joint(list(paths), parts)
+        self.width = self.decoder.inputs
+        continuous = np.repeat([isinstance(leaf, Box) for leaf in leaves], [part.inputs for part in parts])
+        self.register_buffer("continuous", torch.tensor(continuous), persistent=False)
+        self.register_buffer(
+            "discounts", gamma ** torch.arange(float(horizon)).unsqueeze(1), persistent=False
+        )
+        self.register_buffer("diverged", torch.zeros((), dtype=torch.int64), persistent=False)
+
+    @property
+    def world(self) -> WorldModel:
+        return self._world[0]
+
+    def action(self, units: Tensor) -> Tree:
+        """`[rows, width]` numbers as members of the action space."""
+        return self.decoder.action(self.decoder.mode(units))
+
+    def returns(self, state: Tree, candidates: Tensor) -> Tensor:
+        """The `[slots, count]` expected returns of `[slots, count, horizon, width]` plans."""
+        slots, count = candidates.shape[:2]
+        state = tree.tile(
+            tree.map_leaves(lambda leaf: leaf.repeat_interleave(count, dim=0), state), self.copies
+        )
+        units = candidates.flatten(0, 1).transpose(0, 1).repeat(1, self.copies, 1)
+        actions = tree.map_leaves(
+            lambda leaf: leaf.unflatten(0, (self.horizon, -1)), self.action(units.flatten(0, 1))
+        )
+        world = self.world
+        predictions = []
+        for step in range(self.horizon):
+            action = tree.map_leaves(lambda leaf, step=step: leaf[step], actions)
+            predictions.append(world.predict_members(state, action, self.draws))
+            state = predictions[-1].state
+        return self.score(tree.concatenate(*predictions)).view(self.copies, slots, count).mean(0)
+
+    def score(self, predictions: Prediction) -> Tensor:
+        """The return of each rollout, from its predictions step after step, as `[horizon * rollouts]` rows.
+
+        From where it diverges it earns the worst reward seen, or nothing if that is less. Cutting it off
+        alone would make divergence the best escape from a task of costs.
+        """
+        sound = self.world.plausible(predictions).view(self.horizon, -1).cumprod(0).bool()
+        reward = torch.where(sound, predictions.reward.view_as(sound), self.world.worst_reward.clamp(max=0))
+        cont = torch.where(sound, predictions.cont.view_as(sound), 1.0)
+        reach = torch.cat([torch.ones_like(cont[:1]), cont[:-1]]).cumprod(0)
+        self.count((~sound & (reach > 0)).any(0))
+        return (self.discounts * reach * reward).sum(0)
+
+    def count(self, diverged: Tensor) -> None:
+        self.diverged += diverged.sum()

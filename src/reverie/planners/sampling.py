@@ -1,0 +1,134 @@
+"""Planners that try many candidates: random shooting, the cross-entropy method and MPPI."""
+
+import torch
+from torch import Tensor
+
+from reverie.core.options import Options, option
+from reverie.core.tree import Tree
+from reverie.planners.base import Planner, SmoothNoise, best_of
+from reverie.planners.lookahead import Lookahead
+
+# Noise fades over times from this many steps to this many horizons.
+QUICKEST_FADE, SLOWEST_FADE = 0.5, 4
+# Multiples of it spread evenly over 0..1 in any run of them, so that each size of noise meets each fade.
+GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+class SamplingConfig(Options):
+    candidates: int = option(64, "Plans that are tried in each round.", low=4, high=2**16)
+    iterations: int = option(3, "Rounds, each around the result of the one before.", low=1, high=1000)
+    spread: float = option(1.0, "First deviation of the noise, in half-ranges of the action.", above=0)
+    finest: float = option(0.03, "The noise has every size down to this share of `spread`.", above=0, high=1)
+    knots: int = option(6, "Times at which the noise is drawn; it is smooth in between.", low=1)
+    fade: bool = option(True, "Let the noise die away along a plan, quickly in some and slowly in others.")
+    polish: bool = option(True, "End with a round that varies only the first action.")
+
+
+class SamplingPlanner(Planner):
+    """Every round also tries its centre and the best plan so far, so a good warm start is never lost."""
+
+    Config = SamplingConfig
+    sizes: Tensor
+    """`[candidates - 2, 1, width]`. Like `fading`, it is the same for both of a mirrored pair."""
+    fading: Tensor
+
+    def __init__(self, lookahead: Lookahead, config: SamplingConfig | None = None) -> None:
+        super().__init__(lookahead, config)
+        config = self.config
+        self.rollouts = config.candidates
+        self.noise = SmoothNoise(lookahead.horizon, config.knots)
+        pair = (torch.arange(config.candidates - 2) // 2).view(-1, 1, 1)
+        sizes = config.finest ** (pair / pair.max().clamp(min=1))
+        span = SLOWEST_FADE * lookahead.horizon / QUICKEST_FADE
+        lifetime = QUICKEST_FADE * span ** (pair * GOLDEN_RATIO % 1)
+        fading = (-torch.arange(lookahead.horizon).view(-1, 1) / lifetime).exp()
+        # Small changes to a choice's score do nothing, so those stay large.
+        continuous = lookahead.continuous
+        self.register_buffer("sizes", torch.where(continuous, sizes, 1.0), persistent=False)
+        self.register_buffer("fading", torch.where(continuous & config.fade, fading, 1.0), persistent=False)
+
+    def refit(self, candidates: Tensor, returns: Tensor) -> Tensor:
+        """`[slots, count]` weights that sum to 1. The next round has their mean and deviation."""
+        raise NotImplementedError
+
+    def plan(self, state: Tree, guess: Tensor) -> Tensor:
+        config = self.config
+        centre = best = guess
+        spread = config.spread * self.sizes * self.fading
+        for _ in range(config.iterations):
+            noise = self.noise(config.candidates - 2, self.lookahead.width)
+            candidates = self._around(centre, best, noise * spread)
+            returns = self.lookahead.returns(state, candidates)
+            best = best_of(candidates, returns)
+            weights = self.refit(candidates, returns)[:, :, None, None]
+            mean = (weights * candidates).sum(1)
+            spread = self.next_spread(candidates, weights, mean, spread)
+            centre = mean
+        return self._polish(state, centre, best) if config.polish else centre
+
+    def next_spread(self, candidates: Tensor, weights: Tensor, mean: Tensor, spread: Tensor) -> Tensor:
+        return spread / 2
+
+    def _polish(self, state: Tree, centre: Tensor, best: Tensor) -> Tensor:
+        """The luck of the later actions hides the first one's share of a return. This round has none."""
+        changes = centre.new_zeros(self.config.candidates - 2, *centre.shape[1:])
+        noise = self.noise(len(changes), self.lookahead.width)
+        changes[:, 0] = (self.config.spread * self.sizes * noise)[:, 0]
+        candidates = self._around(centre, best, changes)
+        return best_of(candidates, self.lookahead.returns(state, candidates))
+
+    def _around(self, centre: Tensor, best: Tensor, changes: Tensor) -> Tensor:
+        centre = centre.unsqueeze(1)
+        return torch.cat([centre, best.unsqueeze(1), centre + changes], dim=1).clamp_(-1, 1)
+
+
+class RandomShootingConfig(SamplingConfig):
+    candidates: int = option(256)
+    iterations: int = option(1)
+
+
+class RandomShooting(SamplingPlanner):
+    """Takes the best of the candidates."""
+
+    Config = RandomShootingConfig
+
+    def refit(self, candidates: Tensor, returns: Tensor) -> Tensor:
+        return torch.zeros_like(returns).scatter_(1, returns.argmax(1, keepdim=True), 1.0)
+
+
+class CEMConfig(SamplingConfig):
+    elite_share: float = option(
+        0.1, "Share of the candidates that the next round is fitted to.", above=0, high=1
+    )
+
+
+class CEM(SamplingPlanner):
+    """Fits a Gaussian to the best candidates (Rubinstein 1999)."""
+
+    Config = CEMConfig
+
+    def refit(self, candidates: Tensor, returns: Tensor) -> Tensor:
+        count = max(round(self.config.elite_share * returns.shape[1]), 2)
+        return torch.zeros_like(returns).scatter_(1, returns.topk(count, dim=1).indices, 1 / count)
+
+    def next_spread(self, candidates: Tensor, weights: Tensor, mean: Tensor, spread: Tensor) -> Tensor:
+        deviation = (weights * (candidates - mean.unsqueeze(1)).square()).sum(1, keepdim=True).sqrt()
+        # Some go farther than the elites did, or a search that began with small steps could not speed up.
+        return deviation * self.sizes.sqrt() / self.sizes.sqrt().mean(0)
+
+
+class MPPIConfig(SamplingConfig):
+    temperature: float = option(
+        0.1, "Softness of the weights, as a share of the best return's lead over the median.", above=0
+    )
+
+
+class MPPI(SamplingPlanner):
+    """Averages all candidates by the exponential of their returns (Williams et al. 2017)."""
+
+    Config = MPPIConfig
+
+    def refit(self, candidates: Tensor, returns: Tensor) -> Tensor:
+        shortfall = returns.amax(1, keepdim=True) - returns
+        lead = shortfall.quantile(0.5, dim=1, keepdim=True)
+        return (-shortfall / (self.config.temperature * lead + 1e-30)).softmax(1)

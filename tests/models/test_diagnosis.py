@@ -1,0 +1,131 @@
+"""What a model-based run logs and draws, and its model as an env."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils.env_checker import check_env
+from PIL import Image
+
+import reverie as rv
+from reverie.agents import MODEL_BASED
+from reverie.models.audit import audit
+from tests.agents.batches import rollout_of
+from tests.experiment.helpers import rows, train
+from tests.models.plants import Plant
+
+DIAGNOSIS = {"model_held_out_error", "model_disagreement", "imagined_return", "real_return", "model_diverged"}
+SHORT = {"steps": 80, "warmup_steps": 40, "fit_every": 20, "horizon": 3, "eval_episodes": 0, "log_every": 20}
+
+
+class Biased(rv.Model):
+    """Two members that push the position on by 0.1 and 0.3 too much, and pay 1 too much."""
+
+    members = 2
+
+    def predict_members(self, state, action, draws=0):
+        bias = torch.tensor([[0.1, 0], [0.3, 0]]).repeat_interleave(len(state) // 2, dim=0)
+        following = Plant.dynamics(state, action) + bias
+        return rv.Prediction(state=following, reward=torch.ones(len(state)), cont=torch.ones(len(state)))
+
+
+def test_the_audit_measures_a_known_bias():
+    env = rv.make_env(Plant)
+    rollout = rollout_of(rv.make_agent("ppo", env.spec), env, 4)
+    rollout.steps.reward.zero_()
+    found = audit(Biased(env.spec), rollout, torch.tensor([0.5, 1.0]))
+    one_step = 0.2 / 0.5 / 2**0.5
+    assert found.trace["errors"] == pytest.approx([one_step * ahead for ahead in (1, 2, 3, 4)], rel=1e-4)
+    expected = {
+        "model_held_out_error": one_step,
+        "model_disagreement": one_step / 2,
+        "model_reward_error": 1,
+        "imagined_return": (4 + 3 + 2 + 1) / 4,
+        "real_return": 0,
+    }
+    assert found.metrics == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("agent", MODEL_BASED)
+def test_every_run_logs_its_diagnosis_and_draws_the_model(agent, tmp_path):
+    few = (
+        {"rollouts": 8, "hidden": [8]}
+        if issubclass(rv.make_agent(agent, Plant.spec_of()).Config, rv.DynaConfig)
+        else {}
+    )
+    rv.train(agent, Plant, out=tmp_path, model={"fit_updates": 10}, **SHORT | few)
+    assert {name for row in rows(tmp_path) for name in row} >= DIAGNOSIS
+    with Image.open(tmp_path / "model.png") as picture:
+        red, _, blue = np.array(picture).astype(int)[120:].reshape(-1, 3).T
+    assert (red > blue + 150).sum() > 100
+    assert (blue > red + 100).sum() > 100
+
+
+@pytest.fixture(scope="module")
+def exact_run(tmp_path_factory):
+    options = {"model": "linear", "max_episode_steps": 10, "out": tmp_path_factory.mktemp("run")}
+    return rv.train("mpc", Plant, **SHORT | options)
+
+
+def test_an_exact_model_imagines_the_real_return(exact_run):
+    last = rows(exact_run.path)[-1]
+    assert last["model_held_out_error"] < 1e-4
+    assert last["imagined_return"] == pytest.approx(last["real_return"], rel=1e-3)
+
+
+def test_a_loaded_model_steps_as_the_real_env_does(exact_run):
+    imagined, real = rv.load_model(exact_run.path).as_gymnasium(), Plant()
+    real.reset(seed=0)
+    real.state = imagined.reset(seed=0)[0].astype(float)
+    for tick in range(1, 11):
+        action = real.action_space.sample()
+        obs, reward, terminated, truncated, _ = imagined.step(action)
+        expected = real.step(action)
+        np.testing.assert_allclose([*obs, reward], [*expected[0], expected[1]], atol=1e-3)
+        assert (terminated, truncated) == (False, tick == 10)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_loaded_model_passes_gymnasiums_checker_and_ours(exact_run):
+    model = rv.load_model(exact_run.path)
+    check_env(model.as_gymnasium(), skip_render_check=True)
+    assert "ready for training" in str(rv.check_env(model.as_env(num_envs=3)))
+
+
+def test_an_agent_that_trains_in_a_loaded_model_controls_the_real_env(exact_run, tmp_path):
+    model = rv.load_model(exact_run.path)
+    options = {"steps": 60_000, "gamma": 0.95, "eval_episodes": 0}
+    run = rv.train("ppo", model.as_env(num_envs=32, horizon=30), out=tmp_path, **options)
+    assert Plant.cost(run.policy.predict) < 1.3 * Plant.cost(Plant.best_action)
+
+
+def test_a_model_free_run_has_no_model(tmp_path):
+    train(tmp_path, steps=8)
+    assert not (tmp_path / "model.png").exists()
+    with pytest.raises(rv.ReverieError, match="ppo, is model-free"):
+        rv.load_model(tmp_path)
+
+
+class Exploding(rv.Model):
+    """Right, except that a push to the right throws the mass a long way."""
+
+    def fit(self, data):
+        return {}
+
+    def predict(self, state, action):
+        following = Plant.dynamics(state, action) + 1e4 * (action > 0)
+        return rv.Prediction(state=following, reward=-state[:, 0].abs(), cont=torch.ones(len(state)))
+
+
+@pytest.mark.parametrize("learner", ["sac", "trpo"])
+def test_rollouts_that_leave_the_data_are_counted_and_never_learned_from(learner, tmp_path):
+    farthest = []
+
+    class Watching(torch.nn.Identity):
+        def forward(self, inputs):
+            farthest.append(inputs.abs().max())
+            return inputs
+
+    options = {"model": Exploding, "learner": learner, "rollouts": 50, "normalize_obs": False}
+    rv.train("dyna", Plant, encoder=Watching(), out=tmp_path, **SHORT | options)
+    assert sum(row.get("model_diverged", 0) for row in rows(tmp_path)) > 10
+    assert 0 < max(farthest) < 100
