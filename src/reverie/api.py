@@ -73,7 +73,10 @@ def load_model(path: str | Path, *, device: Any = "cpu", **parts: Any) -> WorldM
     policy = load_policy(path, parts, device=device, also=("reward_fn", "termination_fn"))
     if not isinstance(policy.agent, ModelBasedAgent):
         raise ReverieError(f"{path} has no model: its agent, {policy.settings['agent']}, is model-free.")
-    return policy.agent.world
+    world = policy.agent.world
+    if world.learned_outcomes() and not world.is_fitted:
+        raise ReverieError(f"The model of {path} was never fitted: the run ended within its warmup_steps.")
+    return world
 
 
 class EvaluationConfig(Options):

@@ -131,3 +131,13 @@ def test_a_fit_widens_an_on_policy_learners_noise_and_leaves_its_normalisers_alo
     learner = rv.train("me-trpo", Plant, out=tmp_path, **options).policy.agent.learner
     assert learner.distribution.log_std.exp().item() == pytest.approx(0.3)
     assert learner.rewards.count == 40
+
+
+def test_a_request_to_stop_costs_an_on_policy_learner_none_of_its_rounds():
+    env = rv.make_env(Plant)
+    options = {"model": "linear", "warmup_steps": 20, "horizon": 2, "iterations": 3, "validate_every": None}
+    flow = rv.Experiment(env, rv.make_agent("me-trpo", env.spec, **options)).flow
+    flow.status.total_steps = flow.status.pause_at = 20
+    flow.advance()
+    flow.status.stop_reason = "interrupted"
+    assert flow.use_model()["iterations"] == 3

@@ -69,8 +69,9 @@ def test_a_warmup_policy_takes_the_first_decisions_and_is_not_needed_for_loading
 def test_a_trained_policy_can_warm_up_another_agent(tmp_path):
     teacher = train(tmp_path / "teacher", "ppo", Plant).policy
     env = Logged()
-    train(tmp_path / "pupil", "mpc", env, warmup_policy=teacher, steps=20, eval_episodes=0)
-    assert len(env.log) == 20
+    train(tmp_path / "pupil", "sac", env, warmup_policy=teacher, steps=20, eval_episodes=0)
+    _, obs, actions, _ = zip(*env.log, strict=True)
+    np.testing.assert_allclose(actions, teacher.predict(np.stack(obs)), atol=1e-5)
     with pytest.raises(rv.ReverieError, match="warm up in"):
         train(tmp_path / "other", "sac", "Pendulum-v1", warmup_policy=teacher)
 
@@ -98,3 +99,23 @@ def test_late_decisions_are_counted_and_the_envs_own_time_is_not(tmp_path, monke
         train(tmp_path, "sac", env, warmup_policy=warm_up, control_period=0.05, steps=20, eval_episodes=0)
     assert summary(tmp_path)["late_decisions"] == rows(tmp_path)[-1]["late_decisions"] == 2
     assert rows(tmp_path)[-1]["slowest_decision_ms"] == pytest.approx(80)
+
+
+def test_a_warmup_policy_that_never_varies_its_answer_is_warned_of(tmp_path):
+    with pytest.warns(rv.ReverieWarning, match="Add a little noise"):
+        train(tmp_path, "mpc", Plant, warmup_policy=lambda obs: -0.2 * obs[1:], steps=20, eval_episodes=0)
+
+
+def test_a_warmup_policy_is_obeyed_where_there_is_nothing_to_learn(tmp_path):
+    env = Logged()
+    options = Plant.known() | {"warmup_policy": lambda obs: [0.25], "steps": 3, "eval_episodes": 0}
+    rv.train("mpc", env, out=tmp_path, **options)
+    assert [action.item() for _, _, action, _ in env.log] == [0.25] * 3
+
+
+def test_an_episode_that_holds_up_all_learning_is_warned_of(tmp_path):
+    class Endless(Plant):
+        length = None
+
+    with pytest.warns(rv.ReverieWarning, match="No episode has ended"):
+        train(tmp_path, "sac", Endless, train_between="episodes", eval_episodes=0)

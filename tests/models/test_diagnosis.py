@@ -1,16 +1,15 @@
-"""What a model-based run logs and draws, and its model as an env."""
+"""What a model-based run logs and draws."""
 
 import numpy as np
 import pytest
 import torch
-from gymnasium.utils.env_checker import check_env
 from PIL import Image
 
 import reverie as rv
 from reverie.agents import MODEL_BASED
 from reverie.models.audit import audit
 from tests.agents.batches import rollout_of
-from tests.experiment.helpers import rows, train
+from tests.experiment.helpers import rows
 from tests.models.plants import Plant
 
 DIAGNOSIS = {"model_held_out_error", "model_disagreement", "imagined_return", "real_return", "model_diverged"}
@@ -39,6 +38,7 @@ def test_the_audit_measures_a_known_bias():
         "model_held_out_error": one_step,
         "model_disagreement": one_step / 2,
         "model_reward_error": 1,
+        "model_termination_error": 0,
         "imagined_return": (4 + 3 + 2 + 1) / 4,
         "real_return": 0,
     }
@@ -60,49 +60,38 @@ def test_every_run_logs_its_diagnosis_and_draws_the_model(agent, tmp_path):
     assert (blue > red + 100).sum() > 100
 
 
-@pytest.fixture(scope="module")
-def exact_run(tmp_path_factory):
-    options = {"model": "linear", "max_episode_steps": 10, "out": tmp_path_factory.mktemp("run")}
-    return rv.train("mpc", Plant, **SHORT | options)
-
-
-def test_an_exact_model_imagines_the_real_return(exact_run):
-    last = rows(exact_run.path)[-1]
+def test_an_exact_model_imagines_the_real_return(tmp_path):
+    last = rows(rv.train("mpc", Plant, model="linear", out=tmp_path, **SHORT).path)[-1]
     assert last["model_held_out_error"] < 1e-4
     assert last["imagined_return"] == pytest.approx(last["real_return"], rel=1e-3)
 
 
-def test_a_loaded_model_steps_as_the_real_env_does(exact_run):
-    imagined, real = rv.load_model(exact_run.path).as_gymnasium(), Plant()
-    real.reset(seed=0)
-    real.state = imagined.reset(seed=0)[0].astype(float)
-    for tick in range(1, 11):
-        action = real.action_space.sample()
-        obs, reward, terminated, truncated, _ = imagined.step(action)
-        expected = real.step(action)
-        np.testing.assert_allclose([*obs, reward], [*expected[0], expected[1]], atol=1e-3)
-        assert (terminated, truncated) == (False, tick == 10)
+class Hazard(Plant):
+    """Pays 1 for each step, and ends one in five."""
+
+    def step(self, action):
+        obs, *_ = super().step(action)
+        return obs, 1.0, self.np_random.random() < 0.2, False, {}
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_loaded_model_passes_gymnasiums_checker_and_ours(exact_run):
-    model = rv.load_model(exact_run.path)
-    check_env(model.as_gymnasium(), skip_render_check=True)
-    assert "ready for training" in str(rv.check_env(model.as_env(num_envs=3)))
+class Survival(rv.Model):
+    def __init__(self, spec, chance):
+        super().__init__(spec)
+        self.chance = chance
+
+    def predict(self, state, action):
+        ones = torch.ones(len(state))
+        return rv.Prediction(state=Plant.dynamics(state, action), reward=ones, cont=self.chance * ones)
 
 
-def test_an_agent_that_trains_in_a_loaded_model_controls_the_real_env(exact_run, tmp_path):
-    model = rv.load_model(exact_run.path)
-    options = {"steps": 60_000, "gamma": 0.95, "eval_episodes": 0}
-    run = rv.train("ppo", model.as_env(num_envs=32, horizon=30), out=tmp_path, **options)
-    assert Plant.cost(run.policy.predict) < 1.3 * Plant.cost(Plant.best_action)
-
-
-def test_a_model_free_run_has_no_model(tmp_path):
-    train(tmp_path, steps=8)
-    assert not (tmp_path / "model.png").exists()
-    with pytest.raises(rv.ReverieError, match="ppo, is model-free"):
-        rv.load_model(tmp_path)
+@pytest.mark.parametrize(("chance", "error"), [(0.8, 0.16**0.5), (0.5, 0.5), (0.0, 0.8**0.5)])
+def test_the_risk_of_ending_has_its_own_error_and_leaves_the_returns_alone(chance, error):
+    env = rv.make_env(Hazard, num_envs=8)
+    found = audit(
+        Survival(env.spec, chance), rollout_of(rv.make_agent("ppo", env.spec), env, 20), torch.ones(2)
+    )
+    assert found.metrics["imagined_return"] == found.metrics["real_return"]
+    assert found.metrics["model_termination_error"] == pytest.approx(error, abs=0.05)
 
 
 class Exploding(rv.Model):

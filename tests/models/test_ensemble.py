@@ -148,3 +148,15 @@ def test_a_trend_is_dropped_where_it_explains_little():
     model = Ensemble(Plant.spec_of(), EnsembleConfig(fit_updates=1))
     model.fit(data)
     assert model.trend.linear.any(0).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("field", ["reward", "cont"])
+def test_the_only_reward_or_ending_is_never_held_out(field):
+    model = Ensemble(Plant.spec_of(), EnsembleConfig(held_out=0.5))
+    for row in range(10):
+        data = Plant.data(40)
+        data.reward.fill_(1.0)
+        getattr(data, field)[row] = 0.0
+        held_out, _ = model.split(data)
+        assert held_out.any()
+        assert not held_out[row]

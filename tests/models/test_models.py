@@ -186,3 +186,39 @@ PIXELS = spec_of(None, Box(0, 255, (3, 32, 32), np.uint8))
 def test_a_model_that_cannot_work_is_refused_before_any_step(spec, options, words):
     with pytest.raises(rv.ReverieError, match=words):
         world_of(spec, **options)
+
+
+@pytest.mark.parametrize("name", LEARNED)
+def test_supplied_functions_are_shown_terminal_states(name):
+    """The only way to the goal is a jump, which always ends the episode."""
+    torch.manual_seed(0)
+    obs = torch.rand(200, 1)
+    action = torch.randint(2, (200,))
+    following = obs + 5 * action[:, None]
+    data = transitions(obs, action, following, action.float(), 1.0 - action)
+    world = world_of(
+        spec_of(Discrete(2)), model=name, reward_fn=lambda obs, action, next_obs: next_obs[:, 0] > 3
+    )
+    world.fit(data)
+    prediction = predicted(world, data)
+    assert torch.equal(prediction.reward, action.float())
+    assert world.plausible(prediction).all()
+
+
+def test_functions_that_edit_their_arguments_do_no_harm():
+    def reward(obs, action, next_obs):
+        next_obs[:, 0] -= 7
+        return next_obs[:, 0]
+
+    def dynamics(obs, action):
+        obs += 1
+        return obs
+
+    world = world_of(Plant.spec_of(), model={"name": "known", "dynamics": dynamics}, reward_fn=reward)
+    state = torch.zeros(1, 2)
+    prediction = world.predict(state, torch.zeros(1, 1))
+    assert (state.tolist(), prediction.state.tolist(), prediction.reward.tolist()) == (
+        [[0, 0]],
+        [[1, 1]],
+        [-6],
+    )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from scipy.linalg import solve_discrete_are
 from scipy.optimize import least_squares
 
 import reverie as rv
@@ -165,7 +166,7 @@ def test_a_rollout_that_diverges_is_counted_and_never_preferred(planner):
         return action[:, 0] - 2
 
     agent = with_functions(dynamics, reward, Box(-1, 1, (1,)), planner=planner, horizon=3)
-    agent.world.worst_reward.fill_(-3)
+    agent.world.forfeit.fill_(-3)
     assert 0 < decide(agent, 0).item() <= 0.5
     assert agent.planner.lookahead.diverged > 0
 
@@ -205,3 +206,16 @@ def test_a_planner_that_cannot_work_is_refused(agent, spec, options, words):
 def test_each_option_changes_the_search(change):
     obs = [[0.5, 0.2], [-0.1, 0.3]]
     assert (planning(planner=change).predict(obs) != planning(planner=change["name"]).predict(obs)).all()
+
+
+def test_the_regulator_follows_a_goal_that_is_part_of_the_observation():
+    def dynamics(obs, action):
+        return obs + action * torch.tensor([0.1, 0.0])
+
+    def reward(obs, action, next_obs):
+        return -((obs[:, 0] - obs[:, 1]) ** 2) - 0.1 * action[:, 0] ** 2
+
+    policy = planning(model={"name": "known", "dynamics": dynamics}, reward_fn=reward, planner="lqr")
+    value = solve_discrete_are([[1.0]], [[0.1]], [[1.0]], [[0.1]]).item()
+    gain = 0.1 * value / (0.1 + 0.01 * value)
+    assert policy.predict([0.2, 0.5]) == pytest.approx(0.3 * gain, rel=0.01)

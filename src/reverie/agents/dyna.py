@@ -184,7 +184,10 @@ class MBPOConfig(DynaConfig):
 
     def check(self) -> None:
         if self.is_on_policy:
-            raise ReverieError(f"mbpo needs an off-policy learner. For {self.learner.name}, use dyna.")
+            raise ReverieError(
+                "mbpo needs an off-policy learner, and so Box or Discrete actions. "
+                f"For others, or to learn with {self.learner.name}, use dyna or me-trpo."
+            )
 
 
 class MBPO(Dyna):

@@ -52,7 +52,8 @@ class MPC(ModelBasedAgent):
         self.planner: Planner = config.planner.build(lookahead)
         if not isinstance(self.planner, Planner):
             raise ReverieError(f"The planner {config.planner.name} is not a subclass of reverie.Planner.")
-        if not self.world.learned_outcomes() and "warmup_steps" not in config.given:
+        wants_warmup = "warmup_steps" in config.given or config.warmup_policy.source is not None
+        if not self.world.learned_outcomes() and not wants_warmup:
             self.config = config.replace(warmup_steps=0)
 
     def _build_scaling(self) -> None:

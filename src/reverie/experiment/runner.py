@@ -24,6 +24,8 @@ from reverie.monitor.progress import Progress
 from reverie.monitor.recorder import Recorder
 from reverie.monitor.writers import CsvWriter, TensorBoardWriter
 
+LONG_EPISODE = 2000
+
 
 class Runner:
     """Its duties fall due at step counts, so where a run was interrupted leaves no trace in it."""
@@ -55,6 +57,7 @@ class Runner:
         self.intervals = {"log": config.log_every, "eval": config.eval_every, "save": config.checkpoint_every}
         self.done_at = dict.fromkeys(self.intervals, 0)
         self._saved_at_second = 0.0
+        self._has_warned = False
         flow.learns_between_episodes = config.train_between == "episodes"
         self.deadline = None if config.control_period is None else Deadline(config.control_period)
         flow.collector.deadline = self.deadline
@@ -149,6 +152,7 @@ class Runner:
 
     def _do_duties(self) -> None:
         if self.flow.must_act:
+            self._warn_of_endless_episode()
             return
         evaluating = self._is_due("eval")
         if evaluating:
@@ -163,6 +167,17 @@ class Runner:
         overdue = waited >= (self.config.checkpoint_seconds or math.inf)
         if (overdue or self.signals.save_requested or self._is_due("save")) and not self._reason_to_stop():
             self.save()
+
+    def _warn_of_endless_episode(self) -> None:
+        status = self.status
+        patience = min(LONG_EPISODE, (status.total_steps or math.inf) / 2)
+        unlimited = self.flow.env.spec.max_episode_steps is None
+        if unlimited and not status.episodes and status.steps >= patience and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"No episode has ended in {status.steps:,} steps, so with train_between='episodes' nothing "
+                "has been learned or saved. If the env never ends one, set max_episode_steps."
+            )
 
     def _evaluate(self) -> None:
         steps = self.status.steps

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from reverie.agents.model_based import ModelBasedAgent
 from reverie.core import tree
-from reverie.core.errors import ReverieError
+from reverie.core.errors import ReverieError, warn
 from reverie.core.protocols import State
-from reverie.core.records import Metrics
+from reverie.core.records import Metrics, Transitions
 from reverie.core.seeding import forked
 from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.status import Status
@@ -17,6 +18,8 @@ from reverie.models.audit import audit
 from reverie.storage.replay import Replay
 
 MOST_AUDITED_ROWS = 4096
+# Of an action's deviation: what must be left once the observations have explained their part.
+LEAST_FREE_SHARE = 0.01
 
 
 class Modeller:
@@ -44,6 +47,8 @@ class Modeller:
     def fit(self) -> Metrics:
         metrics = self.audit()
         data = self._replay.everything(most=self._agent.config.fit_limit)
+        if not self.fits and self._agent.config.warmup_policy.source is not None:
+            self._check_actions_vary(data)
         with self._agent.learning(), torch.enable_grad():
             metrics |= self._agent.world.fit(data)
         deviation = tree.flatten_rows(data.obs).std(0, correction=0)
@@ -67,6 +72,19 @@ class Modeller:
         if found.trace and 2 * len(found.trace["errors"]) >= len(self.trace.get("errors", [])):
             self.trace = found.trace | {"steps": self.fitted_at}
         return found.metrics
+
+    def _check_actions_vary(self, data: Transitions) -> None:
+        """Actions that follow linearly from the observations leave their own effect unknown."""
+        obs = functional.pad(tree.flatten_rows(data.obs), (0, 1), value=1.0).cpu().double()
+        actions = tree.flatten_rows(data.action).cpu().double()
+        if "dynamics" not in self._agent.world.learned_outcomes() or len(obs) < 2 * obs.shape[1]:
+            return
+        left = actions - obs @ torch.linalg.lstsq(obs, actions, driver="gelsd").solution
+        if (left.std(0) <= LEAST_FREE_SHARE * actions.std(0) + 1e-9).any():
+            warn(
+                "The actions of warmup_policy follow from the observations, so the model cannot tell "
+                "what they do. Add a little noise to them."
+            )
 
     def starts(self, n: int, first_share: float = 0.0) -> Tree:
         """Real observations, none of them final, and `first_share` of them the first of an episode."""

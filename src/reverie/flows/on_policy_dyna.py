@@ -43,7 +43,8 @@ class OnPolicyDynaFlow(ModelFlow):
         validation = Validation(self.agent, self.modeller, horizon) if config.validate_every else None
         metrics: Metrics = {}
         counts: Counter[str] = Counter(horizon=horizon)
-        while counts["iterations"] < config.iterations and self.status.stop_reason is None:
+        # A request to stop waits for the last round, or a resumed run would have missed the others.
+        while counts["iterations"] < config.iterations:
             counts["iterations"] += 1
             counts["model_diverged"] += imagination.play()
             rollout = imagination.storage.drain()
@@ -62,7 +63,7 @@ class Validation:
     def __init__(self, agent: Dyna, modeller: Modeller, horizon: int) -> None:
         self.members = agent.world.members
         self.horizon = horizon
-        self.forfeit = agent.world.worst_reward.clamp(max=0)
+        self.forfeit = agent.world.forfeit
         starts = tree.tile(
             modeller.starts(agent.config.rollouts or 1, agent.config.first_share), self.members
         )
@@ -76,7 +77,7 @@ class Validation:
         return float((self.returns > before).float().mean())
 
     def _play(self) -> Tensor:
-        """Each member's mean return. An episode that diverges earns the worst reward from there on."""
+        """Each member's mean return. An episode that diverges earns the forfeit from there on."""
         step = self.collector.reset(0)
         reach = torch.ones_like(step.reward)
         total = torch.zeros_like(reach)

@@ -97,7 +97,10 @@ def warmup_policy(choice: Part, spec: Spec) -> Policy:
 
 
 class Warmup:
-    """`before` decides while `lasts()` holds, and `after` from then on. Each has its own memory."""
+    """`before` decides while `lasts()` holds, and `after` from then on. Each has its own memory.
+
+    `before` is there to be safe, so it is never asked to explore.
+    """
 
     def __init__(self, before: Policy, after: Policy, lasts: Callable[[], bool]) -> None:
         self.policies = {"before": before, "after": after}
@@ -108,6 +111,6 @@ class Warmup:
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         name = "before" if self.lasts() else "after"
-        decision, memory = self.policies[name].act(step, carry[name], explore=explore)
+        decision, memory = self.policies[name].act(step, carry[name], explore=explore and name == "after")
         # Another policy's extras would pass for the learner's own.
         return decision if name == "after" else Decision(decision.action), carry | {name: memory}

@@ -32,11 +32,9 @@ def audit(model: Model, rollout: Rollout, deviation: Tensor) -> Audit:
     if not len(starts):
         return Audit()
     starts = starts[torch.linspace(0, len(starts) - 1, min(len(starts), MOST_STARTS)).long()]
-    real, predicted, weight, alive = _replay(model, rollout, starts)
+    real, predicted, ending_gaps, alive = _replay(model, rollout, starts)
     # Finite numbers in float32 have finite squares in float64.
-    real, predicted, weight, deviation = (
-        each.cpu().double() for each in (real, predicted, weight, deviation)
-    )
+    real, predicted, deviation = (each.cpu().double() for each in (real, predicted, deviation))
     alive = alive.cpu() & predicted.isfinite().all(3).all(1).cumprod(0).bool()
     steps = int(alive.any(1).sum())
     if not steps:
@@ -44,10 +42,11 @@ def audit(model: Model, rollout: Rollout, deviation: Tensor) -> Audit:
     gaps = predicted.mean(1) - real
     errors = [_root_mean_square(gaps[step, alive[step], :-1] / deviation) for step in range(steps)]
     spread = predicted[0, :, alive[0], :-1].std(0, correction=0) / deviation
-    imagined = (weight * predicted[..., -1]).mean(1)
+    imagined = predicted[..., -1].mean(1)
     metrics: Metrics = {
         "model_held_out_error": errors[0],
         "model_reward_error": _root_mean_square(gaps[0, alive[0], -1]),
+        "model_termination_error": _root_mean_square(ending_gaps.cpu()[0, alive[0]]),
         "model_disagreement": _root_mean_square(spread),
         "imagined_return": float(torch.where(alive, imagined, 0.0).sum() / alive[0].sum()),
         "real_return": float(torch.where(alive, real[..., -1], 0.0).sum() / alive[0].sum()),
@@ -65,8 +64,8 @@ def audit(model: Model, rollout: Rollout, deviation: Tensor) -> Audit:
 def _replay(model: Model, rollout: Rollout, starts: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """What followed each start: really, `[steps, starts, numbers + 1]`, and by each member, on axis 1.
 
-    The last number is the reward. Also each member's chance of getting that far, and whether the real
-    episode did. An episode's terminal observation is no model's business, so it counts as predicted.
+    The last number is the reward. Also the error in the chance of going on, and whether the real episode
+    got that far. An episode's terminal observation is no model's business, so it counts as predicted.
     """
     length, slots = rollout.valid.shape
     steps, actions, valid = tree.map_leaves(
@@ -75,7 +74,6 @@ def _replay(model: Model, rollout: Rollout, starts: Tensor) -> tuple[Tensor, Ten
     members = model.members
     state = tree.tile(model.encode(tree.take(steps.obs, starts)), members)
     alive = torch.ones_like(starts, dtype=torch.bool)
-    weight = torch.ones(members, len(starts), device=starts.device)
     records = []
     for ahead in range(1, min(HORIZON + 1, length)):
         rows = starts + ahead * slots
@@ -88,8 +86,8 @@ def _replay(model: Model, rollout: Rollout, starts: Tensor) -> tuple[Tensor, Ten
         real = tree.flatten_rows(tree.take((steps.obs, steps.reward), rows))
         ended = (steps.cont[rows] == 0).unsqueeze(1)
         predicted[..., :-1] = torch.where(ended, real[:, :-1], predicted[..., :-1])
-        records.append((real, predicted, weight, alive))
-        weight = weight * prediction.cont.nan_to_num().view(members, -1)
+        ending_gap = prediction.cont.nan_to_num().view(members, -1).mean(0) - steps.cont[rows]
+        records.append((real, predicted, ending_gap, alive))
     return tree.map_leaves(lambda *each: torch.stack(each), *records)
 
 

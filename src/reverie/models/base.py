@@ -24,6 +24,8 @@ class Model(Configurable, nn.Module):
     """The opinions that `predict_members` gives."""
     exact: bool = False
     """Whether its dynamics also hold far from any data."""
+    _supplied: frozenset[str] = frozenset()
+    """Which of "reward" and "termination" a user's function decides."""
 
     def __init__(self, spec: Spec, config: Options | None = None) -> None:
         super().__init__()
@@ -60,6 +62,14 @@ class Model(Configurable, nn.Module):
     def learned_outcomes(self) -> set[str]:
         """Which of "dynamics", "reward" and "termination" it needs data for."""
         return {"dynamics", "reward", "termination"}
+
+    def next_states_to_fit(self, data: Transitions) -> Tensor:
+        """The rows whose next state is to be learned: as a rule, those where the episode went on.
+
+        Otherwise a survivor could be handed a terminal state, and the risk of ending would count twice.
+        But supplied functions read the next state, so they must be shown terminal ones too.
+        """
+        return (data.cont[:, 0] > 0) | bool(self._supplied)
 
     def get_extra_state(self) -> State:
         return attribute_state(self, skip=("training",))

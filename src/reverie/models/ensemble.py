@@ -14,7 +14,7 @@ from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.models.base import block_noise
 from reverie.models.early_stopping import EarlyStopping
-from reverie.models.splits import split
+from reverie.models.splits import split, unmatched
 from reverie.models.states import VectorModel
 from reverie.models.trend import MOST_INPUTS, Trend, residuals
 from reverie.nets.layers import MLP
@@ -123,7 +123,11 @@ class Ensemble(VectorModel):
         """Which rows are held out, and `[members, rows]` counts of each in a member's data."""
         config = self.config
         rows = torch.cat(self.examples(data), dim=1)
-        return split(rows, config.held_out, config.members, config.bootstrap and config.members > 1)
+        bootstrap = config.bootstrap and config.members > 1
+        held_out, counts = split(rows, config.held_out, config.members, bootstrap)
+        # The only reward or ending so far must not be kept from the members.
+        rare = unmatched(data.reward[:, 0], held_out) | unmatched(data.cont[:, 0], held_out)
+        return held_out & ~rare, counts + rare
 
     def fit(self, data: Transitions) -> Metrics:
         held_out, counts = self.split(data)
@@ -143,8 +147,9 @@ class Ensemble(VectorModel):
         self.input_scaler.fit(inputs[training])
         inputs = self.input_scaler(inputs)
         least_variance = LEAST_LEFT_BY_TREND * targets[training].var(0, correction=0)
+        went_on = self.next_states_to_fit(data)
         if self.trend is not None:
-            targets = _left_by(self.trend, inputs, targets, data.cont[:, 0] > 0, training)
+            targets = _left_by(self.trend, inputs, targets, went_on, training)
         self.target_scaler.fit(targets[training])
         self.deviation.copy_(self.target_scaler.variance.maximum(least_variance).sqrt())
         self.going_bias.fill_(GOING_BIAS if (data.cont < 1).any() else NEVER_ENDS)
@@ -153,6 +158,7 @@ class Ensemble(VectorModel):
             "targets": (targets - self.target_scaler.mean)
             / torch.where(self.deviation > 0, self.deviation, 1.0),
             "cont": data.cont,
+            "went_on": went_on.unsqueeze(1),
             "choices": self.encode(data.next_obs)[:, self.states.number_count :],
         }
 
@@ -185,13 +191,12 @@ class Ensemble(VectorModel):
         return errors
 
     def _errors(
-        self, network: MLP, inputs: Tensor, targets: Tensor, cont: Tensor, choices: Tensor
+        self, network: MLP, inputs: Tensor, targets: Tensor, cont: Tensor, went_on: Tensor, choices: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`[members, targets]` mean losses of the changes, reward, ending and choices; and of the noise."""
         members = self.config.members
         outputs = network(inputs.view(members, -1, self.input_size)).flatten(0, 1)
         means, spread, going, logits = outputs.split_with_sizes(self.output_sizes, dim=1)
-        went_on = cont > 0
         squares = (means - targets).square()
         change_errors = torch.where(went_on, squares[:, :-1], 0.0)
         ending = functional.binary_cross_entropy_with_logits(going + self.going_bias, cont, reduction="none")

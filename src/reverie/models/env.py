@@ -9,7 +9,7 @@ import torch
 
 from reverie.core import spaces, tree
 from reverie.core.protocols import State
-from reverie.core.records import Step
+from reverie.core.records import Prediction, Step
 from reverie.core.seeding import forked
 from reverie.core.tree import Tree
 from reverie.models.base import Model
@@ -19,22 +19,15 @@ class ModelEnv:
     """Imagined episodes of at most `horizon` decisions, from the real observations that `starts()` gives.
 
     The horizon is a truncation. A prediction that is not plausible is never shown: it cuts its episode
-    off, and counts in `diverged`. With `together`, a slot that has ended idles until all start again.
+    off, and counts in `diverged`. A slot that has ended idles until all start again.
     """
 
     def __init__(
-        self,
-        model: Model,
-        starts: Callable[[], Tree],
-        horizon: int,
-        num_envs: int | None = None,
-        *,
-        together: bool = True,
+        self, model: Model, starts: Callable[[], Tree], horizon: int, num_envs: int | None = None
     ) -> None:
         self.model = model
         self.starts = starts
         self.horizon = horizon
-        self.together = together
         if num_envs is None:
             with forked(model.spec.device):
                 num_envs = tree.count_rows(starts())
@@ -57,11 +50,7 @@ class ModelEnv:
 
     def step(self, action: Tree) -> Step:
         with self._own_randomness():
-            if self.together:
-                return self._begin() if self._ticks >= self.horizon else self._advance(action)
-            ended = ~self._going
-            step = self._advance(action)
-            return self._restart(ended, step) if ended.any() else step
+            return self._begin() if self._ticks >= self.horizon else self._advance(action)
 
     def close(self) -> None:
         """There is nothing to release."""
@@ -84,15 +73,11 @@ class ModelEnv:
         nothing = torch.zeros_like(everyone, dtype=torch.float32)
         return Step(obs=obs, reward=nothing, cont=nothing + 1, first=everyone, last=~everyone, ready=everyone)
 
-    def _restart(self, ended: torch.Tensor, step: Step) -> Step:
-        others = (self._state, self._going, self._elapsed)
-        first = self._begin()
-        fresh = (self._state, self._going, self._elapsed)
-        self._state, self._going, self._elapsed = tree.select(ended, fresh, others)
-        return tree.select(ended, first, step)
+    def _predict(self, action: Tree) -> Prediction:
+        return self.model.predict(self._state, tree.select(self._going, action, self._idle_action))
 
     def _advance(self, action: Tree) -> Step:
-        prediction = self.model.predict(self._state, tree.select(self._going, action, self._idle_action))
+        prediction = self._predict(action)
         obs = self.model.decode(prediction.state)
         ready = self._going & self.model.plausible(prediction) & tree.flatten_rows(obs).isfinite().all(1)
         self.diverged += (self._going & ~ready).sum()

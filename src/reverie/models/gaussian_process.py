@@ -18,6 +18,7 @@ from reverie.core.tree import Tree
 from reverie.models.base import block_noise
 from reverie.models.outcomes import LearnedEnding
 from reverie.models.states import VectorModel
+from reverie.models.trend import fitted_targets
 from reverie.nets.normalizers import Normalizer
 from reverie.nets.optim import Adam
 
@@ -88,8 +89,7 @@ class GaussianProcess(VectorModel):
         inputs = self.input_scaler(inputs)
         kept = spread_out(inputs, self.config.max_points)
         targets = (targets - self.target_scaler.mean) * self.target_scaler.scale
-        # A terminal transition has a reward, but no change to learn.
-        known = torch.cat([(data.cont > 0).expand(-1, self.states.size), torch.ones_like(data.valid)], dim=1)
+        known = fitted_targets(self.next_states_to_fit(data), targets)
         inputs, targets = inputs[kept].to(self.points), targets[kept].T.to(self.points)
         doubt = torch.where(known[kept].T, 0.0, 1e6).to(self.points)
         few = slice(KERNEL_POINTS)

@@ -7,38 +7,35 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from reverie.core import spaces, tree
+from reverie.core import spaces
 from reverie.core.records import Step
-from reverie.models.env import ModelEnv
+from reverie.models.standalone import StandaloneEnv, as_batch
 
 
 class ModelAsGymnasium(gymnasium.Env):
-    """Observations are clipped to their space. A prediction that diverges truncates the episode."""
+    """Observations are clipped to their space."""
 
-    def __init__(self, env: ModelEnv) -> None:
+    def __init__(self, env: StandaloneEnv) -> None:
         self.env = env
         self.observation_space = env.spec.observation_space
         self.action_space = env.spec.action_space
-        self._shown: Step | None = None
+        self._in_episode = False
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._shown = self.env.reset(int(self.np_random.integers(2**31)))
-        return self._observation(self._shown), {}
+        self._in_episode = True
+        return self._observation(self.env.reset(int(self.np_random.integers(2**31)))), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        before = self._shown
-        if before is None:
+        if not self._in_episode:
             raise gymnasium.error.ResetNeeded("Call reset() before the first step of each episode.")
-        space = self.action_space
-        arrays = spaces.to_arrays(space, action, "action")
-        batch = spaces.map_space(lambda leaf, array: torch.tensor(array).view(1, *leaf.shape), space, arrays)
-        step = self.env.step(tree.to_device(batch, self.env.spec.device))
-        self._shown = None if step.last or not step.ready else step
-        if not step.ready:
-            return self._observation(before), 0.0, False, True, {"diverged": True}
-        terminated = bool(step.cont < 0.5)
-        return self._observation(step), float(step.reward), terminated, bool(step.last) and not terminated, {}
+        diverged = int(self.env.diverged)
+        step = self.env.step(as_batch(self.env.spec, "action", action, None))
+        self._in_episode = not step.last
+        terminated = bool(step.cont == 0)
+        truncated = bool(step.last) and not terminated
+        info = {"diverged": True} if self.env.diverged > diverged else {}
+        return self._observation(step), float(step.reward), terminated, truncated, info
 
     def _observation(self, step: Step) -> Any:
         def member(leaf: Any, values: torch.Tensor) -> np.ndarray:

@@ -41,7 +41,7 @@ class Known(Model):
             if spec.task is None:
                 raise ReverieError(
                     "The model 'known' needs model.dynamics: a function of (obs, action) that gives the "
-                    f"next obs. Only the native envs bring their own: {', '.join(TASKS)}."
+                    f"next obs. With no env_kwargs, these native envs bring their own: {', '.join(TASKS)}."
                 )
             self.config = self.config.replace(dynamics=spec.task)
         choice = self.config.dynamics
@@ -50,6 +50,7 @@ class Known(Model):
         self._disagreements = Disagreements()
 
     def fit(self, data: Transitions) -> Metrics:
+        self.rules._supplied = self._supplied
         self.rules.fit(data)
         went_on = tree.take(data, (data.cont[:, 0] > 0).nonzero().squeeze(1))
         if not len(went_on.cont):
@@ -119,8 +120,10 @@ class FunctionRules(Model):
         # The function's own next observations, since those are what `predict` will show them.
         with torch.no_grad():
             features = self._features(data.obs, data.action, self._following(data.obs, data.action))
-        self.reward.fit(features.nan_to_num(), data.reward[:, 0])
-        self.ending.fit(features.nan_to_num(), data.cont[:, 0])
+        if "reward" not in self._supplied:
+            self.reward.fit(features.nan_to_num(), data.reward[:, 0])
+        if "termination" not in self._supplied:
+            self.ending.fit(features.nan_to_num(), data.cont[:, 0])
         return {}
 
     def predict(self, state: Tree, action: Tree) -> Prediction:

@@ -42,7 +42,7 @@ class Linear(VectorModel):
 
     def fit(self, data: Transitions) -> Metrics:
         inputs, targets = self.examples(data)
-        went_on = data.cont[:, 0] > 0
+        went_on = self.next_states_to_fit(data)
         self.scaler.fit(inputs)
         standardised = self._standardised(inputs)
         self.trend.fit(standardised, targets, went_on)

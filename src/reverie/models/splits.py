@@ -28,6 +28,12 @@ def split(rows: Tensor, held_out_share: float, members: int, bootstrap: bool) ->
     return torch.tensor(held_out, device=rows.device), torch.tensor(counts.astype("f4"), device=rows.device)
 
 
+def unmatched(values: Tensor, held_out: Tensor) -> Tensor:
+    """If all the other rows have one value: the held-out rows that have another."""
+    usual = values[~held_out].unique()
+    return values != usual[0] if len(usual) == 1 else torch.zeros_like(held_out)
+
+
 def _keys(rows: np.ndarray) -> np.ndarray:
     """A hash of each row. Copies are numbered, or a grid world would hold out whole states for good."""
     keys = np.zeros(len(rows), np.uint64)

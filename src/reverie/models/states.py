@@ -134,10 +134,10 @@ class VectorModel(Model):
     def examples(self, data: Transitions) -> tuple[Tensor, Tensor]:
         """The inputs, and as targets the change of the numbers and then the reward.
 
-        The change is 0 where the episode ended, and must not be fitted there: a survivor could be handed
-        a terminal state, and the risk of ending would count twice.
+        The change is 0 in the rows that `next_states_to_fit` leaves out.
         """
         state = self.encode(data.obs)
         change = (self.encode(data.next_obs) - state)[:, : self.states.number_count]
-        targets = torch.cat([torch.where(data.cont > 0, change, 0.0), data.reward], dim=1)
+        change = torch.where(self.next_states_to_fit(data).unsqueeze(1), change, 0.0)
+        targets = torch.cat([change, data.reward], dim=1)
         return self.inputs(state, data.action), targets

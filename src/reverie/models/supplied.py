@@ -24,10 +24,11 @@ class Supplied:
 
     def __call__(self, *batches: Tree) -> Any:
         try:
-            return self.function(*batches)
-        except (TypeError, ValueError, IndexError, KeyError, RuntimeError) as error:
+            # Copies, since a function that edits them would change the imagined state.
+            return self.function(*tree.clone(batches))
+        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
             raise ReverieError(
-                f"{self.label} failed on ({self.arguments}), which are batches of tensors: {error}"
+                f"{self.label} failed on ({self.arguments}), which are batches of PyTorch tensors: {error}"
             ) from error
 
     def column(self, values: Any, like: Tensor) -> Tensor:

@@ -55,9 +55,13 @@ class Trend(nn.Module):
 
 
 def residuals(targets: Tensor, predicted: Tensor, went_on: Tensor) -> Tensor:
-    """What is left of the changes and the reward. An episode that ended has no change to explain."""
-    counted = functional.pad(went_on.unsqueeze(1).expand(-1, targets.shape[1] - 1), (0, 1), value=True)
-    return torch.where(counted, targets - predicted, 0.0)
+    """What is left of the changes and the reward."""
+    return torch.where(fitted_targets(went_on, targets), targets - predicted, 0.0)
+
+
+def fitted_targets(went_on: Tensor, targets: Tensor) -> Tensor:
+    """Every row has a reward to fit, but only some have a change."""
+    return functional.pad(went_on.unsqueeze(1).expand(-1, targets.shape[1] - 1), (0, 1), value=True)
 
 
 def _with_one(inputs: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import gymnasium
 import torch
@@ -16,9 +15,9 @@ from reverie.core.records import Metrics, Prediction, Spec, Transitions
 from reverie.core.seeding import forked
 from reverie.core.tree import Tree
 from reverie.models.base import Model
-from reverie.models.env import ModelEnv
 from reverie.models.extent import Extent
 from reverie.models.gymnasium_env import ModelAsGymnasium
+from reverie.models.standalone import StandaloneEnv
 from reverie.models.starts import EpisodeStarts
 from reverie.models.supplied import Disagreements, Supplied
 
@@ -35,7 +34,8 @@ class EnvShape(Options):
 class WorldModel(Model):
     """What planners and imagination use, and what `load_model` returns. `model` is the model itself."""
 
-    worst_reward: Tensor
+    forfeit: Tensor
+    """The reward of a step that diverged: the worst real one, or 0 if that is less."""
 
     def __init__(
         self, spec: Spec, model: Model, reward_fn: Part, termination_fn: Part, margin: float
@@ -46,20 +46,24 @@ class WorldModel(Model):
         self.episode_limit = spec.max_episode_steps
         self._reward = None if reward_fn.source is None else Supplied(reward_fn, ARGUMENTS)
         self._termination = None if termination_fn.source is None else Supplied(termination_fn, ARGUMENTS)
+        functions = {"reward": self._reward, "termination": self._termination}
+        self._supplied = model._supplied = frozenset(name for name, given in functions.items() if given)
+        self.is_fitted = False
         self._disagreements = Disagreements()
         self.state_extent = Extent(self._probe(), margin)
         self.reward_extent = Extent(1, margin)
         self.starts = EpisodeStarts(spec)
-        self.register_buffer("worst_reward", torch.zeros(()))
+        self.register_buffer("forfeit", torch.zeros(()))
 
     def fit(self, data: Transitions) -> Metrics:
         metrics = dict(self.model.fit(data) or {})
+        self.is_fitted = True
         with torch.no_grad():
-            went_on = tree.select(data.cont[:, 0] > 0, data.next_obs, data.obs)
-            states = [tree.flatten_rows(self.encode(obs)) for obs in (data.obs, went_on)]
+            following = tree.select(self.next_states_to_fit(data), data.next_obs, data.obs)
+            states = [tree.flatten_rows(self.encode(obs)) for obs in (data.obs, following)]
             self.state_extent.fit(torch.cat(states))
             self.reward_extent.fit(data.reward)
-            self.worst_reward.copy_(data.reward.min())
+            self.forfeit.copy_(data.reward.min().clamp(max=0))
             return metrics | self._compare_supplied(data)
 
     def predict(self, state: Tree, action: Tree) -> Prediction:
@@ -86,20 +90,18 @@ class WorldModel(Model):
         return sound
 
     def learned_outcomes(self) -> set[str]:
-        supplied = {"reward": self._reward, "termination": self._termination}
-        return self.model.learned_outcomes() - {name for name, given in supplied.items() if given}
+        return self.model.learned_outcomes() - self._supplied
 
     def as_env(
         self, num_envs: int = 1, horizon: int | None = None, starts: Callable[[int], Tree] | None = None
-    ) -> ModelEnv:
+    ) -> StandaloneEnv:
         """An `Env` whose episodes start as real ones did, or from the observations of `starts(n)`.
 
         `horizon` is the real env's time limit by default, or 1,000 if it has none.
         """
         horizon = self.episode_limit or DEFAULT_HORIZON if horizon is None else horizon
         shape = EnvShape(num_envs=num_envs, horizon=horizon)
-        draw = partial(starts or self.starts.sample, shape.num_envs)
-        return ModelEnv(self, draw, shape.horizon, shape.num_envs, together=False)
+        return StandaloneEnv(self, starts or self.starts.sample, shape.horizon, shape.num_envs, self.forfeit)
 
     def as_gymnasium(
         self, horizon: int | None = None, starts: Callable[[int], Tree] | None = None

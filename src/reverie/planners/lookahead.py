@@ -77,11 +77,11 @@ class Lookahead(nn.Module):
     def score(self, predictions: Prediction) -> Tensor:
         """The return of each rollout, from its predictions step after step, as `[horizon * rollouts]` rows.
 
-        From where it diverges it earns the worst reward seen, or nothing if that is less. Cutting it off
+        From where it diverges it earns the model's `forfeit` for each step. Cutting it off
         alone would make divergence the best escape from a task of costs.
         """
         sound = self.world.plausible(predictions).view(self.horizon, -1).cumprod(0).bool()
-        reward = torch.where(sound, predictions.reward.view_as(sound), self.world.worst_reward.clamp(max=0))
+        reward = torch.where(sound, predictions.reward.view_as(sound), self.world.forfeit)
         cont = torch.where(sound, predictions.cont.view_as(sound), 1.0)
         reach = torch.cat([torch.ones_like(cont[:1]), cont[:-1]]).cumprod(0)
         self.count((~sound & (reach > 0)).any(0))

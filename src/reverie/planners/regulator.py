@@ -12,6 +12,9 @@ from reverie.planners.lookahead import Lookahead
 from reverie.planners.riccati import solve_riccati
 from reverie.planners.smooth import SmoothModel
 
+# Undiscounted, a number that never changes, such as a goal, would have an endless cost.
+LARGEST_GAMMA = 0.9999
+
 
 class RegulatorConfig(Options):
     damping: float = option(1e-6, "Curvature added to the actions, as a share of the cost's size.", above=0)
@@ -28,7 +31,7 @@ class Regulator(Planner):
 
     def plan(self, state: Tree, guess: Tensor) -> Tensor:
         state, middle = tree.flatten_rows(state), torch.zeros_like(guess[:, 0])
-        size, gamma = self.smooth.size, self.lookahead.gamma
+        size, gamma = self.smooth.size, min(self.lookahead.gamma, LARGEST_GAMMA)
         drift = (self.smooth(state, middle).state - state) / self.smooth.deviation
         found = self.smooth.expand(state, middle, torch.zeros_like(state[:, 0]))
         jacobian, gradient, hessian, drift = (
