@@ -1,6 +1,6 @@
 """Real steps and seconds of training until 20 episodes of Pendulum-v1 average -200, with each agent's preset.
 
-A policy is scored at fixed budgets, on the same 20 starts for every agent of a seed, played at once and off
+A policy is scored at fixed budgets, on the same 20 starts for every agent and seed, played at once and off
 the clock. Each has one thread. The second SAC has every setting of MBPO's learner, and no model.
 """
 
@@ -18,8 +18,9 @@ from reverie.experiment.presets import presets_of
 SEEDS = 5
 ENV = "Pendulum-v1"
 TARGET = -200
-PLANNER_BUDGETS = [400, 600, 800, 1000, 1500, 2000]
-BUDGETS = [*range(200, 2000, 200), *range(2000, 20_001, 400)]
+PLANNER_BUDGETS = [400, 600, 1000, 1500]
+BUDGETS = [*range(400, 2000, 200), *range(2000, 6001, 400)]
+LONG_BUDGETS = [*range(400, 20_001, 400)]
 
 
 def arms_to_run() -> list[Arm]:
@@ -30,7 +31,7 @@ def arms_to_run() -> list[Arm]:
     mbpo = presets_of("mbpo")[ENV]
     learner = rv.make_agent("mbpo", rv.make_env(ENV).spec, **_agent_options(mbpo)).learner.config.record()
     return [
-        arm("MPC, Gaussian process", "mpc", [200, 300, *PLANNER_BUDGETS], preset="Pendulum-v1-gp"),
+        arm("MPC, Gaussian process", "mpc", [200, *PLANNER_BUDGETS], preset="Pendulum-v1-gp"),
         arm("MPC", "mpc", PLANNER_BUDGETS),
         arm("PETS", "pets", PLANNER_BUDGETS),
         arm("iLQR", "ilqr", PLANNER_BUDGETS),
@@ -38,7 +39,7 @@ def arms_to_run() -> list[Arm]:
         arm("Dyna", "dyna", BUDGETS),
         arm("ME-TRPO", "me-trpo", BUDGETS),
         arm("SAC, MBPO's updates", "sac", BUDGETS, preset="none", **learner),
-        arm("SAC", "sac", BUDGETS),
+        arm("SAC", "sac", LONG_BUDGETS),
     ]
 
 
@@ -62,7 +63,7 @@ def run_trial(arm: Arm, seed: int) -> Trial:
             return
         del budgets[0]
         trained = time.perf_counter() - began
-        score = rv.evaluate(event.agent, arm.env, episodes=20, seed=1000 + seed).mean
+        score = rv.evaluate(event.agent, arm.env, episodes=20, seed=1000).mean
         curve.append([event.status.steps, round(trained, 3), round(score, 3)])
         began = time.perf_counter() - trained
         if score >= TARGET:

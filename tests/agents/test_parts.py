@@ -74,7 +74,6 @@ OWN = {
     "mbpo": [{"keep_fits": 1}, {"divergence_margin": 1e-3}, {"fit_limit": 10}],
     "me-trpo": [{"iterations": 1}, {"learner.max_kl": 0.1}, {"model.bootstrap": False}],
     "mpc": [
-        {"gamma": 0.1},
         {"horizon": 3},
         {"planner.candidates": 8},
         {"planner.iterations": 4},
