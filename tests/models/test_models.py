@@ -68,7 +68,7 @@ def test_a_handful_of_transitions_gives_a_finite_model(name, rows):
 def test_the_gaussian_process_has_the_posterior_of_scikit_learn():
     obs, action = torch.randn(30, 1), 2 * torch.rand(30, 1) - 1
     change = (2 * obs).sin() * action + 0.05 * torch.randn(30, 1)
-    model = world_of(spec_of(Box(-1, 1, (1,))), model="gp").model
+    model = world_of(spec_of(Box(-1, 1, (1,))), model={"name": "gp", "trend": False}).model
     model.fit(transitions(obs, action, obs + change, obs[:, 0], torch.ones(30)))
     noise = model.noise[0].item()
     kernel = ConstantKernel(model.signal[0].item()) * RBF(model.lengths[0, 0].numpy())
@@ -80,6 +80,13 @@ def test_the_gaussian_process_has_the_posterior_of_scikit_learn():
         assert (model.predict_members(state, push).state - state)[0] == pytest.approx(mean.item(), abs=1e-4)
         expected = np.sqrt(spread.item() ** 2 + noise * change.var(correction=0).item())
         assert model.predict(state, push).state.std() == pytest.approx(expected, rel=0.03)
+
+
+def test_far_from_its_data_the_gaussian_process_follows_its_trend():
+    model = world_of(Plant.spec_of(), model="gp").model
+    model.fit(Plant.data(60))
+    obs, action = torch.tensor([[5.0, 0.0]]), torch.zeros(1, 1)
+    assert model.predict_members(obs, action).reward.item() == pytest.approx(-25, rel=0.02)
 
 
 def test_the_gaussian_process_keeps_to_its_limit_and_says_so():

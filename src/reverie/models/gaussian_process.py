@@ -18,7 +18,7 @@ from reverie.core.tree import Tree
 from reverie.models.base import block_noise
 from reverie.models.outcomes import LearnedEnding
 from reverie.models.states import VectorModel
-from reverie.models.trend import fitted_targets
+from reverie.models.trend import MOST_INPUTS, Trend, fitted_targets, residuals
 from reverie.nets.normalizers import Normalizer
 from reverie.nets.optim import Adam
 
@@ -28,6 +28,8 @@ KERNEL_POINTS = 200
 # Ranges in standardised units, and where a first fit starts.
 LENGTH, SIGNAL, NOISE = (0.05, 200.0, 2.0), (1e-3, 200.0, 1.0), (1e-6, 2.0, 0.01)
 MATRICES_IN_A_FIT = 6
+# Large enough that a trend of few points stays tame far from them.
+TREND_RIDGE = 1e-3
 
 
 class GaussianProcessConfig(Options):
@@ -36,6 +38,7 @@ class GaussianProcessConfig(Options):
     )
     fit_updates: int = option(40, "Steps up the marginal likelihood in each fit.", low=1)
     lr: float = option(0.15, "Learning rate of the kernels' logarithms.", low=0)
+    trend: bool = option(True, "Take a linear change and a quadratic reward as the prior mean.")
     probabilistic: bool = option(True, "Draw from the posterior, rather than follow its mean.")
 
 
@@ -60,6 +63,8 @@ class GaussianProcess(VectorModel):
         check_fits(size, spec.device, f"A Gaussian process of {most:,} points", "Lower model.max_points.")
         self.input_scaler = Normalizer(self.input_size)
         self.target_scaler = Normalizer(targets)
+        has_trend = self.config.trend and self.input_size <= MOST_INPUTS
+        self.trend = Trend(self.input_size, self.states.size, TREND_RIDGE) if has_trend else None
         self.ending = LearnedEnding(self.input_size)
         self.point_count = 0
         self.has_warned = False
@@ -79,7 +84,6 @@ class GaussianProcess(VectorModel):
         inputs, targets = self.examples(data)
         self.ending.fit(inputs, data.cont[:, 0])
         self.input_scaler.fit(inputs)
-        self.target_scaler.fit(targets)
         if len(inputs) > self.config.max_points and not self.has_warned:
             self.has_warned = True
             warn(
@@ -87,9 +91,14 @@ class GaussianProcess(VectorModel):
                 f"the most spread out. Raise model.max_points (up to {MOST_POINTS:,}), or use 'ensemble'."
             )
         inputs = self.input_scaler(inputs)
+        went_on = self.next_states_to_fit(data)
+        if self.trend is not None:
+            self.trend.fit(inputs, targets, went_on)
+            targets = residuals(targets, self.trend(inputs), went_on)
+        self.target_scaler.fit(targets)
         kept = spread_out(inputs, self.config.max_points)
         targets = (targets - self.target_scaler.mean) * self.target_scaler.scale
-        known = fitted_targets(self.next_states_to_fit(data), targets)
+        known = fitted_targets(went_on, targets)
         inputs, targets = inputs[kept].to(self.points), targets[kept].T.to(self.points)
         doubt = torch.where(known[kept].T, 0.0, 1e6).to(self.points)
         few = slice(KERNEL_POINTS)
@@ -148,7 +157,8 @@ class GaussianProcess(VectorModel):
     def predict_members(self, state: Tensor, action: Tree, draws: int = 0) -> Prediction:
         inputs = self.inputs(state, action)
         count = self.point_count
-        kernel = self._kernel(self.input_scaler(inputs).to(self.points.dtype))
+        scaled = self.input_scaler(inputs)
+        kernel = self._kernel(scaled.to(self.points.dtype))
         outcome = torch.bmm(kernel, self.weights[:, :count]).squeeze(2).T.float()
         if draws and self.config.probabilistic:
             explained = torch.bmm(kernel[:-1], self.whitening[:-1, :count, :count]).square().sum(2)
@@ -156,6 +166,8 @@ class GaussianProcess(VectorModel):
             spread = variance.sqrt().T.float()
             outcome = outcome + torch.nn.functional.pad(spread * block_noise(spread, draws), (0, 1))
         outcome = torch.addcmul(self.target_scaler.mean, outcome, self.target_scaler.variance.sqrt())
+        if self.trend is not None:
+            outcome = outcome + self.trend(scaled)
         following = self.states.moved(state, outcome[:, :-1])
         return Prediction(state=following, reward=outcome[:, -1], cont=self.ending(inputs))
 

@@ -51,6 +51,8 @@ class SamplingPlanner(Planner):
         """`[slots, count]` weights that sum to 1. The next round has their mean and deviation."""
         raise NotImplementedError
 
+    # A decision is a hundred small calls, and this trims the bookkeeping of each.
+    @torch.inference_mode()
     def plan(self, state: Tree, guess: Tensor) -> Tensor:
         config = self.config
         centre = best = guess
