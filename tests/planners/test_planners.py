@@ -198,6 +198,7 @@ def test_a_planner_that_cannot_work_is_refused(agent, spec, options, words):
         {"name": "cem", "spread": 0.1},
         {"name": "cem", "finest": 1.0},
         {"name": "cem", "knots": 2},
+        {"name": "cem", "fresh": 0},
         {"name": "cem", "fade": False},
         {"name": "mppi", "temperature": 5.0},
     ],

@@ -12,6 +12,8 @@ from reverie.planners.lookahead import Lookahead
 QUICKEST_FADE, SLOWEST_FADE = 0.5, 4
 # Multiples of it spread evenly over 0..1 in any run of them, so that each size of noise meets each fade.
 GOLDEN_RATIO = (5**0.5 - 1) / 2
+# In half-ranges, so that a fresh plan spends most of its time at a bound.
+FRESH_SPREAD = 2.0
 
 
 class SamplingConfig(Options):
@@ -21,6 +23,9 @@ class SamplingConfig(Options):
     finest: float = option(0.03, "The noise has every size down to this share of `spread`.", above=0, high=1)
     knots: int = option(6, "Times at which the noise is drawn; it is smooth in between.", low=1)
     fade: bool = option(True, "Let the noise die away along a plan, quickly in some and slowly in others.")
+    fresh: int = option(
+        24, "Further plans in the first round, which owe nothing to the last plan.", low=0, high=2**16
+    )
     polish: bool = option(True, "End with a round that varies only the first action.")
 
 
@@ -57,9 +62,11 @@ class SamplingPlanner(Planner):
         config = self.config
         centre = best = guess
         spread = config.spread * self.sizes * self.fading
-        for _ in range(config.iterations):
+        for iteration in range(config.iterations):
             noise = self.noise(config.candidates - 2, self.lookahead.width)
             candidates = self._around(centre, best, noise * spread)
+            if iteration == 0 and config.fresh:
+                candidates = torch.cat([candidates, self._fresh_plans(len(guess))], dim=1)
             returns = self.lookahead.returns(state, candidates)
             best = best_of(candidates, returns)
             weights = self.refit(candidates, returns)[:, :, None, None]
@@ -70,6 +77,11 @@ class SamplingPlanner(Planner):
 
     def next_spread(self, candidates: Tensor, weights: Tensor, mean: Tensor, spread: Tensor) -> Tensor:
         return spread / 2
+
+    def _fresh_plans(self, slots: int) -> Tensor:
+        """Noise around a plan that holds a bound hardly ever reaches the other bound, as a swing must."""
+        plans = FRESH_SPREAD * self.noise(self.config.fresh, self.lookahead.width)
+        return plans.clamp(-1, 1).expand(slots, -1, -1, -1)
 
     def _polish(self, state: Tree, centre: Tensor, best: Tensor) -> Tensor:
         """The luck of the later actions hides the first one's share of a return. This round has none."""
