@@ -14,14 +14,16 @@ from reverie.experiment.policy_file import load_policy
 from reverie.experiment.scoring import metrics_of
 from reverie.monitor.video import render_without_screen
 
-ACTING_OPTIONS = ("cvar", "planner", "horizon", "particles", "gamma")
-OWN_OPTIONS = {
-    "env": "Another env than the one it was trained on.",
+ACTING_OPTIONS = {
     "cvar": "For IQN: act on this worst share of the returns.",
     "planner": "For mpc, pets and ilqr: another planner, or options such as --planner.candidates 256.",
     "horizon": "For those: how far to plan ahead.",
     "particles": "For those: noisy rollouts of each candidate.",
     "gamma": "For those: the discount for each step of a plan.",
+}
+OWN_OPTIONS = {
+    "env": "Another env than the one it was trained on.",
+    **ACTING_OPTIONS,
     "best": "Take best.safetensors, not the latest policy.",
 }
 

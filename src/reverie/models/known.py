@@ -50,7 +50,6 @@ class Known(Model):
         self._disagreements = Disagreements()
 
     def fit(self, data: Transitions) -> Metrics:
-        self.rules._supplied = self._supplied
         self.rules.fit(data)
         went_on = tree.take(data, (data.cont[:, 0] > 0).nonzero().squeeze(1))
         if not len(went_on.cont):

@@ -47,7 +47,11 @@ class WorldModel(Model):
         self._reward = None if reward_fn.source is None else Supplied(reward_fn, ARGUMENTS)
         self._termination = None if termination_fn.source is None else Supplied(termination_fn, ARGUMENTS)
         functions = {"reward": self._reward, "termination": self._termination}
-        self._supplied = model._supplied = frozenset(name for name, given in functions.items() if given)
+        supplied = frozenset(name for name, given in functions.items() if given)
+        # A model may hand its work to another, as `Known` does, and that one must know too.
+        for part in self.modules():
+            if isinstance(part, Model):
+                part._supplied = supplied
         self.is_fitted = False
         self._disagreements = Disagreements()
         self.state_extent = Extent(self._probe(), margin)
