@@ -16,6 +16,8 @@ NAMES = (
     "model_based",
     "hopper",
     "decisions",
+    "toolbox",
+    "suites",
 )
 
 

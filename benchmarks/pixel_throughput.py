@@ -24,7 +24,7 @@ OURS = {
         "warmup_steps": 100,
         "updates_per_step": 0.25,
         "n_step": 1,
-        "double_q": False,
+        "network": "single-q",
         "target_every": 1000,
     },
     "ppo": {"rollout_steps": 1024, "epochs": 4},

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from reverie.monitor.video import render_without_screen
+from reverie.envs.screen import render_without_screen
 
 render_without_screen()
 

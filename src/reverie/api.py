@@ -30,7 +30,7 @@ from reverie.flows.evaluation import Evaluation, run_episodes
 from reverie.models.world import WorldModel
 from reverie.monitor.video import check_video_path, record_video
 
-TASK_SETTINGS = ("env", "env_kwargs", "max_episode_steps", "log_info", "live")
+TASK_SETTINGS = ("env", "env_kwargs", "max_episode_steps", "log_info", "action_masks", "live")
 
 
 def train(
@@ -163,4 +163,5 @@ def _film(policy: Any, env: Any, env_config: EnvConfig, config: EvaluationConfig
             raise ReverieError("A video needs a single Gymnasium env, not a batched one.")
         player = policy.player(deterministic=config.deterministic)
         path = user_path(str(config.video))
-        record_video(player, filmed, path, child_seed(config.seed, "video"), config.max_steps)
+        seed = child_seed(config.seed, "video")
+        record_video(player, filmed, path, seed, config.max_steps, env_config.action_masks)

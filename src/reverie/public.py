@@ -1,15 +1,20 @@
 """The public names. Once released, this list cannot shrink."""
 
+from reverie.agents.a2c import A2C, A2CConfig
 from reverie.agents.base import Agent
 from reverie.agents.configs import AgentConfig, OffPolicyConfig, OnPolicyConfig
+from reverie.agents.daac import DAAC, DAACConfig, DrDAAC, DrDAACConfig
+from reverie.agents.ddpg import DDPG, TD3, DDPGConfig, DrQV2, DrQV2Config, TD3Config
 from reverie.agents.dqn import DQN, DQNConfig, Rainbow, RainbowConfig
 from reverie.agents.dyna import MBPO, METRPO, Dyna, DynaConfig, MBPOConfig, METRPOConfig
 from reverie.agents.iqn import IQN, IQNConfig
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
 from reverie.agents.mpc import ILQR, MPC, PETS, ILQRConfig, MPCConfig, PETSConfig
-from reverie.agents.ppo import PPO, PPOConfig
+from reverie.agents.ppg import PPG, PPGConfig
+from reverie.agents.ppo import PPO, DrAC, DrACConfig, PPOConfig
 from reverie.agents.pqn import PQN, PQNConfig
 from reverie.agents.sac import SAC, SACConfig
+from reverie.agents.sac_discrete import SACDiscrete, SACDiscreteConfig
 from reverie.agents.trpo import TRPO, TRPOConfig
 from reverie.api import evaluate, load, load_model, resume, train
 from reverie.core.errors import ReverieError, ReverieWarning
@@ -25,6 +30,8 @@ from reverie.experiment.building import make_agent
 from reverie.experiment.events import Event
 from reverie.experiment.experiment import Experiment, Run
 from reverie.experiment.policy import TrainedPolicy
+from reverie.explore.augmentation import Augmentation
+from reverie.explore.noise import Noise
 from reverie.flows.base import Flow
 from reverie.flows.collector import Collector
 from reverie.flows.dyna import DynaFlow
@@ -35,16 +42,22 @@ from reverie.flows.on_policy import OnPolicy
 from reverie.models.base import Model
 from reverie.models.env import ModelEnv
 from reverie.models.world import WorldModel
+from reverie.nets.action_values import QNetwork
 from reverie.nets.distributions import Distribution
+from reverie.nets.networks import ActorCritic, TwinCritics
 from reverie.nets.optim import Adam, Rate
 from reverie.planners.base import Planner
 from reverie.planners.lookahead import Lookahead
 from reverie.planners.riccati import lqr
+from reverie.storage.hindsight import Hindsight
 from reverie.storage.prioritized import PrioritizedReplay
 from reverie.storage.replay import Replay
 from reverie.storage.rollout import RolloutStorage
 
 __all__ = [
+    "A2C",
+    "DAAC",
+    "DDPG",
     "DQN",
     "ILQR",
     "IQN",
@@ -52,17 +65,30 @@ __all__ = [
     "METRPO",
     "MPC",
     "PETS",
+    "PPG",
     "PPO",
     "PQN",
     "SAC",
+    "TD3",
     "TRPO",
+    "A2CConfig",
+    "ActorCritic",
     "Adam",
     "Agent",
     "AgentConfig",
+    "Augmentation",
     "Collector",
+    "DAACConfig",
+    "DDPGConfig",
     "DQNConfig",
     "Decision",
     "Distribution",
+    "DrAC",
+    "DrACConfig",
+    "DrDAAC",
+    "DrDAACConfig",
+    "DrQV2",
+    "DrQV2Config",
     "Dyna",
     "DynaConfig",
     "DynaFlow",
@@ -71,6 +97,7 @@ __all__ = [
     "Event",
     "Experiment",
     "Flow",
+    "Hindsight",
     "ILQRConfig",
     "IQNConfig",
     "Lookahead",
@@ -82,18 +109,21 @@ __all__ = [
     "ModelBasedConfig",
     "ModelEnv",
     "ModelFlow",
+    "Noise",
     "OffPolicy",
     "OffPolicyConfig",
     "OnPolicy",
     "OnPolicyConfig",
     "Options",
     "PETSConfig",
+    "PPGConfig",
     "PPOConfig",
     "PQNConfig",
     "Planner",
     "Policy",
     "Prediction",
     "PrioritizedReplay",
+    "QNetwork",
     "Rainbow",
     "RainbowConfig",
     "Rate",
@@ -104,14 +134,18 @@ __all__ = [
     "RolloutStorage",
     "Run",
     "SACConfig",
+    "SACDiscrete",
+    "SACDiscreteConfig",
     "Schedule",
     "Spec",
     "Status",
     "Step",
     "Storage",
+    "TD3Config",
     "TRPOConfig",
     "TrainedPolicy",
     "Transitions",
+    "TwinCritics",
     "WorldModel",
     "bootstrap",
     "check_env",

@@ -54,7 +54,7 @@ def test_the_categorical_head_recovers_the_two_outcomes(tmp_path):
 
 
 def test_dueling_adds_the_value_to_the_centred_advantages():
-    network = QNetwork(torch.nn.Identity(), 1, (), 2, dueling=True)
+    network = QNetwork(torch.nn.Identity(), 1, (), 2, 1, dueling=True, noise_scale=None, layer_norm=False)
     set_output(network.head, [10.0, 1.0, 3.0])
     assert network(torch.zeros(1, 1)).flatten().tolist() == [9, 11]
 

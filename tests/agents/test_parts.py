@@ -16,7 +16,7 @@ from reverie.testing.checks import usable_spaces
 from tests.agents.test_suite import PLANNING_AGENTS, QUICK
 
 STEPS = 130
-WITH_REPLAY = ["dqn", "rainbow", "iqn", "sac", "dyna", "mbpo"]
+WITH_REPLAY = ["dqn", "rainbow", "iqn", "sac", "sac-discrete", "ddpg", "td3", "drq-v2", "dyna", "mbpo"]
 OFF_POLICY = {"warmup_steps": 20, "updates_per_step": 0.1, "batch_size": 16, "n_step": 1}
 WITH_NETWORKS = [name for name in AGENTS if name not in PLANNING_AGENTS]
 BASE = {name: QUICK[name] | (OFF_POLICY if name in WITH_REPLAY else {}) for name in AGENTS}
@@ -40,7 +40,36 @@ OWN = {
         {"normalize_advantage": False},
         {"activation": "relu"},
     ],
-    "dqn": [{"n_step": 2}, {"epsilon": 1.0}, {"target_every": 10}, {"double_q": False}, {"train_every": 50}],
+    "a2c": [
+        {"gae_lambda": 0.1},
+        {"entropy_bonus": 0.5},
+        {"value_weight": 0.01},
+        {"normalize_advantage": False},
+    ],
+    "drac": [{"invariance": 1.0}, {"augment.scale": 0.0}],
+    "daac": [
+        {"epochs": 2},
+        {"value_epochs": 1},
+        {"advantage_weight": 0.0},
+        {"clip": 1e-4},
+        {"entropy_bonus": 0.5},
+    ],
+    "drdaac": [{"invariance": 1.0}, {"augment.scale": 0.0}],
+    "ppg": [
+        {"epochs": 2},
+        {"phase_rollouts": 2},
+        {"auxiliary_epochs": 1},
+        {"clone_weight": 0.0},
+        {"clip": 1e-4},
+        {"entropy_bonus": 0.5},
+    ],
+    "dqn": [
+        {"n_step": 2},
+        {"epsilon": 1.0},
+        {"target_every": 10},
+        {"network": "single-q"},
+        {"train_every": 50},
+    ],
     "rainbow": [
         {"dueling": False},
         {"noisy": False},
@@ -50,7 +79,13 @@ OWN = {
         {"priority_beta": 0.0},
         {"v_max": 1.0},
     ],
-    "iqn": [{"cvar": 0.1}, {"kappa": 1.0}, {"double_q": False}, {"priority_alpha": 0.0}, {"adam_eps": 1.0}],
+    "iqn": [
+        {"cvar": 0.1},
+        {"kappa": 1.0},
+        {"network": "single-q"},
+        {"priority_alpha": 0.0},
+        {"adam_eps": 1.0},
+    ],
     "pqn": [{"q_lambda": 0.0}, {"epochs": 1}, {"epsilon": 1.0}],
     "sac": [
         {"prioritized": True},
@@ -60,6 +95,28 @@ OWN = {
         {"tune_temperature": False},
         {"target_entropy": 5.0},
         {"value_knee": 0.1},
+    ],
+    "sac-discrete": [
+        {"n_step": 2},
+        {"tau": 0.5},
+        {"temperature": 0.9},
+        {"tune_temperature": False},
+        {"entropy_share": 1.0},
+        {"layer_norm": False},
+    ],
+    "ddpg": [
+        {"n_step": 2},
+        {"tau": 0.5},
+        {"noise.theta": 0.9},
+        {"target_actor": False},
+        {"layer_norm": True},
+    ],
+    "td3": [{"actor_every": 3}, {"target_noise": 0.5}, {"target_noise_clip": 0.0}, {"cautious_actor": True}],
+    "drq-v2": [
+        {"augment.scale": 0.0},
+        {"cautious_actor": False},
+        {"target_actor": True},
+        {"noise.scale": 0.0},
     ],
     "dyna": [
         {"prioritized": True},
@@ -84,7 +141,9 @@ OWN = {
     "ilqr": [{"planner.guesses": 0}, {"planner.damping": 100.0}, {"planner.iterations": 2}],
 }
 CHANGES = [(name, change) for name in AGENTS for change in OWN[name]]
-CHANGES += [(name, change) for name in WITH_NETWORKS for change in COMMON]
+# These named configurations run their algorithm's code for the common options.
+CONFIGURATIONS = ["drac", "drdaac", "td3", "drq-v2"]
+CHANGES += [(name, change) for name in WITH_NETWORKS if name not in CONFIGURATIONS for change in COMMON]
 OBSERVATION_SPACES = [
     Discrete(19, start=2),
     Box(-5, 5, (2, 3), np.float64),
@@ -107,10 +166,10 @@ def match_with_costs(space):
     return TransformReward(Match(space), lambda reward: 20 * reward - 3)
 
 
-def trained(name, env=None, **options):
+def trained(name, env=None, base=None, **options):
     """An agent after a short run of its own flow."""
     env = rv.make_env(env or partial(match_with_costs, usable_spaces(name)[0]))
-    agent = rv.make_agent(name, env.spec, **BASE[name] | options)
+    agent = rv.make_agent(name, env.spec, **(base or BASE[name]) | options)
     first = {key: weight.clone() for key, weight in agent.named_parameters()}
     flow = rv.Experiment(env, agent).flow
     flow.status.total_steps = flow.status.pause_at = STEPS
@@ -120,18 +179,49 @@ def trained(name, env=None, **options):
     return agent, first
 
 
+def differs(first, second, prefix=""):
+    theirs = dict(second.named_parameters())
+    mine = {key: weight for key, weight in first.named_parameters() if key.startswith(prefix)}
+    return any(not torch.equal(weight, theirs[key]) for key, weight in mine.items() if key in theirs)
+
+
+def unmoved(agent, first):
+    """The trainable weights in which some member of a stack, or else the whole, is as it was."""
+    still = []
+    for key, weight in agent.named_parameters():
+        members = weight.flatten(1) if weight.dim() == 3 else weight.reshape(1, -1)
+        if weight.requires_grad and (members == first[key].reshape_as(members)).all(1).any():
+            still.append(key)
+    return still
+
+
 @cache
-def plain_weights(name):
-    return dict(trained(name)[0].named_parameters())
+def plain(name):
+    return trained(name)[0]
 
 
 @pytest.mark.parametrize(("name", "change"), CHANGES, ids=str)
 def test_each_option_changes_the_weights(name, change):
-    changed = dict(trained(name, **change)[0].named_parameters())
     # A planner's only weights are its model's, which follow the data that its plans collect.
     prefix = "learner." if name in MODEL_BASED and name in WITH_NETWORKS else ""
-    acting = [key for key in changed if key in plain_weights(name) and key.startswith(prefix)]
-    assert any(not torch.equal(changed[key], plain_weights(name)[key]) for key in acting)
+    assert differs(trained(name, **change)[0], plain(name), prefix)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "prefix"),
+    [
+        ("daac", {"advantage_weight": 0.0}, "network.actor."),
+        ("drdaac", {"augment.scale": 0.0}, "network.actor."),
+        ("drdaac", {"augment.scale": 0.0}, "network.critic."),
+        ("ppg", {"lr": 1e-3, "auxiliary_epochs": 0}, "network.actor."),
+    ],
+    ids=str,
+)
+def test_a_further_loss_reaches_the_network_that_it_is_for(name, change, prefix):
+    # With one rollout and no clipping of the gradient, nothing else links the networks.
+    options = {"rollout_steps": 128, "max_grad_norm": None, "lr": 1e-3}
+    options |= {"phase_rollouts": 1} if name == "ppg" else {}
+    assert differs(trained(name, **options | change)[0], trained(name, **options)[0], prefix)
 
 
 @pytest.mark.parametrize(
@@ -141,24 +231,12 @@ def test_each_option_changes_the_weights(name, change):
         *[(name, {}) for name in PLANNING_AGENTS],
         ("iqn", {"noisy": True, "dueling": True}),
         ("dyna", {"learner": "rainbow"}),
-        ("ppo", {"encoder": "mlp", "network": "shared"}),
-        ("ppo", {"env": partial(Match, Box(0, 1, (2,))), "distribution": "gaussian"}),
-        ("ppo", {"env": partial(Match, Box(0, 1, (2,))), "distribution": "squashed-normal"}),
         ("dyna", {"env": partial(Match, Box(0, 1, (2,))), "learner": rv.SACConfig(tau=0.5)}),
     ],
     ids=str,
 )
 def test_every_trainable_weight_moves(name, options):
-    agent, first = trained(name, **options)
-    still = [key for key, weight in agent.named_parameters() if torch.equal(weight, first[key])]
-    assert [key for key in still if agent.get_parameter(key).requires_grad] == []
-
-
-def test_a_shared_network_has_one_encoder():
-    counts = [
-        len(list(trained("ppo", encoder="mlp", network=n)[0].parameters())) for n in ("shared", "separate")
-    ]
-    assert counts[1] - counts[0] == 2
+    assert unmoved(*trained(name, **options)) == []
 
 
 def showing(space, action_space):

@@ -14,8 +14,19 @@ from reverie.testing.checks import step_budget, usable_spaces
 # Small enough to be quick, and with several updates, fits and target copies on each side of a checkpoint.
 PLANNING = {"horizon": 2, "warmup_steps": 100, "model": {"fit_updates": 5}}
 FEW_ROUNDS = {"iterations": 2, "validate_every": 1, "horizon": 4}
+ROLLOUT = {"rollout_steps": 64, "batch_size": 32, "hidden": (16,)}
+CRITICS = {"hidden": (16,), "updates_per_step": 0.2}
 QUICK = {
     "ppo": {"rollout_steps": 64, "batch_size": 32, "epochs": 2},
+    "a2c": {"rollout_steps": 32, "hidden": (16,)},
+    "drac": ROLLOUT | {"epochs": 2},
+    "daac": ROLLOUT | {"value_epochs": 2},
+    "drdaac": ROLLOUT | {"value_epochs": 2},
+    "ppg": ROLLOUT | {"rollout_steps": 32, "batch_size": 16, "phase_rollouts": 3, "auxiliary_epochs": 2},
+    "sac-discrete": CRITICS | {"updates_per_step": 0.1},
+    "ddpg": CRITICS | {"noise": "ornstein-uhlenbeck"},
+    "td3": CRITICS,
+    "drq-v2": CRITICS,
     "dqn": {"hidden": (16,)},
     "rainbow": {"hidden": (16,), "updates_per_step": 0.1},
     "iqn": {"hidden": (16,), "updates_per_step": 0.1, "prioritized": True},
@@ -31,7 +42,16 @@ QUICK = {
 }
 PLANNING_AGENTS = ["mpc", "pets", "ilqr"]
 NO_ENTROPY = {"temperature": 0, "tune_temperature": False}
+FAST_CRITIC = {"steps": 4000, "rollout_steps": 64, "batch_size": 16, "lr": "linear:3e-2:3e-3"}
+FAST_TARGET = {"steps": 900, "tau": 0.5, "hidden": (32,), "lr": 1e-2, "updates_per_step": 1}
 VALUE_OPTIONS = {
+    **dict.fromkeys(["drac", "daac", "drdaac"], FAST_CRITIC | {"steps": 6000, "batch_size": 64}),
+    "a2c": FAST_CRITIC | {"steps": 8000, "rollout_steps": 32, "batch_size": None},
+    "ppg": FAST_CRITIC | {"steps": 6000},
+    "sac-discrete": FAST_TARGET | NO_ENTROPY,
+    "ddpg": FAST_TARGET,
+    "td3": FAST_TARGET | {"tau": 1.0},
+    "drq-v2": FAST_TARGET | {"steps": 500},
     "ppo": {"steps": 6000, "rollout_steps": 64, "batch_size": 64, "epochs": 4, "lr": "linear:3e-2:3e-3"},
     "dqn": {"steps": 3000, "target_every": 10, "hidden": (32,), "lr": 1e-2},
     "rainbow": {"steps": 3000, "target_every": 10, "hidden": (32,), "lr": 3e-2, "v_min": 0, "v_max": 100},

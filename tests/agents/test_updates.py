@@ -21,9 +21,9 @@ def dqn_with_values(online, target, **options):
     return agent
 
 
-@pytest.mark.parametrize(("double_q", "expected"), [(True, 1 + 0.9 * 2), (False, 1 + 0.9 * 10)])
-def test_double_q_takes_the_target_value_of_the_online_choice(double_q, expected):
-    agent = dqn_with_values([0.0, 1.0], [10.0, 2.0], double_q=double_q)
+@pytest.mark.parametrize(("network", "expected"), [("double-q", 1 + 0.9 * 2), ("single-q", 1 + 0.9 * 10)])
+def test_double_q_takes_the_target_value_of_the_online_choice(network, expected):
+    agent = dqn_with_values([0.0, 1.0], [10.0, 2.0], network=network)
     assert agent.target_values(transition([1.0], [1.0], CHOICE)).item() == pytest.approx(expected)
 
 
@@ -71,7 +71,7 @@ def test_epsilon_is_the_share_of_random_actions():
 def test_sac_target_takes_the_lower_critic_and_adds_entropy():
     agent = rv.make_agent("sac", spec_of(Box(-1, 1, (1,))), gamma=0.9, hidden=(), **RAW)
     set_output(agent.target.network.head, [7.0, 5.0])
-    set_output(agent.actor.head, [0.0, -5.0])
+    set_output(agent.network.actor.head, [0.0, -5.0])
     batch = transition([1.0], [1.0], torch.zeros(1, 1))
     assert agent.target_values(batch, torch.tensor(0.0)).item() == pytest.approx(5.5)
     # So narrow a normal is barely squashed, and has a normal's entropy.
@@ -91,7 +91,7 @@ def test_sac_targets_follow_by_tau():
     agent = rv.make_agent("sac", spec_of(Box(-1, 1, (1,))), tau=0.25, hidden=())
     before = agent.target.network.head.bias0.clone()
     agent.update(transition([1.0], [1.0], torch.zeros(1, 1)))
-    expected = 0.75 * before + 0.25 * agent.critics.head.bias0
+    expected = 0.75 * before + 0.25 * agent.network.critics.head.bias0
     assert not torch.equal(expected, before)
     torch.testing.assert_close(agent.target.network.head.bias0, expected)
 
@@ -140,7 +140,7 @@ def test_a_rollout_one_row_longer_than_the_minibatch():
     assert all(weight.isfinite().all() for weight in agent.parameters())
 
 
-@pytest.mark.parametrize("name", ["ppo", "sac"])
+@pytest.mark.parametrize("name", ["ppo", "sac", "td3"])
 def test_noise_is_centred_independent_and_scales_with_the_range(name):
     spread = {}
     for high in (2.0, 10.0):
@@ -157,6 +157,7 @@ def test_noise_is_centred_independent_and_scales_with_the_range(name):
     [
         ("sac", Box(-1.0, math.inf, (2,)), "high=inf"),
         ("dyna", Box(-math.inf, 1.0, (2,)), "low=-inf"),
+        ("td3", Box(-1.0, math.inf, (2,)), "TD3 needs finite action bounds.*high=inf"),
         ("sac", Discrete(2), "needs Box actions"),
         ("dqn", Box(-1, 1, (1,)), "needs Discrete actions"),
     ],

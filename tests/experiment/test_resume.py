@@ -34,7 +34,7 @@ def test_more_steps_stretch_the_schedules(tmp_path):
     seen = {}
 
     def watch(event):
-        seen[event.status.steps] = float(event.agent.chooser.epsilon.value)
+        seen[event.status.steps] = float(event.agent.noise.epsilon.value)
 
     run = rv.resume(tmp_path, steps=240, callbacks=[watch])
     assert (run.summary["steps"], run.summary["resumed_from"]) == (240, 120)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import reverie as rv
+from reverie.agents import AGENTS
 from reverie.cli.main import main
 from reverie.experiment.config_file import read_config
 from reverie.experiment.presets import presets_of
@@ -12,7 +13,7 @@ from tests.experiment import helpers
 from tests.experiment.helpers import settings, train
 from tests.experiment.own_parts import Encoder, Walk
 
-PRESETS = [(agent, env) for agent in helpers.TINY for env in presets_of(agent)]
+PRESETS = [(agent, env) for agent in AGENTS for env in presets_of(agent)]
 TEXT = 'agent = "ppo"\nenv = "CartPole-v1"\nlr = 1e-4 # café\n\n[encoder]\nname = "mlp"\n'
 
 

@@ -19,7 +19,12 @@ ENVS = {
     "dyna": "Pendulum-v1",
     "mpc": "Pendulum-v1",
 }
-EXTRA = {"dqn": {"frame_stack": 2}, "dyna": {"model": {"hidden": [4], "members": 2, "fit_updates": 2}}}
+EXTRA = {
+    "dqn": {"frame_stack": 2},
+    "dyna": {"model": {"hidden": [4], "members": 2, "fit_updates": 2}},
+    # Polishing magnifies rounding, which differs between processors.
+    "mpc": {"planner.polish": False},
+}
 # Derived from the checkpoint, or holding this machine's paths.
 LEFT_OUT = ("*.png", "train.log", ".lock", "events.*", "best.safetensors")
 

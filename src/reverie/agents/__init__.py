@@ -2,12 +2,21 @@
 
 MODEL_FREE = {
     "ppo": "reverie.agents.ppo:PPO",
+    "a2c": "reverie.agents.a2c:A2C",
+    "drac": "reverie.agents.ppo:DrAC",
+    "daac": "reverie.agents.daac:DAAC",
+    "drdaac": "reverie.agents.daac:DrDAAC",
+    "ppg": "reverie.agents.ppg:PPG",
     "trpo": "reverie.agents.trpo:TRPO",
     "dqn": "reverie.agents.dqn:DQN",
     "rainbow": "reverie.agents.dqn:Rainbow",
     "iqn": "reverie.agents.iqn:IQN",
     "pqn": "reverie.agents.pqn:PQN",
     "sac": "reverie.agents.sac:SAC",
+    "sac-discrete": "reverie.agents.sac_discrete:SACDiscrete",
+    "ddpg": "reverie.agents.ddpg:DDPG",
+    "td3": "reverie.agents.ddpg:TD3",
+    "drq-v2": "reverie.agents.ddpg:DrQV2",
 }
 MODEL_BASED = {
     "dyna": "reverie.agents.dyna:Dyna",

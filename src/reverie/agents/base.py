@@ -20,12 +20,13 @@ from reverie.core.records import Decision, Metrics, Spec, Step
 from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.status import Status
 from reverie.core.tree import Tree
+from reverie.explore.augment import Augment, usual_augmentation
 from reverie.nets.distributions import DISTRIBUTIONS, Distribution, build_distribution
 from reverie.nets.encoders import IMAGE_ENCODERS, build_encoders, usual_encoder
 from reverie.nets.features import Inputs
-from reverie.nets.layers import Target
+from reverie.nets.layers import Target, Transient
 from reverie.nets.normalizers import Rewards
-from reverie.nets.optim import Adam, Rate
+from reverie.nets.optim import Rate
 
 MODELESS = (nn.ModuleList, nn.Sequential, nn.Linear, nn.Conv2d, nn.ReLU, nn.LayerNorm, nn.GroupNorm)
 
@@ -45,8 +46,10 @@ class Agent(Configurable, nn.Module):
     """Whether it takes a Dict or Tuple of its `action_spaces`."""
     acting_options: ClassVar[tuple[str, ...]] = ()
     """The options that `load` may change, since the weights do not depend on them."""
-    training_parts: ClassVar[tuple[str, ...]] = ("storage", "warmup_policy")
+    training_parts: ClassVar[tuple[str, ...]] = ("storage", "warmup_policy", "augment")
     """The parts that it can act without, so that `load` does not ask for them."""
+    image_encoder: ClassVar[str] = "nature"
+    """What `encoder="auto"` takes for an image."""
     default_steps: ClassVar[int] = 100_000
     default_num_envs: ClassVar[int] = 1
 
@@ -81,10 +84,15 @@ class Agent(Configurable, nn.Module):
             self.config = self.config.replace(precision="bf16" if worthwhile else "fp32")
         elif config.precision == "bf16" and not has_bf16(spec.device):
             warn(f"This {spec.device.type} has no bf16, so it is emulated. precision='fp32' will be faster.")
-        self.settle("encoder", usual_encoder(self.inputs.space))
+        self.settle("encoder", usual_encoder(self.inputs.space, self.image_encoder))
         built_in = type(self).__module__.startswith("reverie.")
-        if built_in and self.config.encoder.name in (*IMAGE_ENCODERS, "combined"):
+        convolves = built_in and self.config.encoder.name in (*IMAGE_ENCODERS, "combined")
+        if convolves:
             self.inputs.lay_out_for_convolutions()
+        shapes = self.inputs.frame_shapes(spec.frame_stack)
+        self.settle("augment", usual_augmentation(shapes) if config.augments else "none")
+        if self.config.augment.members:
+            self.inputs.augment = Augment(self.config.augment, shapes, keep_layout=convolves)
 
     @classmethod
     def can_use(cls, space: Space) -> bool:
@@ -104,7 +112,7 @@ class Agent(Configurable, nn.Module):
     def settle(self, kind: str, name: str) -> None:
         """Choose `name` for a part that was left at `auto`."""
         choice = getattr(self.config, kind)
-        if choice.source is None:
+        if choice.name == "auto":
             self.config = self.config.replace(**{kind: {"name": name, **choice.options}})
 
     def build_encoders(self, count: int = 1) -> tuple[Sequence[nn.Module], int]:
@@ -129,7 +137,7 @@ class Agent(Configurable, nn.Module):
         """Learn from a `Rollout` (on-policy) or from `Transitions` (off-policy)."""
         raise NotImplementedError
 
-    def return_distribution(self, obs: Tree) -> tuple[Tensor, Tensor] | None:
+    def return_distribution(self, obs: Tree, mask: Tensor | None = None) -> tuple[Tensor, Tensor] | None:
         """If it learns them: `[B, K]` discounted returns of its best action, and their probabilities."""
         return None
 
@@ -144,8 +152,8 @@ class Agent(Configurable, nn.Module):
             rate.follow(status)
 
     def learning(self) -> AbstractContextManager[None]:
-        """Training mode, for updates only. Dropout and batch statistics stand still at all other times."""
-        return self._mode(True) if self._has_foreign_modules else nullcontext()
+        """Training mode, for updates only. At other times augmentations, dropout and batch norm rest."""
+        return self._mode(True) if self._has_modes else nullcontext()
 
     def in_precision(self) -> AbstractContextManager[Any]:
         """For updates only: acting is always in fp32."""
@@ -156,7 +164,7 @@ class Agent(Configurable, nn.Module):
 
     def acting(self) -> AbstractContextManager[None]:
         """Evaluation mode, for the parts of an update that only look something up."""
-        return self._mode(False) if self._has_foreign_modules else nullcontext()
+        return self._mode(False) if self._has_modes else nullcontext()
 
     @contextmanager
     def _mode(self, training: bool) -> Iterator[None]:
@@ -172,14 +180,17 @@ class Agent(Configurable, nn.Module):
         return [module for module in self.modules() if isinstance(module, Rate) and module.schedule.changes]
 
     @cached_property
-    def _has_foreign_modules(self) -> bool:
-        """Switching modes costs as much as a small layer, and none of Reverie's own modules needs it."""
+    def _has_modes(self) -> bool:
+        """Switching modes costs as much as a small layer, and of Reverie's modules only one needs it."""
         kinds = {type(module) for module in self.modules()}
-        return any(kind not in MODELESS and not kind.__module__.startswith("reverie.") for kind in kinds)
+        foreign = [
+            kind for kind in kinds if kind not in MODELESS and not kind.__module__.startswith("reverie.")
+        ]
+        return bool(foreign) or Augment in kinds
 
     def lasting_state(self) -> State:
-        """What a policy file holds: the state without the optimisers and target networks."""
-        passing = tuple(f"{name}." for name, part in self.named_modules() if isinstance(part, Adam | Target))
+        """What a policy file holds: the state without what only training needs."""
+        passing = tuple(f"{name}." for name, part in self.named_modules() if isinstance(part, Transient))
         state = {name: value for name, value in self.state_dict().items() if not name.startswith(passing)}
         for prefix, part in self.named_modules():
             key = f"{prefix}._extra_state".lstrip(".")

@@ -2,11 +2,17 @@
 
 from typing import Literal
 
+from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
 from reverie.core.parts import Part, part
 from reverie.core.schedules import Schedule
+from reverie.explore.augment import AUGMENTATIONS
+from reverie.explore.noise import NOISES
+from reverie.nets.action_values import Q_NETWORKS
 from reverie.nets.encoders import ENCODERS
 from reverie.nets.features import ImageLayout
+from reverie.nets.networks import ACTOR_WITH_CRITICS
+from reverie.storage.hindsight import Hindsight
 from reverie.storage.replay import Replay
 from reverie.storage.rollout import RolloutStorage
 
@@ -26,6 +32,14 @@ class AgentConfig(Options):
     precision: Literal["auto", "fp32", "bf16"] = option(
         "auto", "Of the updates. auto takes bf16 for images, where the processor has it."
     )
+    augment: Part = part(
+        "auto", AUGMENTATIONS, "Random changes to what it learns from: one, or several as a,b.", several=True
+    )
+
+    @property
+    def augments(self) -> bool:
+        """Whether `augment="auto"` means a mild augmentation, rather than none."""
+        return False
 
 
 class OnPolicyConfig(AgentConfig):
@@ -36,7 +50,7 @@ class OnPolicyConfig(AgentConfig):
 class ReplayConfig(Options):
     warmup_steps: int = option(200, "Decisions of `warmup_policy` before the first update.", low=0)
     warmup_policy: Part = part("random", {"random": None}, "A policy, or a function of one observation.")
-    storage: Part = part("replay", {"replay": Replay}, "Holds past experience.")
+    storage: Part = part("replay", {"replay": Replay, "her": Hindsight}, "Holds past experience.")
 
 
 class OffPolicyConfig(AgentConfig, ReplayConfig):
@@ -48,15 +62,36 @@ class OffPolicyConfig(AgentConfig, ReplayConfig):
     priority_beta: Schedule = option("linear:0.4:1", "How fully that bias is corrected.", low=0, high=1)
 
 
+class CriticConfig(OffPolicyConfig):
+    """For an actor that learns from critics of its actions."""
+
+    batch_size: int = option(128)
+    hidden: tuple[int, ...] = option((128, 128))
+    network: Part = part("twin-critics", ACTOR_WITH_CRITICS, "How many critics and actors there are.")
+    shared_encoder: bool | None = option(
+        None, "The actor reads the critics' features, and does not train them; by default for images."
+    )
+    noise: Part = part("none", NOISES, "Is added to its actions while it explores.")
+    tau: float = option(0.01, "Share of the way that the targets follow in each update.", above=0, high=1)
+    layer_norm: bool = option(False, "Normalise the critics' hidden layers.")
+
+
 class QLearningConfig(OffPolicyConfig):
     batch_size: int = option(128)
     hidden: tuple[int, ...] = option((128, 128))
     n_step: int = option(3)
     updates_per_step: float = option(0.25)
     max_grad_norm: float | None = option(10.0)
-    epsilon: Schedule = option("linear:1:0.05:20%", "Share of actions that are random.", low=0, high=1)
+    noise: Part = part("epsilon-greedy", NOISES, "How it strays from the best action while it explores.")
+    epsilon: Schedule = option(
+        "linear:1:0.05:20%", "For epsilon-greedy: share of random actions.", low=0, high=1
+    )
     target_every: int = option(100, "Real steps between copies to the target network.", low=1)
-    double_q: bool = option(True, "Choose the next action with the online network.")
+    network: Part = part(
+        "double-q",
+        Q_NETWORKS,
+        "double-q: the online network picks the next action; single-q: the target does.",
+    )
     dueling: bool = option(False, "Learn a state's value apart from its actions' advantages.")
     noisy: bool = option(False, "Explore through learned noise on the weights after the encoder.")
     noise_scale: float = option(
@@ -64,3 +99,14 @@ class QLearningConfig(OffPolicyConfig):
     )
     layer_norm: bool = option(True, "Normalise the hidden layers, which keeps values from running away.")
     adam_eps: float = option(1e-8, "Adam's epsilon. A larger one damps the steps of tiny gradients.", above=0)
+
+
+class SoftConfig(CriticConfig):
+    """For an actor that is also paid for its entropy."""
+
+    temperature: float = option(0.02, "Weight of the policy's entropy, or its first value if tuned.", low=0)
+    tune_temperature: bool = option(True, "Tune the temperature towards the target entropy.")
+
+    def check(self) -> None:
+        if self.tune_temperature and self.temperature == 0:
+            raise ReverieError("A temperature of 0 cannot be tuned. Set tune_temperature to false as well.")

@@ -1,20 +1,19 @@
 """Deep Q-learning (Mnih et al. 2015), with the switches that make up Rainbow (Hessel et al. 2018)."""
 
 import torch
-from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from reverie.agents.base import Agent
 from reverie.agents.configs import QLearningConfig
+from reverie.agents.q_learning import QLearner
 from reverie.core.errors import ReverieError
 from reverie.core.losses import categorical_projection, spread_atoms
+from reverie.core.masks import masked
 from reverie.core.options import option
 from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
 from reverie.core.returns import bootstrap, n_step_return
 from reverie.core.schedules import Schedule
-from reverie.core.status import Status
 from reverie.core.tree import Tree
-from reverie.nets.action_values import EpsilonGreedy, QNetwork, pick
+from reverie.nets.action_values import pick
 from reverie.nets.layers import Target
 from reverie.nets.optim import Adam
 
@@ -31,31 +30,18 @@ class DQNConfig(QLearningConfig):
             raise ReverieError(f"v_min must lie below v_max, but they are {self.v_min} and {self.v_max}.")
 
 
-class DQN(Agent):
+class DQN(QLearner):
     """Off-policy, for Discrete actions."""
 
     Config = DQNConfig
     config: DQNConfig
-    action_spaces = (Discrete,)
-    joint_actions = False
-    default_num_envs = 4
     atoms: Tensor
 
     def __init__(self, spec: Spec, config: DQNConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
-        self.chooser = EpsilonGreedy(spec.action_space, config.epsilon)
         (encoder,), features = self.build_encoders()
-        self.network = QNetwork(
-            encoder,
-            features,
-            config.hidden,
-            self.chooser.choices,
-            width=config.atoms if config.categorical else 1,
-            dueling=config.dueling,
-            noise_scale=config.noise_scale if config.noisy else None,
-            layer_norm=config.layer_norm,
-        )
+        self.network = self.build_q_network(encoder, features, config.atoms if config.categorical else 1)
         self.target = Target(self.network)
         atoms = spread_atoms(config.v_min, config.v_max, config.atoms, config.even_atoms)
         self.register_buffer("atoms", atoms, persistent=False)
@@ -65,16 +51,14 @@ class DQN(Agent):
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         values = self._means(self.network(self.inputs(step.obs), explore))
-        return Decision(self.chooser.action(values, explore)), carry
-
-    def follow(self, status: Status) -> None:
-        super().follow(status)
-        self.target.copy_on_crossing(status.steps, self.config.target_every)
+        if explore:
+            values, carry = self.noise(values, step, carry)
+        return self.chooser.best(values, step), carry
 
     def update(self, batch: Transitions) -> Metrics:
         target = self.target_values(batch)
         scores = pick(self.network(self.inputs(batch.obs), True), self.chooser.index(batch.action))
-        metrics: Metrics = {"q": self._means(scores.detach()).mean(), "epsilon": self.chooser.epsilon.value}
+        metrics: Metrics = {"q": self._means(scores.detach()).mean()} | self.noise.metrics()
         if self.config.categorical:
             # The divergence has cross-entropy's gradient, and is 0 for a transition that is fully learned.
             losses = errors = (torch.xlogy(target, target) - target * scores.log_softmax(1)).sum(1)
@@ -93,8 +77,8 @@ class DQN(Agent):
         following = self.inputs(batch.next_obs)
         scores = self.target(following)
         with self.acting():
-            judge = self.network(following) if self.config.double_q else scores
-        best = pick(scores, self._means(judge).argmax(1))
+            judge = self.network(following) if self.network.picks_next_action else scores
+        best = pick(scores, masked(self._means(judge), batch.next_action_mask).argmax(1))
         rewards = self.rewards(batch.reward)
         reward, discount = n_step_return(rewards, batch.cont, batch.valid, self.config.gamma)
         if self.config.categorical:
@@ -105,11 +89,11 @@ class DQN(Agent):
         """The best action's value for raw observations, in the units of the rewards that it learns from."""
         return self._means(self.network(self.inputs(obs))).amax(1)
 
-    def return_distribution(self, obs: Tree) -> tuple[Tensor, Tensor] | None:
+    def return_distribution(self, obs: Tree, mask: Tensor | None = None) -> tuple[Tensor, Tensor] | None:
         if not self.config.categorical:
             return None
         scores = self.network(self.inputs(obs))
-        probabilities = pick(scores, self._means(scores).argmax(1)).softmax(1)
+        probabilities = pick(scores, masked(self._means(scores), mask).argmax(1)).softmax(1)
         return (self.atoms / self.rewards.scale).expand_as(probabilities), probabilities
 
     def _means(self, scores: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reverie.agents import MODEL_FREE
 from reverie.agents.base import Agent
-from reverie.agents.configs import AgentConfig, OffPolicyConfig, OnPolicyConfig, QLearningConfig
+from reverie.agents.configs import AgentConfig, CriticConfig, OffPolicyConfig, OnPolicyConfig, QLearningConfig
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
 from reverie.agents.sac import SACConfig
 from reverie.agents.trpo import TRPOConfig
@@ -28,7 +28,7 @@ LEARNERS = {"auto": None} | MODEL_FREE
 # Imagined steps are plentiful, so targets can follow sooner, and TRPO can trust them over its critic.
 LEARNER_DEFAULTS: dict[type, dict[str, Any]] = {
     QLearningConfig: {"target_every": 10},
-    SACConfig: {"tau": 0.05},
+    CriticConfig: {"tau": 0.05},
     TRPOConfig: {"max_kl": 0.02, "gae_lambda": 0.95, "epochs": 2},
 }
 # Shared options for which Dyna's default stands, and not the learner's.
@@ -159,8 +159,8 @@ class Dyna(ModelBasedAgent):
     def in_precision(self) -> AbstractContextManager[Any]:
         return self.learner.in_precision()
 
-    def return_distribution(self, obs: Tree) -> tuple[Tensor, Tensor] | None:
-        return self.learner.return_distribution(obs)
+    def return_distribution(self, obs: Tree, mask: Tensor | None = None) -> tuple[Tensor, Tensor] | None:
+        return self.learner.return_distribution(obs, mask)
 
     def value(self, obs: Tree) -> Tensor:
         return self.learner.value(obs)  # type: ignore[operator]
@@ -197,7 +197,11 @@ class MBPO(Dyna):
     action_spaces = (Box, Discrete)
     default_steps = 5000
     # In so few real steps, the first wild episodes would otherwise drown the small costs of good control.
-    learner_defaults = LEARNER_DEFAULTS | {SACConfig: LEARNER_DEFAULTS[SACConfig] | {"value_knee": 0.02}}
+    learner_defaults = LEARNER_DEFAULTS | {SACConfig: {"value_knee": 0.02}}
+
+    @classmethod
+    def can_use(cls, space: Space) -> bool:
+        return _usual_learner(space) != "ppo"
 
 
 class METRPOConfig(DynaConfig):

@@ -1,18 +1,17 @@
 """Implicit quantile networks (Dabney et al. 2018)."""
 
 import torch
-from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
-from reverie.agents.base import Agent
 from reverie.agents.configs import QLearningConfig
+from reverie.agents.q_learning import QLearner
 from reverie.core.losses import quantile_loss
+from reverie.core.masks import masked
 from reverie.core.options import option
 from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
 from reverie.core.returns import bootstrap, n_step_return
-from reverie.core.status import Status
 from reverie.core.tree import Tree
-from reverie.nets.action_values import EpsilonGreedy, QNetwork, QuantileNetwork, pick
+from reverie.nets.action_values import QuantileNetwork, pick
 from reverie.nets.encoders import Identity
 from reverie.nets.layers import Target
 from reverie.nets.optim import Adam
@@ -34,35 +33,22 @@ class IQNConfig(QLearningConfig):
     kappa: float = option(0.05, "Errors below this count quadratically, which blurs the quantiles.", low=0)
 
 
-class IQN(Agent):
+class IQN(QLearner):
     """Off-policy, for Discrete actions. It learns the distribution of returns, and can avoid risk."""
 
     Config = IQNConfig
     config: IQNConfig
-    action_spaces = (Discrete,)
-    joint_actions = False
     acting_options = ("cvar",)
-    default_num_envs = 4
 
     def __init__(self, spec: Spec, config: IQNConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
-        self.chooser = EpsilonGreedy(spec.action_space, config.epsilon)
         (encoder,), features = self.build_encoders()
         if isinstance(encoder, Identity):
             # A level gates the features, so it could say nothing about an observation of zeros.
             encoder = nn.Sequential(encoder, nn.Linear(features, VECTOR_FEATURES), nn.ReLU())
             features = VECTOR_FEATURES
-        scorer = QNetwork(
-            encoder,
-            features,
-            config.hidden,
-            self.chooser.choices,
-            dueling=config.dueling,
-            noise_scale=config.noise_scale if config.noisy else None,
-            layer_norm=config.layer_norm,
-        )
-        self.network = QuantileNetwork(scorer, features)
+        self.network = QuantileNetwork(self.build_q_network(encoder, features), features)
         self.target = Target(self.network)
         self.optimizer = Adam(
             self.network.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=config.adam_eps
@@ -70,11 +56,9 @@ class IQN(Agent):
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         values = self.network(self.inputs(step.obs), self._acting_levels(), explore).mean(2)
-        return Decision(self.chooser.action(values, explore)), carry
-
-    def follow(self, status: Status) -> None:
-        super().follow(status)
-        self.target.copy_on_crossing(status.steps, self.config.target_every)
+        if explore:
+            values, carry = self.noise(values, step, carry)
+        return self.chooser.best(values, step), carry
 
     def update(self, batch: Transitions) -> Metrics:
         targets = self.target_values(batch)
@@ -84,11 +68,7 @@ class IQN(Agent):
         losses = quantile_loss(quantiles, levels, targets, self.config.kappa)
         loss = batch.weighted_mean(losses, losses)
         self.optimizer.minimize(loss)
-        return {
-            "q_loss": loss.detach(),
-            "q": quantiles.detach().mean(),
-            "epsilon": self.chooser.epsilon.value,
-        }
+        return {"q_loss": loss.detach(), "q": quantiles.detach().mean(), **self.noise.metrics()}
 
     @torch.no_grad()
     def target_values(self, batch: Transitions) -> Tensor:
@@ -96,7 +76,7 @@ class IQN(Agent):
         config = self.config
         following = self.inputs(batch.next_obs)
         levels = torch.rand(len(batch.reward), config.quantiles, device=batch.reward.device)
-        if config.double_q:
+        if self.network.scorer.picks_next_action:
             samples = self.target(following, levels)
             with self.acting():
                 judge = self.network(following, self._acting_levels())
@@ -105,15 +85,16 @@ class IQN(Agent):
             both = torch.cat([levels, self._acting_levels().expand(len(levels), -1)], dim=1)
             samples, judge = self.target(following, both).split([config.quantiles, config.act_quantiles], 2)
         reward, discount = n_step_return(self.rewards(batch.reward), batch.cont, batch.valid, config.gamma)
-        return bootstrap(reward.unsqueeze(1), discount.unsqueeze(1), pick(samples, judge.mean(2).argmax(1)))
+        best = masked(judge.mean(2), batch.next_action_mask).argmax(1)
+        return bootstrap(reward.unsqueeze(1), discount.unsqueeze(1), pick(samples, best))
 
     def value(self, obs: Tree) -> Tensor:
         """The best action's value for raw observations, in the units of the rewards that it learns from."""
         return self.network(self.inputs(obs), self._acting_levels()).mean(2).amax(1)
 
-    def return_distribution(self, obs: Tree) -> tuple[Tensor, Tensor]:
+    def return_distribution(self, obs: Tree, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         inputs = self.inputs(obs)
-        best = self.network(inputs, self._acting_levels()).mean(2).argmax(1)
+        best = masked(self.network(inputs, self._acting_levels()).mean(2), mask).argmax(1)
         quantiles = pick(self.network(inputs, self._even_levels(SHOWN_QUANTILES)), best)
         return quantiles / self.rewards.scale, torch.full_like(quantiles, 1 / SHOWN_QUANTILES)
 

@@ -9,6 +9,7 @@ from gymnasium.spaces import Box
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
 from reverie.core import tree
 from reverie.core.errors import ReverieError
+from reverie.core.masks import mask_of
 from reverie.core.options import option
 from reverie.core.parts import Part, part
 from reverie.core.records import Decision, Spec, Step
@@ -71,12 +72,14 @@ class MPC(ModelBasedAgent):
         state = self.world.encode(step.obs)
         room = ROLLOUTS_AT_ONCE.get(device.type, ROLLOUTS_AT_ONCE_ELSEWHERE)
         slots_at_once = max(room // (self.planner.rollouts * lookahead.copies), 1)
+        mask = mask_of(step)
         plans = []
         for slots in torch.arange(len(guess), device=device).split(slots_at_once):
-            with nullcontext() if explore else forked(device, FIXED_SEED), torch.no_grad():
+            noise = nullcontext() if explore else forked(device, FIXED_SEED)
+            with noise, lookahead.obeying(tree.take(mask, slots)), torch.no_grad():
                 plans.append(self.planner.plan(*tree.take((state, guess), slots)))
         plan = torch.cat(plans)
-        return Decision(lookahead.action(plan[:, 0])), {"plan": plan}
+        return Decision(lookahead.action(plan[:, 0], mask)), {"plan": plan}
 
 
 class PETSConfig(MPCConfig):

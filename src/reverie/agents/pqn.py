@@ -8,12 +8,15 @@ from torch.nn import functional
 from reverie.agents.base import Agent
 from reverie.agents.configs import OnPolicyConfig
 from reverie.agents.rollouts import RolloutRows
+from reverie.core.masks import masked
 from reverie.core.options import option
+from reverie.core.parts import Part, part
 from reverie.core.records import Decision, Metrics, Rollout, Spec, Step
 from reverie.core.returns import lambda_returns
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
-from reverie.nets.action_values import EpsilonGreedy, QNetwork, pick
+from reverie.explore.noise import NOISES, build_noise
+from reverie.nets.action_values import Chooser, QNetwork, pick
 from reverie.nets.optim import Adam
 
 
@@ -25,7 +28,10 @@ class PQNConfig(OnPolicyConfig):
     max_grad_norm: float | None = option(10.0)
     epochs: int = option(4, "Passes over each rollout.", low=1, high=1000)
     q_lambda: float = option(0.65, "How far the returns look ahead.", low=0, high=1)
-    epsilon: Schedule = option("linear:1:0.05:20%", "Share of actions that are random.", low=0, high=1)
+    noise: Part = part("epsilon-greedy", NOISES, "How it strays from the best action while it explores.")
+    epsilon: Schedule = option(
+        "linear:1:0.05:20%", "For epsilon-greedy: share of random actions.", low=0, high=1
+    )
 
 
 class PQN(Agent):
@@ -43,17 +49,32 @@ class PQN(Agent):
         if self.config.encoder.name == "nature":
             self.config = self.config.replace(encoder={"norm": "all"} | self.config.encoder.as_table())
         config = self.config
-        self.chooser = EpsilonGreedy(spec.action_space, config.epsilon)
+        self.chooser = Chooser(spec.action_space)
+        self.noise = build_noise(config.noise, spec.action_space, config.epsilon)
         (encoder,), features = self.build_encoders()
         if not config.hidden and not any(isinstance(layer, nn.LayerNorm) for layer in encoder.modules()):
             # With no target network, normalised features are all that keeps the values from running away.
             encoder = nn.Sequential(encoder, nn.LayerNorm(features))
-        self.network = QNetwork(encoder, features, config.hidden, self.chooser.choices, layer_norm=True)
+        self.network = QNetwork(
+            encoder,
+            features,
+            config.hidden,
+            self.chooser.choices,
+            width=1,
+            dueling=False,
+            noise_scale=None,
+            layer_norm=True,
+        )
         self.optimizer = Adam(self.network.parameters(), config.lr, max_grad_norm=config.max_grad_norm)
+
+    def initial(self, n: int) -> Tree:
+        return self.noise.initial(n)
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         values = self.network(self.inputs(step.obs)).squeeze(2)
-        return Decision(self.chooser.action(values, explore)), carry
+        if explore:
+            values, carry = self.noise(values, step, carry)
+        return self.chooser.best(values, step), carry
 
     def update(self, batch: Rollout) -> Metrics:
         if not batch.valid.any():
@@ -71,8 +92,8 @@ class PQN(Agent):
             q = pick(self.network(self.inputs(minibatch["obs"])), minibatch["index"]).squeeze(1)
             loss = functional.mse_loss(q, minibatch["target"])
             self.optimizer.minimize(loss)
-        return {"q_loss": loss.detach(), "q": q.detach().mean(), "epsilon": self.chooser.epsilon.value}
+        return {"q_loss": loss.detach(), "q": q.detach().mean(), **self.noise.metrics()}
 
-    def value(self, obs: Tree) -> Tensor:
+    def value(self, obs: Tree, mask: Tensor | None = None) -> Tensor:
         """The best action's value for raw observations, in the units of the rewards that it learns from."""
-        return self.network(self.inputs(obs)).amax((1, 2))
+        return masked(self.network(self.inputs(obs)).squeeze(2), mask).amax(1)

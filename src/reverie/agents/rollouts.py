@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from reverie.core import tree
+from reverie.core import masks, tree
 from reverie.core.records import Rollout
 from reverie.core.returns import gae
 from reverie.core.tree import Tree
@@ -19,6 +19,8 @@ class RolloutRows:
         self.steps = rollout.steps
         self.valid = rollout.valid
         self.obs = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), rollout.steps.obs)
+        mask = masks.mask_of(rollout.steps)
+        self.mask = None if mask is None else masks.or_all(mask.flatten(0, 1))
         self.ends = self.valid.flatten().nonzero().squeeze(1)
         self.starts = self.ends - self.valid.shape[1]
 
@@ -26,12 +28,15 @@ class RolloutRows:
         """Of `[T, N, ...]` rows, those that end a transition. The decisions lie there."""
         return tree.map_leaves(lambda leaf: leaf.flatten(0, 1).index_select(0, self.ends), rows)
 
-    def values(self, value_of: Callable[[Tree], Tensor]) -> Tensor:
-        """`[T, N]` values of the observations that start or end a transition, and 0 elsewhere."""
+    def at_starts(self) -> dict[str, Tree]:
+        """The `obs` and the `mask` that each transition was decided on."""
+        return tree.take({"obs": self.obs, "mask": self.mask}, self.starts)
+
+    def values(self, value_of: Callable[[Tree, Tensor | None], Tensor]) -> Tensor:
+        """`[T, N]` values of the observations and masks that start or end a transition, and 0 elsewhere."""
         needed = (self.valid | self.valid.roll(-1, dims=0)).flatten().nonzero().squeeze(1)
-        row_size = sum(leaf[0].numel() for _, leaf in tree.named_leaves(self.obs))
-        parts = needed.split(min(max(NUMBERS_AT_ONCE // row_size, 64), 4096))
-        values = torch.cat([value_of(tree.take(self.obs, rows)) for rows in parts])
+        parts = needed.split(rows_at_once(self.obs))
+        values = torch.cat([value_of(*tree.take((self.obs, self.mask), rows)) for rows in parts])
         return values.new_zeros(self.valid.numel()).index_copy_(0, needed, values).view(self.valid.shape)
 
     @torch.no_grad()
@@ -44,7 +49,7 @@ class RolloutRows:
         standardize: bool = True,
     ) -> tuple[Tensor, Tensor]:
         """Each transition's generalised advantage, on the `scaled` rewards, and the target of its value."""
-        values = self.values(value_of)
+        values = self.values(lambda obs, _: value_of(obs))
         rewards = scaled(self.steps.reward)
         advantage = self.at_ends(gae(rewards, self.steps.cont, values, self.valid, gamma, gae_lambda))
         target = advantage + values.take(self.starts)
@@ -55,11 +60,19 @@ class RolloutRows:
     def minibatches(
         self, columns: dict[str, Tensor], epochs: int, batch_size: int
     ) -> Iterator[dict[str, Tree]]:
-        """`columns` have a row a transition. Each minibatch also gets the `obs` that was decided on."""
-        count = len(self.ends)
-        # Even parts, so that no minibatch is a remainder of a row or two.
-        parts = max(round(count / batch_size), 1)
-        for _ in range(epochs):
-            for chosen in torch.randperm(count, device=self.ends.device).tensor_split(parts):
-                obs = tree.take(self.obs, self.starts.index_select(0, chosen))
-                yield {"obs": obs} | tree.take(columns, chosen)
+        """`columns` have a row a transition. Each minibatch also gets its `obs` and `mask`."""
+        for chosen in shuffled(len(self.ends), epochs, batch_size, self.ends.device):
+            seen = tree.take({"obs": self.obs, "mask": self.mask}, self.starts.index_select(0, chosen))
+            yield seen | tree.take(columns, chosen)
+
+
+def rows_at_once(obs: Tree) -> int:
+    row_size = sum(leaf[0].numel() for _, leaf in tree.named_leaves(obs))
+    return min(max(NUMBERS_AT_ONCE // row_size, 64), 4096)
+
+
+def shuffled(count: int, epochs: int, batch_size: int, device: torch.device) -> Iterator[Tensor]:
+    """The row numbers of each minibatch. They are even, so that none is a remainder of a row or two."""
+    parts = max(round(count / batch_size), 1)
+    for _ in range(epochs):
+        yield from torch.randperm(count, device=device).tensor_split(parts)

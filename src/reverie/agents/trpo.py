@@ -6,27 +6,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from reverie.agents.base import Agent
-from reverie.agents.configs import OnPolicyConfig
+from reverie.agents.policy_gradient import PolicyGradient, PolicyGradientConfig
 from reverie.agents.rollouts import RolloutRows
 from reverie.core import tree
 from reverie.core.options import option
-from reverie.core.parts import Part, part
-from reverie.core.records import Decision, Metrics, Rollout, Spec, Step
+from reverie.core.records import Metrics, Spec
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
-from reverie.nets.distributions import DISTRIBUTIONS
-from reverie.nets.layers import Activation
-from reverie.nets.networks import SeparateActorCritic
 from reverie.nets.optim import Adam, Rate
 
 BACKTRACK = 0.7
 BACKTRACKS = 12
 
 
-class TRPOConfig(OnPolicyConfig):
+class TRPOConfig(PolicyGradientConfig):
     lr: Schedule = option(2e-3, "Learning rate of the critic.", low=0)
-    rollout_steps: int = option(512)
     batch_size: int = option(128, "Transitions in each of the critic's steps.", low=1, high=2**20)
     max_kl: Schedule = option(0.01, "Mean KL divergence that one update may move the policy by.", low=0)
     cg_iterations: int = option(
@@ -34,68 +28,48 @@ class TRPOConfig(OnPolicyConfig):
     )
     cg_damping: float = option(0.1, "Added to the diagonal of the Fisher matrix.", above=0)
     epochs: int = option(4, "The critic's passes over each rollout.", low=1, high=1000)
-    gae_lambda: float = option(0.9, "How far advantages look ahead.", low=0, high=1)
-    entropy_bonus: Schedule = option(0.0, "Weight of the policy's entropy.", low=0)
-    activation: Activation = option("tanh", "Activation of the hidden layers.")
-    distribution: Part = part("auto", DISTRIBUTIONS, "The policy's distribution over actions.")
 
 
-class TRPO(Agent):
+class TRPO(PolicyGradient):
     """On-policy, for every kind of action. Each update is one step of a set size in KL divergence."""
 
     Config = TRPOConfig
     config: TRPOConfig
-    default_steps = 200_000
-    default_num_envs = 8
 
     def __init__(self, spec: Spec, config: TRPOConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
-        self.distribution = self.build_distribution()
         self.distribution.check_has_kl()
-        self.network = network = SeparateActorCritic(
-            config.encoder, self.inputs.space, self.distribution.inputs, config.hidden, config.activation
-        )
         self.max_kl = Rate(config.max_kl)
-        self.entropy_bonus = Rate(config.entropy_bonus)
-        actor = [*network.encoder.parameters(), *network.actor.parameters(), *self.distribution.parameters()]
+        actor = [*self.network.actor_weights(), *self.distribution.parameters()]
         self._actor_weights = [weight for weight in actor if weight.requires_grad]
-        critic = [weight for name, weight in network.named_parameters() if name.startswith("critic")]
-        self.optimizer = Adam(critic, config.lr, max_grad_norm=config.max_grad_norm)
+        self.optimizer = Adam(self.network.critic_weights(), config.lr, max_grad_norm=config.max_grad_norm)
 
-    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
-        return self.distribution.decide(self.network.policy(self.inputs(step.obs)), explore), carry
-
-    def value(self, obs: Tree) -> Tensor:
-        """The critic's value of raw observations, in the units of the rewards that it learns from."""
-        return self.network.value(self.inputs(obs))
-
-    def update(self, batch: Rollout) -> Metrics:
-        if not batch.valid.any():
-            return {}
+    def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
         config = self.config
-        rows = RolloutRows(batch)
-        with self.acting():
-            advantage, target = rows.advantages(self.value, self.rewards, config.gamma, config.gae_lambda)
-        inputs = self.inputs(tree.take(rows.obs, rows.starts))
+        target = columns.pop("target")
+        seen = rows.at_starts()
+        inputs = self.inputs(seen["obs"])
         with torch.no_grad():
             # The one pass in training mode, for an encoder that keeps statistics.
             self.network.encoder(inputs)
         # The line search compares passes, so they must be free of dropout and of bf16's rounding.
         with self.acting(), torch.autocast(self.spec.device.type, enabled=False):
-            metrics = self._step_policy(inputs, advantage, **rows.at_ends(batch.decisions.extras))
+            metrics = self._step_policy(inputs, seen["mask"], **columns)
         for minibatch in rows.minibatches({"target": target}, config.epochs, config.batch_size):
             value_loss = functional.mse_loss(self.value(minibatch["obs"]), minibatch["target"])
             self.optimizer.minimize(value_loss)
         return metrics | {"value_loss": value_loss.detach()}
 
-    def _step_policy(self, inputs: Tree, advantage: Tensor, sample: Tensor, log_prob: Tensor) -> Metrics:
+    def _step_policy(
+        self, inputs: Tree, mask: Tensor | None, advantage: Tensor, sample: Tensor, log_prob: Tensor
+    ) -> Metrics:
         distribution = self.distribution
         with torch.no_grad():
-            before = tree.clone(distribution.describe(self.network.policy(inputs)))
+            before = tree.clone(distribution.describe(self.policy(inputs, mask)))
 
         def measure() -> tuple[Tensor, Tensor, Tensor]:
-            params = self.network.policy(inputs)
+            params = self.policy(inputs, mask)
             entropy = distribution.entropy(params).mean()
             ratio = (distribution.log_prob(params, sample) - log_prob).exp()
             gain = (ratio * advantage).mean() + self.entropy_bonus.value * entropy

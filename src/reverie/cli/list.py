@@ -8,17 +8,18 @@ from reverie.cli.arguments import Outcome, expect, split
 from reverie.core.errors import install_hint, unknown
 from reverie.core.parts import PartOption
 from reverie.envs.control_tasks import TASKS
+from reverie.envs.suites import SUITES
+from reverie.experiment.features import features_of
 from reverie.experiment.presets import presets_of
 from reverie.experiment.recipe import choose_agent
 from reverie.flows import FLOWS
 
 MODULE_OF_EXTRA = {
-    "atari": "ale_py",
     "box2d": "Box2D",
     "gp": "gpytorch",
     "mujoco": "mujoco",
     "video": "imageio_ffmpeg",
-}
+} | {suite.prefix: suite.module for suite in SUITES}
 
 
 def run(words: list[str]) -> Outcome:
@@ -46,14 +47,24 @@ def _catalog() -> dict[str, dict[str, Any]]:
                 parts.setdefault(kind, {}).update(dict.fromkeys(field.catalog))
     return {
         "agents": {name: agent.__doc__.splitlines()[0] for name, agent in agents.items()},
-        "parts": {kind: [name for name in names if name != "auto"] for kind, names in parts.items()},
+        "features": {name: features_of(agent) for name, agent in agents.items()},
+        "parts": {
+            kind: [name for name in names if name not in ("auto", "none")] for kind, names in parts.items()
+        },
         "envs": {
             "native": list(TASKS),
-            "other": ["atari/GAME", "any Gymnasium id", "gym/ID", "package.module:factory"],
+            "other": ["any Gymnasium id", "gym/ID", "package.module:factory"],
         },
+        "suites": {suite.prefix: _describe_suite(suite) for suite in SUITES},
         "presets": {name: list(presets_of(name)) for name in agents},
-        "extras": {extra: _state_of(extra, module) for extra, module in MODULE_OF_EXTRA.items()},
+        "extras": {extra: _state_of(extra, module) for extra, module in sorted(MODULE_OF_EXTRA.items())},
     }
+
+
+def _describe_suite(suite: Any) -> str:
+    options = f"; options: {', '.join(suite.Config.fields)}" if suite.Config.fields else ""
+    missing = "" if importlib.util.find_spec(suite.module) else " (its extra is missing)"
+    return f"such as {suite.prefix}/{suite.example}{options}{missing}"
 
 
 def _state_of(extra: str, module: str) -> str:

@@ -1,5 +1,6 @@
 """Finds the command, and turns errors into one message and an exit status."""
 
+import ctypes
 import importlib
 import io
 import json
@@ -49,6 +50,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 @contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Simulators print from C too, which Python's own redirection does not reach."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+@contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
     """By default SIGTERM ends Python on the spot, which would leave the env of `eval` or `check` open."""
     if threading.current_thread() is not threading.main_thread():
@@ -80,7 +96,7 @@ def _dispatch(words: list[str]) -> int:
         print(command.describe([word for word in rest if word not in HELP_FLAGS]))
         return 0
     as_json = "--json" in rest
-    with redirect_stdout(sys.stderr) if as_json else nullcontext():
+    with _printing_to_stderr() if as_json else nullcontext():
         outcome = command.run([word for word in rest if word != "--json"])
     if as_json:
         print(json.dumps(outcome.data, indent=2))

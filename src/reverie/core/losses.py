@@ -1,9 +1,15 @@
-"""Losses and targets for distributions of returns, as pure functions."""
+"""Losses and targets as pure functions."""
 
 import math
 
 import torch
 from torch import Tensor
+
+
+def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
+    """PPO's policy loss (Schulman et al. 2017): no gain from a ratio of probabilities beyond 1 +- clip."""
+    ratio = log_ratio.exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
 
 
 def quantile_loss(quantiles: Tensor, levels: Tensor, targets: Tensor, kappa: float) -> Tensor:

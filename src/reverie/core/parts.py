@@ -1,13 +1,21 @@
 """Swappable parts, chosen by name, by `module:Name` or by object."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from reverie.core.coercion import coerce, literal
 from reverie.core.errors import ReverieError, unknown
-from reverie.core.imports import check_permitted, import_object, is_import_path, is_placeholder, name_of
+from reverie.core.imports import (
+    OBJECT_PREFIX,
+    check_permitted,
+    import_object,
+    is_import_path,
+    is_placeholder,
+    name_of,
+)
 from reverie.core.options import Option, Options, as_table, nest, plain
 
 # Name -> class or function. A `module:Name` is imported on first use; None leaves the choice to the owner.
@@ -45,6 +53,11 @@ class Part:
         """None also for a subclass that declares no `Config` of its own: its keywords are its options."""
         config = getattr(self.source, "Config", None) if self.is_factory else None
         return None if config is Options else config
+
+    @property
+    def members(self) -> tuple["Part", ...]:
+        """What was chosen, where that may be nothing or several."""
+        return () if self.source is None else (self,)
 
     def build(self, *arguments: Any) -> Any:
         if not self.is_factory:
@@ -95,6 +108,54 @@ class Part:
         return keywords
 
 
+class Several(Part):
+    """Two or more parts of a kind, as `a,b` or a list. Each one's options lie under its short name."""
+
+    @classmethod
+    def choose(cls, kind: str, catalog: Catalog, value: Any, default: str | None = None) -> Part:
+        options = nest(as_table(value))
+        choice = options.pop("name", default)
+        items = [as_table(item) for item in _listed(choice)] or [{"name": "none"}]
+        keys = [_short_name(name_of(item.get("name"))) for item in items]
+        if len(items) == 1:
+            own = as_table(options.pop(keys[0])) if isinstance(options.get(keys[0]), Mapping) else {}
+            return Part.choose(kind, catalog, items[0] | own | options)
+        if len(set(keys)) < len(keys):
+            raise ReverieError(f"{kind} names a part twice: {', '.join(keys)}.")
+        for name in set(options) - set(keys):
+            raise ReverieError(f"With several parts, say whose option it is: {kind}.{keys[0]}.{name}.")
+        tables = [item | as_table(options.get(key, {})) for key, item in zip(keys, items, strict=True)]
+        members = tuple(Part.choose(kind, catalog, table) for table in tables)
+        for member in members:
+            if member.source is None:
+                raise ReverieError(f"{kind} cannot have '{member.name}' among several parts.")
+        name = ",".join(member.name for member in members)
+        if any(is_placeholder(member.name) for member in members):
+            name = f"{OBJECT_PREFIX}{name}>"
+        return cls(kind, name, members, {})
+
+    @property
+    def members(self) -> tuple[Part, ...]:
+        return tuple(self.source)
+
+    def resolved(self) -> dict[str, Any]:
+        return {_short_name(member.name): member.resolved() for member in self.members}
+
+    def as_table(self) -> dict[str, Any]:
+        return {"name": [member.as_table() for member in self.members]}
+
+
+def _listed(choice: Any) -> list[Any]:
+    if isinstance(choice, str) and not is_placeholder(choice):
+        return list(coerce("names", tuple[str, ...], choice))
+    return list(choice) if isinstance(choice, list | tuple) else [choice]
+
+
+def _short_name(name: str) -> str:
+    """`gaussian_noise` for gaussian-noise, and `blur` for package.module:Blur."""
+    return re.sub(r"\W", "", re.split(r"[:. ]", name.strip())[-1].replace("-", "_")).lower()
+
+
 def _is_simple(parameter: inspect.Parameter) -> bool:
     """Whether a default comes back unchanged from a file."""
     if parameter.default is None:
@@ -125,9 +186,17 @@ def _find(kind: str, catalog: Catalog, choice: Any) -> tuple[str, Any]:
 @dataclass(frozen=True)
 class PartOption(Option):
     catalog: Catalog = field(default_factory=dict)
+    several: bool = False
 
     def validate(self, name: str, value: Any) -> Part:
-        return Part.choose(name, self.catalog, value, as_table(self.default)["name"])
+        choose = Several.choose if self.several else Part.choose
+        value = "none" if value is None and "none" in self.catalog else value
+        chosen = choose(name, self.catalog, value, as_table(self.default)["name"])
+        if chosen.name == "none" and chosen.options:
+            raise ReverieError(
+                f"{name} is none, so it has no option '{next(iter(chosen.options))}'. Name one."
+            )
+        return chosen
 
     def record(self, value: Part) -> dict[str, Any]:
         return {"name": value.name, **value.resolved()}
@@ -136,6 +205,6 @@ class PartOption(Option):
         return list(self.validate("part", value).resolved())
 
 
-def part(default: Any, catalog: Catalog, help: str) -> Any:
+def part(default: Any, catalog: Catalog, help: str, *, several: bool = False) -> Any:
     """Declare a setting that chooses a part."""
-    return PartOption(default, help, catalog=catalog)
+    return PartOption(default, help, catalog=catalog, several=several)

@@ -1,7 +1,7 @@
 """The records that envs, policies and storages hand each other."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from gymnasium import Space
@@ -29,6 +29,8 @@ class Spec:
     max_episode_steps: int | None = None
     task: str | None = None
     """The id of a native env, whose formulas the model 'known' can use."""
+    goals: Any = field(default=None, compare=False, repr=False)
+    """For hindsight replay: what has the `compute_reward` and `compute_terminated` of a goal env."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", torch.device(self.device))
@@ -50,6 +52,7 @@ class Step:
     ready: Tensor
     """False while the slot resets or wants no decision. Its other fields then mean nothing."""
     info: dict[str, Tensor] = field(default_factory=dict)
+    """`[N]` numbers to log and, as `action_mask`, the `[N, choices]` that are allowed next."""
 
 
 @dataclass
@@ -84,6 +87,9 @@ class Transitions:
     """The observation of the window's last valid row."""
     extras: dict[str, Tensor] = field(default_factory=dict)
     info: dict[str, Tensor] = field(default_factory=dict)
+    action_mask: Tensor | None = None
+    """What was allowed at `obs`, if the env gives masks."""
+    next_action_mask: Tensor | None = None
     weight: Tensor | None = None
     """From a prioritised storage: what corrects each row for being drawn more often than others."""
     index: Tensor | None = None

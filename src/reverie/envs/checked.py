@@ -1,12 +1,12 @@
 """Holding a user's batched env to the contract, since breaking it is often silent."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from reverie.core import spaces, tree
+from reverie.core import masks, spaces, tree
 from reverie.core.errors import ReverieError
 from reverie.core.protocols import Env, State
 from reverie.core.records import Spec, Step
@@ -20,8 +20,9 @@ CHECKED_TICKS = 2000
 class Checked(Wrapper):
     """Checks an env's first steps. It hands the env a copy of each action, which the env may change."""
 
-    def __init__(self, env: Env) -> None:
+    def __init__(self, env: Env, action_masks: bool = True) -> None:
         super().__init__(env)
+        self.action_masks = action_masks
         self.spec = as_spec(env)
         self._ticks = 0
         self._between_episodes: Tensor | bool = False
@@ -39,7 +40,9 @@ class Checked(Wrapper):
             check_layout(step, self.spec)
             check_flags(step, self._between_episodes)
             self._between_episodes = (step.ready & step.last) | (~step.ready & self._between_episodes)
-        return step
+        if self.action_masks:
+            return step
+        return replace(step, info={key: value for key, value in step.info.items() if key != masks.KEY})
 
     def state_dict(self) -> State:
         return self.env.state_dict()

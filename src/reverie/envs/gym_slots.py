@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium
@@ -45,6 +46,7 @@ class GymSlots:
         device: torch.device,
         info_keys: tuple[str, ...] = (),
         live: bool = False,
+        action_masks: bool = True,
     ) -> None:
         self.envs = envs
         self.live = live
@@ -56,8 +58,9 @@ class GymSlots:
             device=device,
             info_keys=info_keys,
             max_episode_steps=time_limit(envs[0]),
+            goals=goal_functions(envs[0]),
         )
-        self.arrays = StepArrays(self.spec)
+        self.arrays = StepArrays(self.spec, action_masks)
         self.seed = 0
         self.logs = [EpisodeLog() for _ in envs]
         action_leaves = list(spaces.leaves(self.spec.action_space))
@@ -159,6 +162,16 @@ def wrappers_of(env: Any) -> list[Any]:
     while isinstance(chain[-1], gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         chain.append(chain[-1].env)
     return chain
+
+
+def goal_functions(env: gymnasium.Env) -> Any:
+    """A goal env's functions, each from the outermost wrapper that has it. None for another env."""
+    found = {
+        name: env.get_wrapper_attr(name)
+        for name in ("compute_reward", "compute_terminated")
+        if env.has_wrapper_attr(name)
+    }
+    return SimpleNamespace(**found) if "compute_reward" in found else None
 
 
 def time_limit(env: gymnasium.Env) -> int | None:

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from reverie.core import spaces
+from reverie.core import masks, spaces
 from reverie.core.errors import ReverieError
 from reverie.core.protocols import State
 from reverie.core.records import Spec, Step
 from reverie.core.seeding import child_seed
 from reverie.core.tree import Tree
+from reverie.envs.gym_slots import goal_functions
 from reverie.envs.step_arrays import StepArrays
 
 EVERY_SLOT = slice(None)
@@ -24,7 +25,9 @@ class GymVector:
     It has no state to save, so a resumed run starts new episodes.
     """
 
-    def __init__(self, env: VectorEnv, device: torch.device, info_keys: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, env: VectorEnv, device: torch.device, info_keys: tuple[str, ...] = (), action_masks: bool = True
+    ) -> None:
         self.env = env
         self.spec = Spec(
             observation_space=env.single_observation_space,
@@ -33,12 +36,14 @@ class GymVector:
             device=device,
             info_keys=info_keys,
             max_episode_steps=_time_limit(env),
+            goals=_goal_functions(env),
         )
         # Some vector envs share one metadata dict, so the attribute is the better witness.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        self.arrays = StepArrays(self.spec)
+        self.arrays = StepArrays(self.spec, action_masks)
         self._second_tick: Step | None = None
+        self._gives_masks = False
         self._closed = False
 
     def reset(self, seed: int) -> Step:
@@ -94,6 +99,10 @@ class GymVector:
         for key, values in self.arrays.info.items():
             reported = np.where(info.get(f"_{key}", True), info.get(key, np.nan), np.nan)
             values[slots] = reported[slots] if reported.ndim else reported
+        if masks.KEY in info or self._gives_masks:
+            self._gives_masks = True
+            for slot in np.flatnonzero(slots).tolist():
+                self.arrays.put_mask(slot, _info_of_slot(info, masks.KEY, slot))
 
     def _split_ending(self, obs: Any, info: State) -> Step:
         arrays = self.arrays
@@ -118,6 +127,23 @@ class GymVector:
         arrays.ready[:] = True
         self._second_tick = arrays.step()
         return first_tick
+
+
+def _info_of_slot(info: State, key: str, slot: int) -> Any:
+    if key not in info or (f"_{key}" in info and not info[f"_{key}"][slot]):
+        return None
+    value = info[key]
+    if isinstance(value, dict):
+        return {name: _info_of_slot(value, name, slot) for name in value if not name.startswith("_")}
+    return value[slot]
+
+
+def _goal_functions(env: VectorEnv) -> Any:
+    """Those of the first copy. An AsyncVectorEnv keeps its copies in other processes."""
+    inner = env.unwrapped
+    if isinstance(inner, SyncVectorEnv):
+        return goal_functions(inner.envs[0])
+    return inner if hasattr(inner, "compute_reward") else None
 
 
 def _time_limit(env: VectorEnv) -> int | None:

@@ -14,12 +14,12 @@ from reverie.core.imports import name_of
 from reverie.core.options import Options, option
 from reverie.core.protocols import Env
 from reverie.envs import registry
-from reverie.envs.atari.ale import AleEnv, FilmedGame
-from reverie.envs.atari.games import FRAME_STACK, AtariProtocol, find_rom, game_of
 from reverie.envs.checked import Checked, as_spec
 from reverie.envs.control import ControlEnv
 from reverie.envs.gym_slots import GymSlots, normalizing_wrappers, time_limit
 from reverie.envs.gym_vector import GymVector
+from reverie.envs.suites import suite_of
+from reverie.envs.suites.base import SuiteTask
 from reverie.envs.wrappers import FrameStack, OnDevice
 
 MAX_GYMNASIUM_COPIES = 4096
@@ -31,12 +31,13 @@ class EnvConfig(Options):
     )
     device: str = option("auto", "auto, cpu, cuda[:n], mps or npu.")
     frame_stack: int = option(
-        1, "Observations shown at once, on a new first axis; 4 for Atari.", low=1, high=256
+        1, "Observations shown at once, on a new first axis; a suite may have its own.", low=1, high=256
     )
     max_episode_steps: int | None = option(
         None, "Truncate episodes here, in place of the env's limit.", low=1
     )
     log_info: tuple[str, ...] = option((), "Keys of the env's info to log for each episode, such as success.")
+    action_masks: bool = option(True, "Obey info['action_mask'], if the env gives it.")
     live: bool = option(False, "The env is real hardware: open it once, and never replay or probe it.")
     env_kwargs: dict[str, Any] = option({}, "The env's own options: --env-kwargs.NAME VALUE.")
 
@@ -63,16 +64,15 @@ class EnvSource:
         self.copyable = not config.live and not is_instance(env)
         kwargs = dict(config.env_kwargs)
         self.twin = registry.native_twin(env, kwargs) if isinstance(env, str) and not config.live else None
-        self.game = self._find_game()
-        """The ROM and the protocol, if this is an Atari game."""
-        self._is_id = isinstance(env, str) and registry.is_id(env)
+        self.task = task = self._find_task()
+        self._is_id = isinstance(env, str) and task is None and registry.is_id(env)
         if self._is_id and config.max_episode_steps is not None:
             kwargs["max_episode_steps"] = config.max_episode_steps
         self._kwargs = kwargs
         self._opened: list[Any] = []
         self._build: registry.Factory
-        if self.game is not None:
-            self._build = self._build_game
+        if task is not None:
+            self._build = lambda request: task.build(request, self._frame_stack)
         elif isinstance(env, str):
             self._build = registry.find_factory(env, kwargs)
         elif not is_instance(env):
@@ -112,15 +112,12 @@ class EnvSource:
         if any(inner is other for other in self._opened):
             raise ReverieError(f"{self.name} returns the same env every time. Pass that env itself.")
         self._opened.append(inner)
-        limit = self.config.max_episode_steps
-        if limit is not None and not self._is_id and isinstance(env, gymnasium.Env):
-            return gymnasium.wrappers.TimeLimit(env, limit)
-        return env
+        return self._limited(env)
 
     def build_for_rendering(self) -> Any:
         """One env that draws into arrays, if its factory can be asked for that."""
-        if self.game is not None:
-            return FilmedGame(*self.game, stacked=self._game_stack > 1)
+        if self.task is not None:
+            return self._limited(self.task.build_for_rendering(self._frame_stack))
         kwargs = self.config.env_kwargs | {"render_mode": "rgb_array"}
         try:
             source = EnvSource(self.env, self.config.replace(env_kwargs=kwargs))
@@ -130,27 +127,28 @@ class EnvSource:
 
     @property
     def resolved_kwargs(self) -> dict[str, Any]:
-        """The env's own options as a run records them: for an Atari game, its whole protocol."""
-        return self.config.env_kwargs if self.game is None else self.game[1].record()
-
-    def _find_game(self) -> tuple[str, AtariProtocol] | None:
-        named = game_of(self.env)
-        if named is None:
-            return None
-        if self.config.max_episode_steps is not None:
-            raise ReverieError(
-                "An Atari game is limited by the env option max_frames, not max_episode_steps."
-            )
-        game, sticky = named
-        return find_rom(game), AtariProtocol(**{"sticky": sticky} | self.config.env_kwargs)
+        """The env's own options as a run records them: for a suite's task, all of them."""
+        return self.config.env_kwargs if self.task is None else self.task.config.record()
 
     @property
-    def _game_stack(self) -> int:
-        return int(self.config.given.get("frame_stack", FRAME_STACK))
+    def _frame_stack(self) -> int:
+        return int(self.config.given.get("frame_stack", 1 if self.task is None else self.task.frame_stack))
 
-    def _build_game(self, request: registry.Request) -> Env:
-        assert self.game is not None
-        return AleEnv(*self.game, request.num_envs, request.device, self._game_stack)
+    def _find_task(self) -> SuiteTask | None:
+        suite = suite_of(self.env)
+        if suite is None:
+            return None
+        if suite.own_limit and self.config.max_episode_steps is not None:
+            raise ReverieError(
+                f"{self.env} is limited by the env option {suite.own_limit}, not max_episode_steps."
+            )
+        return suite(self.env, self.config.env_kwargs)
+
+    def _limited(self, env: Any) -> Any:
+        limit = self.config.max_episode_steps
+        if limit is not None and not self._is_id and isinstance(env, gymnasium.Env):
+            return gymnasium.wrappers.TimeLimit(env, limit)
+        return env
 
     def _open_twin(self, slots: int) -> Env:
         assert self.twin is not None
@@ -188,14 +186,14 @@ class EnvSource:
         for _ in range(slots - 1):
             envs.append(self.build_one())
             on_failure.callback(envs[-1].close)
-        return GymSlots(envs, self.device, self.config.log_info, live=not self.copyable)
+        return GymSlots(envs, self.device, self.config.log_info, not self.copyable, self.config.action_masks)
 
     def _adopt_batched(self, built: Any) -> Env:
         env = built
         if isinstance(built, VectorEnv):
-            env = GymVector(built, self.device, self.config.log_info)
+            env = GymVector(built, self.device, self.config.log_info, self.config.action_masks)
         elif not type(built).__module__.startswith("reverie."):
-            env = Checked(built)
+            env = Checked(built, self.config.action_masks)
         if self.config.max_episode_steps is not None:
             raise ReverieError("max_episode_steps cannot reset one slot of a batched env. Limit it inside.")
         return env if resolve_device(env.spec.device) == self.device else OnDevice(env, self.device)
@@ -204,7 +202,7 @@ class EnvSource:
         missing = [key for key in self.config.log_info if key not in env.spec.info_keys]
         if missing:
             raise ReverieError(f"log_info names {missing}, but {self.name} reports no such info.")
-        depth = self.config.frame_stack
+        depth = self._frame_stack
         if depth in (1, env.spec.frame_stack):
             return env
         if env.spec.frame_stack > 1:
@@ -226,7 +224,7 @@ def make_env(env: Any, **options: Any) -> Env:
     """Open an id, a `module:factory`, a function, a Gymnasium env or vector env, or an `Env`.
 
     Takes `num_envs`, `device` (the CPU unless named), `frame_stack`, `max_episode_steps`,
-    `log_info` and `live`. Any other keyword is the env's own.
+    `log_info`, `action_masks` and `live`. Any other keyword is the env's own.
     """
     ours = {name: options.pop(name) for name in EnvConfig.fields if name in options}
     kwargs = dict(ours.pop("env_kwargs", None) or {}) | options

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 
-from reverie.core import spaces
+from reverie.core import masks, spaces
 from reverie.core.errors import ReverieError
 from reverie.core.records import Spec, Step
 
@@ -19,7 +19,7 @@ Slots = int | slice
 class StepArrays:
     """Results are copied in, so an env may rewrite its own arrays in place."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, action_masks: bool = True) -> None:
         self.spec = spec
         self._on_cpu = spec.device.type == "cpu"
         blank = spaces.blank_arrays(spec.observation_space, spec.num_envs)
@@ -32,6 +32,8 @@ class StepArrays:
         self.last = np.zeros(spec.num_envs, bool)
         self.ready = np.ones(spec.num_envs, bool)
         self.info = {key: np.full(spec.num_envs, np.nan, np.float32) for key in spec.info_keys}
+        self._choices = sum(masks.choice_counts(spec.action_space)) if action_masks else 0
+        self._mask: np.ndarray | None = None
 
     def put_observation(self, slots: Slots, obs: Any) -> None:
         arrays = spaces.to_arrays(self.spec.observation_space, obs)
@@ -61,6 +63,15 @@ class StepArrays:
         self.last[slot] = bool(terminated or truncated)
         for key, values in self.info.items():
             values[slot] = _number(info.get(key, math.nan), f"info[{key!r}]")
+        self.put_mask(slot, info.get(masks.KEY))
+
+    def put_mask(self, slot: int, given: Any) -> None:
+        """A result that comes without a mask allows everything."""
+        if not self._choices or (given is None and self._mask is None):
+            return
+        if self._mask is None:
+            self._mask = np.ones((self.spec.num_envs, self._choices), bool)
+        self._mask[slot] = True if given is None else masks.flat_mask(self.spec.action_space, given)
 
     def fingerprint(self, slot: int, previous: int) -> int:
         """Extend a running hash with a slot's observation, reward and end flags."""
@@ -70,6 +81,7 @@ class StepArrays:
 
     def step(self) -> Step:
         paths = [path for path, _, _ in self.leaves]
+        info = self.info if self._mask is None else self.info | {masks.KEY: self._mask}
         return Step(
             obs=spaces.assemble(paths, [self._tensor(rows) for _, _, rows in self.leaves]),
             reward=self._tensor(self.reward),
@@ -77,7 +89,7 @@ class StepArrays:
             first=self._tensor(self.first),
             last=self._tensor(self.last),
             ready=self._tensor(self.ready),
-            info={key: self._tensor(values) for key, values in self.info.items()},
+            info={key: self._tensor(values) for key, values in info.items()},
         )
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:

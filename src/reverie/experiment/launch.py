@@ -14,8 +14,8 @@ from reverie.core.protocols import Env
 from reverie.core.records import Spec
 from reverie.core.seeding import child_seed, forked
 from reverie.core.space_format import fits
-from reverie.envs.atari.games import game_of
 from reverie.envs.source import EnvConfig, EnvSource
+from reverie.envs.suites import suite_of
 from reverie.envs.wrappers import FrameStack
 from reverie.experiment.building import make_agent
 from reverie.experiment.config_file import storable
@@ -29,7 +29,6 @@ from reverie.monitor.journal import Journal
 
 # Copies of a simulator cost memory and start-up time; slots of a native env cost nothing.
 EVALUATION_COPIES = 4
-EVALUATION_CONSOLES = 25
 EVALUATION_NATIVE_SLOTS = 1024
 
 
@@ -97,15 +96,21 @@ def _open_eval_env(recipe: Recipe, training: EnvSource, spec: Spec) -> Env | Non
         return open_for_evaluation(training.with_config(config), episodes, spec.num_envs)
     if recipe.eval_env == recipe.env and not training.copyable:
         raise ReverieError("eval_env must not be the training env, whose episodes an evaluation would cut.")
-    if recipe.eval_env != recipe.env:
+    if recipe.eval_env != recipe.env and not _is_same_task(recipe.eval_env, recipe.env):
         # The env's own options and time limit belong to the training env.
-        config = EnvConfig(device=config.device, log_info=config.log_info)
+        config = EnvConfig(device=config.device, log_info=config.log_info, action_masks=config.action_masks)
     return open_for_policy(recipe.eval_env, config, spec, episodes, spec.num_envs)
+
+
+def _is_same_task(first: Any, second: Any) -> bool:
+    """As procgen/starpilot/test is procgen/starpilot."""
+    suite = suite_of(first)
+    return suite is not None and suite is suite_of(second) and suite.task_of(first) == suite.task_of(second)
 
 
 def open_for_policy(env: Any, config: EnvConfig, trained: Spec, episodes: int, copies: int = 1) -> Env:
     """Open an env to evaluate on, and stack its frames as in training unless it does so itself."""
-    if game_of(env) is not None:
+    if suite_of(env) is not None:
         config = EnvConfig(**{"frame_stack": trained.frame_stack} | config.given)
     opened = open_for_evaluation(EnvSource(env, config), episodes, copies)
     if trained.frame_stack == 1 or fits(trained, opened.spec):
@@ -115,8 +120,10 @@ def open_for_policy(env: Any, config: EnvConfig, trained: Spec, episodes: int, c
 
 def open_for_evaluation(source: EnvSource, episodes: int, copies: int = 1) -> Env:
     most = max(copies, EVALUATION_COPIES)
-    if source.twin or source.game:
-        most = EVALUATION_NATIVE_SLOTS if source.twin else EVALUATION_CONSOLES
+    if source.twin:
+        most = EVALUATION_NATIVE_SLOTS
+    elif source.task is not None:
+        most = source.task.evaluation_slots or most
     return source.open(max(min(episodes, most), 1))
 
 

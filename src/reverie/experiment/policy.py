@@ -7,7 +7,7 @@ import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 
 from reverie.agents.base import Agent
-from reverie.core import spaces, tree
+from reverie.core import masks, spaces, tree
 from reverie.core.errors import NonFiniteError, ReverieError
 from reverie.core.finite import find_non_finite
 from reverie.core.records import Decision, Step
@@ -24,11 +24,15 @@ class TrainedPolicy:
         self.settings = settings
         """The settings of the run that it came from."""
 
-    def predict(self, obs: Any, *, deterministic: bool = True) -> Any:
-        """The action for one observation, or for each of a batch. With `frame_stack`, pass the stack."""
+    def predict(self, obs: Any, *, deterministic: bool = True, action_mask: Any = None) -> Any:
+        """The action for one observation, or for each of a batch. With `frame_stack`, pass the stack.
+
+        If the env gives `info["action_mask"]`, pass it: a policy learns nothing about forbidden actions.
+        """
         batch, single = self._as_batch(obs)
         size = tree.count_rows(batch)
-        action, _ = self._decide(batch, self.initial(size), True, deterministic)
+        info = self._as_info(action_mask, size, single)
+        action, _ = self._decide(batch, info, self.initial(size), True, deterministic)
         return self._for_env(action, single)
 
     def player(self, *, deterministic: bool = True) -> "Player":
@@ -75,11 +79,26 @@ class TrainedPolicy:
             raise NonFiniteError(f"The {fault[0]} holds {fault[2]}.")
         return tree.to_device(batch, self.spec.device), single
 
+    def _as_info(self, action_mask: Any, size: int, single: bool) -> dict[str, torch.Tensor]:
+        if action_mask is None:
+            return {}
+        space = self.spec.action_space
+        choices = masks.Choices(space)
+        if not choices.width:
+            raise ReverieError(f"An action_mask needs discrete actions, but this policy's are {space}.")
+        flat = masks.flat_mask(space, action_mask, () if single else (size,)).reshape(size, -1)
+        mask = choices.checked(torch.from_numpy(flat), torch.ones(size, dtype=torch.bool))
+        return {masks.KEY: mask.to(self.spec.device)}
+
     @torch.no_grad()
-    def _decide(self, batch: Tree, carry: Tree, first: bool, deterministic: bool) -> tuple[Tree, Tree]:
+    def _decide(
+        self, batch: Tree, info: dict[str, torch.Tensor], carry: Tree, first: bool, deterministic: bool
+    ) -> tuple[Tree, Tree]:
         zeros = torch.zeros(tree.count_rows(batch), device=self.spec.device)
         yes = zeros == 0
-        step = Step(obs=batch, reward=zeros, cont=zeros + 1, first=yes & first, last=~yes, ready=yes)
+        step = Step(
+            obs=batch, reward=zeros, cont=zeros + 1, first=yes & first, last=~yes, ready=yes, info=info
+        )
         with torch.autocast(self.spec.device.type, enabled=False):
             decision, carry = self.act(step, carry, explore=not deterministic)
         if fault := find_non_finite(decision.action, "action"):
@@ -105,11 +124,13 @@ class Player:
         self._carry: Tree = None
         self._stack: Tree = None
         self._seen: Tree = None
+        self._mask: torch.Tensor | None = None
 
-    def predict(self, obs: Any) -> Any:
+    def predict(self, obs: Any, *, action_mask: Any = None) -> Any:
         policy = self.policy
         spec = policy.spec
         batch, single = policy._as_batch(obs, frames=spec.frame_stack > 1)
+        info = policy._as_info(action_mask, tree.count_rows(batch), single)
         first = self._slots == 0
         if first:
             self._slots = tree.count_rows(batch)
@@ -122,8 +143,9 @@ class Player:
         if spec.frame_stack > 1:
             starting = torch.full((self._slots,), first, device=spec.device)
             batch = self._stack = push_frame(self._stack, batch, starting, spec.frame_padding)
-        action, self._carry = policy._decide(batch, self._carry, first, self.deterministic)
+        action, self._carry = policy._decide(batch, info, self._carry, first, self.deterministic)
         self._seen = batch
+        self._mask = info.get(masks.KEY)
         return policy._for_env(action, single)
 
     @torch.no_grad()
@@ -132,5 +154,5 @@ class Player:
 
         None before the first action, and for an agent that learns only the mean.
         """
-        found = None if self._seen is None else self.policy.agent.return_distribution(self._seen)
+        found = None if self._seen is None else self.policy.agent.return_distribution(self._seen, self._mask)
         return None if found is None else (found[0][0].numpy(force=True), found[1][0].numpy(force=True))

@@ -1,8 +1,10 @@
 """The only loop in which a policy meets an env."""
 
+from dataclasses import replace
+
 import torch
 
-from reverie.core import spaces, tree
+from reverie.core import masks, spaces, tree
 from reverie.core.errors import NonFiniteError, warn
 from reverie.core.finite import find_non_finite
 from reverie.core.protocols import Env, Policy, State, Stateful, Storage
@@ -42,6 +44,7 @@ class Collector:
         self.deadline: Deadline | None = None
         self.pending = Decision(spaces.blank(spec.action_space, spec.num_envs, spec.device))
         self._blank_obs = spaces.blank(spec.observation_space, spec.num_envs, spec.device)
+        self._choices = masks.Choices(spec.action_space).to(spec.device)
         self._deciding = 0
         self.in_episode = False
         """Whether the latest ready steps left an episode under way."""
@@ -93,7 +96,7 @@ class Collector:
             raise NonFiniteError(
                 f"The env gave {fault[2]} in its {fault[0]} in slot {fault[1]} at step {self.status.steps:,}."
             )
-        self.step = step
+        self.step = step = self._with_sound_mask(step)
         self._deciding = ready - last
         self.status.steps += ready - first
         self.status.episodes += last
@@ -107,6 +110,19 @@ class Collector:
         if ready and self.storage is not None:
             self.storage.add(self.pending, step)
         return step
+
+    def _with_sound_mask(self, step: Step) -> Step:
+        """Once an env has given a mask, every step has one, so that a storage never keeps a stale one."""
+        given = masks.mask_of(step)
+        earlier = None if self.step is None else masks.mask_of(self.step)
+        info = {key: value for key, value in step.info.items() if key != masks.KEY}
+        if given is not None and self._choices.width:
+            info[masks.KEY] = self._choices.checked(given, step.ready & ~step.last)
+        elif earlier is not None:
+            info[masks.KEY] = torch.ones_like(earlier)
+        elif given is None:
+            return step
+        return replace(step, info=info)
 
     def _blank_idle_slots(self, step: Step) -> Step:
         ready = step.ready

@@ -51,6 +51,7 @@ class DynaFlow(OffPolicy):
         horizon = round(self.dyna.horizon(self.status))
         if horizon != self.horizon:
             self._make_room(horizon)
+        self._imagination.env.action_mask = self.modeller.legality
         return {"model_diverged": self._imagination.play(), "horizon": horizon}
 
     def _make_room(self, horizon: int) -> None:

@@ -20,7 +20,7 @@ class Imagination:
         rollouts = agent.config.rollouts or 1
         self.horizon = horizon
         starts = partial(modeller.starts, rollouts, agent.config.first_share)
-        self.env = ModelEnv(agent.world, starts, horizon, rollouts)
+        self.env = ModelEnv(agent.world, starts, horizon, rollouts, modeller.legality)
         self.storage = build_storage(self.env.spec)
         self.collector = Collector(self.env, agent, self.storage)
 

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from reverie.agents.model_based import ModelBasedAgent
+from reverie.agents.mpc import MPC
 from reverie.core import tree
 from reverie.core.errors import ReverieError, warn
 from reverie.core.protocols import State
@@ -15,6 +16,7 @@ from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.status import Status
 from reverie.core.tree import Tree
 from reverie.models.audit import audit
+from reverie.models.legality import Legality
 from reverie.storage.replay import Replay
 
 MOST_AUDITED_ROWS = 4096
@@ -38,6 +40,8 @@ class Modeller:
         """Of each number of a real observation."""
         self.trace: dict[str, Any] = {}
         """What `model.png` shows."""
+        self.legality: Legality | None = None
+        """Built when the first masks turn up. A planner imagines no episodes, and needs none."""
 
     @property
     def due(self) -> bool:
@@ -51,6 +55,9 @@ class Modeller:
             self._check_actions_vary(data)
         with self._agent.learning(), torch.enable_grad():
             metrics |= self._agent.world.fit(data)
+            if data.action_mask is not None and not isinstance(self._agent, MPC):
+                self.legality = self.legality or self._new_legality()
+                metrics["model_mask_error"] = self.legality.fit(data)
         deviation = tree.flatten_rows(data.obs).std(0, correction=0)
         self.deviation = torch.where(deviation > 0, deviation, 1.0)
         self.fits += 1
@@ -72,6 +79,9 @@ class Modeller:
         if found.trace and 2 * len(found.trace["errors"]) >= len(self.trace.get("errors", [])):
             self.trace = found.trace | {"steps": self.fitted_at}
         return found.metrics
+
+    def _new_legality(self) -> Legality:
+        return Legality(self._replay.spec).to(self._replay.spec.device)
 
     def _check_actions_vary(self, data: Transitions) -> None:
         """Actions that follow linearly from the observations leave their own effect unknown."""
@@ -99,4 +109,5 @@ class Modeller:
         return attribute_state(self)
 
     def load_state_dict(self, state: State) -> None:
+        self.legality = self._new_legality() if state["legality"] else None
         load_attribute_state(self, state)

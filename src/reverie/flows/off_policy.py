@@ -12,8 +12,15 @@ from reverie.core.protocols import Env
 from reverie.core.records import Metrics, Spec, Transitions
 from reverie.flows.base import Flow, config_of
 from reverie.flows.warmup import Warmup, warmup_policy
+from reverie.storage.hindsight import Hindsight, PrioritizedHindsight
 from reverie.storage.prioritized import PrioritizedReplay
 from reverie.storage.replay import Replay
+
+WITH_PRIORITIES = {
+    Replay: PrioritizedReplay,
+    PrioritizedReplay: PrioritizedReplay,
+    Hindsight: PrioritizedHindsight,
+}
 
 
 class OffPolicy(Flow):
@@ -60,9 +67,9 @@ class OffPolicy(Flow):
     def sample(self) -> Transitions:
         return _join([self._sample_from(storage, rows) for storage, rows in self.sources()])
 
-    def prioritized(self, spec: Spec, **options: Any) -> PrioritizedReplay:
+    def prioritized(self, spec: Spec, kind: Any = PrioritizedReplay, **options: Any) -> PrioritizedReplay:
         options.setdefault("alpha", self.config.priority_alpha)
-        return PrioritizedReplay(spec, **options)
+        return kind(spec, **options)
 
     def _warming_up(self) -> bool:
         """An agent whose first update has been put off must not take over untrained."""
@@ -71,8 +78,8 @@ class OffPolicy(Flow):
 
     def _build_storage(self, spec: Spec) -> Any:
         choice = self.config.storage
-        if self.config.prioritized and choice.source in (Replay, PrioritizedReplay):
-            return self.prioritized(spec, **choice.keywords())
+        if self.config.prioritized and choice.is_factory and choice.source in WITH_PRIORITIES:
+            return self.prioritized(spec, WITH_PRIORITIES[choice.source], **choice.keywords())
         return choice.build(spec)
 
     def _sample_from(self, storage: Any, n: int) -> Transitions:
@@ -106,6 +113,8 @@ def _join(parts: list[Transitions]) -> Transitions:
         return parts[0]
     # Only real steps have infos, and only the learner's own decisions have extras.
     shared = [key for key in parts[0].extras if all(key in part.extras for part in parts)]
-    return tree.concatenate(
-        *[replace(part, info={}, extras={key: part.extras[key] for key in shared}) for part in parts]
-    )
+    parts = [replace(part, info={}, extras={key: part.extras[key] for key in shared}) for part in parts]
+    if any(part.action_mask is None for part in parts):
+        # Imagined steps have masks only from the fit after the first real one.
+        parts = [replace(part, action_mask=None, next_action_mask=None) for part in parts]
+    return tree.concatenate(*parts)

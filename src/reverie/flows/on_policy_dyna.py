@@ -67,9 +67,8 @@ class Validation:
         starts = tree.tile(
             modeller.starts(agent.config.rollouts or 1, agent.config.first_share), self.members
         )
-        self.collector = Collector(
-            ModelEnv(EachMember(agent.world), lambda: starts, horizon), agent, explore=False
-        )
+        env = ModelEnv(EachMember(agent.world), lambda: starts, horizon, action_mask=modeller.legality)
+        self.collector = Collector(env, agent, explore=False)
         self.returns = self._play()
 
     def share_improved(self) -> float:

@@ -10,7 +10,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from reverie.core import spaces, tree
+from reverie.core import masks, spaces, tree
 from reverie.core.errors import ReverieError
 from reverie.core.parts import Part
 from reverie.core.protocols import Policy
@@ -24,33 +24,39 @@ class RandomPolicy:
     """Every action is equally likely. A dimension without bounds is drawn from -1 to 1."""
 
     def __init__(self, spec: Spec) -> None:
-        self.space = spec.action_space
-        self.distributions = spaces.map_space(
-            lambda leaf: usual_distribution(leaf).to(spec.device), self.space
-        )
+        self.paths, self.leaves = zip(*spaces.leaves(spec.action_space), strict=True)
+        self.distributions = [usual_distribution(leaf).to(spec.device) for leaf in self.leaves]
 
     def initial(self, n: int) -> Tree:
         return {}
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
-        def draw(leaf: Any, distribution: Any) -> Tensor:
+        def draw(leaf: Any, distribution: Any, mask: Tensor | None) -> Tensor:
             params = torch.zeros(len(step.ready), distribution.inputs, device=step.ready.device)
             if not isinstance(leaf, Box):
-                return distribution.action(distribution.sample(params))
+                return distribution.action(distribution.sample(distribution.obeying(params, mask)))
             params.uniform_(-1, 1)
             if leaf.dtype.kind != "f":
                 # Rounding would give each bound half the share of the integers in between.
                 params *= 1 + 0.5 / distribution.scale.half_range
             return distribution.action(params)
 
-        return Decision(spaces.map_space(draw, self.space, self.distributions)), carry
+        mask = masks.mask_of(step)
+        widths = [distribution.choices for distribution in self.distributions]
+        own_masks = [None] * len(widths) if mask is None else mask.split(widths, dim=1)
+        actions = list(map(draw, self.leaves, self.distributions, own_masks))
+        return Decision(spaces.assemble(list(self.paths), actions)), carry
 
 
 class FunctionPolicy:
-    """A function from one observation to one action, both as Gymnasium has them. Boxes are clipped."""
+    """A function from one observation to one action, both as Gymnasium has them. Boxes are clipped.
 
-    def __init__(self, function: Callable[[Any], Any], spec: Spec) -> None:
+    If it has a parameter named `action_mask`, it is also given that.
+    """
+
+    def __init__(self, function: Callable[..., Any], spec: Spec, takes_mask: bool = False) -> None:
         self.function = function
+        self.takes_mask = takes_mask
         self.spec = spec
 
     def initial(self, n: int) -> Tree:
@@ -58,10 +64,12 @@ class FunctionPolicy:
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         spec = self.spec
+        mask = masks.mask_of(step) if self.takes_mask else None
         actions = spaces.blank_arrays(spec.action_space, len(step.ready))
         for slot in (step.ready & ~step.last).nonzero().flatten().tolist():
             arrays = tree.map_leaves(lambda leaf, slot=slot: leaf[slot].numpy(force=True), step.obs)
-            answer = self.function(spaces.from_arrays(spec.observation_space, arrays))
+            keywords = {} if mask is None else {masks.KEY: mask[slot].numpy(force=True)}
+            answer = self.function(spaces.from_arrays(spec.observation_space, arrays), **keywords)
             given = spaces.to_arrays(spec.action_space, answer, "warmup_policy's action")
             for path, leaf in spaces.leaves(spec.action_space):
                 spaces.at(actions, path)[slot] = _member(leaf, spaces.at(given, path))
@@ -93,7 +101,8 @@ def warmup_policy(choice: Part, spec: Spec) -> Policy:
             f"warmup_policy must be a function of one observation, or a policy, not {choice.name}."
         )
     keywords = {} if inspect.isclass(choice.source) else choice.keywords()
-    return FunctionPolicy(partial(chosen, **keywords), spec)
+    takes_mask = not inspect.isbuiltin(chosen) and masks.KEY in inspect.signature(chosen).parameters
+    return FunctionPolicy(partial(chosen, **keywords), spec, takes_mask)
 
 
 class Warmup:

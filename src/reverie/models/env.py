@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from reverie.core import spaces, tree
+from reverie.core import masks, spaces, tree
 from reverie.core.protocols import State
 from reverie.core.records import Prediction, Step
 from reverie.core.seeding import forked
@@ -20,11 +21,18 @@ class ModelEnv:
 
     The horizon is a truncation. A prediction that is not plausible is never shown: it cuts its episode
     off, and counts in `diverged`. A slot that has ended idles until all start again.
+    `action_mask`, if given, is a function of the observations.
     """
 
     def __init__(
-        self, model: Model, starts: Callable[[], Tree], horizon: int, num_envs: int | None = None
+        self,
+        model: Model,
+        starts: Callable[[], Tree],
+        horizon: int,
+        num_envs: int | None = None,
+        action_mask: Callable[[Tree], Tensor] | None = None,
     ) -> None:
+        self.action_mask = action_mask
         self.model = model
         self.starts = starts
         self.horizon = horizon
@@ -46,11 +54,11 @@ class ModelEnv:
 
     def reset(self, seed: int) -> Step:
         with self._own_randomness(seed):
-            return self._begin()
+            return self._with_mask(self._begin())
 
     def step(self, action: Tree) -> Step:
         with self._own_randomness():
-            return self._begin() if self._ticks >= self.horizon else self._advance(action)
+            return self._with_mask(self._begin() if self._ticks >= self.horizon else self._advance(action))
 
     def close(self) -> None:
         """There is nothing to release."""
@@ -63,6 +71,11 @@ class ModelEnv:
                 generators.load_state_dict(self._random_state)
             yield
             self._random_state = generators.state_dict()
+
+    def _with_mask(self, step: Step) -> Step:
+        if self.action_mask is not None:
+            step.info[masks.KEY] = self.action_mask(step.obs)
+        return step
 
     def _begin(self) -> Step:
         obs = self.starts()

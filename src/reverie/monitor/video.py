@@ -1,7 +1,5 @@
 """One episode of a policy as an MP4 or a GIF."""
 
-import os
-import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,6 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from reverie.core import masks
 from reverie.core.errors import ReverieError, install_hint, require, warn
 from reverie.core.files import replacing
 
@@ -26,21 +25,17 @@ def check_video_path(path: Path) -> None:
         require("imageio_ffmpeg", "video")
 
 
-def render_without_screen() -> None:
-    """Point SDL and MuJoCo at their screenless back ends. It must run before they are imported."""
-    if sys.platform == "linux" and not os.environ.get("DISPLAY") and not os.environ.get("WAYLAND_DISPLAY"):
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-        os.environ.setdefault("MUJOCO_GL", "osmesa")
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-
-
 def record_video(
-    player: Any, env: gymnasium.Env, path: Path, seed: int, max_steps: int | None = None
+    player: Any,
+    env: gymnasium.Env,
+    path: Path,
+    seed: int,
+    max_steps: int | None = None,
+    action_masks: bool = True,
 ) -> None:
     """Film `player` for one episode, up to 1,000 frames of a GIF or 30,000 of an MP4."""
     suffix = path.suffix.lower()
-    frames = _cut(_play(player, env, seed, max_steps or MAX_FRAMES[suffix]), suffix)
+    frames = _cut(_play(player, env, seed, max_steps or MAX_FRAMES[suffix], action_masks), suffix)
     fps = env.metadata.get("render_fps") or 30
     with replacing(path) as partial:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,21 +52,23 @@ def _cut(frames: Iterator[np.ndarray], suffix: str) -> Iterator[np.ndarray]:
         )
 
 
-def _play(player: Any, env: gymnasium.Env, seed: int, steps: int) -> Iterator[np.ndarray]:
+def _play(player: Any, env: gymnasium.Env, seed: int, steps: int, action_masks: bool) -> Iterator[np.ndarray]:
     from reverie.monitor.return_panel import ReturnPanel
 
-    obs, _ = env.reset(seed=seed)
+    obs, info = env.reset(seed=seed)
     player.reset()
     panel = ReturnPanel()
+    action_masks = action_masks and bool(masks.choice_counts(env.action_space))
     over = False
     for taken in range(steps + 1):
-        action = player.predict(obs)
+        # A final state need not allow any action.
+        action = player.predict(obs, action_mask=info.get(masks.KEY) if action_masks and not over else None)
         returns = player.return_distribution()
         frame = _render(env)
         yield frame if returns is None else panel.beside(frame, *returns)
         if over or taken == steps:
             return
-        obs, _, terminated, truncated, _ = env.step(action)
+        obs, _, terminated, truncated, info = env.step(action)
         over = terminated or truncated
 
 

@@ -8,10 +8,10 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from reverie.core import spaces
-from reverie.core.schedules import Schedule
+from reverie.core.masks import mask_of, masked
+from reverie.core.records import Decision, Step
 from reverie.core.tree import Tree
 from reverie.nets.layers import MLP
-from reverie.nets.optim import Rate
 
 
 class NoisyMLP(MLP):
@@ -51,17 +51,19 @@ class NoisyMLP(MLP):
 class QNetwork(nn.Module):
     """Gives `[B, choices, width]`: a value for each choice, or the logits of `width` atoms."""
 
+    picks_next_action = False
+    """Whether the online network picks the action that its target values, or the target does both."""
+
     def __init__(
         self,
         encoder: nn.Module,
         features: int,
         hidden: Sequence[int],
         choices: int,
-        *,
-        width: int = 1,
-        dueling: bool = False,
-        noise_scale: float | None = None,
-        layer_norm: bool = False,
+        width: int,
+        dueling: bool,
+        noise_scale: float | None,
+        layer_norm: bool,
     ) -> None:
         super().__init__()
         self.encoder = encoder
@@ -90,6 +92,15 @@ class QNetwork(nn.Module):
         return advantages + (value - advantages.mean(1, keepdim=True))
 
 
+class DoubleQNetwork(QNetwork):
+    """One network's overestimates are seldom the other's (van Hasselt et al. 2016)."""
+
+    picks_next_action = True
+
+
+Q_NETWORKS = {"double-q": DoubleQNetwork, "single-q": QNetwork}
+
+
 class QuantileNetwork(nn.Module):
     """Gives `[B, choices, N]`: each choice's return at `[B, N]` quantile levels (Dabney et al. 2018)."""
 
@@ -110,20 +121,15 @@ class QuantileNetwork(nn.Module):
         return returns.reshape(len(features), levels.shape[1], -1).transpose(1, 2)
 
 
-class EpsilonGreedy(nn.Module):
-    """Takes the choice with the highest value or, with probability epsilon, any."""
+class Chooser:
+    """Between the columns of a network's scores and the actions of a Discrete space."""
 
-    def __init__(self, space: Space, epsilon: Schedule) -> None:
-        super().__init__()
+    def __init__(self, space: Space) -> None:
         (self.choices,), (self.first,) = spaces.categories(space)  # type: ignore[arg-type]
-        self.epsilon = Rate(epsilon)
 
-    def action(self, values: Tensor, explore: bool) -> Tensor:
-        choice = values.argmax(1)
-        if explore:
-            strays = torch.rand(choice.shape, device=choice.device) < self.epsilon.value
-            choice = torch.where(strays, torch.randint_like(choice, self.choices), choice)
-        return choice + self.first
+    def best(self, scores: Tensor, step: Step) -> Decision:
+        """The allowed choice with the highest score."""
+        return Decision(masked(scores, mask_of(step)).argmax(1) + self.first)
 
     def index(self, action: Tensor) -> Tensor:
         return action - self.first

@@ -1,6 +1,7 @@
 """Between an env's action units and the -1 to 1 that networks work in."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -82,6 +83,12 @@ class ActionFeatures(nn.Module):
         pairs = zip(self.paths, self.converters, strict=True)
         columns = [convert(spaces.at(action, path)).flatten(1) for path, convert in pairs]
         return columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
+
+    def action(self, units: Tensor) -> Tree:
+        """The way back, where every leaf is a Box. Numbers beyond -1 and 1 are clipped."""
+        boxes: Any = self.converters
+        pairs = zip(boxes, units.split(self.sizes, dim=1), strict=True)
+        return spaces.assemble(self.paths, [box.action(own) for box, own in pairs])
 
 
 def _converter(leaf: Space) -> BoxScale | Numbers | OneHot:

@@ -14,7 +14,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reverie.core import spaces
+from reverie.core import masks, spaces
 from reverie.core.errors import ReverieError
 from reverie.core.parts import Part
 from reverie.core.records import Decision
@@ -23,6 +23,8 @@ from reverie.nets.actions import BoxScale, check_bounded
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 LOG_STD_RANGE = (-10.0, 2.0)
+# A logit whose sigmoid is exactly 0 or 1.
+CERTAIN = 1e4
 
 
 class Distribution(nn.Module):
@@ -31,6 +33,8 @@ class Distribution(nn.Module):
     takes: tuple[type[Space], ...] = (Space,)
     inputs: int
     width: int
+    choices: int = 0
+    """The columns of an action mask that `masked` takes."""
 
     def sample(self, params: Tensor) -> Tensor:
         raise NotImplementedError
@@ -47,6 +51,20 @@ class Distribution(nn.Module):
     def entropy(self, params: Tensor) -> Tensor:
         """A one-sample estimate, for distributions with no formula."""
         return -self.log_prob(params, self.sample(params))
+
+    def masked(self, params: Tensor, mask: Tensor) -> Tensor:
+        """`params` with no probability left on the forbidden choices. Here they are taken for logits."""
+        return masks.masked(params, mask) if self.choices else params
+
+    def obeying(self, params: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is None:
+            return params
+        if mask.shape[1] != self.choices:
+            raise ReverieError(
+                "The env gives action masks, and this distribution of your own cannot obey them. Give it "
+                "`choices` and, unless its inputs are logits, `masked`; or set action_masks to false."
+            )
+        return self.masked(params, mask)
 
     def unit_sample(self, params: Tensor) -> tuple[Tensor, Tensor]:
         """A Box action from -1 to 1 that gradients flow through, and its log-probability."""
@@ -84,7 +102,7 @@ class MultiCategorical(Distribution):
         super().__init__()
         counts, starts = spaces.categories(leaf)
         self.shape = spaces.shape_of(leaf)
-        self.inputs = sum(counts)
+        self.inputs = self.choices = sum(counts)
         self.width = len(counts)
         self.ragged = min(counts) < max(counts)
         # Components with fewer choices are padded, so that all of them share one softmax.
@@ -95,13 +113,14 @@ class MultiCategorical(Distribution):
 
     def _logits(self, params: Tensor) -> Tensor:
         if self.ragged:
-            return torch.where(self.real, params[:, self.columns], -1e30)
+            return torch.where(self.real, params[:, self.columns], masks.FORBIDDEN)
         return params.reshape(params.shape[0], self.width, -1)
 
     def sample(self, params: Tensor) -> Tensor:
         logits = self._logits(params)
         # The Gumbel trick. Unlike `multinomial`, it reads nothing back from the device.
-        gumbel = -torch.rand_like(logits).log_().neg_().log_()
+        # A draw of 0 would put the only allowed choice below the forbidden ones.
+        gumbel = -torch.rand_like(logits).clamp_(min=1e-20).log_().neg_().log_()
         return (logits + gumbel).argmax(2).float()
 
     def mode(self, params: Tensor) -> Tensor:
@@ -133,6 +152,11 @@ class Bernoulli(Distribution):
         super().__init__()
         self.shape = spaces.shape_of(leaf)
         self.inputs = self.width = math.prod(self.shape)
+        self.choices = 2 * self.width
+
+    def masked(self, params: Tensor, mask: Tensor) -> Tensor:
+        may_be_off, may_be_on = mask.unflatten(1, (-1, 2)).unbind(2)
+        return torch.where(may_be_on, torch.where(may_be_off, params, CERTAIN), -CERTAIN)
 
     def sample(self, params: Tensor) -> Tensor:
         return (torch.rand_like(params) < params.sigmoid()).float()
@@ -257,9 +281,14 @@ class Joint(Distribution):
         self.widths = [part.width for part in parts]
         self.inputs = sum(self.input_sizes)
         self.width = sum(self.widths)
+        self.choices = sum(part.choices for part in parts)
 
     def _pairs(self, params: Tensor) -> list[tuple[Distribution, Tensor]]:
         return list(zip(self.parts, params.split(self.input_sizes, dim=1), strict=True))
+
+    def masked(self, params: Tensor, mask: Tensor) -> Tensor:
+        pairs = zip(self._pairs(params), mask.split([part.choices for part in self.parts], 1), strict=True)
+        return torch.cat([part.masked(own, allowed) for (part, own), allowed in pairs], dim=1)
 
     def sample(self, params: Tensor) -> Tensor:
         return torch.cat([part.sample(own) for part, own in self._pairs(params)], dim=1)

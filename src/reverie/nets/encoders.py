@@ -69,9 +69,9 @@ IMAGE_ENCODERS: dict[str, Any] = {"nature": Nature, "impala": Impala, "tassa": T
 ENCODERS = {"auto": None, "identity": Identity, "mlp": MLPEncoder, **IMAGE_ENCODERS, "combined": Combined}
 
 
-def usual_encoder(space: Space) -> str:
+def usual_encoder(space: Space, for_an_image: str = "nature") -> str:
     if holds_pixels(space):
-        return "nature"
+        return for_an_image
     return "combined" if any(holds_pixels(leaf) for _, leaf in spaces.leaves(space)) else "identity"
 
 

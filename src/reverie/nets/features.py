@@ -83,7 +83,7 @@ class Numbers(nn.Module):
 class Pixels(nn.Module):
     """Gives `[B, channels, height, width]`, divided by its bound. Stacked frames become channels."""
 
-    def __init__(self, leaf: Box, layout: ImageLayout, center: bool = False) -> None:
+    def __init__(self, leaf: Box, layout: ImageLayout, center: bool = False, frame_stack: int = 1) -> None:
         super().__init__()
         self.memory_format = torch.contiguous_format
         self.channels_last = layout == "channels-last" and len(leaf.shape) > 2
@@ -91,10 +91,19 @@ class Pixels(nn.Module):
         self.divisor = largest if 0 < largest < LARGEST_BOUND else 1.0
         height, width = leaf.shape[-3:-1] if self.channels_last else leaf.shape[-2:]
         self.shape = (math.prod(leaf.shape) // (height * width), height, width)
+        channels = 1 if len(leaf.shape) == 2 else leaf.shape[-1 if self.channels_last else -3]
+        if frame_stack > 1 and len(leaf.shape) == 3:
+            channels = 1
+        elif channels != 3:
+            # A stack that an env made itself: of colour frames if it can be, or else of grey ones.
+            channels = 3 if channels % 3 == 0 else 1
+        self.frame_shape = (self.shape[0] // channels, channels, height, width)
         self.background = Background(self.shape) if center else None
 
     def forward(self, values: Tensor) -> Tensor:
-        images = self.scaled(values)
+        return self.centered(self.scaled(values))
+
+    def centered(self, images: Tensor) -> Tensor:
         return images if self.background is None else self.background.remove_from(images)
 
     def scaled(self, values: Tensor) -> Tensor:
@@ -145,15 +154,38 @@ class Inputs(nn.Module):
             elif is_image(leaf, frame_stack):
                 chosen = infer_layout(leaf, frame_stack) if layout == "auto" else layout
                 self.layouts.add(chosen)
-                converters.append(Pixels(leaf, chosen, center_images))
+                converters.append(Pixels(leaf, chosen, center_images, frame_stack))
             else:
                 converters.append(Numbers(leaf, normalize and isinstance(leaf, Box)))
         self.converters = nn.ModuleList(converters)
+        self.augment: nn.Module | None = None
+        """In training mode, it is applied to each leaf, with the leaf's number."""
+        self._goal_paths = _goal_paths(space)
         self.space = _as_space(spaces.assemble(self.paths, [_output_box(each) for each in converters]))
 
-    def forward(self, obs: Tree) -> Tree:
-        pairs = zip(self.paths, self.converters, strict=True)
-        return spaces.assemble(self.paths, [convert(spaces.at(obs, path)) for path, convert in pairs])
+    def forward(self, obs: Tree, *, clean: bool = False) -> Tree:
+        """Within an update the result is augmented, unless it is to be `clean`."""
+        augment = self.augment if self.training and not clean else None
+        leaves = []
+        for index, (path, convert) in enumerate(zip(self.paths, self.converters, strict=True)):
+            values = spaces.at(obs, path)
+            if augment is None:
+                leaves.append(convert(values))
+            elif isinstance(convert, Pixels):
+                leaves.append(convert.centered(augment(convert.scaled(values), index)))
+            else:
+                leaves.append(augment(convert(values), index))
+        return spaces.assemble(self.paths, leaves)
+
+    def frame_shapes(self, frame_stack: int) -> list[tuple[int, ...]]:
+        """Each leaf as (frames, channels, height, width) or, if it is no image, as (frames, numbers)."""
+        converters: Any = self.converters
+        return [
+            each.frame_shape
+            if isinstance(each, Pixels)
+            else (frame_stack, math.prod(each.shape) // frame_stack)
+            for each in converters
+        ]
 
     def lay_out_for_convolutions(self) -> None:
         """Give images the memory layout of the built-in encoders, which saves them a copy.
@@ -168,10 +200,19 @@ class Inputs(nn.Module):
     def observe(self, steps: Step) -> None:
         for path, converter in zip(self.paths, self.converters, strict=True):
             if isinstance(converter, Numbers) and converter.normalizer is not None:
-                rows = spaces.at(steps.obs, path).reshape(-1, converter.size).float()
-                converter.normalizer.observe(rows, steps.ready.flatten())
+                for shown in self._goal_paths if path in self._goal_paths else [path]:
+                    rows = spaces.at(steps.obs, shown).reshape(-1, converter.size).float()
+                    converter.normalizer.observe(rows, steps.ready.flatten())
             elif isinstance(converter, Pixels) and converter.background and not converter.background.settled:
                 converter.background.observe(converter.scaled(spaces.at(steps.obs, path)[steps.ready]))
+
+
+def _goal_paths(space: Space) -> list[spaces.Path]:
+    """Hindsight swaps the two goals of a goal env, so each is standardised by the statistics of both."""
+    leaves = dict(spaces.leaves(space))
+    paths: list[spaces.Path] = [("achieved_goal",), ("desired_goal",)]
+    alike = all(path in leaves for path in paths) and leaves[paths[0]].shape == leaves[paths[1]].shape
+    return paths if alike else []
 
 
 def _output_box(converter: Any) -> Box:

@@ -16,6 +16,10 @@ Activation = Literal["relu", "tanh", "silu"]
 ACTIVATIONS = {"relu": torch.relu_, "tanh": torch.tanh_, "silu": functional.silu}
 
 
+class Transient(nn.Module):
+    """A part that only training needs. Checkpoints hold it, and policy files leave it out."""
+
+
 class MLP(nn.Module):
     """Hidden layers and a linear output; with `members`, that many in one batched product a layer.
 
@@ -38,6 +42,7 @@ class MLP(nn.Module):
         self.activation = activation
         self.layer_norm = layer_norm
         self.members = members
+        self.features = hidden[-1] if hidden else inputs
         self.layers: list[tuple[str, str]] = []
         for index, (fan_in, fan_out) in enumerate(pairwise([inputs, *hidden, outputs])):
             gain = output_gain if index == len(hidden) else math.sqrt(2)
@@ -56,15 +61,26 @@ class MLP(nn.Module):
             x = x.expand(self.members, -1, -1)
         return self._through_layers(x, self._affine)
 
+    def with_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The output, and the last hidden layer, for a further head."""
+        features = self._hidden(x, self._affine)
+        return self._output(features, self._affine), features
+
     def _affine(self, weight: str, bias: str, x: Tensor) -> Tensor:
         parameters: dict = self._parameters
         return (torch.baddbmm if self.members else torch.addmm)(parameters[bias], x, parameters[weight])
 
     def _through_layers(self, x: Tensor, affine: Callable[[str, str, Tensor], Tensor]) -> Tensor:
+        return self._output(self._hidden(x, affine), affine)
+
+    def _hidden(self, x: Tensor, affine: Callable[[str, str, Tensor], Tensor]) -> Tensor:
         activate = ACTIVATIONS[self.activation]
         for weight, bias in self.layers[:-1]:
             x = affine(weight, bias, x)
             x = activate(functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
+        return x
+
+    def _output(self, x: Tensor, affine: Callable[[str, str, Tensor], Tensor]) -> Tensor:
         if not is_autocasting(x):
             return affine(*self.layers[-1], x)
         # bf16 has three digits, too few to tell the values of two actions apart.
@@ -72,8 +88,8 @@ class MLP(nn.Module):
             return affine(*self.layers[-1], x.float())
 
 
-class Target(nn.Module):
-    """A copy of a network that follows it slowly. It never trains, and policy files leave it out."""
+class Target(Transient):
+    """A copy of a network that follows it slowly. It never trains."""
 
     def __init__(self, online: nn.Module) -> None:
         super().__init__()

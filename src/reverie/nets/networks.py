@@ -1,6 +1,7 @@
 """Layouts of encoders and heads."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from gymnasium import Space
@@ -21,8 +22,15 @@ class Network(nn.Module):
         self.head = head
 
     def forward(self, inputs: Tree, action: Tensor | None = None) -> Tensor:
-        features = self.encoder(inputs)
-        return self.head(features if action is None else torch.cat([features, action], dim=1))
+        return self.score(self.encoder(inputs), action)
+
+    def score(self, features: Tensor, action: Tensor | None = None) -> Tensor:
+        """An `action` of `[members, B, size]` has other rows for each member of a stack."""
+        if action is None:
+            return self.head(features)
+        if action.dim() == 3:
+            features = features.expand(len(action), -1, -1)
+        return self.head(torch.cat([features, action], dim=-1))
 
 
 class ActorCritic(nn.Module):
@@ -42,6 +50,17 @@ class ActorCritic(nn.Module):
 
     def policy(self, inputs: Tree) -> Tensor:
         return self.actor(self.encoder(inputs))
+
+    def policy_and_features(self, inputs: Tree) -> tuple[Tensor, Tensor]:
+        """With the actor's last hidden layer, for a further head that is to shape it."""
+        return self.actor.with_features(self.encoder(inputs))
+
+    def actor_weights(self) -> list[nn.Parameter]:
+        return [*self.encoder.parameters(), *self.actor.parameters()]
+
+    def critic_weights(self) -> list[nn.Parameter]:
+        """Those that the actor does not share."""
+        return [weight for name, weight in self.named_parameters() if name.startswith("critic")]
 
     def value(self, inputs: Tree) -> Tensor:
         encoder = self.encoder if self.critic_encoder is None else self.critic_encoder
@@ -63,3 +82,59 @@ class SeparateActorCritic(ActorCritic):
 
 
 ACTOR_CRITICS = {"shared": SharedActorCritic, "separate": SeparateActorCritic}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heads:
+    """What an off-policy agent needs of its actor and its critics."""
+
+    hidden: Sequence[int]
+    actor_outputs: int
+    action_size: int
+    """What a critic takes beside the features. With 0, it values each of `critic_outputs` choices."""
+    critic_outputs: int = 1
+    layer_norm: bool = False
+    shared_encoder: bool = False
+
+
+class TwinCritics(nn.Module):
+    """An actor, and critics of its actions that share one encoder and are evaluated as one stack."""
+
+    critic_count = 2
+    actor_count = 1
+
+    def __init__(self, encoder: Part, space: Space, heads: Heads) -> None:
+        super().__init__()
+        self.shared_encoder = heads.shared_encoder
+        encoders, features = build_encoders(encoder, space, 1 if self.shared_encoder else 2)
+        actors = self.actor_count if self.actor_count > 1 else None
+        actor = MLP(features, heads.hidden, heads.actor_outputs, output_gain=0.01, members=actors)
+        critics = MLP(
+            features + heads.action_size,
+            heads.hidden,
+            heads.critic_outputs,
+            layer_norm=heads.layer_norm,
+            output_gain=0.1,
+            members=self.critic_count,
+        )
+        self.actor = Network(nn.Sequential() if self.shared_encoder else encoders[0], actor)
+        self.critics = Network(encoders[-1], critics)
+
+    def propose(self, inputs: Tree, features: Tensor | None = None) -> Tensor:
+        """The actor's outputs. The critics' `features` of the same inputs may save a pass."""
+        if not self.shared_encoder:
+            return self.actor(inputs)
+        return self.actor.head((self.critics.encoder(inputs) if features is None else features).detach())
+
+
+class SingleCritic(TwinCritics):
+    critic_count = 1
+
+
+class TwinActors(TwinCritics):
+    """An actor for each critic. Of their two actions, the better one counts (Lyu et al. 2022)."""
+
+    actor_count = 2
+
+
+ACTOR_WITH_CRITICS = {"twin-critics": TwinCritics, "single-critic": SingleCritic, "twin-actors": TwinActors}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from reverie.core.devices import is_autocasting
 from reverie.core.schedules import Schedule
 from reverie.core.status import Status
+from reverie.nets.layers import Transient
 
 
 class Rate(nn.Module):
@@ -25,7 +26,7 @@ class Rate(nn.Module):
         self.value.fill_(self.schedule(status))
 
 
-class Adam(nn.Module):
+class Adam(Transient):
     """Adam with gradient clipping and decoupled weight decay, straight on PyTorch's fused kernel.
 
     `torch.optim.Adam` gives the same numbers, but takes over a second to import its compiler,

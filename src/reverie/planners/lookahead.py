@@ -1,5 +1,8 @@
 """What every planner is given: a model, a horizon, and the return of any plan."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from gymnasium.spaces import Box
@@ -41,6 +44,7 @@ class Lookahead(nn.Module):
         parts = [usual_distribution(leaf).requires_grad_(False) for leaf in leaves]
         self.decoder = parts[0] if paths == ((),) else Joint(list(paths), parts)
         self.width = self.decoder.inputs
+        self._first_mask: Tensor | None = None
         continuous = np.repeat([isinstance(leaf, Box) for leaf in leaves], [part.inputs for part in parts])
         self.register_buffer("continuous", torch.tensor(continuous), persistent=False)
         self.register_buffer(
@@ -52,9 +56,18 @@ class Lookahead(nn.Module):
     def world(self) -> WorldModel:
         return self._world[0]
 
-    def action(self, units: Tensor) -> Tree:
+    @contextmanager
+    def obeying(self, mask: Tensor | None) -> Iterator[None]:
+        """Within it, each slot's plans start with an allowed action. A model knows no later masks."""
+        self._first_mask = mask
+        try:
+            yield
+        finally:
+            self._first_mask = None
+
+    def action(self, units: Tensor, mask: Tensor | None = None) -> Tree:
         """`[rows, width]` numbers as members of the action space."""
-        return self.decoder.action(self.decoder.mode(units))
+        return self.decoder.action(self.decoder.mode(self.decoder.obeying(units, mask)))
 
     def returns(self, state: Tree, candidates: Tensor) -> Tensor:
         """The `[slots, count]` expected returns of `[slots, count, horizon, width]` plans."""
@@ -63,6 +76,9 @@ class Lookahead(nn.Module):
             tree.map_leaves(lambda leaf: leaf.repeat_interleave(count, dim=0), state), self.copies
         )
         units = candidates.flatten(0, 1).transpose(0, 1).repeat(1, self.copies, 1)
+        if self._first_mask is not None:
+            mask = self._first_mask.repeat_interleave(count, dim=0).repeat(self.copies, 1)
+            units[0] = self.decoder.obeying(units[0], mask)
         actions = tree.map_leaves(
             lambda leaf: leaf.unflatten(0, (self.horizon, -1)), self.action(units.flatten(0, 1))
         )

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from reverie.core import tree
+from reverie.core import masks, tree
 from reverie.core.devices import check_fits
 from reverie.core.errors import ReverieError
 from reverie.core.protocols import State
@@ -151,8 +151,16 @@ class Replay:
             valid=valid,
             next_obs=self._observations(slots, reached),
             extras=tree.take(columns["extras"], places),
-            info=tree.take(columns["info"], places),
+            info=tree.take(
+                {key: value for key, value in columns["info"].items() if key != masks.KEY}, places
+            ),
+            action_mask=self._mask(slots, rows - 1),
+            next_action_mask=self._mask(slots, reached),
         )
+
+    def _mask(self, slots: Tensor, rows: Tensor) -> Tensor | None:
+        column = self.table.columns["info"].get(masks.KEY)
+        return None if column is None else masks.or_all(column.index_select(0, self._place(slots, rows)))
 
     def _observations(self, slots: Tensor, rows: Tensor) -> Tree:
         columns = self.table.columns

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reverie.core import spaces, tree
+from reverie.core import masks, spaces, tree
 from reverie.core.protocols import State
 from reverie.core.records import Decision, Spec, Step
 from reverie.core.tree import Tree
@@ -36,7 +36,7 @@ def row_of(decision: Decision, step: Step, info_keys: tuple[str, ...]) -> dict[s
         "cont": step.cont,
         "first": step.first,
         "last": step.last,
-        "info": {key: step.info[key] for key in info_keys},
+        "info": {key: value for key, value in step.info.items() if key in info_keys or key == masks.KEY},
         "extras": decision.extras,
     }
 

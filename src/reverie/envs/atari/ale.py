@@ -25,7 +25,7 @@ def _consoles(rom: str, count: int, protocol: AtariProtocol, **picture: Any) -> 
     return ale_py.AtariVectorEnv(
         rom,
         count,
-        num_threads=min(count, usable_cores()),
+        num_threads=min(count, protocol.threads or usable_cores()),
         frameskip=FRAME_SKIP,
         repeat_action_probability=protocol.sticky,
         # It draws from 0 to noop_max - 1.

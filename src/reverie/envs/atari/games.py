@@ -1,7 +1,7 @@
 """The names of the games, and the protocol under which one is played."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 from reverie.core.errors import ReverieError, require, unknown
 from reverie.core.options import Options, option
@@ -14,9 +14,22 @@ SIDE = 84
 STICKINESS_OF_IDS = {r"ALE/(\w+)-v5": 0.25, r"(\w+)NoFrameskip-v4": 0.0}
 
 
-class AtariProtocol(Options):
+class EmulatorOptions(Options):
+    """They change the speed, and never the results."""
+
+    threads: int | None = option(
+        None, "CPU threads that emulate; by default one for each core.", low=1, high=1024
+    )
+    consoles_per_block: int = option(1, "Consoles in a CUDA block, a thread each.", low=1, high=256)
+
+
+class AtariProtocol(EmulatorOptions):
     """Scores are comparable only under equal protocols, so a run records all of these."""
 
+    backend: Literal["auto", "native", "ale"] = option(
+        "auto", "Reverie's emulator where it is proven, else ale-py."
+    )
+    obs_type: Literal["screen", "ram"] = option("screen", "Grey pictures, or the console's 128 bytes.")
     sticky: float = option(0.0, "Chance, on each frame, that the previous action is repeated.", low=0, high=1)
     noop_max: int = option(30, "An episode starts with fewer than this many idle frames.", low=0, high=10_000)
     fire_reset: bool = option(False, "Press FIRE when an episode starts.")
@@ -30,14 +43,14 @@ def game_of(name: Any) -> tuple[str, float] | None:
     if not isinstance(name, str):
         return None
     if name.lower().startswith(PREFIX):
-        return _snake_case(name[len(PREFIX) :]), 0.0
+        return snake_case(name[len(PREFIX) :]), 0.0
     for pattern, sticky in STICKINESS_OF_IDS.items():
         if match := re.fullmatch(pattern, name):
-            return _snake_case(match[1]), sticky
+            return snake_case(match[1]), sticky
     return None
 
 
-def _snake_case(name: str) -> str:
+def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|-", "_", name).lower()
 
 

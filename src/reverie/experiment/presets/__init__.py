@@ -5,8 +5,9 @@ from importlib import resources
 from typing import Any
 
 from reverie.core.errors import unknown
-from reverie.envs.atari.games import PREFIX, game_of
 from reverie.envs.registry import FORCE_GYMNASIUM
+from reverie.envs.suites import suite_of
+from reverie.envs.suites.base import simplified
 
 
 def presets_of(agent: str) -> dict[str, dict[str, Any]]:
@@ -16,11 +17,13 @@ def presets_of(agent: str) -> dict[str, dict[str, Any]]:
     return {}
 
 
-def find_preset(agent: str, env: Any, choice: str) -> tuple[str, dict[str, Any]]:
+def find_preset(
+    agent: str, env: Any, choice: str, env_kwargs: dict[str, Any] | None = None
+) -> tuple[str, dict[str, Any]]:
     """The name and settings of a preset. `auto` takes the env's, if it has one."""
     presets = presets_of(agent)
     if choice.lower() == "auto":
-        choice = next((name for name in _names_for(env) if name in presets), "none")
+        choice = next(iter(_suiting(env, env_kwargs or {}, presets)), "none")
     if choice.lower() == "none":
         return "none", {}
     if choice not in presets:
@@ -28,8 +31,14 @@ def find_preset(agent: str, env: Any, choice: str) -> tuple[str, dict[str, Any]]
     return choice, presets[choice]
 
 
-def _names_for(env: Any) -> list[str]:
+def _suiting(env: Any, env_kwargs: dict[str, Any], presets: dict[str, Any]) -> list[str]:
     """The presets that suit an env, the most specific first."""
-    if game := game_of(env):
-        return [PREFIX + game[0], PREFIX.rstrip("/")]
-    return [env.removeprefix(FORCE_GYMNASIUM)] if isinstance(env, str) else []
+    suite = suite_of(env)
+    if suite is None:
+        return [
+            name for name in presets if isinstance(env, str) and name == env.removeprefix(FORCE_GYMNASIUM)
+        ]
+    if not suite.suits_presets(env_kwargs):
+        return []
+    wanted = [simplified(f"{suite.prefix}/{suite.task_of(env)}"), suite.prefix]
+    return [name for each in wanted for name in presets if simplified(name) == each]

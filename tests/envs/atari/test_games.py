@@ -1,4 +1,6 @@
-"""Atari games on the real emulator, with `ALEInterface` and Gymnasium's wrappers as the oracles."""
+"""Atari games on both back ends, with `ALEInterface` and Gymnasium's wrappers as the oracles."""
+
+from functools import partial
 
 import ale_py
 import gymnasium
@@ -12,34 +14,13 @@ from PIL import Image
 import reverie as rv
 from reverie.core import tree
 from reverie.envs.atari.games import find_rom, game_of
+from tests.envs.atari.helpers import SHORT_GAMES, TINY, column, play
 from tests.experiment.helpers import rows, settings, stop_at
 
-SHORT_GAMES = {"max_frames": 120}
-TINY = {
-    "steps": 100,
-    "num_envs": 2,
-    "warmup_steps": 80,
-    "batch_size": 4,
-    "hidden": [8],
-    "encoder": {"features": 8, "channels": [2, 2, 2]},
-    "storage.capacity": 200,
-    "eval_episodes": 1,
-    "env_kwargs": SHORT_GAMES,
-}
 
-
-def play(env, ticks, seed=0):
-    """Random actions, and every step as the collector would see it."""
-    generator = np.random.default_rng(seed)
-    steps = [env.reset(seed)]
-    actions = generator.integers(env.spec.action_space.n, size=(ticks, env.spec.num_envs))
-    for action in actions:
-        steps.append(env.step(torch.tensor(action)))
-    return steps, actions
-
-
-def column(steps, name):
-    return torch.cat([getattr(step, name) for step in steps])
+@pytest.fixture(params=["native", "ale"])
+def make(request):
+    return partial(rv.make_env, backend=request.param)
 
 
 def gymnasiums_pong():
@@ -52,8 +33,8 @@ def iqn_run(tmp_path_factory):
     return rv.train("iqn", "atari/pong", out=tmp_path_factory.mktemp("iqn"), **TINY)
 
 
-def test_observations_are_gymnasiums_to_within_one_grey_level():
-    env = rv.make_env("atari/pong", noop_max=0)
+def test_observations_are_gymnasiums_to_within_one_grey_level(make):
+    env = make("atari/pong", noop_max=0)
     assert env.spec.observation_space == Box(0, 255, (4, 84, 84), np.uint8)
     assert env.spec.action_space == Discrete(6)
     steps, actions = play(env, 25)
@@ -62,8 +43,8 @@ def test_observations_are_gymnasiums_to_within_one_grey_level():
     assert np.abs(column(steps, "obs").numpy().astype(int) - np.array(expected)).max() <= 1
 
 
-def test_lost_lives_and_clipping_leave_one_whole_unclipped_game():
-    steps, actions = play(rv.make_env("atari/space_invaders", life_loss=True, noop_max=0), 1500)
+def test_lost_lives_and_clipping_leave_one_whole_unclipped_game(make):
+    steps, actions = play(make("atari/space_invaders", life_loss=True, noop_max=0), 1500)
     length = int(column(steps, "last").nonzero()[0])
     game = steps[: length + 1]
     oracle = ale_py.ALEInterface()
@@ -98,24 +79,24 @@ def test_a_run_that_learns_from_lives_and_clipped_rewards_reports_whole_raw_game
     assert first["return"] == game.reward.sum() > game.reward.clamp(max=1).sum()
 
 
-def test_without_life_loss_only_the_end_is_terminal():
-    steps, _ = play(rv.make_env("atari/breakout"), 400)
+def test_without_life_loss_only_the_end_is_terminal(make):
+    steps, _ = play(make("atari/breakout"), 400)
     assert column(steps, "last").any()
     assert torch.equal(column(steps, "cont") == 0, column(steps, "last"))
 
 
-def test_a_frame_cap_on_a_later_life_is_a_truncation():
-    uncapped, _ = play(rv.make_env("atari/breakout", life_loss=True), 300)
+def test_a_frame_cap_on_a_later_life_is_a_truncation(make):
+    uncapped, _ = play(make("atari/breakout", life_loss=True), 300)
     cap = int((column(uncapped, "cont") == 0).nonzero()[1]) + 3
-    steps, _ = play(rv.make_env("atari/breakout", life_loss=True, max_frames=4 * cap), cap + 1)
+    steps, _ = play(make("atari/breakout", life_loss=True, max_frames=4 * cap), cap + 1)
     assert column(steps, "last").nonzero().flatten().tolist() == [cap]
     assert (column(steps, "cont") == 0).sum() == 2
     assert steps[cap].cont == 1
     assert steps[cap + 1].first
 
 
-def test_frames_stored_once_give_the_stacks_that_the_agent_saw():
-    env = rv.make_env("atari/pong", num_envs=2, max_frames=28)
+def test_frames_stored_once_give_the_stacks_that_the_agent_saw(make):
+    env = make("atari/pong", num_envs=2, max_frames=28)
     replay = rv.Replay(env.spec, capacity=24)
     collector = rv.Collector(env, rv.make_agent("dqn", env.spec, encoder=TINY["encoder"]), replay)
     steps = [collector.tick() for _ in range(30)]
@@ -136,18 +117,18 @@ def test_a_million_transitions_take_under_7_5_gb():
     assert 100 * sum(each.nbytes for each in [*columns, *replay.tree.levels]) < 7.5e9
 
 
-def test_options_change_the_game():
+def test_options_change_the_game(make):
     def pictures(**options):
-        return column(play(rv.make_env("atari/breakout", **{"noop_max": 0} | options), 12)[0], "obs")
+        return column(play(make("atari/breakout", **{"noop_max": 0} | options), 12)[0], "obs")
 
     assert torch.equal(pictures(), pictures())
     for change in [{"sticky": 0.5}, {"fire_reset": True}, {"full_action_space": True}]:
         assert not torch.equal(pictures(**change), pictures())
-    assert rv.make_env("atari/pong", frame_stack=2).spec.observation_space.shape == (2, 84, 84)
+    assert make("atari/pong", frame_stack=2).spec.observation_space.shape == (2, 84, 84)
 
 
-def test_slots_start_after_different_numbers_of_idle_frames():
-    steps, _ = play(rv.make_env("atari/seaquest", num_envs=4), 0)
+def test_slots_start_after_different_numbers_of_idle_frames(make):
+    steps, _ = play(make("atari/seaquest", num_envs=4), 0)
     assert len(steps[0].obs.unique(dim=0)) > 1
 
 
@@ -157,7 +138,8 @@ def test_slots_start_after_different_numbers_of_idle_frames():
 def test_each_id_takes_four_frames_a_decision_and_records_its_protocol(name, sticky, tmp_path):
     run = rv.train("dqn", name, out=tmp_path, **TINY)
     protocol = {"noop_max": 30, "fire_reset": False, "life_loss": False, "full_action_space": False}
-    assert settings(tmp_path)["env_kwargs"] == protocol | SHORT_GAMES | {"sticky": sticky}
+    emulator = {"backend": "native", "obs_type": "screen", "threads": "none", "consoles_per_block": 1}
+    assert settings(tmp_path)["env_kwargs"] == protocol | emulator | SHORT_GAMES | {"sticky": sticky}
     assert settings(tmp_path)["preset"] == "atari"
     assert run.summary["eval_length"] == 120 / 4
 
@@ -194,8 +176,9 @@ def test_bad_input_is_named(name, options, words):
         rv.make_env(name, **options)
 
 
-def test_a_resume_starts_new_games_and_says_so(tmp_path):
-    rv.train("rainbow", "atari/pong", out=tmp_path, callbacks=[stop_at(88)], **TINY)
+def test_a_resume_on_ale_py_starts_new_games_and_says_so(tmp_path):
+    options = TINY | {"env_kwargs": SHORT_GAMES | {"backend": "ale"}}
+    rv.train("rainbow", "atari/pong", out=tmp_path, callbacks=[stop_at(88)], **options)
     with pytest.warns(rv.ReverieWarning, match="Abandoned the unfinished episodes"):
         assert rv.resume(tmp_path).summary["status"] == "finished"
 
@@ -208,8 +191,9 @@ def test_a_saved_policy_plays_behind_gymnasiums_wrappers(iqn_run):
         assert rv.evaluate(policy, env, episodes=1).lengths == [30]
 
 
-def test_the_video_is_in_colour_beside_the_returns(iqn_run, tmp_path):
-    rv.evaluate(iqn_run.path, episodes=1, video=tmp_path / "pong.gif")
+@pytest.mark.parametrize("backend", ["native", "ale"])
+def test_the_video_is_in_colour_beside_the_returns(iqn_run, backend, tmp_path):
+    rv.evaluate(iqn_run.path, episodes=1, video=tmp_path / "pong.gif", env_kwargs={"backend": backend})
     with Image.open(tmp_path / "pong.gif") as video:
         video.seek(video.n_frames - 1)
         frame = np.array(video.convert("RGB")).astype(int)

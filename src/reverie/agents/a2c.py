@@ -1,0 +1,46 @@
+"""Advantage actor-critic, the synchronous form of Mnih et al. 2016."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from reverie.agents.policy_gradient import PolicyGradient, PolicyGradientConfig
+from reverie.agents.rollouts import RolloutRows
+from reverie.core.options import option
+from reverie.core.records import Metrics, Spec
+from reverie.core.schedules import Schedule
+from reverie.nets.optim import Adam
+
+
+class A2CConfig(PolicyGradientConfig):
+    lr: Schedule = option("linear:3e-3:0")
+    rollout_steps: int = option(64)
+    batch_size: int | None = option(  # type: ignore[assignment]
+        None, "Transitions in each optimiser step; by default the whole rollout.", low=1, high=2**20
+    )
+    max_grad_norm: float | None = option(0.5)
+    value_weight: float = option(0.5, "Weight of the value loss.", low=0)
+
+
+class A2C(PolicyGradient):
+    """On-policy, for every kind of action: one plain gradient step for each short rollout."""
+
+    Config = A2CConfig
+    config: A2CConfig
+    can_share_encoder = True
+
+    def __init__(self, spec: Spec, config: A2CConfig | None = None) -> None:
+        super().__init__(spec, config)
+        config = self.config
+        self.optimizer = Adam(self.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=1e-5)
+
+    def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
+        distribution = self.distribution
+        for batch in rows.minibatches(columns, 1, self.config.batch_size or len(rows.ends)):
+            params, value = self.network(self.inputs(batch["obs"]))
+            params = distribution.obeying(params, batch["mask"])
+            policy_loss = -(distribution.log_prob(params, batch["sample"]) * batch["advantage"]).mean()
+            value_loss = functional.mse_loss(value, batch["target"])
+            loss = policy_loss + self.config.value_weight * value_loss
+            self.optimizer.minimize(self.with_entropy_bonus(loss, params))
+        entropy = distribution.entropy(params.detach()).mean()
+        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}

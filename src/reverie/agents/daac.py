@@ -1,0 +1,103 @@
+"""Decoupled advantage actor-critic (Raileanu and Fergus 2021). DrDAAC configures it."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from reverie.agents.policy_gradient import InvarianceConfig, PolicyGradient
+from reverie.agents.rollouts import RolloutRows
+from reverie.core.losses import clipped_surrogate
+from reverie.core.options import option
+from reverie.core.records import Metrics, Spec
+from reverie.core.tree import Tree
+from reverie.nets.actions import ActionFeatures
+from reverie.nets.layers import MLP
+from reverie.nets.optim import Adam, Rate
+
+# A linear head could not say that an action is good in one state and bad in another.
+ADVANTAGE_HIDDEN = (64,)
+
+
+class DAACConfig(InvarianceConfig):
+    rollout_steps: int = option(256)
+    batch_size: int = option(64)
+    epochs: int = option(1)
+    value_epochs: int = option(9, "The critic's passes over each rollout.", low=1, high=1000)
+    advantage_weight: float = option(0.25, "Weight of the actor's loss on predicting advantages.", low=0)
+
+
+class DAAC(PolicyGradient):
+    """On-policy, for every kind of action. Its actor predicts advantages, and never sees a value."""
+
+    Config: ClassVar[Any] = DAACConfig
+    config: DAACConfig
+
+    def __init__(self, spec: Spec, config: DAACConfig | None = None) -> None:
+        super().__init__(spec, config)
+        config = self.config
+        if config.invariance:
+            self.distribution.check_has_kl()
+        self.clip = Rate(config.clip)
+        self.actions = ActionFeatures(spec.action_space)
+        self.advantage_head = MLP(
+            self.network.actor.features + self.actions.size, ADVANTAGE_HIDDEN, 1, output_gain=0.1
+        )
+        actor = [
+            *self.network.actor_weights(),
+            *self.distribution.parameters(),
+            *self.advantage_head.parameters(),
+        ]
+        options: dict[str, Any] = {"max_grad_norm": config.max_grad_norm, "eps": 1e-5}
+        self.actor_optimizer = Adam(actor, config.lr, **options)
+        self.critic_optimizer = Adam(self.network.critic_weights(), config.lr, **options)
+
+    def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
+        config = self.config
+        targets = {"target": columns.pop("target")}
+        for minibatch in rows.minibatches(columns, config.epochs, config.batch_size):
+            metrics = self._step_actor(**minibatch)
+        for minibatch in rows.minibatches(targets, config.value_epochs, config.batch_size):
+            value_loss = self._step_critic(minibatch["obs"], minibatch["target"])
+        return metrics | {"value_loss": value_loss}
+
+    def _step_actor(
+        self, obs: Tree, mask: Tensor | None, sample: Tensor, log_prob: Tensor, advantage: Tensor
+    ) -> Metrics:
+        config, distribution = self.config, self.distribution
+        params, features = self.network.policy_and_features(self.inputs(obs, clean=config.invariance > 0))
+        params = distribution.obeying(params, mask)
+        log_ratio = distribution.log_prob(params, sample) - log_prob
+        predicted = self.advantage_head(
+            torch.cat([features, self.actions(distribution.action(sample))], dim=1)
+        )
+        losses = {
+            "policy_loss": clipped_surrogate(log_ratio, advantage, self.clip.value),
+            "advantage_loss": functional.mse_loss(predicted.squeeze(1), advantage),
+        }
+        loss = losses["policy_loss"] + config.advantage_weight * losses["advantage_loss"]
+        if config.invariance:
+            losses["invariance_loss"] = self.policy_drift(params, self.policy(self.inputs(obs), mask))
+            loss = loss + config.invariance * losses["invariance_loss"]
+        self.actor_optimizer.minimize(self.with_entropy_bonus(loss, params))
+        return self.policy_metrics(params, log_ratio) | losses
+
+    def _step_critic(self, obs: Tree, target: Tensor) -> Tensor:
+        invariance = self.config.invariance
+        value = self.network.value(self.inputs(obs, clean=invariance > 0))
+        loss = value_loss = functional.mse_loss(value, target)
+        if invariance:
+            loss = loss + 0.5 * invariance * functional.mse_loss(self.value(obs), value.detach())
+        self.critic_optimizer.minimize(loss)
+        return value_loss
+
+
+class DrDAACConfig(DAACConfig):
+    invariance: float = option(0.1)
+
+
+class DrDAAC(DAAC):
+    """DAAC whose policy and value must not move when an observation is augmented."""
+
+    Config = DrDAACConfig

@@ -1,0 +1,168 @@
+"""Deep deterministic policy gradient (Lillicrap et al. 2016), with the switches that make TD3 and DrQ-v2."""
+
+from typing import Any, ClassVar
+
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from reverie.agents.configs import CriticConfig
+from reverie.agents.critics import CriticLearner, critic_loss
+from reverie.core import spaces
+from reverie.core.options import option
+from reverie.core.parts import Part
+from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
+from reverie.core.schedules import Schedule
+from reverie.core.tree import Tree
+from reverie.nets.actions import ActionFeatures, check_bounded
+from reverie.nets.layers import Target
+from reverie.nets.networks import Network, TwinCritics
+from reverie.nets.optim import Adam, Rate
+
+
+class DDPGConfig(CriticConfig):
+    network: Part = option("single-critic")
+    noise: Part = option("normal")
+    actor_every: int = option(1, "Updates of the critics for each of the actor and the targets.", low=1)
+    target_noise: Schedule = option(
+        0.0, "Deviation of the noise on a target's action, in half-ranges.", low=0
+    )
+    target_noise_clip: float = option(0.5, "That noise is clipped to this size.", low=0)
+    target_actor: bool = option(True, "A target's action comes from a slow copy of the actor.")
+    cautious_actor: bool = option(False, "Score the actor as a target is: with noise, by the lower critic.")
+
+
+class DDPG(CriticLearner):
+    """Off-policy, for bounded Box actions, with a deterministic actor that explores through `noise`."""
+
+    Config: ClassVar[Any] = DDPGConfig
+    config: DDPGConfig
+    action_spaces = (Box,)
+    can_have_twin_actors = True
+
+    def __init__(self, spec: Spec, config: DDPGConfig | None = None) -> None:
+        super().__init__(spec, config)
+        config = self.config
+        for _, leaf in spaces.leaves(spec.action_space):
+            check_bounded(leaf, type(self).__name__)
+        self.actions = ActionFeatures(spec.action_space)
+        self.network = network = self.build_network(self.actions.size, self.actions.size)
+        self.target = Target(network)
+        self.target_noise = Rate(config.target_noise)
+        self.actor_optimizer = Adam(network.actor.parameters(), config.lr, max_grad_norm=config.max_grad_norm)
+        self.critic_optimizer = Adam(
+            network.critics.parameters(), config.lr, max_grad_norm=config.max_grad_norm
+        )
+        self.updates = 0
+
+    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+        units = self._best_action(self.inputs(step.obs))
+        if explore:
+            units, carry = self.noise(units, step, carry)
+        return Decision(self.actions.action(units)), carry
+
+    def update(self, batch: Transitions) -> Metrics:
+        critics = self.network.critics
+        obs = self.inputs(batch.obs)
+        target = self.target_values(batch)
+        features = critics.encoder(obs)
+        loss = critic_loss(batch, critics.score(features, self.actions(batch.action)).squeeze(2) - target)
+        self.critic_optimizer.minimize(loss)
+        metrics = {"critic_loss": loss.detach(), "q": target.mean(), **self.noise.metrics()}
+
+        self.updates += 1
+        if self.updates % self.config.actor_every == 0:
+            metrics["actor_loss"] = self._step_actor(obs, features.detach())
+            self.target.follow(self.config.tau)
+        return metrics
+
+    @torch.no_grad()
+    def target_values(self, batch: Transitions) -> Tensor:
+        following = self.inputs(batch.next_obs)
+        slow: Any = self.target.network
+        features = slow.critics.encoder(following)
+        with self.acting():
+            proposals = _proposals(slow if self.config.target_actor else self.network, following, features)
+        return self.returns(batch, _lowest_values(slow.critics, features, self._blurred(proposals)).amax(0))
+
+    def value(self, obs: Tree) -> Tensor:
+        """Its action's value for raw observations, in the units of the rewards that it learns from."""
+        inputs = self.inputs(obs)
+        return self.network.critics(inputs, self._best_action(inputs)).amin(0).squeeze(1)
+
+    def _step_actor(self, obs: Tree, features: Tensor) -> Tensor:
+        network = self.network
+        proposals = _proposals(network, obs, features)
+        if self.config.cautious_actor:
+            values = _lowest_values(network.critics, features, self._blurred(proposals))
+        else:
+            # Each actor follows the critic of its own number.
+            paired = proposals.expand(network.critic_count, -1, -1)
+            values = network.critics.score(features, paired)[: network.actor_count]
+        loss = -values.mean()
+        self.actor_optimizer.minimize(loss)
+        return loss.detach()
+
+    def _best_action(self, inputs: Tree) -> Tensor:
+        if self.network.actor_count == 1:
+            return self.network.propose(inputs).tanh()
+        features = self.network.critics.encoder(inputs)
+        proposals = _proposals(self.network, inputs, features)
+        best = _lowest_values(self.network.critics, features, proposals).argmax(0)
+        return proposals.take_along_dim(best.view(1, -1, 1), dim=0).squeeze(0)
+
+    def _blurred(self, units: Tensor) -> Tensor:
+        """With clipped noise, and back within the bounds. The gradient passes as if nothing were cut."""
+        if self.config.target_noise.is_zero:
+            return units
+        reach = self.config.target_noise_clip
+        noise = (self.target_noise.value * torch.randn_like(units)).clamp(-reach, reach)
+        return units + ((units + noise).clamp(-1, 1) - units).detach()
+
+
+def _proposals(network: TwinCritics, inputs: Tree, features: Tensor) -> Tensor:
+    """`[actors, B, size]` actions from -1 to 1."""
+    return network.propose(inputs, features).tanh().view(network.actor_count, len(features), -1)
+
+
+def _lowest_values(critics: Network, features: Tensor, proposals: Tensor) -> Tensor:
+    """`[actors, B]`: the lower critic's value of each proposal."""
+    values = critics.score(features.repeat(len(proposals), 1), proposals.flatten(0, 1))
+    return values.amin(0).view(proposals.shape[:2])
+
+
+class TD3Config(DDPGConfig):
+    network: Part = option("twin-critics")
+    actor_every: int = option(2)
+    target_noise: Schedule = option(0.2)
+    tau: float = option(0.02)
+
+
+class TD3(DDPG):
+    """DDPG with twin critics, a delayed actor and noise on the targets (Fujimoto et al. 2018)."""
+
+    Config = TD3Config
+
+
+class DrQV2Config(DDPGConfig):
+    network: Part = option("twin-critics")
+    shared_encoder: bool | None = option(True)
+    n_step: int = option(3)
+    batch_size: int = option(64)
+    updates_per_step: float = option(0.5)
+    noise: Part = option({"name": "normal", "scale": "linear:1:0.1:50%"})
+    target_noise: Schedule = option("linear:1:0.1:50%")
+    target_noise_clip: float = option(0.3)
+    target_actor: bool = option(False)
+    cautious_actor: bool = option(True)
+
+    @property
+    def augments(self) -> bool:
+        return True
+
+
+class DrQV2(DDPG):
+    """DDPG for pixels: shifted images, twin critics, 3-step returns and fading noise (Yarats et al. 2022)."""
+
+    Config = DrQV2Config
+    image_encoder = "tassa"

@@ -1,0 +1,132 @@
+"""Phasic policy gradient (Cobbe et al. 2021)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from reverie.agents.policy_gradient import ClippingConfig, PolicyGradient
+from reverie.agents.rollouts import RolloutRows, rows_at_once, shuffled
+from reverie.core import tree
+from reverie.core.devices import check_fits
+from reverie.core.losses import clipped_surrogate
+from reverie.core.options import option
+from reverie.core.records import Metrics, Spec
+from reverie.core.tree import Tree
+from reverie.nets.layers import MLP, Transient
+from reverie.nets.optim import Adam, Rate
+
+
+class PPGConfig(ClippingConfig):
+    rollout_steps: int = option(256)
+    batch_size: int = option(64)
+    epochs: int = option(1)
+    phase_rollouts: int = option(32, "Rollouts between two auxiliary phases.", low=1, high=10_000)
+    auxiliary_epochs: int = option(6, "Passes over those rollouts in an auxiliary phase.", low=0, high=1000)
+    clone_weight: float = option(
+        1.0, "Weight of the divergence that holds the policy still meanwhile.", low=0
+    )
+
+
+class Kept(Transient):
+    """The observations, masks and value targets of the rollouts since the last auxiliary phase."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.rollouts: list[dict[str, Tree]] = []
+
+    def take_all(self) -> dict[str, Tree]:
+        rollouts, self.rollouts = self.rollouts, []
+        given = [rollout["mask"] for rollout in rollouts if rollout["mask"] is not None]
+        for rollout in rollouts:
+            if given and rollout["mask"] is None:
+                rollout["mask"] = given[0].new_ones(len(rollout["target"]), given[0].shape[1])
+        return tree.concatenate(*rollouts)
+
+    def get_extra_state(self) -> Any:
+        return self.rollouts
+
+    def set_extra_state(self, state: Any) -> None:
+        self.rollouts = [tree.clone(tree.to_device(rollout, self.device)) for rollout in state]
+
+
+class PPG(PolicyGradient):
+    """On-policy, for every kind of action. Now and then the actor's features also learn the values."""
+
+    Config = PPGConfig
+    config: PPGConfig
+
+    def __init__(self, spec: Spec, config: PPGConfig | None = None) -> None:
+        super().__init__(spec, config)
+        config = self.config
+        self.distribution.check_has_kl()
+        self.clip = Rate(config.clip)
+        self.value_head = MLP(self.network.actor.features, (), 1, output_gain=0.1)
+        self.kept = Kept(spec.device)
+        # One for each phase, since the sizes of their gradients differ.
+        options: dict[str, Any] = {"max_grad_norm": config.max_grad_norm, "eps": 1e-5}
+        self.optimizer = Adam(
+            [*self.network.parameters(), *self.distribution.parameters()], config.lr, **options
+        )
+        self.auxiliary_optimizer = Adam(self.parameters(), config.lr, **options)
+
+    def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
+        config = self.config
+        for minibatch in rows.minibatches(columns, config.epochs, config.batch_size):
+            metrics = self._step(**minibatch)
+        if config.auxiliary_epochs:
+            self._keep(rows.at_starts() | {"target": columns["target"]})
+        if len(self.kept.rollouts) >= config.phase_rollouts:
+            metrics |= self._auxiliary_phase(self.kept.take_all())
+        return metrics
+
+    def _step(
+        self,
+        obs: Tree,
+        mask: Tensor | None,
+        sample: Tensor,
+        log_prob: Tensor,
+        advantage: Tensor,
+        target: Tensor,
+    ) -> Metrics:
+        params, value = self.network(self.inputs(obs))
+        params = self.distribution.obeying(params, mask)
+        log_ratio = self.distribution.log_prob(params, sample) - log_prob
+        policy_loss = clipped_surrogate(log_ratio, advantage, self.clip.value)
+        value_loss = functional.mse_loss(value, target)
+        self.optimizer.minimize(self.with_entropy_bonus(policy_loss + 0.5 * value_loss, params))
+        return self.policy_metrics(params, log_ratio) | {"policy_loss": policy_loss, "value_loss": value_loss}
+
+    def _keep(self, rollout: dict[str, Tree]) -> None:
+        if not self.kept.rollouts:
+            # Twice over, since they are joined for the auxiliary phase.
+            size = 2 * self.config.phase_rollouts * sum(leaf.nbytes for leaf in tree.leaves(rollout))
+            check_fits(size, self.spec.device, "An auxiliary phase", "Lower phase_rollouts or rollout_steps.")
+        self.kept.rollouts.append(rollout)
+
+    def _auxiliary_phase(self, kept: dict[str, Tree]) -> Metrics:
+        config, distribution = self.config, self.distribution
+        kept["before"] = self._describe_policy(kept["obs"], kept["mask"])
+        for chosen in shuffled(
+            len(kept["target"]), config.auxiliary_epochs, config.batch_size, self.spec.device
+        ):
+            batch = tree.take(kept, chosen)
+            inputs = self.inputs(batch["obs"])
+            params, features = self.network.policy_and_features(inputs)
+            after = distribution.describe(distribution.obeying(params, batch["mask"]))
+            drift = distribution.kl(batch["before"], after).mean()
+            head_loss = functional.mse_loss(self.value_head(features).squeeze(1), batch["target"])
+            critic_loss = functional.mse_loss(self.network.value(inputs), batch["target"])
+            self.auxiliary_optimizer.minimize(0.5 * (head_loss + critic_loss) + config.clone_weight * drift)
+        return {"auxiliary_value_loss": head_loss, "auxiliary_kl": drift}
+
+    @torch.no_grad()
+    def _describe_policy(self, obs: Tree, mask: Tensor | None) -> Tree:
+        described = []
+        with self.acting():
+            for rows in torch.arange(tree.count_rows(obs), device=self.spec.device).split(rows_at_once(obs)):
+                params = self.policy(self.inputs(tree.take(obs, rows)), tree.take(mask, rows))
+                described.append(self.distribution.describe(params))
+        return tree.concatenate(*described)

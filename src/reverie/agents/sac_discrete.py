@@ -1,0 +1,106 @@
+"""Soft actor-critic for a choice of actions (Christodoulou 2019)."""
+
+import torch
+from gymnasium.spaces import Discrete
+from torch import Tensor
+
+from reverie.agents.configs import SoftConfig
+from reverie.agents.critics import CriticLearner, critic_loss, log_temperature
+from reverie.core.masks import mask_of, masked
+from reverie.core.options import option
+from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
+from reverie.core.schedules import Schedule
+from reverie.core.tree import Tree
+from reverie.nets.action_values import Chooser
+from reverie.nets.distributions import Categorical
+from reverie.nets.layers import Target
+from reverie.nets.optim import Adam, Rate
+
+
+class SACDiscreteConfig(SoftConfig):
+    n_step: int = option(3)
+    updates_per_step: float = option(0.25)
+    tau: float = option(0.02)
+    layer_norm: bool = option(True)
+    entropy_share: Schedule = option(
+        0.3, "The entropy aimed at, as a share of ln(allowed actions), the most there can be.", low=0, high=1
+    )
+
+
+class SACDiscrete(CriticLearner):
+    """Off-policy, for Discrete actions, with a policy that stays random where the choice matters little."""
+
+    Config = SACDiscreteConfig
+    config: SACDiscreteConfig
+    action_spaces = (Discrete,)
+    joint_actions = False
+    default_steps = 100_000
+    default_num_envs = 4
+
+    def __init__(self, spec: Spec, config: SACDiscreteConfig | None = None) -> None:
+        super().__init__(spec, config)
+        config = self.config
+        self.distribution = Categorical(spec.action_space)  # type: ignore[arg-type]
+        self.chooser = Chooser(spec.action_space)
+        self.network = network = self.build_network(self.chooser.choices, 0, self.chooser.choices)
+        self.target = Target(network.critics)
+        self.log_temperature = log_temperature(config)
+        self.entropy_share = Rate(config.entropy_share)
+        actor_weights = [*network.actor.parameters(), self.log_temperature]
+        self.actor_optimizer = Adam(actor_weights, config.lr, max_grad_norm=config.max_grad_norm)
+        self.critic_optimizer = Adam(
+            network.critics.parameters(), config.lr, max_grad_norm=config.max_grad_norm
+        )
+
+    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+        scores = masked(self.network.propose(self.inputs(step.obs)), mask_of(step))
+        if explore:
+            drawn = torch.zeros_like(scores).scatter_(1, self.distribution.sample(scores).long(), 1.0)
+            scores, carry = self.noise(drawn, step, carry)
+        return self.chooser.best(scores, step), carry
+
+    def update(self, batch: Transitions) -> Metrics:
+        critics = self.network.critics
+        obs = self.inputs(batch.obs)
+        temperature = self.log_temperature.detach().exp()
+
+        target = self.target_values(batch, temperature)
+        features = critics.encoder(obs)
+        values = critics.score(features)
+        taken = self.chooser.index(batch.action).view(1, -1, 1).expand(len(values), -1, -1)
+        loss = critic_loss(batch, values.gather(2, taken).squeeze(2) - target)
+        self.critic_optimizer.minimize(loss)
+
+        logits = masked(self.network.propose(obs, features), batch.action_mask)
+        actor_loss = -self._soft_value(logits, values.detach(), temperature).mean()
+        entropy = self.distribution.entropy(logits.detach()).mean()
+        most = self.distribution.entropy(masked(torch.zeros_like(logits), batch.action_mask)).mean()
+        surplus = entropy - self.entropy_share.value * most
+        # The two terms share no weights, so one step serves both.
+        self.actor_optimizer.minimize(actor_loss + self.log_temperature * surplus)
+
+        self.target.follow(self.config.tau)
+        return {
+            "critic_loss": loss.detach(),
+            "actor_loss": actor_loss.detach(),
+            "q": target.mean(),
+            "entropy": entropy,
+            "temperature": temperature,
+        }
+
+    @torch.no_grad()
+    def target_values(self, batch: Transitions, temperature: Tensor) -> Tensor:
+        following = self.inputs(batch.next_obs)
+        with self.acting():
+            logits = masked(self.network.propose(following), batch.next_action_mask)
+        return self.returns(batch, self._soft_value(logits, self.target(following), temperature))
+
+    def value(self, obs: Tree) -> Tensor:
+        """The likeliest action's value for raw observations, in the units of the rewards it learns from."""
+        inputs = self.inputs(obs)
+        likeliest = self.network.propose(inputs).argmax(1, keepdim=True)
+        return self.network.critics(inputs).amin(0).gather(1, likeliest).squeeze(1)
+
+    def _soft_value(self, logits: Tensor, values: Tensor, temperature: Tensor) -> Tensor:
+        """The lower critic's exact mean over the policy's choices, plus the entropy's worth."""
+        return (logits.softmax(1) * values.amin(0)).sum(1) + temperature * self.distribution.entropy(logits)

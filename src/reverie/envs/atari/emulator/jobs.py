@@ -1,0 +1,129 @@
+"""What a kernel does for one console. `worker` picks the scratch memory that no other thread is using."""
+
+from typing import Any
+
+from .controls import NO_SWITCH, NOOP
+from .formulas import LIVES, OVER, REWARD
+from .frame import run_frame
+from .picture import shrink
+from .portable import compiled, inlined, int64
+from .records import PIXELS, Canvas, Console, Game
+
+FRAME_SKIP = 4
+SITS_OUT = -1
+PAID, CONTINUES = range(2)
+FIRST, LAST, READY = range(3)
+
+
+@inlined
+def play(index: int, worker: int, arguments: tuple[Any, ...]) -> None:
+    """Run frames with one action, and draw them all, by turns on the console's two screens."""
+    games, consoles, screens, actions, switches, frames = arguments
+    console = consoles[index]
+    if actions[index] == SITS_OUT:
+        return
+    console.drawing = 1
+    for _ in range(frames):
+        if not console.unfinished:
+            console.front ^= 1
+        run_frame(console, games[0], screens[2 * index + console.front], actions[index], switches)
+
+
+@inlined
+def step(index: int, worker: int, arguments: tuple[Any, ...]) -> None:
+    """One step of the env or, after an episode's end, the start of the next."""
+    games, all_settings, starts, start_views, consoles, slots, scratches = arguments[:7]
+    actions, old_stacks, stacks, numbers, flags = arguments[7:]
+    game, settings, console, slot = games[0], all_settings[0], consoles[index], slots[index]
+    stack = stacks[index]
+    newest = stack[len(stack) - 1]
+    flags[FIRST, index] = slot.ended
+    flags[READY, index] = 1
+    if slot.ended:
+        # The first episode after a seed has the first boot, as in ale-py.
+        start = _draw(slot) % (len(starts) if slot.episodes else settings.delays)
+        consoles[index] = starts[start]
+        _begin_episode(slot, stack, start_views[start])
+        numbers[PAID, index] = 0
+        numbers[CONTINUES, index] = 1
+        flags[LAST, index] = 0
+        return
+
+    scratch = scratches[worker]
+    older, newer = scratch.screens[0], scratch.screens[1]
+    lives = console.variables[LIVES]
+    action = settings.actions[min(max(actions[index], 0), settings.action_count - 1)]
+    reward, drawn = _repeat(console, game, settings, slot, action, older, newer)
+    for depth in range(1, len(stack)):
+        _copy(old_stacks[index, depth], stack[depth - 1])
+    if settings.shows_ram:
+        _copy(console.ram, newest)
+    elif drawn:
+        shrink(game, older, newer if drawn == 2 else older, scratch.sums, newest)
+    else:
+        _copy(old_stacks[index, len(stack) - 1], newest)
+
+    over = console.variables[OVER] != 0
+    # The last life ends with the game, which can be some frames after the count reaches 0.
+    lost_life = settings.life_loss != 0 and 0 < console.variables[LIVES] < lives
+    slot.ended = 1 if over or slot.frames >= settings.max_frames else 0
+    numbers[PAID, index] = reward
+    numbers[CONTINUES, index] = 0 if over or lost_life else 1
+    flags[LAST, index] = slot.ended
+
+
+@inlined
+def _repeat(
+    console: Console, game: Game, settings: Any, slot: Any, action: int, older: Canvas, newer: Canvas
+) -> tuple[int, int]:
+    """Play a step's frames, and draw the last two. Returns the reward and how many were drawn."""
+    frames = min(FRAME_SKIP, settings.max_frames - slot.frames)
+    reward = 0
+    drawn = 0
+    for frame in range(frames):
+        if settings.stickiness == 0 or _draw(slot) >= settings.stickiness:
+            slot.held_action = action
+        canvas = newer if drawn else older
+        console.drawing = 1 if frame >= frames - 2 and not settings.shows_ram else 0
+        if console.drawing:
+            # A frame that ends early must not show what another console left here.
+            _clear(canvas)
+            drawn += 1
+        run_frame(console, game, canvas, slot.held_action, NO_SWITCH)
+        reward += console.variables[REWARD]
+        slot.frames += 1
+        if console.variables[OVER]:
+            break
+    return reward, drawn
+
+
+@inlined
+def _begin_episode(slot: Any, stack: Any, view: Any) -> None:
+    slot.held_action = NOOP
+    slot.frames = 0
+    slot.ended = 0
+    slot.episodes += 1
+    for depth in range(len(stack) - 1):
+        for place in range(len(view)):
+            stack[depth, place] = 0
+    _copy(view, stack[len(stack) - 1])
+
+
+@inlined
+def _draw(slot: Any) -> int:
+    """24 random bits, from the generator of POSIX's drand48."""
+    state = (int(slot.random) * 0x5DEECE66D) & 0xFFFFFFFFFFFF
+    slot.random = (state + 11) & 0xFFFFFFFFFFFF
+    return int64(slot.random) >> 24
+
+
+@compiled
+def _copy(source: Any, target: Any) -> None:
+    for place in range(len(source)):
+        target[place] = source[place]
+
+
+@inlined
+def _clear(canvas: Canvas) -> None:
+    for place in range(PIXELS // 8):
+        canvas.words[place] = 0

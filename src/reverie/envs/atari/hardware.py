@@ -1,0 +1,45 @@
+"""Where the emulator gets its ROMs, its threads and its device."""
+
+from functools import cache
+
+import torch
+
+from reverie.core.devices import check_fits, usable_cores
+from reverie.core.errors import ReverieError, require
+from reverie.envs.atari.emulator.backend import Backend, backend_for
+from reverie.envs.atari.emulator.game import GameFacts, games
+
+CPU = torch.device("cpu")
+MAX_CONSOLES = 2**20
+
+
+def facts_of(game: str) -> GameFacts:
+    if game not in games():
+        raise ReverieError(
+            f"Reverie's emulator plays the {len(games())} standard games, and {game} is not one of them. "
+            f"atari/{game} with backend='ale' plays it on ale-py."
+        )
+    return games()[game]
+
+
+@cache
+def rom_of(game: str) -> bytes:
+    return bytes(require("ale_py", "atari").roms.get_rom_path(game).read_bytes())
+
+
+def emulating_device(device: torch.device) -> torch.device:
+    """Numba compiles for CUDA and for the CPU alone."""
+    return device if device.type == "cuda" else CPU
+
+
+def open_backend(device: torch.device, threads: int | None = None, consoles_per_block: int = 1) -> Backend:
+    require("numba", "atari")
+    if device.type == "cuda":
+        require("numba_cuda", "atari-cuda")
+    return backend_for(device, threads or usable_cores(), consoles_per_block)
+
+
+def check_room(count: int, bytes_each: int, device: torch.device) -> None:
+    if not 1 <= count <= MAX_CONSOLES:
+        raise ReverieError(f"There can be 1 to {MAX_CONSOLES:,} consoles, not {count:,}.")
+    check_fits(count * bytes_each, device, f"A batch of {count:,} consoles", "Use fewer.")

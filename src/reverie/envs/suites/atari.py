@@ -1,0 +1,72 @@
+"""atari/GAME, and Gymnasium's ids for the same games."""
+
+from typing import Any
+
+from reverie.core.errors import ReverieError, warn
+from reverie.core.protocols import Env
+from reverie.envs.atari.ale import AleEnv, FilmedGame
+from reverie.envs.atari.emulator.game import games
+from reverie.envs.atari.games import FRAME_STACK, AtariProtocol, find_rom, game_of
+from reverie.envs.atari.hardware import emulating_device, facts_of
+from reverie.envs.atari.native import FilmedNativeGame, NativeEnv
+from reverie.envs.registry import Request
+from reverie.envs.suites.base import SuiteTask
+
+
+class AtariTask(SuiteTask):
+    prefix = "atari"
+    module = "ale_py"
+    example = "pong"
+    Config = AtariProtocol
+    evaluation_slots = 25
+    own_limit = "max_frames"
+
+    def __init__(self, name: str, options: dict[str, Any]) -> None:
+        super().__init__(name, options)
+        self.config = self.config.replace(backend=self._choose_backend())
+        self.frame_stack = FRAME_STACK if self.config.obs_type == "screen" else 1
+
+    @classmethod
+    def task_of(cls, name: str) -> str | None:
+        named = game_of(name)
+        return None if named is None else named[0]
+
+    @classmethod
+    def defaults_of(cls, name: str) -> dict[str, Any]:
+        named = game_of(name)
+        return {} if named is None else {"sticky": named[1]}
+
+    @classmethod
+    def suits_presets(cls, options: dict[str, Any]) -> bool:
+        return str(options.get("obs_type")).lower() != "ram"
+
+    def find(self, task: str) -> str:
+        return find_rom(task)
+
+    def build(self, request: Request, frame_stack: int) -> Env:
+        if self.config.backend == "ale":
+            return AleEnv(self.task, self.config, request.num_envs, request.device, frame_stack)
+        return NativeEnv(
+            self.task, self.config, request.num_envs, emulating_device(request.device), frame_stack
+        )
+
+    def build_for_rendering(self, frame_stack: int) -> FilmedGame | FilmedNativeGame:
+        filmed = FilmedGame if self.config.backend == "ale" else FilmedNativeGame
+        return filmed(self.task, self.config, stacked=frame_stack > 1)
+
+    def _choose_backend(self) -> str:
+        asked = self.config.backend
+        if asked == "native" or (asked == "auto" and self.task in games()):
+            facts_of(self.task)
+            return "native"
+        if self.config.obs_type == "ram":
+            raise ReverieError(
+                f"obs_type 'ram' needs Reverie's emulator and one of its {len(games())} standard games. "
+                f"Here {self.task} would run on ale-py, whose vector env gives only screens."
+            )
+        if asked == "auto":
+            warn(
+                f"{self.task} runs on ale-py: Reverie's own emulator is proven on the {len(games())} "
+                "standard games only. Set the env option backend to 'ale' to silence this."
+            )
+        return "ale"

@@ -1,0 +1,93 @@
+"""The augmentations that `augment=` names, each on the leaves of an observation that it fits."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from reverie.core.errors import ReverieError
+from reverie.core.parts import Part
+from reverie.explore.augmentation import AmplitudeScaling, Augmentation, GaussianNoise
+from reverie.explore.colors import ColorJitter, Convolution, Grayscale
+from reverie.explore.geometry import Crop, Cutout, CutoutColor, Flip, Rotate, Shift, Translate
+from reverie.nets.layers import Transient
+
+AUGMENTATIONS = {
+    "auto": None,
+    "none": None,
+    "gaussian-noise": GaussianNoise,
+    "amplitude-scaling": AmplitudeScaling,
+    "grayscale": Grayscale,
+    "color-jitter": ColorJitter,
+    "convolution": Convolution,
+    "crop": Crop,
+    "cutout": Cutout,
+    "cutout-color": CutoutColor,
+    "flip": Flip,
+    "rotate": Rotate,
+    "shift": Shift,
+    "translate": Translate,
+}
+Shape = tuple[int, ...]
+
+
+def usual_augmentation(shapes: list[Shape]) -> str:
+    """Mild ones, for an agent that needs some."""
+    images = [len(shape) == 4 for shape in shapes]
+    return ",".join(["shift"] * any(images) + ["gaussian-noise"] * (not all(images)))
+
+
+class Augment(Transient):
+    def __init__(self, choice: Part, shapes: list[Shape], keep_layout: bool) -> None:
+        """Unless the encoder is one that can `keep_layout`, it gets contiguous memory, which `view` needs."""
+        super().__init__()
+        self.keep_layout = keep_layout
+        self._chains: list[list[Callable[[Tensor], Tensor]]] = [[] for _ in shapes]
+        for member in choice.members:
+            for index in _fitting_leaves(member, shapes):
+                self._chains[index].append(_build(member, shapes[index]))
+        self.parts = nn.ModuleList(
+            each for chain in self._chains for each in chain if isinstance(each, nn.Module)
+        )
+
+    @torch.no_grad()
+    def forward(self, batch: Tensor, leaf: int) -> Tensor:
+        shape = batch.shape
+        # bf16 could not even name each pixel's place.
+        with torch.autocast(batch.device.type, enabled=False):
+            for augmentation in self._chains[leaf]:
+                batch = augmentation(batch)
+        if not isinstance(batch, Tensor) or batch.shape != shape:
+            found = getattr(batch, "shape", type(batch).__name__)
+            raise ReverieError(f"An augmentation must keep the shape {shape}, but gave {found}.")
+        return batch if self.keep_layout else batch.contiguous()
+
+
+def _is_augmentation(choice: Part) -> bool:
+    return inspect.isclass(choice.source) and issubclass(choice.source, Augmentation)
+
+
+def _fitting_leaves(choice: Part, shapes: list[Shape]) -> list[int]:
+    """Any other module or function is for the images, if there are any."""
+    if not _is_augmentation(choice):
+        return [index for index, shape in enumerate(shapes) if len(shape) == 4] or list(range(len(shapes)))
+    fitting = [index for index, shape in enumerate(shapes) if choice.source.fits(shape)]
+    if not fitting:
+        raise ReverieError(
+            f"The augmentation '{choice.name}' needs {choice.source.needs}, and the observation has none. "
+            "gaussian-noise and amplitude-scaling suit any."
+        )
+    return fitting
+
+
+def _build(choice: Part, shape: Shape) -> Callable[[Tensor], Tensor]:
+    if _is_augmentation(choice):
+        return choice.build(shape)
+    built = choice.build() if inspect.isclass(choice.source) else choice.source
+    if not callable(built):
+        raise ReverieError(f"The augmentation {choice.name} is not a module or a function of a batch.")
+    return (
+        built if inspect.isclass(choice.source) or not choice.options else partial(built, **choice.keywords())
+    )

@@ -1,0 +1,156 @@
+"""Noise on an agent's proposals: Box actions from -1 to 1, or else a score for each choice."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor, nn
+
+from reverie.core import spaces
+from reverie.core.errors import ReverieError
+from reverie.core.options import Configurable, Options, option
+from reverie.core.parts import Part
+from reverie.core.records import Metrics, Step
+from reverie.core.schedules import Schedule
+from reverie.core.tree import Tree
+from reverie.nets.optim import Rate
+
+
+class Noise(Configurable, nn.Module):
+    """A subclass writes `forward`. The agent then clips to the bounds, or takes the best allowed choice.
+
+    This base class adds nothing.
+    """
+
+    Config: ClassVar[Any] = Options
+
+    def __init__(self, space: Space, config: Options | None = None) -> None:
+        super().__init__()
+        self.config: Any = config or self.Config()
+        leaves = [leaf for _, leaf in spaces.leaves(space)]
+        self.width = (
+            int(space.n) if isinstance(space, Discrete) else sum(math.prod(leaf.shape) for leaf in leaves)
+        )
+
+    def initial(self, n: int) -> Tree:
+        """The memory of `n` new slots. `forward` clears a slot's where `step.first` holds."""
+        return {}
+
+    def forward(self, proposal: Tensor, step: Step, carry: Tree) -> tuple[Tensor, Tree]:
+        """Takes and gives `[slots, width]` numbers."""
+        return proposal, carry
+
+    def metrics(self) -> Metrics:
+        return {}
+
+
+class EpsilonGreedyConfig(Options):
+    epsilon: Schedule | None = option(
+        None, "Share of actions that are random; by default the agent's epsilon, or 0.1.", low=0, high=1
+    )
+
+
+class EpsilonGreedy(Noise):
+    """Now and then a slot takes an action that is wholly random."""
+
+    Config = EpsilonGreedyConfig
+    USUAL_EPSILON = 0.1
+
+    def __init__(self, space: Space, config: EpsilonGreedyConfig | None = None) -> None:
+        super().__init__(space, config)
+        self.epsilon = Rate(self.config.epsilon or self.USUAL_EPSILON)
+
+    def forward(self, proposal: Tensor, step: Step, carry: Tree) -> tuple[Tensor, Tree]:
+        strays = torch.rand(len(proposal), 1, device=proposal.device) < self.epsilon.value
+        return torch.where(strays, torch.empty_like(proposal).uniform_(-1, 1), proposal), carry
+
+    def metrics(self) -> Metrics:
+        return {"epsilon": self.epsilon.value}
+
+
+class NormalConfig(Options):
+    scale: Schedule = option(
+        0.2, "The deviation, in half-ranges of a Box or in the units of the scores.", low=0
+    )
+
+
+class Normal(Noise):
+    """Independent for each slot, step and dimension."""
+
+    Config: ClassVar[Any] = NormalConfig
+
+    def __init__(self, space: Space, config: NormalConfig | None = None) -> None:
+        super().__init__(space, config)
+        self.scale = Rate(self.config.scale)
+
+    def forward(self, proposal: Tensor, step: Step, carry: Tree) -> tuple[Tensor, Tree]:
+        return torch.addcmul(proposal, torch.randn_like(proposal), self.scale.value), carry
+
+    def metrics(self) -> Metrics:
+        return {"noise_scale": self.scale.value}
+
+
+class OrnsteinUhlenbeckConfig(NormalConfig):
+    theta: float = option(0.15, "Share of the noise that fades in each step.", above=0, high=1)
+
+
+class OrnsteinUhlenbeck(Normal):
+    """Drifts slowly, which moves a body that has inertia. `scale` is its deviation at every step."""
+
+    Config = OrnsteinUhlenbeckConfig
+
+    def initial(self, n: int) -> Tree:
+        return {"drift": torch.zeros(n, self.width)}
+
+    def forward(self, proposal: Tensor, step: Step, carry: Tree) -> tuple[Tensor, Tree]:
+        kept = 1 - self.config.theta
+        fresh = torch.randn_like(proposal)
+        drifted = kept * carry["drift"] + math.sqrt(1 - kept**2) * fresh
+        drift = torch.where(step.first.unsqueeze(1), fresh, drifted)
+        return torch.addcmul(proposal, drift, self.scale.value), {"drift": drift}
+
+
+class TruncatedNormalConfig(NormalConfig):
+    clip: float = option(2.0, "The noise never exceeds this many half-ranges.", above=0)
+
+
+class TruncatedNormal(Normal):
+    """Is drawn within the bounds, so that it piles nothing up on them as clipping does."""
+
+    Config = TruncatedNormalConfig
+
+    def __init__(self, space: Space, config: TruncatedNormalConfig | None = None) -> None:
+        super().__init__(space, config)
+        if not all(isinstance(leaf, Box) for _, leaf in spaces.leaves(space)):
+            raise ReverieError(f"The noise 'truncated-normal' needs Box actions, not {space}. Use 'normal'.")
+
+    def forward(self, proposal: Tensor, step: Step, carry: Tree) -> tuple[Tensor, Tree]:
+        scale = self.scale.value.clamp(min=1e-12)
+        low = (-1 - proposal).clamp(min=-self.config.clip)
+        high = (1 - proposal).clamp(max=self.config.clip)
+        level = torch.special.ndtr(low / scale).lerp(torch.special.ndtr(high / scale), torch.rand_like(low))
+        noise = scale * torch.special.ndtri(level.clamp(1e-7, 1 - 1e-7))
+        return proposal + noise.clamp(low, high), carry
+
+
+NOISES = {
+    "none": None,
+    "epsilon-greedy": EpsilonGreedy,
+    "normal": Normal,
+    "ornstein-uhlenbeck": OrnsteinUhlenbeck,
+    "truncated-normal": TruncatedNormal,
+}
+
+
+def build_noise(choice: Part, space: Space, epsilon: Schedule | None = None) -> Noise:
+    """`epsilon` is the agent's own option, if it has one."""
+    if choice.source is None:
+        return Noise(space)
+    if choice.source is EpsilonGreedy and EpsilonGreedyConfig(**choice.options).epsilon is None:
+        return EpsilonGreedy(space, EpsilonGreedyConfig(epsilon=epsilon))
+    noise = choice.build(space)
+    if not isinstance(noise, Noise):
+        raise ReverieError(f"The noise {choice.name} is not a subclass of reverie.Noise.")
+    return noise
