@@ -18,6 +18,8 @@ NAMES = (
     "decisions",
     "toolbox",
     "suites",
+    "atari_exactness",
+    "atari_speed",
 )
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .opcodes import COMMON, RANKS
 from .portable import compiled, inlined, int64
 from .records import MAX_ROM, SLICE, Console, Game
 from .riot import UNTIL_FLAG, UNTIL_NEGATIVE, UNTIL_POSITIVE, UNTIL_ZERO
@@ -39,10 +40,11 @@ def start_slices(game: Game) -> np.ndarray:
 
 
 def _decode(rom: np.ndarray, scheme: int) -> np.ndarray:
-    """The three bytes at each place as one word, wherever fetching them can have no side effect."""
+    """A common instruction's rank and three bytes as one word, wherever fetching them has no side effect."""
     following = [np.roll(rom, -ahead).astype(np.int32) for ahead in range(5)]
     opcode, low, high, branch, jump = following
-    words = opcode | (low << 8) | (high << 16)
+    words = opcode | (low << 8) | (high << 16) | np.array(RANKS)[opcode]
+    words[~np.isin(opcode, list(COMMON))] = UNDECODED
     polls = ((low | (high << 8)) & 0x1284 == 0x0284) & (jump == 256 - 5)
     for wants_flag, waits in enumerate([WAITS_ON_COUNT, WAITS_ON_FLAG]):
         for branch_opcode, wait in waits.items():
@@ -57,7 +59,8 @@ def _decode(rom: np.ndarray, scheme: int) -> np.ndarray:
 
 @inlined
 def place_in_rom(console: Console, address: int) -> int:
-    return int64(console.slices[(address >> 10) & 15]) + (address & (SLICE - 1))
+    # The mask tells the compiler that this index is never negative.
+    return (int64(console.slices[(address >> 10) & 15]) & 0xFFFF) + (address & (SLICE - 1))
 
 
 @inlined

@@ -23,7 +23,7 @@ def pass_over(
 
 @inlined
 def execute(machine: Machine, registers: Registers, word: int) -> Registers:
-    """One body for all opcodes, which keeps a GPU's code small. The CPU takes the one in dispatch.py."""
+    """One body for all opcodes, which keeps a GPU's code small."""
     game = machine[1]
     opcode = word & 0xFF
     family = int64(game.instruction_families[opcode])
@@ -45,26 +45,49 @@ def execute(machine: Machine, registers: Registers, word: int) -> Registers:
     return stack(machine, registers, operation, mode, operand)
 
 
-@compiled
+@inlined
 def run(console: Console, game: Game, canvas: Canvas) -> None:
     """Run `instruction_limit` instructions. The TIA sets that to 0 when a frame ends."""
-    machine = (console, game, canvas)
-    registers = (console.a, console.x, console.y, console.sign_zero, console.carry, console.pc, console.time)
     done = 0
     while done < console.instruction_limit:
-        word = int64(game.decoded[place_in_rom(console, registers[5])])
-        if word < 0:
-            a, x, y, sign_zero, carry, pc, time = registers
-            if word < UNDECODED:
-                time, done = _skip_waiting(console, UNDECODED - word, pc, time, done)
-            word = _fetch(console, game, canvas, pc, time)
-            registers = (a, x, y, sign_zero, carry, pc, time)
-        registers = execute(machine, registers, word)
-        done += 1
+        done = run_decoded(console, game, canvas, done)
+        if done < console.instruction_limit:
+            done = _run_one(console, game, canvas, done)
+
+
+@compiled
+def run_decoded(console: Console, game: Game, canvas: Canvas, done: int) -> int:
+    """A back end may put a faster loop here, for a run of common instructions. See dispatch.py."""
+    return done
+
+
+@compiled
+def _run_one(console: Console, game: Game, canvas: Canvas, done: int) -> int:
+    word = decoded_at(console, game, console.pc)
+    if word < UNDECODED:
+        done = _skip_waiting(console, UNDECODED - word, done)
+    if word < 0:
+        word = _fetch(console, game, canvas, console.pc, console.time)
+    keep(console, execute((console, game, canvas), registers_of(console), word))
+    return done + 1
+
+
+@inlined
+def decoded_at(console: Console, game: Game, pc: int) -> int:
+    return int64(game.decoded[place_in_rom(console, pc)])
+
+
+@inlined
+def registers_of(console: Console) -> Registers:
+    return console.a, console.x, console.y, console.sign_zero, console.carry, console.pc, console.time
+
+
+@inlined
+def keep(console: Console, registers: Registers) -> None:
     console.a, console.x, console.y, console.sign_zero, console.carry, console.pc, console.time = registers
 
 
-@compiled
+@inlined
 def _fetch(console: Console, game: Game, canvas: Canvas, pc: int, time: int) -> int:
     """Through the bus: some games run code in RAM, on hot spots, or even in the TIA."""
     opcode = read_seldom(console, game, canvas, time, pc)
@@ -75,11 +98,12 @@ def _fetch(console: Console, game: Game, canvas: Canvas, pc: int, time: int) -> 
     return word
 
 
-@compiled
-def _skip_waiting(console: Console, wait: int, pc: int, time: int, done: int) -> tuple[int, int]:
+@inlined
+def _skip_waiting(console: Console, wait: int, done: int) -> int:
     """Pass over the rounds of a load and a branch back to it, which change nothing that the next will not."""
-    period = 8 if (pc ^ (pc + 5)) & 0xFF00 else 7
-    first_read = time + 4
+    period = 8 if (console.pc ^ (console.pc + 5)) & 0xFF00 else 7
+    first_read = console.time + 4
     rounds = (waits_until(console, wait) - first_read) // period + 1
     rounds = max(min(rounds, (console.instruction_limit - done - 1) // 2), 0)
-    return time + rounds * period, done + 2 * rounds
+    console.time += rounds * period
+    return done + 2 * rounds

@@ -20,7 +20,7 @@ OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 register(
     overload,
     "the CPU",
-    {cpu.execute: dispatch.spelled_out()},
+    {cpu.run_decoded: dispatch.run_decoded},
     no_cpython_wrapper=True,
     no_cfunc_wrapper=True,
     **OPTIONS,

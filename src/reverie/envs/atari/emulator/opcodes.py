@@ -101,3 +101,16 @@ def _instruction_set() -> dict[int, Instruction]:
 
 
 INSTRUCTIONS = _instruction_set()
+
+# How often in a thousand instructions each of the commonest opcodes runs, over a frame of each standard game.
+_COUNTS = """
+85:211 B1:49 A5:40 D0:37 10:30 A9:28 F0:26 88:25 B0:25 86:24 A4:22 EA:22 CA:20 84:20 B9:18 90:18 B5:17 29:17
+BD:15 4A:14 A6:14 C4:14 0A:13 4C:13 8A:13 C9:13 A8:12 30:11 38:11 C6:11 A2:11 C0:10 E5:10 AA:9 E4:9 C8:9
+95:8 A0:8 E8:7 98:7 25:6 18:6 E0:6 E9:5 60:5 20:5 E6:5 8D:4 24:4 68:4 08:4 65:4 45:4 C5:3 05:3 AD:3 D5:3
+6C:3 49:3 BE:3 69:3 48:2 9A:2 2A:1 99:1 70:1 75:1 A1:1 BC:1 B4:1 50:1 BA:1 94:1 09:1 3D:1 46:1 D9:1 26:1
+7D:1 11:1
+"""
+COMMON = {int(entry[:2], 16): int(entry[3:]) for entry in _COUNTS.split()}
+RANK_SHIFT = 24
+RANKS = [[*COMMON, opcode].index(opcode) << RANK_SHIFT for opcode in range(256)]
+"""What a decoded instruction carries above its three bytes."""
