@@ -78,7 +78,7 @@ def compare_envs(game: str, steps: int, seed: int) -> Agreement:
             "reward": bool(step.reward == expected.reward),
             "ending": bool(step.last == expected.last and step.cont == expected.cont),
             # The final picture of ale-py is an old one.
-            "picture": bool(step.last) or _pictures_agree(step.obs[0, -1], expected.obs[0, -1], result),
+            "picture": bool(step.last) or (step.obs[0, -1].int() - expected.obs[0, -1]).abs().max() <= 1,
         }
         result.difference = next(
             (f"{name} at frame {result.frames}" for name in agreed if not agreed[name]), None
@@ -87,23 +87,10 @@ def compare_envs(game: str, steps: int, seed: int) -> Agreement:
             return result
         action = torch.tensor([next(actions)])
         step, unseen, expected = (env.step(action) for env in (ours, blind, theirs))
+        result.rewards += bool(step.reward)
         for _ in range(4):
             bare.act(action)
         result.frames += 4
-
-
-def _pictures_agree(ours: torch.Tensor, theirs: torch.Tensor, result: Agreement) -> bool:
-    errors = ours.int() - theirs.int()
-    if errors.abs().max() <= 1:
-        return True
-    print(
-        "PICTURE",
-        result.frames,
-        errors.min(),
-        errors.max(),
-        (errors.abs() > 1).any(1).nonzero().flatten().tolist(),
-    )
-    return False
 
 
 def _difference(ours: Consoles, theirs: ale_py.ALEInterface, when: str) -> str | None:

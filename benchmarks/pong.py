@@ -1,6 +1,6 @@
 """`reverie train iqn atari/pong`, with its preset. The clock covers all of rv.train.
 
-The final policy then plays 100 games with random no-op starts, off the clock.
+The final policy then plays 100 games with random no-op starts, off the clock, and 100 more in ale-py.
 """
 
 import statistics
@@ -31,14 +31,16 @@ def run_trial(arm: Arm, seed: int) -> Trial:
         curve = read_curve(run.path)
         games = RunFolder(folder).load_checkpoint()["recorder"]["recent"]
     last_five = statistics.mean(game["total"] for game in games[-5:])
+    scoring = {"episodes": 100, "seed": 1000 + seed}
+    in_ale = rv.evaluate(run.policy, env_kwargs={"backend": "ale"}, **scoring).mean
     return Trial(
         seed=seed,
         steps=run.summary["steps"],
         seconds=round(seconds, 3),
-        score=rv.evaluate(run.policy, episodes=100, seed=1000 + seed).mean,
+        score=rv.evaluate(run.policy, **scoring).mean,
         reached=last_five > TRAINING_MARK,
         curve=thin(curve),
-        measures={"last_five": last_five, "bf16": run.summary["precision"] == "bf16"},
+        measures={"last_five": last_five, "bf16": run.summary["precision"] == "bf16", "in_ale": in_ale},
     )
 
 

@@ -21,7 +21,14 @@ from reverie.envs.source import EnvConfig, EnvSource, is_instance
 from reverie.experiment.config_file import read_config
 from reverie.experiment.events import Callback
 from reverie.experiment.experiment import Run
-from reverie.experiment.launch import launch, open_for_evaluation, open_for_policy, relaunch
+from reverie.experiment.launch import (
+    as_trained,
+    kept_from_training,
+    launch,
+    open_for_evaluation,
+    open_for_policy,
+    relaunch,
+)
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.policy_file import load_policy
 from reverie.experiment.recipe import Recipe, merge
@@ -103,6 +110,8 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
     spec = getattr(policy, "spec", None)
     if env is None:
         env, env_options = training_task(policy, env_options)
+    elif kept := kept_from_training(getattr(policy, "settings", {}), env):
+        env_options = merge({"env_kwargs": kept}, env_options)
     env_options.setdefault("device", "cpu")
     if spec is not None:
         env_options["device"] = spec.device
@@ -156,7 +165,8 @@ def _film(policy: Any, env: Any, env_config: EnvConfig, config: EvaluationConfig
     if not isinstance(policy, TrainedPolicy) or env_config.live:
         raise ReverieError("A video needs a trained policy, and an env that is not live.")
     with ExitStack() as stack:
-        filmed = EnvSource(env, env_config.replace(frame_stack=policy.spec.frame_stack)).build_for_rendering()
+        env_config = as_trained(env, env_config, policy.spec).replace(frame_stack=policy.spec.frame_stack)
+        filmed = EnvSource(env, env_config).build_for_rendering()
         if not is_instance(env):
             stack.callback(filmed.close)
         if not isinstance(filmed, gymnasium.Env):

@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -124,3 +125,17 @@ def test_a_live_check_moves_nothing(form):
     assert "Discrete(100)" in str(report)
     assert (robot.seeds, robot.actions) == ([], [])
     assert robot.closed == (form != "instance")
+
+
+def test_only_allowed_actions_are_tried():
+    class Strict(gymnasium.Wrapper):
+        def reset(self, **options):
+            obs, self.info = self.env.reset(**options)
+            return obs, self.info
+
+        def step(self, action):
+            assert self.info["action_mask"][action]
+            *result, self.info = self.env.step(action)
+            return *result, self.info
+
+    assert check_env(lambda: Strict(gymnasium.make("Taxi-v4")), steps=60).errors == []

@@ -5,7 +5,7 @@ import torch
 
 from reverie.core.errors import ReverieWarning
 from reverie.envs.source import make_env
-from reverie.flows.warmup import RandomPolicy
+from reverie.nets.random_policy import RandomPolicy
 from tests.core.example_spaces import SPACES
 from tests.envs.toy_envs import Counter, Echo
 

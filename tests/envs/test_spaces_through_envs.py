@@ -11,7 +11,7 @@ from gymnasium.wrappers import TimeLimit
 from reverie.core import spaces
 from reverie.envs.source import make_env
 from reverie.flows.collector import Collector
-from reverie.flows.warmup import RandomPolicy
+from reverie.nets.random_policy import RandomPolicy
 from tests.core.example_spaces import SPACES
 from tests.envs.toy_envs import Echo
 

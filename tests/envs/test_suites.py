@@ -15,9 +15,10 @@ from PIL import Image
 import reverie as rv
 from reverie.cli.main import main
 from reverie.envs.suites import SUITES
+from reverie.envs.suites.procgen import ProcgenTask
 from reverie.experiment import launch
 from reverie.experiment.recipe import Recipe
-from reverie.flows.warmup import RandomPolicy
+from reverie.nets.random_policy import RandomPolicy
 from tests.experiment.helpers import assert_same_run, settings, stop_at
 
 BRIEF = {"steps": 48, "eval_episodes": 1, "eval_max_steps": 4, "batch_size": 8, "hidden": [8], "num_envs": 1}
@@ -162,6 +163,33 @@ def test_a_test_split_keeps_the_training_envs_options(tmp_path):
             "levels": 5,
             "difficulty": "hard",
         }
+
+
+def test_the_test_levels_stay_unseen_after_a_resume_and_in_a_later_evaluation(tmp_path, monkeypatch):
+    options = RUNS["procgen/starpilot"][1] | {
+        "env_kwargs": {"levels": 5},
+        "eval_max_steps": 2,
+        "eval_episodes": 1,
+    }
+    run = rv.train("ppo", "procgen/starpilot", out=tmp_path, **options)
+    opened = []
+    open_pool = ProcgenTask.open_pool
+
+    def noting(task, count, seed):
+        opened.append((task.config.split, task.config.levels))
+        return open_pool(task, count, seed)
+
+    monkeypatch.setattr(ProcgenTask, "open_pool", noting)
+    rv.resume(tmp_path, steps=2 * run.summary["steps"])
+    assert opened[-1] == ("test", 5)
+    opened.clear()
+    rv.evaluate(tmp_path, "procgen/starpilot/test", episodes=1, max_steps=2)
+    assert opened == [("test", 5)]
+
+
+def test_a_bad_highway_setting_is_named():
+    with pytest.raises(rv.ReverieError, match="Kinematic"):
+        rv.make_env("highway/highway-fast", config={"observation": {"type": "Kinematic"}})
 
 
 def test_parking_tells_hindsight_where_it_ends():

@@ -5,7 +5,7 @@ import torch
 from reverie.core.errors import ReverieWarning
 from reverie.envs.source import make_env
 from reverie.flows.evaluation import Cancelled, run_episodes
-from reverie.flows.warmup import RandomPolicy
+from reverie.nets.random_policy import RandomPolicy
 from reverie.testing import Pauses
 from tests.envs.toy_envs import Announcer, Counter, counters
 

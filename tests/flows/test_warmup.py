@@ -4,7 +4,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from scipy import stats
 
 from reverie.core.records import Spec
-from reverie.flows.warmup import RandomPolicy
+from reverie.nets.random_policy import RandomPolicy
 from tests.envs.toy_envs import step_of
 
 

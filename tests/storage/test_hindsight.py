@@ -1,3 +1,4 @@
+import dataclasses
 from collections import Counter
 from functools import partial
 
@@ -9,7 +10,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import reverie as rv
 from reverie import testing
-from reverie.flows.warmup import RandomPolicy
+from reverie.nets.random_policy import RandomPolicy
 from tests.agents.tasks import BitFlip, Walk
 from tests.experiment.helpers import assert_same_run, stop_at, train
 
@@ -185,3 +186,23 @@ def test_it_solves_15_bits_where_plain_dqn_does_not(tmp_path):
 
     assert success("her") >= 0.9
     assert success("replay") <= 0.05
+
+
+@pytest.mark.parametrize(
+    ("storage", "reward", "scale"), [("replay", 0.1, 10), ("her", 0.1, 1), ("her", 10, 0.1)]
+)
+def test_rewards_may_shrink_but_are_not_magnified(storage, reward, scale):
+    env = rv.make_env(BitFlip)
+    agent = rv.make_agent("dqn", env.spec, storage=storage)
+    step = env.reset(0)
+    agent.rewards.observe(
+        dataclasses.replace(
+            step, reward=torch.full((1, 1), float(reward)), first=~step.first[None], ready=step.ready[None]
+        )
+    )
+    assert agent.rewards(torch.ones(())).item() == pytest.approx(scale)
+
+
+def test_a_wrapper_that_changes_rewards_behind_compute_reward_is_refused():
+    with pytest.raises(rv.ReverieError, match="TransformReward changes rewards"):
+        filled(lambda: gymnasium.wrappers.TransformReward(BitFlip(), lambda reward: 10 * reward))

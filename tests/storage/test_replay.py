@@ -12,7 +12,7 @@ from reverie.core.records import Spec
 from reverie.core.returns import bootstrap, n_step_return
 from reverie.envs.source import make_env
 from reverie.flows.collector import Collector
-from reverie.flows.warmup import RandomPolicy
+from reverie.nets.random_policy import RandomPolicy
 from reverie.storage.replay import Replay
 from tests.envs.toy_envs import Announcer, Counter, Echo
 from tests.storage.streams import Stream

@@ -72,8 +72,14 @@ class Agent(Configurable, nn.Module):
             layout=config.image_layout,
             frame_stack=spec.frame_stack,
         )
+        storage = getattr(config, "storage", None)
         self.rewards = Rewards(
-            spec.num_envs, config.gamma, normalize=config.normalize_reward, clip=config.clip_reward
+            spec.num_envs,
+            config.gamma,
+            normalize=config.normalize_reward,
+            clip=config.clip_reward,
+            # Real steps seldom reach a goal and relabelled ones often do, so rare rewards are not small ones.
+            magnify=storage is None or storage.name != "her",
         )
         # What was inferred goes into the settings, so that a saved policy never infers it again.
         if len(self.inputs.layouts) == 1:

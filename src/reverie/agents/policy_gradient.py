@@ -76,6 +76,8 @@ class PolicyGradient(Agent):
         self.network: ActorCritic = config.network.build(
             config.encoder, self.inputs.space, self.distribution.inputs, config.hidden, config.activation
         )
+        if not isinstance(self.network, ActorCritic):
+            raise ReverieError(f"The network {config.network.name} is not a subclass of reverie.ActorCritic.")
         if not self.can_share_encoder and self.network.shared:
             raise ReverieError(
                 f"{type(self).__name__} trains actor and critic apart, so its network is 'separate'."

@@ -1,6 +1,7 @@
 """Single Gymnasium envs, stepped one after another as the slots of an `Env`."""
 
 import inspect
+import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -171,7 +172,13 @@ def goal_functions(env: gymnasium.Env) -> Any:
         for name in ("compute_reward", "compute_terminated")
         if env.has_wrapper_attr(name)
     }
-    return SimpleNamespace(**found) if "compute_reward" in found else None
+    if "compute_reward" not in found:
+        return None
+    outside = itertools.takewhile(lambda each: not hasattr(each, "compute_reward"), wrappers_of(env))
+    reshaping = (gymnasium.RewardWrapper, gymnasium.wrappers.NormalizeReward)
+    return SimpleNamespace(
+        **found, reshaped_by=[type(each).__name__ for each in outside if isinstance(each, reshaping)]
+    )
 
 
 def time_limit(env: gymnasium.Env) -> int | None:

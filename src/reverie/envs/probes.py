@@ -14,9 +14,12 @@ from gymnasium.vector.utils import batch_space
 from reverie.core import spaces, tree
 from reverie.core.errors import ReverieError
 from reverie.core.finite import find_non_finite
+from reverie.core.masks import mask_of
 from reverie.core.protocols import Env
+from reverie.core.seeding import child_seed, forked
 from reverie.envs.gym_slots import GymSlots
 from reverie.envs.wrappers import can_restore
+from reverie.nets.random_policy import RandomPolicy
 
 REPEATED_STEPS = 200
 
@@ -104,7 +107,11 @@ def _play(env: Env, ticks: int, seed: int, found: Findings, tally: _Tally | None
         tally.endings += int((ready & step.last).sum())
         tally.rewarded |= bool(shown["reward"].any())
         tally.look_at(arrays)
-        if tick < ticks:
+        if tick < ticks and mask_of(step) is not None:
+            with forked(spec.device, child_seed(seed, tick)):
+                decision, _ = RandomPolicy(spec).act(step, {}, explore=True)
+            step = env.step(decision.action)
+        elif tick < ticks:
             action = spaces.to_arrays(spec.action_space, actions.sample(), "action")
             step = env.step(
                 spaces.map_space(lambda _, each: torch.from_numpy(each), spec.action_space, action)

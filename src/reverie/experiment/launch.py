@@ -99,6 +99,12 @@ def _open_eval_env(recipe: Recipe, training: EnvSource, spec: Spec) -> Env | Non
     if recipe.eval_env != recipe.env and not _is_same_task(recipe.eval_env, recipe.env):
         # The env's own options and time limit belong to the training env.
         config = EnvConfig(device=config.device, log_info=config.log_info, action_masks=config.action_masks)
+    elif recipe.eval_env != recipe.env and (suite := suite_of(recipe.env)):
+        # Where the two names say different things, as of a split, each has its way.
+        named = dict(suite.defaults_of(recipe.env).items() ^ suite.defaults_of(recipe.eval_env).items())
+        config = config.replace(
+            env_kwargs={name: value for name, value in config.env_kwargs.items() if name not in named}
+        )
     return open_for_policy(recipe.eval_env, config, spec, episodes, spec.num_envs)
 
 
@@ -108,14 +114,29 @@ def _is_same_task(first: Any, second: Any) -> bool:
     return suite is not None and suite is suite_of(second) and suite.task_of(first) == suite.task_of(second)
 
 
+def kept_from_training(settings: Mapping[str, Any], env: Any) -> dict[str, Any]:
+    """The options that `env` takes over from a run on the same task of a suite."""
+    suite = suite_of(env)
+    if suite is None or not _is_same_task(env, settings.get("env")):
+        return {}
+    return {name: value for name, value in settings["env_kwargs"].items() if name in suite.kept_options}
+
+
 def open_for_policy(env: Any, config: EnvConfig, trained: Spec, episodes: int, copies: int = 1) -> Env:
     """Open an env to evaluate on, and stack its frames as in training unless it does so itself."""
-    if suite_of(env) is not None:
-        config = EnvConfig(**{"frame_stack": trained.frame_stack} | config.given)
-    opened = open_for_evaluation(EnvSource(env, config), episodes, copies)
-    if trained.frame_stack == 1 or fits(trained, opened.spec):
+    opened = open_for_evaluation(EnvSource(env, as_trained(env, config, trained)), episodes, copies)
+    if trained.frame_stack in (1, opened.spec.frame_stack) or fits(trained, opened.spec):
         return opened
     return FrameStack(opened, trained.frame_stack, trained.frame_padding)
+
+
+def as_trained(env: Any, config: EnvConfig, trained: Spec) -> EnvConfig:
+    """A suite's task shows what the policy was trained on, unless the user says otherwise."""
+    suite = suite_of(env)
+    if suite is None:
+        return config
+    env_kwargs = suite.options_for(trained) | config.env_kwargs
+    return EnvConfig(**{"frame_stack": trained.frame_stack} | config.given | {"env_kwargs": env_kwargs})
 
 
 def open_for_evaluation(source: EnvSource, episodes: int, copies: int = 1) -> Env:

@@ -53,7 +53,9 @@ class ColorJitter(Augmentation):
             grey = _grey(frames)
             frames = grey + (frames - grey) * self._factor(images, config.saturation)
             frames = _turned(frames, 2 * math.pi * self.uniform(images, -config.hue, config.hue))
-        return frames.clamp(0, 1).flatten(1, 2)
+        # An image with negative pixels is scaled to -1..1.
+        darkest = -(self.by_frame(images).amin((1, 2, 3, 4), keepdim=True) < 0).to(frames.dtype)
+        return frames.clamp(max=1).maximum(darkest).flatten(1, 2)
 
     def _factor(self, images: Tensor, change: float) -> Tensor:
         return self.uniform(images, 1 - change, 1 + change)

@@ -36,7 +36,8 @@ class Network(nn.Module):
 class ActorCritic(nn.Module):
     """Gives a distribution's parameters and a value. Each has its own hidden layers."""
 
-    shared: bool
+    shared = False
+    """Whether actor and critic have one encoder."""
 
     def __init__(
         self, encoder: Part, space: Space, outputs: int, hidden: Sequence[int], activation: Activation

@@ -101,11 +101,14 @@ class Rewards(nn.Module):
     scale: Tensor
     running: Tensor
 
-    def __init__(self, slots: int, gamma: float, *, normalize: bool, clip: bool) -> None:
+    def __init__(
+        self, slots: int, gamma: float, *, normalize: bool, clip: bool, magnify: bool = True
+    ) -> None:
         super().__init__()
         self.gamma = gamma
         self.normalize = normalize
         self.clip = clip
+        self.magnify = magnify
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("mean_square", torch.zeros(()))
         self.register_buffer("scale", torch.ones(()))
@@ -125,6 +128,8 @@ class Rewards(nn.Module):
         total = self.count.add_(earned.sum()).clamp(min=1)
         mean_square.add_(torch.where(earned, returns.square() - mean_square, 0.0).sum() / total)
         self.scale.copy_(torch.where(mean_square > 0, mean_square.rsqrt(), 1.0))
+        if not self.magnify:
+            self.scale.clamp_(max=1.0)
 
     def forward(self, reward: Tensor) -> Tensor:
         reward = self._clipped(reward)

@@ -31,6 +31,11 @@ def check_goal_env(spec: Spec) -> None:
             f"Hindsight replay needs an env with compute_reward({ACHIEVED}, {DESIRED}, info). It cannot "
             "reach into the processes of an AsyncVectorEnv; a reverie.Env names its own in spec.goals."
         )
+    for wrapper in getattr(spec.goals, "reshaped_by", ()):
+        raise ReverieError(
+            f"The wrapper {wrapper} changes rewards, but not what compute_reward gives, so hindsight replay "
+            "would mix the two. Remove it, or give it a compute_reward of its own."
+        )
 
 
 class GoalFunction:
@@ -57,7 +62,8 @@ class GoalFunction:
         expected = self._row_by_row(achieved, desired, info)
         try:
             answer = np.asarray(self.function(achieved, desired, info), float).reshape(-1)
-        except (TypeError, ValueError, IndexError):
+        except Exception:
+            # It has just answered for each row, so the fault lies with the batch.
             return False
         return answer.shape == expected.shape and np.allclose(answer, expected, atol=1e-5)
 
@@ -70,5 +76,9 @@ class GoalFunction:
                 raise ReverieError(
                     f"The env's {self.name} reads info[{error}], which is not stored. Name it in log_info."
                 ) from error
+            except NotImplementedError:
+                raise ReverieError(
+                    f"The env's {self.name} is not implemented, and hindsight replay calls it."
+                ) from None
             answers[row] = np.asarray(answer).item()
         return answers

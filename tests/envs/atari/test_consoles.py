@@ -1,5 +1,8 @@
 """The bare consoles, with `ALEInterface` as the oracle."""
 
+import copy
+import multiprocessing
+import pickle
 import re
 import subprocess
 import sys
@@ -141,6 +144,23 @@ def test_clones_go_their_own_way():
     assert torch.equal(play(consoles.clone(), 20), play(consoles, 20))
 
 
+def test_copies_and_pickles_play_on():
+    consoles = Consoles("boxing", 2)
+    play(consoles, 10)
+    twins = [copy.deepcopy(consoles), pickle.loads(pickle.dumps(consoles))]
+    expected = play(consoles, 10)
+    assert all(torch.equal(play(twin, 10), expected) for twin in twins)
+
+
+def test_a_forked_process_plays_on():
+    consoles = Consoles("boxing", 2, threads=2)
+    play(consoles, 3)
+    child = multiprocessing.get_context("fork").Process(target=consoles.act, args=([0, 0],), daemon=True)
+    child.start()
+    child.join(120)
+    assert child.exitcode == 0
+
+
 @pytest.mark.parametrize("name", ["ms_pacman", "MsPacman", "ms-pacman", "atari/ms_pacman", "ALE/MsPacman-v5"])
 def test_a_game_has_its_usual_spellings(name):
     assert Consoles(name, 1).game == "ms_pacman"
@@ -155,6 +175,8 @@ def test_a_game_has_its_usual_spellings(name):
         (lambda _: Consoles("pong", 10**9), "1 to 1,048,576"),
         (lambda _: Consoles("pong", 1.5), "whole number"),
         (lambda _: Consoles("pong", 1, threads=0), "at least 1"),
+        (lambda pong: pong.act(None), "a flat list"),
+        (lambda pong: pong.restore(pong.save() | {"consoles": {"ram": pong.ram + 1}}), "lacks a tensor"),
         (lambda pong: pong.act([0]), r"shape \[2\]"),
         (lambda pong: pong.act([0, 6]), "0 to 5, and one is 6"),
         (lambda pong: pong.act([-1, 0]), "one is -1"),

@@ -138,7 +138,13 @@ def test_slots_start_after_different_numbers_of_idle_frames(make):
 def test_each_id_takes_four_frames_a_decision_and_records_its_protocol(name, sticky, tmp_path):
     run = rv.train("dqn", name, out=tmp_path, **TINY)
     protocol = {"noop_max": 30, "fire_reset": False, "life_loss": False, "full_action_space": False}
-    emulator = {"backend": "native", "obs_type": "screen", "threads": "none", "consoles_per_block": 1}
+    emulator = {
+        "backend": "native",
+        "obs_type": "screen",
+        "threads": "none",
+        "consoles_per_block": 1,
+        "on_cpu": False,
+    }
     assert settings(tmp_path)["env_kwargs"] == protocol | emulator | SHORT_GAMES | {"sticky": sticky}
     assert settings(tmp_path)["preset"] == "atari"
     assert run.summary["eval_length"] == 120 / 4

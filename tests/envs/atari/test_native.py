@@ -1,5 +1,7 @@
 """The env's fast path, held to the bare consoles and to ale-py's vector env."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,9 @@ from benchmarks.oracle import ale_console, compare_envs
 from reverie.envs.atari import Consoles
 from reverie.envs.atari.ale import AleEnv
 from reverie.envs.atari.emulator.game import games
+from reverie.envs.atari.games import AtariProtocol
+from reverie.envs.atari.hardware import CPU, emulating_device
+from reverie.envs.atari.native import FilmedNativeGame
 from tests.envs.atari.helpers import TINY, column, play
 from tests.experiment.helpers import assert_same_run, settings, stop_at
 
@@ -110,6 +115,38 @@ def test_a_seed_repeats_and_another_differs():
     assert same(play(env, 10)[0], expected)
 
 
+def test_an_observation_is_the_callers_to_change():
+    env = rv.make_env("atari/pong")
+    expected = play(env, 1)[0]
+    env.reset(0).obs.zero_()
+    assert torch.equal(env.step(torch.tensor([0])).obs[:, 2], expected[0].obs[:, 3])
+
+
+def test_another_games_state_is_refused():
+    with pytest.raises(rv.ReverieError, match="state is of pong"):
+        rv.make_env("atari/qbert").load_state_dict(rv.make_env("atari/pong").state_dict())
+
+
+def test_a_video_shows_what_flickers():
+    """Asteroids draws the ship and the rocks on alternate frames."""
+    game = FilmedNativeGame("asteroids", AtariProtocol(noop_max=0), stacked=True)
+    game.reset(seed=0)
+    for _ in range(20):
+        seen = game.step(0)[0]
+    shown = game.render().any(2)
+    assert seen[40:47, 41:47].any()
+    assert shown[200:235, 156:180].any()
+    assert shown.mean() > 0.02
+
+
+def test_a_card_without_the_extra_is_fed_from_the_cpu_with_a_warning(monkeypatch):
+    card = torch.device("cuda", 0)
+    assert (emulating_device(card, on_cpu=False), emulating_device(card, on_cpu=True)) == (card, CPU)
+    monkeypatch.setitem(sys.modules, "numba_cuda", None)
+    with pytest.warns(rv.ReverieWarning, match="atari-cuda"):
+        assert emulating_device(card, on_cpu=False) == CPU
+
+
 def test_ram_is_one_frame_unless_stacked():
     assert rv.make_env("atari/pong", obs_type="ram").spec.observation_space == Box(0, 255, (128,), np.uint8)
     steps, _ = play(rv.make_env("atari/pong", obs_type="ram", noop_max=0, frame_stack=3), 1)
@@ -167,3 +204,4 @@ def test_an_agent_trains_on_ram_without_the_pixel_preset_and_is_filmed(agent, tm
     assert settings(tmp_path)["preset"] == "none"
     assert run.summary["updates"] > 0
     assert rv.evaluate(tmp_path, episodes=1, video=tmp_path / "pong.gif").lengths == [30]
+    assert rv.evaluate(tmp_path, "atari/qbert", episodes=1, env_kwargs={"max_frames": 40}).lengths == [10]

@@ -59,7 +59,8 @@ def simulate():
         assert step.last == ends
         for name in ("obs", "reward", "cont", "first", "last", "ready"):
             assert torch.equal(getattr(simulated_step, name), getattr(step, name)), name
-        torch.testing.assert_close(twin.state_dict(), env.state_dict(), rtol=0, atol=0)
+        for part in ("consoles", "slots", "stacks"):
+            torch.testing.assert_close(twin.state_dict()[part], env.state_dict()[part], rtol=0, atol=0)
     print("equal")
 
 

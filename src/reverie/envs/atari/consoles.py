@@ -1,8 +1,8 @@
 """Bare consoles, a frame at a time, with no preprocessing."""
 
-import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +15,7 @@ from reverie.envs.atari.emulator.formulas import LIVES, OVER, REWARD
 from reverie.envs.atari.emulator.machines import Machines
 from reverie.envs.atari.emulator.records import CANVAS, CONSOLE
 from reverie.envs.atari.games import EmulatorOptions, find_rom, game_of, snake_case
-from reverie.envs.atari.hardware import CPU, check_room, emulating_device, facts_of, open_backend, rom_of
+from reverie.envs.atari.hardware import CPU, check_room, check_state, facts_of, open_backend, rom_of
 
 
 class Consoles:
@@ -28,7 +28,7 @@ class Consoles:
         named = game_of(game)
         self.game = find_rom(snake_case(str(game)) if named is None else named[0])
         self.device = resolve_device(device)
-        if emulating_device(self.device) != self.device:
+        if self.device.type not in ("cpu", "cuda"):
             raise ReverieError(f"Consoles run on the CPU or on CUDA, not on {self.device}.")
         self._options = EmulatorOptions(**options)
         facts = facts_of(self.game)
@@ -39,6 +39,14 @@ class Consoles:
         boot.load(first)
         self._machines.consoles.raw[:] = first.consoles.raw.to(self.device)
         self._machines.screens[:] = first.screens.to(self.device)
+
+    def __getstate__(self) -> State:
+        return {"options": self._options.given | {"device": self.device}, "state": self.save()}
+
+    def __setstate__(self, saved: State) -> None:
+        state = saved["state"]
+        Consoles.__init__(self, state["game"], len(state["screens"]), **saved["options"])
+        self.restore(state)
 
     def __len__(self) -> int:
         return self._machines.count
@@ -92,13 +100,15 @@ class Consoles:
                 f"and these are {len(self):,} of {self.game}."
             )
         chosen = self._mask(mask)
+        check_state(self._machines.consoles, state["consoles"])
         self._machines.consoles.assign(state["consoles"], chosen)
         self._machines.screens[chosen] = state["screens"].to(self.device)[chosen]
 
     def clone(self, indices: Any = None) -> "Consoles":
         """Independent copies of all the consoles, or of those at `indices`, which may repeat."""
         rows = self._indices("console", range(len(self)) if indices is None else indices, len(self))
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
         twin._machines = self._empty(len(rows))
         twin._machines.consoles.raw[:] = self._machines.consoles.raw[rows]
         twin._machines.screens[:] = self._machines.screens[rows]
@@ -110,12 +120,15 @@ class Consoles:
         return Machines(facts_of(self.game), rom_of(self.game), count, self.device, backend)
 
     def _indices(self, what: str, given: Any, choices: int, count: int | None = None) -> Tensor:
-        indices = torch.as_tensor(given, device=self.device)
+        indices = self._tensor(f"{what} indices", given)
         if indices.ndim != 1 or count not in (None, len(indices)) or not len(indices):
             raise ReverieError(f"The {what} indices need the shape [{count or 'k'}], not {[*indices.shape]}.")
         if indices.is_floating_point() or indices.dtype == torch.bool:
             raise ReverieError(f"The {what} indices must be whole numbers, not {indices.dtype}.")
         indices = indices.long()
+        if what == "action" and torch.is_tensor(given) and given.is_cuda:
+            # A look at the values would stall the stream.
+            return indices.clamp(0, choices - 1)
         outside = indices[(indices < 0) | (indices >= choices)]
         if len(outside):
             raise ReverieError(
@@ -123,10 +136,18 @@ class Consoles:
             )
         return indices
 
+    def _tensor(self, what: str, given: Any) -> Tensor:
+        try:
+            return torch.as_tensor(given if torch.is_tensor(given) else np.array(given), device=self.device)
+        except (TypeError, ValueError):
+            raise ReverieError(
+                f"The {what} must be a tensor, an array or a flat list, not {given!r:.60}."
+            ) from None
+
     def _mask(self, given: Any) -> Tensor:
         if given is None:
             return torch.ones(len(self), dtype=torch.bool, device=self.device)
-        mask = torch.as_tensor(given, device=self.device)
+        mask = self._tensor("mask", given)
         if mask.dtype != torch.bool or mask.shape != (len(self),):
             raise ReverieError(f"The mask must be [{len(self)}] booleans, not {[*mask.shape]} {mask.dtype}.")
         return mask

@@ -29,6 +29,7 @@ class AtariProtocol(EmulatorOptions):
     backend: Literal["auto", "native", "ale"] = option(
         "auto", "Reverie's emulator where it is proven, else ale-py."
     )
+    on_cpu: bool = option(False, "Emulate on the CPU even where the device is a GPU.")
     obs_type: Literal["screen", "ram"] = option("screen", "Grey pictures, or the console's 128 bytes.")
     sticky: float = option(0.0, "Chance, on each frame, that the previous action is repeated.", low=0, high=1)
     noop_max: int = option(30, "An episode starts with fewer than this many idle frames.", low=0, high=10_000)

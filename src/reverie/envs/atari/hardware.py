@@ -1,13 +1,16 @@
 """Where the emulator gets its ROMs, its threads and its device."""
 
+import importlib.util
 from functools import cache
 
 import torch
+from torch import Tensor
 
 from reverie.core.devices import check_fits, usable_cores
-from reverie.core.errors import ReverieError, require
+from reverie.core.errors import ReverieError, install_hint, require, warn
 from reverie.envs.atari.emulator.backend import Backend, backend_for
 from reverie.envs.atari.emulator.game import GameFacts, games
+from reverie.envs.atari.emulator.memory import Records
 
 CPU = torch.device("cpu")
 MAX_CONSOLES = 2**20
@@ -27,9 +30,14 @@ def rom_of(game: str) -> bytes:
     return bytes(require("ale_py", "atari").roms.get_rom_path(game).read_bytes())
 
 
-def emulating_device(device: torch.device) -> torch.device:
+def emulating_device(device: torch.device, on_cpu: bool) -> torch.device:
     """Numba compiles for CUDA and for the CPU alone."""
-    return device if device.type == "cuda" else CPU
+    if on_cpu or device.type != "cuda":
+        return CPU
+    if importlib.util.find_spec("numba_cuda") is None:
+        warn(f"Atari is emulated on the CPU, as CUDA needs an extra. {install_hint('atari-cuda')}")
+        return CPU
+    return device
 
 
 def open_backend(device: torch.device, threads: int | None = None, consoles_per_block: int = 1) -> Backend:
@@ -37,6 +45,12 @@ def open_backend(device: torch.device, threads: int | None = None, consoles_per_
     if device.type == "cuda":
         require("numba_cuda", "atari-cuda")
     return backend_for(device, threads or usable_cores(), consoles_per_block)
+
+
+def check_state(records: Records, fields: dict[str, Tensor]) -> None:
+    for name in records.dtype.names or ():
+        if getattr(fields.get(name), "shape", None) != records[name].shape:
+            raise ReverieError(f"That state lacks a tensor '{name}' of the shape {[*records[name].shape]}.")
 
 
 def check_room(count: int, bytes_each: int, device: torch.device) -> None:

@@ -20,7 +20,7 @@ from reverie.envs.atari.emulator.memory import Records
 from reverie.envs.atari.emulator.palette import RGB
 from reverie.envs.atari.emulator.records import CONSOLE, SCRATCH, SETTINGS, SLOT
 from reverie.envs.atari.games import FRAME_SKIP, SIDE, AtariProtocol
-from reverie.envs.atari.hardware import CPU, check_room, facts_of, open_backend, rom_of
+from reverie.envs.atari.hardware import CPU, check_room, check_state, facts_of, open_backend, rom_of
 from reverie.envs.atari.starts import starts_of
 
 RAM_SIZE = 128
@@ -32,6 +32,7 @@ class NativeEnv:
     def __init__(
         self, game: str, protocol: AtariProtocol, num_envs: int, device: torch.device, frame_stack: int
     ) -> None:
+        self.game = game
         facts = facts_of(game)
         actions = facts.all_actions if protocol.full_action_space else facts.actions
         shows_ram = protocol.obs_type == "ram"
@@ -67,6 +68,7 @@ class NativeEnv:
             starts.views.to(device),
             self.consoles,
             self.slots,
+            self._stacks,
             Records.zeros(self._backend.workers(num_envs), SCRATCH, device),
         ]
         self._memory = tuple(self._backend.share(each) for each in memory)
@@ -81,31 +83,37 @@ class NativeEnv:
     def step(self, action: Tensor) -> Step:
         count = self.spec.num_envs
         backend = self._backend
-        stacks = backend.empty(self._stacks.shape, np.uint8)
+        obs = backend.empty((count, *(self.spec.observation_space.shape or ())), np.uint8)
         numbers = backend.empty((2, count), np.float32)
         flags = backend.empty((3, count), np.bool_)
-        traffic = map(backend.share, (self._checked(action), self._stacks, stacks, numbers, flags))
+        traffic = map(backend.share, (self._checked(action), obs.view(self._stacks.shape), numbers, flags))
         backend.launch(jobs.step, count, (*self._memory, *traffic))
-        self._stacks = stacks
         reward, cont = numbers.unbind()
         first, last, ready = flags.unbind()
-        obs = stacks.view(count, *self.spec.observation_space.shape or ())
         return Step(obs=obs, reward=reward, cont=cont, first=first, last=last, ready=ready)
 
     def close(self) -> None:
-        """Its threads end when it is collected."""
+        """There is nothing to release."""
 
     def state_dict(self) -> State:
-        return {"consoles": self.consoles.by_name(), "slots": self.slots.by_name(), "stacks": self._stacks}
+        return {
+            "game": self.game,
+            "consoles": self.consoles.by_name(),
+            "slots": self.slots.by_name(),
+            "stacks": self._stacks.clone(),
+        }
 
     def load_state_dict(self, state: State) -> None:
-        if state["stacks"].shape != self._stacks.shape:
+        if (state["game"], state["stacks"].shape) != (self.game, self._stacks.shape):
             raise ReverieError(
-                f"That state has stacks of {[*state['stacks'].shape]}, and this env {[*self._stacks.shape]}."
+                f"That state is of {state['game']} with stacks of {[*state['stacks'].shape]}, "
+                f"and this env is of {self.game} with {[*self._stacks.shape]}."
             )
+        check_state(self.consoles, state["consoles"])
+        check_state(self.slots, state["slots"])
         self.consoles.assign(state["consoles"])
         self.slots.assign(state["slots"])
-        self._stacks = state["stacks"].to(self.spec.device, torch.uint8, copy=True).contiguous()
+        self._stacks.copy_(state["stacks"])
 
     def _checked(self, action: Tensor) -> Tensor:
         """On a GPU a look at the values would stall the stream, so there the kernel clamps them."""
@@ -155,10 +163,10 @@ class FilmedNativeGame(gymnasium.Env):
         return self._observation(step), float(step.reward), terminated, bool(step.last) and not terminated, {}
 
     def render(self) -> Any:
-        """The env draws in grey, so a copy of its console plays the next frame in colour."""
+        """The env draws in grey, so a copy of its console plays on in colour. Some objects flicker."""
         self.camera.consoles.raw[:] = self.env.consoles.raw
-        self.camera.play(torch.ones(1, dtype=torch.bool), self.env.slots["held_action"])
-        return RGB[self.camera.screen[0].numpy()].repeat(2, axis=0).repeat(2, axis=1)
+        self.camera.play(torch.ones(1, dtype=torch.bool), self.env.slots["held_action"], frames=2)
+        return RGB[self.camera.screens[0].numpy()].max(0).repeat(2, axis=0).repeat(2, axis=1)
 
     def _observation(self, step: Step) -> np.ndarray:
         return np.reshape(step.obs.numpy(), self.observation_space.shape or ())

@@ -4,11 +4,12 @@ from typing import Any
 
 from reverie.core.errors import ReverieError, warn
 from reverie.core.protocols import Env
+from reverie.core.records import Spec
 from reverie.envs.atari.ale import AleEnv, FilmedGame
 from reverie.envs.atari.emulator.game import games
 from reverie.envs.atari.games import FRAME_STACK, AtariProtocol, find_rom, game_of
 from reverie.envs.atari.hardware import emulating_device, facts_of
-from reverie.envs.atari.native import FilmedNativeGame, NativeEnv
+from reverie.envs.atari.native import RAM_SIZE, FilmedNativeGame, NativeEnv
 from reverie.envs.registry import Request
 from reverie.envs.suites.base import SuiteTask
 
@@ -40,15 +41,19 @@ class AtariTask(SuiteTask):
     def suits_presets(cls, options: dict[str, Any]) -> bool:
         return str(options.get("obs_type")).lower() != "ram"
 
+    @classmethod
+    def options_for(cls, trained: Spec) -> dict[str, Any]:
+        shape = trained.observation_space.shape or ()
+        return {"obs_type": "ram"} if shape[-1:] == (RAM_SIZE,) else {}
+
     def find(self, task: str) -> str:
         return find_rom(task)
 
     def build(self, request: Request, frame_stack: int) -> Env:
         if self.config.backend == "ale":
             return AleEnv(self.task, self.config, request.num_envs, request.device, frame_stack)
-        return NativeEnv(
-            self.task, self.config, request.num_envs, emulating_device(request.device), frame_stack
-        )
+        device = emulating_device(request.device, self.config.on_cpu)
+        return NativeEnv(self.task, self.config, request.num_envs, device, frame_stack)
 
     def build_for_rendering(self, frame_stack: int) -> FilmedGame | FilmedNativeGame:
         filmed = FilmedGame if self.config.backend == "ale" else FilmedNativeGame

@@ -8,6 +8,7 @@ import gymnasium
 
 from reverie.core.errors import ReverieError, require, unknown
 from reverie.core.options import Options
+from reverie.core.records import Spec
 from reverie.envs.registry import Request
 from reverie.envs.screen import importing_without_screen
 
@@ -25,6 +26,8 @@ class SuiteTask:
     """Unless the user names another depth."""
     evaluation_slots: ClassVar[int | None] = None
     """For a suite whose slots are cheap: how many an evaluation may open."""
+    kept_options: ClassVar[tuple[str, ...]] = ()
+    """Those that a policy keeps from its training when it is scored on this task under any name."""
     own_limit: ClassVar[str | None] = None
     """For a batched suite: the option that stands in for `max_episode_steps`."""
 
@@ -50,6 +53,11 @@ class SuiteTask:
     def suits_presets(cls, options: dict[str, Any]) -> bool:
         """False if these options change the task so much that its presets do not apply."""
         return True
+
+    @classmethod
+    def options_for(cls, trained: Spec) -> dict[str, Any]:
+        """The options under which a task shows what a policy was trained on, where its spec tells them."""
+        return {}
 
     @classmethod
     def library(cls, module: str | None = None) -> ModuleType:

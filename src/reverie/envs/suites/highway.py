@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium
 
-from reverie.core.errors import unknown
+from reverie.core.errors import ReverieError, unknown
 from reverie.core.options import Options, option
 from reverie.envs.suites.base import GymnasiumTask, registered_by
 
@@ -30,7 +30,12 @@ class HighwayTask(GymnasiumTask):
         known = kind.default_config()
         for name in set(changes) - set(known):
             raise unknown(f"setting of highway/{self.task}:", name, known)
-        env = gymnasium.make(self.task, config=changes, render_mode=render_mode, disable_env_checker=True)
+        try:
+            env = gymnasium.make(self.task, config=changes, render_mode=render_mode, disable_env_checker=True)
+        except (TypeError, ValueError, KeyError) as error:
+            raise ReverieError(
+                f"highway/{self.task} cannot be built with the config {changes}: {error!r:.200}"
+            ) from error
         return EndsAtGoal(env) if hasattr(env.unwrapped, "compute_reward") else env
 
 

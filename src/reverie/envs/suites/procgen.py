@@ -37,6 +37,7 @@ class ProcgenTask(SuiteTask):
     example = "starpilot"
     Config = ProcgenConfig
     evaluation_slots = 32
+    kept_options = ("levels", "difficulty")
 
     @classmethod
     def task_of(cls, name: str) -> str | None:

@@ -6,7 +6,7 @@ from .controls import NO_SWITCH, NOOP
 from .formulas import LIVES, OVER, REWARD
 from .frame import run_frame
 from .picture import shrink
-from .portable import compiled, inlined, int64
+from .portable import compiled, inlined
 from .records import PIXELS, Canvas, Console, Game
 
 FRAME_SKIP = 4
@@ -32,44 +32,50 @@ def play(index: int, worker: int, arguments: tuple[Any, ...]) -> None:
 @inlined
 def step(index: int, worker: int, arguments: tuple[Any, ...]) -> None:
     """One step of the env or, after an episode's end, the start of the next."""
-    games, all_settings, starts, start_views, consoles, slots, scratches = arguments[:7]
-    actions, old_stacks, stacks, numbers, flags = arguments[7:]
-    game, settings, console, slot = games[0], all_settings[0], consoles[index], slots[index]
-    stack = stacks[index]
-    newest = stack[len(stack) - 1]
+    games, all_settings, starts, start_views, consoles, slots, stacks, scratches = arguments[:8]
+    actions, observations, numbers, flags = arguments[8:]
+    settings, slot, stack = all_settings[0], slots[index], stacks[index]
     flags[FIRST, index] = slot.ended
-    flags[READY, index] = 1
+    reward = 0
+    terminal = False
     if slot.ended:
         # The first episode after a seed has the first boot, as in ale-py.
         start = _draw(slot) % (len(starts) if slot.episodes else settings.delays)
         consoles[index] = starts[start]
         _begin_episode(slot, stack, start_views[start])
-        numbers[PAID, index] = 0
-        numbers[CONTINUES, index] = 1
-        flags[LAST, index] = 0
-        return
+    else:
+        action = settings.actions[min(max(actions[index], 0), settings.action_count - 1)]
+        reward, terminal = _advance(
+            consoles[index], games[0], settings, slot, action, stack, scratches[worker]
+        )
+    for depth in range(len(stack)):
+        _copy(stack[depth], observations[index, depth])
+    numbers[PAID, index] = reward
+    numbers[CONTINUES, index] = 0 if terminal else 1
+    flags[LAST, index] = slot.ended
+    flags[READY, index] = 1
 
-    scratch = scratches[worker]
+
+@inlined
+def _advance(
+    console: Console, game: Game, settings: Any, slot: Any, action: int, stack: Any, scratch: Any
+) -> tuple[int, bool]:
+    """Returns the reward, and whether the step is terminal for learning."""
     older, newer = scratch.screens[0], scratch.screens[1]
     lives = console.variables[LIVES]
-    action = settings.actions[min(max(actions[index], 0), settings.action_count - 1)]
     reward, drawn = _repeat(console, game, settings, slot, action, older, newer)
     for depth in range(1, len(stack)):
-        _copy(old_stacks[index, depth], stack[depth - 1])
+        _copy(stack[depth], stack[depth - 1])
+    newest = stack[len(stack) - 1]
     if settings.shows_ram:
         _copy(console.ram, newest)
     elif drawn:
         shrink(game, older, newer if drawn == 2 else older, scratch.sums, newest)
-    else:
-        _copy(old_stacks[index, len(stack) - 1], newest)
-
     over = console.variables[OVER] != 0
     # The last life ends with the game, which can be some frames after the count reaches 0.
     lost_life = settings.life_loss != 0 and 0 < console.variables[LIVES] < lives
     slot.ended = 1 if over or slot.frames >= settings.max_frames else 0
-    numbers[PAID, index] = reward
-    numbers[CONTINUES, index] = 0 if over or lost_life else 1
-    flags[LAST, index] = slot.ended
+    return reward, over or lost_life
 
 
 @inlined
@@ -111,10 +117,11 @@ def _begin_episode(slot: Any, stack: Any, view: Any) -> None:
 
 @inlined
 def _draw(slot: Any) -> int:
-    """24 random bits, from the generator of POSIX's drand48."""
-    state = (int(slot.random) * 0x5DEECE66D) & 0xFFFFFFFFFFFF
-    slot.random = (state + 11) & 0xFFFFFFFFFFFF
-    return int64(slot.random) >> 24
+    """24 random bits, as from POSIX's drand48. It multiplies in halves, which cannot overflow."""
+    low = (slot.random & 0xFFFFFF) * 0x5DEECE66D
+    high = ((slot.random >> 24) * 0x5DEECE66D) & 0xFFFFFF
+    slot.random = (low + (high << 24) + 11) & 0xFFFFFFFFFFFF
+    return slot.random >> 24
 
 
 @compiled

@@ -1,5 +1,6 @@
 """The CUDA back end: a thread for each console, on PyTorch's memory and stream."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from numba.cuda.extending import overload
 from . import jobs
 from .backend import Job
 from .memory import Records
-from .portable import register, tied_to_source
+from .portable import cached, register
 
 register(overload, "CUDA", {})
 
@@ -29,8 +30,7 @@ def step_kernel(count: int, arguments: tuple[Any, ...]) -> None:
 
 
 KERNELS: dict[Job, Any] = {
-    job: cuda.jit(tied_to_source(kernel), cache=True)
-    for job, kernel in [(jobs.play, play_kernel), (jobs.step, step_kernel)]
+    job: cached(cuda.jit, kernel) for job, kernel in [(jobs.play, play_kernel), (jobs.step, step_kernel)]
 }
 
 
@@ -53,7 +53,9 @@ class OnCuda:
 
     def launch(self, job: Job, count: int, arguments: tuple[Any, ...]) -> None:
         blocks = -(-count // self.consoles_per_block)
-        with self._selected():
+        with self._selected(), warnings.catch_warnings():
+            # Numba would warn of every batch under 128 blocks.
+            warnings.filterwarnings("ignore", ".*Grid size")
             KERNELS[job][blocks, self.consoles_per_block, self._stream()](count, arguments)
 
     def _selected(self) -> Any:

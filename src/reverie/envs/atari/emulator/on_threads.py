@@ -1,7 +1,9 @@
 """The CPU back end: each thread takes a run of consoles, without the GIL."""
 
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import numba
@@ -12,7 +14,7 @@ from numba.extending import overload
 from . import cpu, dispatch, jobs
 from .backend import Job
 from .memory import Records
-from .portable import register, tied_to_source
+from .portable import cached, register
 
 # Nothing allocates, so reference counts would only cost time.
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
@@ -38,16 +40,20 @@ def _step(start: int, stop: int, worker: int, arguments: tuple[Any, ...]) -> Non
 
 
 KERNELS: dict[Job, Any] = {
-    job: numba.njit(tied_to_source(loop), nogil=True, cache=True, **OPTIONS)
+    job: cached(numba.njit, loop, nogil=True, **OPTIONS)
     for job, loop in [(jobs.play, _play), (jobs.step, _step)]
 }
+
+
+@cache
+def _helpers(threads: int, process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads, so it needs a pool of its own."""
+    return ThreadPoolExecutor(threads, "atari")
 
 
 class OnThreads:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        # Its threads start when they are first needed, and end when it is collected.
-        self._helpers = ThreadPoolExecutor(threads, "atari")
 
     def workers(self, count: int) -> int:
         return min(count, self.threads)
@@ -69,7 +75,9 @@ class OnThreads:
         workers = self.workers(count)
         bounds = [count * worker // workers for worker in range(workers + 1)]
         others = [
-            self._helpers.submit(kernel, bounds[worker], bounds[worker + 1], worker, arguments)
+            _helpers(self.threads, os.getpid()).submit(
+                kernel, bounds[worker], bounds[worker + 1], worker, arguments
+            )
             for worker in range(1, workers)
         ]
         try:

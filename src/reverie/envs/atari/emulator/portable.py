@@ -6,6 +6,7 @@ what it reads from a narrow array with `int64`.
 
 import hashlib
 import sys
+import warnings
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -50,8 +51,15 @@ def _announce(target: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def tied_to_source(kernel: Function) -> Function:
-    """Numba's cache watches only a kernel's own file, so the kernel's name gets a digest of all of them."""
+def cached(jit: Callable[..., Any], kernel: Callable[..., Any], **options: Any) -> Any:
+    # Numba's cache watches only a kernel's own file, so the kernel's name gets a digest of all of them.
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     kernel.__qualname__ += "_" + hashlib.sha256(b"".join(sources)).hexdigest()[:12]
-    return kernel
+    try:
+        return jit(kernel, cache=True, **options)
+    except RuntimeError:
+        warnings.warn(
+            "The Atari emulator cannot be cached. Set NUMBA_CACHE_DIR to a writable folder.",
+            stacklevel=1,
+        )
+        return jit(kernel, **options)
