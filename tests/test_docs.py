@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import reverie
+import reverie.envs.atari
 import reverie.testing
 
 ROOT = Path(__file__).parent.parent
@@ -30,7 +31,7 @@ def leads_somewhere(page, link):
 def test_the_api_page_lists_exactly_the_public_names():
     first_cells = re.findall(r"^\| (`.+?) \|", prose_of(ROOT / "docs" / "api.md"), flags=re.MULTILINE)
     listed = {name for cell in first_cells for name in re.findall(r"`(\w+)", cell)}
-    assert listed == {*reverie.__all__, *reverie.testing.__all__}
+    assert listed == {*reverie.__all__, *reverie.testing.__all__, *reverie.envs.atari.__all__}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
