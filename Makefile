@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Each test process gets one thread, so that the processes do not fight over the cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-long lint benchmark
+.PHONY: unity demo test test-long lint benchmark
 
 demo: .venv/demo-installed
 	@out=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -12,7 +12,7 @@ demo: .venv/demo-installed
 	$(BIN)/reverie eval $$out --episodes 100 --video $$out/pendulum.gif && \
 	echo "The learning curve is $$out/curve.png"
 
-test: lint
+test: lint .venv-unity/installed
 	$(PYTEST) -m "not long"
 
 test-long: .venv/dev-installed
@@ -26,6 +26,15 @@ lint: .venv/dev-installed
 
 benchmark: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+unity: .venv-unity/installed
+	@echo "The relay is .venv-unity/bin/reverie-unity"
+
+# mlagents-envs needs an old protobuf, so it cannot share .venv.
+.venv-unity/installed: engines/unity/pyproject.toml
+	$(PYTHON) -m venv .venv-unity
+	.venv-unity/bin/python -m pip install --quiet --editable engines/unity
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -20,6 +20,8 @@ NAMES = (
     "suites",
     "atari_exactness",
     "atari_speed",
+    "workers",
+    "godot",
 )
 
 

@@ -14,10 +14,12 @@ from reverie.core.errors import ReverieError
 from reverie.core.files import user_path
 from reverie.core.imports import name_of
 from reverie.core.options import Options, nest, option
-from reverie.core.protocols import Policy
+from reverie.core.protocols import Env, Policy
 from reverie.core.seeding import child_seed, forked
 from reverie.core.space_format import check_fit
-from reverie.envs.source import EnvConfig, EnvSource, is_instance
+from reverie.envs.config import EnvConfig
+from reverie.envs.gym_wrappers import WithoutPauses
+from reverie.envs.source import EnvSource, is_instance
 from reverie.experiment.config_file import read_config
 from reverie.experiment.events import Callback
 from reverie.experiment.experiment import Run
@@ -25,6 +27,7 @@ from reverie.experiment.launch import (
     as_trained,
     kept_from_training,
     launch,
+    load_other_policy,
     open_for_evaluation,
     open_for_policy,
     relaunch,
@@ -84,6 +87,20 @@ def load_model(path: str | Path, *, device: Any = "cpu", **parts: Any) -> WorldM
     if world.learned_outcomes() and not world.is_fitted:
         raise ReverieError(f"The model of {path} was never fitted: the run ended within its warmup_steps.")
     return world
+
+
+def make_env(env: Any, **options: Any) -> Env:
+    """Open an id, a `module:factory`, a function, a Gymnasium, vector or PettingZoo env, or an `Env`.
+
+    Takes `num_envs`, `device` (the CPU unless named), `frame_stack`, `max_episode_steps`, `log_info`,
+    `action_masks`, `live`, `workers`, `wait`, `worker_timeout` and `worker_restarts`.
+    Any other keyword is the env's own.
+    """
+    ours = {name: options.pop(name) for name in EnvConfig.fields if name in options}
+    kwargs = dict(ours.pop("env_kwargs", None) or {}) | options
+    own_device = getattr(getattr(env, "spec", None), "device", "cpu")
+    config = EnvConfig(**{"device": own_device} | ours, env_kwargs=kwargs)
+    return EnvSource(env, config).open(load_policy=load_other_policy)
 
 
 class EvaluationConfig(Options):
@@ -174,4 +191,4 @@ def _film(policy: Any, env: Any, env_config: EnvConfig, config: EvaluationConfig
         player = policy.player(deterministic=config.deterministic)
         path = user_path(str(config.video))
         seed = child_seed(config.seed, "video")
-        record_video(player, filmed, path, seed, config.max_steps, env_config.action_masks)
+        record_video(player, WithoutPauses(filmed), path, seed, config.max_steps, env_config.action_masks)

@@ -16,7 +16,7 @@ from reverie.agents.pqn import PQN, PQNConfig
 from reverie.agents.sac import SAC, SACConfig
 from reverie.agents.sac_discrete import SACDiscrete, SACDiscreteConfig
 from reverie.agents.trpo import TRPO, TRPOConfig
-from reverie.api import evaluate, load, load_model, resume, train
+from reverie.api import evaluate, load, load_model, make_env, resume, train
 from reverie.core.errors import ReverieError, ReverieWarning
 from reverie.core.options import Options, option
 from reverie.core.protocols import Env, Policy, Storage
@@ -25,7 +25,6 @@ from reverie.core.returns import bootstrap, gae, n_step_return
 from reverie.core.schedules import Schedule
 from reverie.core.status import Status
 from reverie.envs.check import check_env
-from reverie.envs.source import make_env
 from reverie.experiment.building import make_agent
 from reverie.experiment.events import Event
 from reverie.experiment.experiment import Experiment, Run

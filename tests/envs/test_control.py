@@ -5,9 +5,9 @@ import torch
 from gymnasium.spaces import Box
 from scipy import stats
 
+from reverie.api import make_env
 from reverie.envs.control import ControlEnv
 from reverie.envs.control_tasks import TASKS
-from reverie.envs.source import make_env
 
 # These reach past every wall, goal and speed limit.
 WIDE_STATES = {

@@ -7,7 +7,7 @@ import pytest
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from reverie.envs.source import make_env
+from reverie.api import make_env
 from reverie.flows.collector import Collector
 from reverie.nets.normalizers import Rewards
 from reverie.storage.replay import Replay

@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 
+from reverie.api import make_env
 from reverie.core.errors import ReverieWarning
-from reverie.envs.source import make_env
 from reverie.nets.random_policy import RandomPolicy
 from tests.core.example_spaces import SPACES
 from tests.envs.toy_envs import Counter, Echo

@@ -4,9 +4,9 @@ import torch
 from gymnasium.spaces import Text
 from gymnasium.vector import SyncVectorEnv
 
+from reverie.api import make_env
 from reverie.core.errors import ReverieError, ReverieWarning
 from reverie.envs.gym_slots import GymSlots
-from reverie.envs.source import make_env
 from tests.envs.toy_envs import Counter, Echo
 
 SHARED = Counter()
@@ -48,7 +48,7 @@ def test_a_refused_env_is_closed():
 
 
 def test_an_option_that_changes_the_task_rules_out_the_twin():
-    assert make_env("Pendulum-v1", g=3.0).envs[0].unwrapped.g == 3
+    assert make_env("Pendulum-v1", g=3.0).simulators.worlds[0].env.unwrapped.g == 3
     assert isinstance(make_env("gym/Pendulum-v1"), GymSlots)
 
 

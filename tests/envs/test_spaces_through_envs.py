@@ -8,8 +8,8 @@ from gymnasium.spaces import flatten
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
 
+from reverie.api import make_env
 from reverie.core import spaces
-from reverie.envs.source import make_env
 from reverie.flows.collector import Collector
 from reverie.nets.random_policy import RandomPolicy
 from tests.core.example_spaces import SPACES

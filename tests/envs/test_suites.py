@@ -43,7 +43,9 @@ def play(env, ticks, seed=0):
 
 
 def test_every_suite_is_run_here():
-    assert {name.partition("/")[0] for name in RUNS} | {"atari"} == {suite.prefix for suite in SUITES}
+    assert {name.partition("/")[0] for name in RUNS} | {"atari", "pettingzoo"} == {
+        suite.prefix for suite in SUITES
+    }
 
 
 @pytest.mark.parametrize("env", RUNS)

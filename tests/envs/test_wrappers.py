@@ -4,7 +4,7 @@ import pytest
 import torch
 from gymnasium.wrappers import FrameStackObservation
 
-from reverie.envs.source import make_env
+from reverie.api import make_env
 from reverie.envs.wrappers import FrameStack, push_frame
 from reverie.testing import Pauses
 from tests.envs.toy_envs import Counter, counters

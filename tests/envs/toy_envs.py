@@ -5,8 +5,8 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 
+from reverie.api import make_env
 from reverie.core.records import Decision, Spec, Step
-from reverie.envs.source import make_env
 
 
 class Counter(gymnasium.Env):
@@ -122,3 +122,40 @@ class Announcer:
 def counters(*lengths, **options):
     """A one-slot env for each length."""
     return [make_env(Counter(length, **options)) for length in lengths]
+
+
+class Hesitant(gymnasium.Wrapper):
+    """Holds each result back for some ticks, and pays its reward in parts meanwhile.
+
+    A `repeatable` one draws its pauses from the episode's seed, and another from the clock's.
+    """
+
+    def __init__(self, env, longest=3, repeatable=True):
+        super().__init__(env)
+        self.longest = longest
+        self.repeatable = repeatable
+
+    def reset(self, *, seed=None, options=None):
+        self.pauses = np.random.default_rng(seed if self.repeatable else None)
+        obs, info = self.env.reset(seed=seed)
+        self._hold((obs, 0.0, False, False, info))
+        return self._next()[::4]
+
+    def step(self, action):
+        assert (action is None) == (self.held is not None), "an action is due after each observation, only"
+        if action is not None:
+            self._hold(self.env.step(action))
+        return self._next()
+
+    def _hold(self, result):
+        self.held = result
+        self.remaining = int(self.pauses.integers(self.longest + 1))
+
+    def _next(self):
+        obs, reward, *rest = self.held
+        if self.remaining:
+            self.remaining -= 1
+            self.held = (obs, reward / 2, *rest)
+            return None, reward / 2, False, False, {}
+        self.held = None
+        return obs, reward, *rest

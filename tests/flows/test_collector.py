@@ -3,9 +3,9 @@ import copy
 import pytest
 import torch
 
+from reverie.api import make_env
 from reverie.core.errors import NonFiniteError, ReverieWarning
 from reverie.core.records import Decision
-from reverie.envs.source import make_env
 from reverie.envs.wrappers import FrameStack
 from reverie.flows.collector import Collector
 from reverie.storage.replay import Replay

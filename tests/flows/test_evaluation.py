@@ -2,8 +2,8 @@ import gymnasium
 import pytest
 import torch
 
+from reverie.api import make_env
 from reverie.core.errors import ReverieWarning
-from reverie.envs.source import make_env
 from reverie.flows.evaluation import Cancelled, run_episodes
 from reverie.nets.random_policy import RandomPolicy
 from reverie.testing import Pauses

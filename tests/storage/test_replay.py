@@ -7,10 +7,10 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from scipy import stats
 
+from reverie.api import make_env
 from reverie.core.errors import ReverieError
 from reverie.core.records import Spec
 from reverie.core.returns import bootstrap, n_step_return
-from reverie.envs.source import make_env
 from reverie.flows.collector import Collector
 from reverie.nets.random_policy import RandomPolicy
 from reverie.storage.replay import Replay

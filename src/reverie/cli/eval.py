@@ -8,8 +8,8 @@ from reverie.core.coercion import coerce
 from reverie.core.errors import unknown
 from reverie.core.imports import is_import_path
 from reverie.core.options import nest
+from reverie.envs.config import EnvConfig
 from reverie.envs.screen import render_without_screen
-from reverie.envs.source import EnvConfig
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy_file import load_policy
 from reverie.experiment.scoring import metrics_of

@@ -53,7 +53,7 @@ def _catalog() -> dict[str, dict[str, Any]]:
         },
         "envs": {
             "native": list(TASKS),
-            "other": ["any Gymnasium id", "gym/ID", "package.module:factory"],
+            "other": ["any Gymnasium id", "gym/ID", "package.module:factory", "bridge/PORT"],
         },
         "suites": {suite.prefix: _describe_suite(suite) for suite in SUITES},
         "presets": {name: list(presets_of(name)) for name in agents},

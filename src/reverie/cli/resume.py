@@ -2,7 +2,7 @@
 
 from reverie.agents.configs import AgentConfig
 from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
-from reverie.envs.source import EnvConfig
+from reverie.envs.config import EnvConfig
 from reverie.experiment.launch import relaunch
 from reverie.experiment.recipe import OTHER_OPTIONS
 from reverie.experiment.run_config import CHANGEABLE_ON_RESUME, RunConfig

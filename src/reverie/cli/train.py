@@ -7,7 +7,7 @@ from reverie.agents import AGENTS
 from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
 from reverie.core.options import Options
 from reverie.core.parts import PartOption
-from reverie.envs.source import EnvConfig
+from reverie.envs.config import EnvConfig
 from reverie.experiment.recipe import OTHER_OPTIONS, choose_agent
 from reverie.experiment.run_config import RunConfig
 

@@ -15,6 +15,10 @@ class NonFiniteError(ReverieError):
     """NaN or infinity turned up in an observation, a reward, an action or a loss."""
 
 
+class EnvLost(ReverieError):
+    """An env in another process has failed. The learner is whole, so a run saves before it ends."""
+
+
 class ReverieWarning(UserWarning):
     """The work goes on, but not quite as the user may expect."""
 

@@ -17,7 +17,8 @@ from reverie.core.options import Options, option
 from reverie.core.records import Spec
 from reverie.core.seeding import forked
 from reverie.envs import probes
-from reverie.envs.source import EnvConfig, EnvSource, is_instance
+from reverie.envs.config import EnvConfig
+from reverie.envs.source import EnvSource, is_instance
 from reverie.nets.actions import bounded
 from reverie.nets.features import is_image
 

@@ -12,7 +12,7 @@ from reverie.core.protocols import State
 from reverie.core.records import Spec, Step
 from reverie.core.seeding import child_seed
 from reverie.core.tree import Tree
-from reverie.envs.gym_slots import goal_functions
+from reverie.envs.gym_wrappers import goal_functions
 from reverie.envs.step_arrays import StepArrays
 
 EVERY_SLOT = slice(None)

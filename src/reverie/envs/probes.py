@@ -144,6 +144,8 @@ class _Inspected(gymnasium.Wrapper):
         return result
 
     def _inspect(self, obs: Any) -> None:
+        if obs is None:
+            return
         arrays = spaces.to_arrays(self.observation_space, obs)
         for path, leaf in spaces.leaves(self.observation_space):
             value = spaces.at(arrays, path)

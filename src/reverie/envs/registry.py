@@ -20,12 +20,17 @@ KEYWORDS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
 
 
 class Request(NamedTuple):
-    """What a factory of batched envs is told, if it has parameters named `num_envs` and `device`."""
+    """How an env is wanted. A user's factory is told `num_envs` and `device`, if it has such parameters."""
 
     num_envs: int
     device: torch.device
     insists: bool = False
     """Whether the user chose `num_envs`. If not, the factory's own default stands."""
+    evaluating: bool = False
+    info_keys: tuple[str, ...] = ()
+    action_masks: bool = True
+    load_policy: Callable[[str], Any] | None = None
+    """For an env in which saved policies play. They are read on a higher floor."""
 
 
 Factory = Callable[[Request], Any]

@@ -1,56 +1,37 @@
 """Opening whatever a user names as an env."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import gymnasium
-import torch
 from gymnasium.vector import VectorEnv
 
-from reverie.core import spaces
 from reverie.core.devices import resolve_device
-from reverie.core.errors import ReverieError, warn
+from reverie.core.errors import ReverieError
 from reverie.core.imports import name_of
-from reverie.core.options import Options, option
 from reverie.core.protocols import Env
 from reverie.envs import registry
 from reverie.envs.checked import Checked, as_spec
+from reverie.envs.config import EnvConfig
 from reverie.envs.control import ControlEnv
-from reverie.envs.gym_slots import GymSlots, normalizing_wrappers, time_limit
+from reverie.envs.copies import Copies, already_batched, warn_of_wrappers
+from reverie.envs.gym_slots import GymSlots
 from reverie.envs.gym_vector import GymVector
+from reverie.envs.simulators import world_kind
 from reverie.envs.suites import suite_of
 from reverie.envs.suites.base import SuiteTask
+from reverie.envs.workers.env import WorkerEnv
+from reverie.envs.worlds import check_spaces
 from reverie.envs.wrappers import FrameStack, OnDevice
-
-MAX_GYMNASIUM_COPIES = 4096
-
-
-class EnvConfig(Options):
-    num_envs: int | None = option(
-        None, "Slots that step together; the agent has a default.", low=1, high=2**20
-    )
-    device: str = option("auto", "auto, cpu, cuda[:n], mps or npu.")
-    frame_stack: int = option(
-        1, "Observations shown at once, on a new first axis; a suite may have its own.", low=1, high=256
-    )
-    max_episode_steps: int | None = option(
-        None, "Truncate episodes here, in place of the env's limit.", low=1
-    )
-    log_info: tuple[str, ...] = option((), "Keys of the env's info to log for each episode, such as success.")
-    action_masks: bool = option(True, "Obey info['action_mask'], if the env gives it.")
-    live: bool = option(False, "The env is real hardware: open it once, and never replay or probe it.")
-    env_kwargs: dict[str, Any] = option({}, "The env's own options: --env-kwargs.NAME VALUE.")
-
-    def __init__(self, **given: Any) -> None:
-        if isinstance(given.get("device"), torch.device):
-            given["device"] = str(given["device"])
-        if "env_kwargs" in given and given["env_kwargs"] is None:
-            del given["env_kwargs"]
-        super().__init__(**given)
 
 
 def is_instance(env: Any) -> bool:
-    return isinstance(env, gymnasium.Env | VectorEnv) or (isinstance(env, Env) and not isinstance(env, type))
+    if world_kind(env) is not None or isinstance(env, VectorEnv):
+        return True
+    return isinstance(env, Env) and not isinstance(env, type)
 
 
 class EnvSource:
@@ -61,10 +42,11 @@ class EnvSource:
         self.name = name_of(env)
         self.config = config
         self.device = resolve_device(config.device)
-        self.copyable = not config.live and not is_instance(env)
         kwargs = dict(config.env_kwargs)
-        self.twin = registry.native_twin(env, kwargs) if isinstance(env, str) and not config.live else None
+        may_have_twin = isinstance(env, str) and not config.live and not config.workers
+        self.twin = registry.native_twin(env, kwargs) if may_have_twin else None
         self.task = task = self._find_task()
+        self.copyable = not config.live and not is_instance(env) and (task is None or task.copyable)
         self._is_id = isinstance(env, str) and task is None and registry.is_id(env)
         if self._is_id and config.max_episode_steps is not None:
             kwargs["max_episode_steps"] = config.max_episode_steps
@@ -82,13 +64,31 @@ class EnvSource:
         else:
             self._build = lambda _: env
 
-    def open(self, default_slots: int = 1) -> Env:
+    def open(
+        self,
+        default_slots: int = 1,
+        *,
+        evaluating: bool = False,
+        load_policy: Callable[[str], Any] | None = None,
+    ) -> Env:
         """`default_slots` applies where neither `num_envs` nor the env itself sets the number."""
         asked = self.config.num_envs
         slots = asked or (default_slots if self.copyable else 1)
-        request = registry.Request(slots, self.device, insists=asked is not None)
+        request = registry.Request(
+            slots,
+            self.device,
+            insists=asked is not None,
+            evaluating=evaluating,
+            info_keys=self.config.log_info,
+            action_masks=self.config.action_masks,
+            load_policy=load_policy,
+        )
         with ExitStack() as on_failure:
-            env = self._open_twin(slots) if self.twin else self._open_built(request, on_failure)
+            if self.config.workers:
+                env = self._open_workers(request)
+                on_failure.callback(env.close)
+            else:
+                env = self._open_twin(slots) if self.twin else self._open_built(request, on_failure)
             if asked not in (None, env.spec.num_envs):
                 raise ReverieError(f"num_envs is {asked}, but the env has {env.spec.num_envs} slots.")
             env = self._finish(env)
@@ -157,40 +157,50 @@ class EnvSource:
         return ControlEnv(self.twin, slots, self.device, limit or 2**62)
 
     def _open_built(self, request: registry.Request, on_failure: ExitStack) -> Env:
-        slots = request.num_envs
+        config = self.config
         first = self.build_one(request)
         on_failure.callback(first.close)
-        _check_spaces(first)
-        for wrapper in normalizing_wrappers(first):
-            warn(
-                f"Gymnasium's {wrapper} keeps statistics that no checkpoint or saved policy holds, so a "
-                "resume is not exact. Remove it: agents have normalize_obs and normalize_reward."
-            )
-        if not isinstance(first, gymnasium.Env):
+        if world_kind(first) is None:
             return self._adopt_batched(first)
-        if self.config.max_episode_steps not in (None, time_limit(first)):
-            warn(
-                f"max_episode_steps is {self.config.max_episode_steps:,}, but the env's own limit of "
-                f"{time_limit(first):,} steps ends its episodes first. Raise that limit where it is built."
-            )
-        if slots > 1 and not self.copyable:
+        copies = Copies(self.build_one, config.max_episode_steps)
+        count = copies.count(request, copies.inspect(first).num_envs)
+        if count > 1 and not self.copyable:
             raise ReverieError(
-                f"num_envs={slots} needs copies of the env, and a live env or an instance has none. "
-                "Pass an id or a function that builds it, or use num_envs=1."
-            )
-        if slots > MAX_GYMNASIUM_COPIES:
-            raise ReverieError(
-                f"num_envs is at most {MAX_GYMNASIUM_COPIES:,} for a Gymnasium env, not {slots:,}."
+                f"num_envs={request.num_envs} needs copies of the env, and a live env or an instance has "
+                "none. Pass an id or a function that builds it, or use num_envs=1."
             )
         envs = [first]
-        for _ in range(slots - 1):
-            envs.append(self.build_one())
+        for _ in range(count - 1):
+            envs.append(copies.build())
             on_failure.callback(envs[-1].close)
-        return GymSlots(envs, self.device, self.config.log_info, not self.copyable, self.config.action_masks)
+        return GymSlots(envs, self.device, config.log_info, not self.copyable, config.action_masks)
+
+    def _open_workers(self, request: registry.Request) -> Env:
+        config = self.config
+        if self.task is not None and self.task.is_batched:
+            raise already_batched()
+        if not self.copyable:
+            raise ReverieError(
+                "workers build their own copies of the env, and a live env or an instance has none. "
+                "Pass an id or a function that builds it."
+            )
+        if request.insists and request.num_envs < config.workers:
+            raise ReverieError(f"workers is {config.workers}, but num_envs is only {request.num_envs}.")
+        count = config.workers
+        if request.evaluating:
+            # A score must not depend on the clock.
+            config = config.replace(wait="all")
+            count = min(count, request.num_envs)
+        registration = gymnasium.registry.get(self.name.removeprefix(registry.FORCE_GYMNASIUM))
+        copies = Copies(_Blueprint(self.env, config, registration), config.max_episode_steps)
+        return WorkerEnv(copies, config, request, count)
 
     def _adopt_batched(self, built: Any) -> Env:
         env = built
-        if isinstance(built, VectorEnv):
+        is_vector = isinstance(built, VectorEnv)
+        check_spaces(built if is_vector else as_spec(built), "single_" * is_vector)
+        warn_of_wrappers(built)
+        if is_vector:
             env = GymVector(built, self.device, self.config.log_info, self.config.action_masks)
         elif not type(built).__module__.startswith("reverie."):
             env = Checked(built, self.config.action_masks)
@@ -210,23 +220,19 @@ class EnvSource:
         return FrameStack(env, depth)
 
 
-def _check_spaces(env: Any) -> None:
-    holder = env if isinstance(env, gymnasium.Env | VectorEnv) else as_spec(env)
-    prefix = "single_" if isinstance(env, VectorEnv) else ""
-    for role in ("observation", "action"):
-        space = getattr(holder, f"{prefix}{role}_space", None)
-        if space is None:
-            raise ReverieError(f"The env has no {prefix}{role}_space. Set one in its constructor.")
-        spaces.check_supported(space, role)
+@dataclass
+class _Blueprint:
+    """Builds copies in any process. An id that this program registered travels with it."""
 
+    env: Any
+    config: EnvConfig
+    registration: Any
 
-def make_env(env: Any, **options: Any) -> Env:
-    """Open an id, a `module:factory`, a function, a Gymnasium env or vector env, or an `Env`.
+    def __call__(self) -> Any:
+        return self._source.build_one()
 
-    Takes `num_envs`, `device` (the CPU unless named), `frame_stack`, `max_episode_steps`,
-    `log_info`, `action_masks` and `live`. Any other keyword is the env's own.
-    """
-    ours = {name: options.pop(name) for name in EnvConfig.fields if name in options}
-    kwargs = dict(ours.pop("env_kwargs", None) or {}) | options
-    own_device = getattr(getattr(env, "spec", None), "device", "cpu")
-    return EnvSource(env, EnvConfig(**{"device": own_device} | ours, env_kwargs=kwargs)).open()
+    @cached_property
+    def _source(self) -> EnvSource:
+        if self.registration is not None:
+            gymnasium.registry[self.registration.id] = self.registration
+        return EnvSource(self.env, self.config.replace(device="cpu"))

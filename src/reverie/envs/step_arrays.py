@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,26 +14,34 @@ from reverie.core.errors import ReverieError
 from reverie.core.records import Spec, Step
 
 Slots = int | slice
+Place = Callable[[np.ndarray], np.ndarray]
+"""Gives an array its memory."""
+
+
+def in_place(array: np.ndarray) -> np.ndarray:
+    return array
 
 
 class StepArrays:
     """Results are copied in, so an env may rewrite its own arrays in place."""
 
-    def __init__(self, spec: Spec, action_masks: bool = True) -> None:
+    def __init__(self, spec: Spec, action_masks: bool = True, place: Place = in_place) -> None:
         self.spec = spec
         self._on_cpu = spec.device.type == "cpu"
         blank = spaces.blank_arrays(spec.observation_space, spec.num_envs)
         self.leaves = [
-            (path, leaf, spaces.at(blank, path)) for path, leaf in spaces.leaves(spec.observation_space)
+            (path, leaf, place(spaces.at(blank, path)))
+            for path, leaf in spaces.leaves(spec.observation_space)
         ]
-        self.reward = np.zeros(spec.num_envs, np.float32)
-        self.cont = np.ones(spec.num_envs, np.float32)
-        self.first = np.zeros(spec.num_envs, bool)
-        self.last = np.zeros(spec.num_envs, bool)
-        self.ready = np.ones(spec.num_envs, bool)
-        self.info = {key: np.full(spec.num_envs, np.nan, np.float32) for key in spec.info_keys}
+        self.reward = place(np.zeros(spec.num_envs, np.float32))
+        self.cont = place(np.ones(spec.num_envs, np.float32))
+        self.first = place(np.zeros(spec.num_envs, bool))
+        self.last = place(np.zeros(spec.num_envs, bool))
+        self.ready = place(np.ones(spec.num_envs, bool))
+        self.info = {key: place(np.full(spec.num_envs, np.nan, np.float32)) for key in spec.info_keys}
         self._choices = sum(masks.choice_counts(spec.action_space)) if action_masks else 0
-        self._mask: np.ndarray | None = None
+        self._mask = place(np.ones((spec.num_envs, self._choices), bool))
+        self._gives_masks = place(np.zeros(1, bool))
 
     def put_observation(self, slots: Slots, obs: Any) -> None:
         arrays = spaces.to_arrays(self.spec.observation_space, obs)
@@ -57,20 +65,19 @@ class StepArrays:
         self, slot: int, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]
     ) -> None:
         self.put_observation(slot, obs)
-        self.reward[slot] = _number(reward, "reward")
+        self.reward[slot] = number(reward, "reward")
         self.cont[slot] = not terminated
         self.first[slot] = False
         self.last[slot] = bool(terminated or truncated)
         for key, values in self.info.items():
-            values[slot] = _number(info.get(key, math.nan), f"info[{key!r}]")
+            values[slot] = number(info.get(key, math.nan), f"info[{key!r}]")
         self.put_mask(slot, info.get(masks.KEY))
 
     def put_mask(self, slot: int, given: Any) -> None:
         """A result that comes without a mask allows everything."""
-        if not self._choices or (given is None and self._mask is None):
+        if not self._choices or (given is None and not self._gives_masks[0]):
             return
-        if self._mask is None:
-            self._mask = np.ones((self.spec.num_envs, self._choices), bool)
+        self._gives_masks[0] = True
         self._mask[slot] = True if given is None else masks.flat_mask(self.spec.action_space, given)
 
     def fingerprint(self, slot: int, previous: int) -> int:
@@ -81,7 +88,7 @@ class StepArrays:
 
     def step(self) -> Step:
         paths = [path for path, _, _ in self.leaves]
-        info = self.info if self._mask is None else self.info | {masks.KEY: self._mask}
+        info = self.info | {masks.KEY: self._mask} if self._gives_masks[0] else self.info
         return Step(
             obs=spaces.assemble(paths, [self._tensor(rows) for _, _, rows in self.leaves]),
             reward=self._tensor(self.reward),
@@ -97,7 +104,7 @@ class StepArrays:
         return tensor if self._on_cpu else tensor.to(self.spec.device)
 
 
-def _number(value: Any, name: str) -> float:
+def number(value: Any, name: str) -> float:
     try:
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError):

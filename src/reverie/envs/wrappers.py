@@ -9,6 +9,7 @@ from torch import Tensor
 from reverie.core import spaces, tree
 from reverie.core.protocols import Env, State, Stateful
 from reverie.core.records import Step
+from reverie.core.status import Status
 from reverie.core.tree import Tree
 
 
@@ -26,6 +27,14 @@ class Wrapper:
     def load_state_dict(self, state: State) -> None:
         if can_restore(self.env):
             self.env.load_state_dict(state["env"])
+
+
+def let_follow(env: Env, status: Status) -> None:
+    """Show a run's counters to an env that has schedules, and so a method `follow`."""
+    if isinstance(env, Wrapper):
+        let_follow(env.env, status)
+    elif hasattr(env, "follow"):
+        env.follow(status)
 
 
 def can_restore(env: Env) -> bool:

@@ -11,13 +11,13 @@ import torch
 from reverie.agents import AGENTS
 from reverie.agents.base import Agent
 from reverie.core.devices import keep_freed_memory, usable_cores, using_threads
-from reverie.core.errors import ReverieError, warn
+from reverie.core.errors import EnvLost, ReverieError, warn
 from reverie.core.imports import name_of
 from reverie.core.parts import Part
 from reverie.core.protocols import Env, State
 from reverie.core.seeding import forked
 from reverie.core.space_format import check_fit
-from reverie.envs.source import EnvConfig
+from reverie.envs.config import EnvConfig
 from reverie.experiment import config_file, tensor_file
 from reverie.experiment.building import make_flow
 from reverie.experiment.events import Callback
@@ -207,7 +207,12 @@ class Experiment:
         return summary
 
     def _train_and_conclude(self, runner: Runner, report: Report) -> dict[str, Any]:
-        reason = runner.train()
+        try:
+            reason = runner.train()
+        except EnvLost:
+            runner.save(closing=True)
+            self.journal.say(f"Saved step {runner.status.steps:,}. `reverie resume` goes on from there.")
+            raise
         runner.save(closing=True)
         if reason in STATUS_AFTER:
             with suppress(Cancelled):

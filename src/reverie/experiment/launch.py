@@ -14,13 +14,16 @@ from reverie.core.protocols import Env
 from reverie.core.records import Spec
 from reverie.core.seeding import child_seed, forked
 from reverie.core.space_format import fits
-from reverie.envs.source import EnvConfig, EnvSource
+from reverie.envs.config import EnvConfig
+from reverie.envs.source import EnvSource
 from reverie.envs.suites import suite_of
 from reverie.envs.wrappers import FrameStack
 from reverie.experiment.building import make_agent
 from reverie.experiment.config_file import storable
 from reverie.experiment.experiment import Experiment, Run, check_callbacks, check_out
 from reverie.experiment.folder import RunFolder
+from reverie.experiment.policy import TrainedPolicy
+from reverie.experiment.policy_file import load_policy
 from reverie.experiment.recipe import Recipe
 from reverie.experiment.run_config import CHANGEABLE_ON_RESUME
 from reverie.experiment.scoring import episodes_needed
@@ -62,7 +65,7 @@ def launch(
 
 def _build(recipe: Recipe, callbacks: Any, on_failure: ExitStack) -> Experiment:
     source = EnvSource(recipe.env, recipe.env_config)
-    env = source.open(recipe.default_num_envs)
+    env = source.open(recipe.default_num_envs, load_policy=load_other_policy)
     on_failure.callback(env.close)
     run = recipe.run_config
     agent = make_agent(recipe.agent.source, env.spec, seed=run.seed, **recipe.agent.options)
@@ -145,7 +148,11 @@ def open_for_evaluation(source: EnvSource, episodes: int, copies: int = 1) -> En
         most = EVALUATION_NATIVE_SLOTS
     elif source.task is not None:
         most = source.task.evaluation_slots or most
-    return source.open(max(min(episodes, most), 1))
+    return source.open(max(min(episodes, most), 1), evaluating=True, load_policy=load_other_policy)
+
+
+def load_other_policy(path: str) -> TrainedPolicy:
+    return load_policy(path, {})
 
 
 def relaunch(path: str | Path, given: dict[str, Any], callbacks: Any) -> Run:

@@ -11,7 +11,7 @@ from reverie.core.errors import ReverieError, unknown
 from reverie.core.imports import name_of
 from reverie.core.options import Options, as_table, nest
 from reverie.core.parts import Part, PartOption
-from reverie.envs.source import EnvConfig
+from reverie.envs.config import EnvConfig
 from reverie.experiment.config_file import flatten, revived
 from reverie.experiment.presets import find_preset
 from reverie.experiment.run_config import RunConfig

@@ -52,9 +52,11 @@ class RunConfig(Options):
 # They say how to start a run, not what it is, so config.toml leaves them out.
 UNRECORDED = ("out", "resume_if_exists", "quiet")
 # They follow the machine, which may be another one after a requeue.
-MACHINE_SETTINGS = ("device", "threads", "precision")
+WORKER_SETTINGS = ("workers", "wait", "worker_timeout", "worker_restarts")
+MACHINE_SETTINGS = ("device", "threads", "precision", *WORKER_SETTINGS)
 CHANGEABLE_ON_RESUME = (
     "device",
+    *WORKER_SETTINGS,
     *(name for name in RunConfig.fields if name not in ("seed", "out", "resume_if_exists")),
     "eval_env",
 )

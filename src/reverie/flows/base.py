@@ -14,6 +14,7 @@ from reverie.core.protocols import Env, State, Storage
 from reverie.core.records import Metrics, Step
 from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.status import Status
+from reverie.envs.wrappers import let_follow
 from reverie.flows.collector import Collector
 
 Config = TypeVar("Config")
@@ -34,6 +35,7 @@ class Flow:
         self.storage: Any = storage
         self.status = Status()
         self.collector = Collector(env, agent, storage, status=self.status)
+        let_follow(env, self.status)
         self.learns_between_episodes = False
         self._closed = False
         self._unseen: list[Step] = []

@@ -1,5 +1,6 @@
 """The only loop in which a policy meets an env."""
 
+import time
 from dataclasses import replace
 
 import torch
@@ -14,6 +15,8 @@ from reverie.core.status import Status
 from reverie.envs.wrappers import can_restore
 from reverie.flows.deadline import Deadline
 from reverie.flows.episodes import EpisodeTotals
+
+LONG_PAUSE_SECONDS = 60
 
 
 class Collector:
@@ -46,6 +49,7 @@ class Collector:
         self._blank_obs = spaces.blank(spec.observation_space, spec.num_envs, spec.device)
         self._choices = masks.Choices(spec.action_space).to(spec.device)
         self._deciding = 0
+        self._idle_since: float | None = None
         self.in_episode = False
         """Whether the latest ready steps left an episode under way."""
 
@@ -102,6 +106,9 @@ class Collector:
         self.status.episodes += last
         if ready:
             self.in_episode = ready > last
+            self._idle_since = None
+        else:
+            self._warn_of_long_pause()
         self.episodes.add(step)
         if first:
             self.episodes.restart(step.first)
@@ -110,6 +117,17 @@ class Collector:
         if ready and self.storage is not None:
             self.storage.add(self.pending, step)
         return step
+
+    def _warn_of_long_pause(self) -> None:
+        now = time.monotonic()
+        if self._idle_since is None:
+            self._idle_since = now
+        elif now - self._idle_since >= LONG_PAUSE_SECONDS:
+            self._idle_since = float("inf")
+            warn(
+                f"No slot has been ready for {LONG_PAUSE_SECONDS} s, and the wait goes on. The env is "
+                "paused, has no engine, or gives None for every observation."
+            )
 
     def _with_sound_mask(self, step: Step) -> Step:
         """Once an env has given a mask, every step has one, so that a storage never keeps a stale one."""

@@ -28,6 +28,9 @@ class SuiteTask:
     """For a suite whose slots are cheap: how many an evaluation may open."""
     kept_options: ClassVar[tuple[str, ...]] = ()
     """Those that a policy keeps from its training when it is scored on this task under any name."""
+    is_batched: ClassVar[bool] = True
+    """Whether `build` gives all the slots at once."""
+    copyable: ClassVar[bool] = True
     own_limit: ClassVar[str | None] = None
     """For a batched suite: the option that stands in for `max_episode_steps`."""
 
@@ -87,6 +90,8 @@ class SuiteTask:
 
 class GymnasiumTask(SuiteTask):
     """A subclass writes `make`."""
+
+    is_batched = False
 
     def make(self, render_mode: str | None) -> Any:
         raise NotImplementedError

@@ -1,0 +1,78 @@
+"""PPO with its defaults on the example game in engines/godot3, through Godot 3 with no screen.
+
+The clock covers all of rv.train. The policy then plays 200 episodes in a new engine, off the clock.
+"""
+
+import socket
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import reverie as rv
+from benchmarks.ours import read_curve
+from benchmarks.results import Arm, Trial, thin
+from benchmarks.trials import REVERIE, run_arms
+from reverie.nets.random_policy import RandomPolicy
+
+SEEDS = 3
+ENGINE = "godot3-server"
+PROJECT = Path(__file__).parents[1] / "engines" / "godot3"
+EPISODES = 200
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def engine(port: int) -> Iterator[subprocess.Popen]:
+    command = [ENGINE, "--path", str(PROJECT), "--fixed-fps", "60", f"--reverie-port={port}"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def measure(seeds: int = SEEDS) -> list[Arm]:
+    arm = Arm(library=REVERIE, agent="ppo", env="Coin Run", settings={"steps": 20_000})
+    return run_arms([arm], range(seeds), run_trial)
+
+
+def run_trial(arm: Arm, seed: int) -> Trial:
+    port = free_port()
+    name = f"bridge/{port}"
+    with tempfile.TemporaryDirectory() as folder, engine(port):
+        began = time.perf_counter()
+        run = rv.train(arm.agent, name, seed=seed, out=folder, quiet=True, **arm.settings)
+        seconds = time.perf_counter() - began
+        curve = thin(read_curve(run.path))
+    scores = {}
+    for label, policy in {"trained": run.policy, "random": RandomPolicy(run.policy.spec)}.items():
+        with engine(port):
+            scores[label] = rv.evaluate(
+                policy, name, episodes=EPISODES, seed=1000 + seed, log_info=["success"]
+            )
+    return Trial(
+        seed=seed,
+        steps=run.summary["steps"],
+        seconds=round(seconds, 3),
+        score=scores["trained"].mean,
+        curve=curve,
+        measures={label: statistics.mean(score.info["success"]) for label, score in scores.items()},
+    )
+
+
+def report(arms: list[Arm]) -> str:
+    lines = ["| Seed | Steps | Seconds | Return | Coins found | By random play |", "|---" * 6 + "|"]
+    for trial in arms[0].trials:
+        found = f"{trial.measures['trained']:.0%} | {trial.measures['random']:.0%}"
+        lines.append(
+            f"| {trial.seed} | {trial.steps:,} | {trial.seconds:.0f} | {trial.score:.2f} | {found} |"
+        )
+    return "\n".join(lines)

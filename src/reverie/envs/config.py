@@ -1,0 +1,40 @@
+"""The options with which any env is opened."""
+
+from typing import Any, Literal
+
+import torch
+
+from reverie.core.errors import ReverieError
+from reverie.core.options import Options, option
+
+
+class EnvConfig(Options):
+    num_envs: int | None = option(
+        None, "Slots that step together; the agent has a default.", low=1, high=2**20
+    )
+    device: str = option("auto", "auto, cpu, cuda[:n], mps or npu.")
+    frame_stack: int = option(
+        1, "Observations shown at once, on a new first axis; a suite may have its own.", low=1, high=256
+    )
+    max_episode_steps: int | None = option(
+        None, "Truncate episodes here, in place of the env's limit.", low=1
+    )
+    log_info: tuple[str, ...] = option((), "Keys of the env's info to log for each episode, such as success.")
+    action_masks: bool = option(True, "Obey info['action_mask'], if the env gives it.")
+    live: bool = option(False, "The env is real hardware: open it once, and never replay or probe it.")
+    workers: int = option(0, "Processes that share out the copies of the env.", low=0, high=1024)
+    wait: Literal["all", "any"] = option("all", "A step waits for all workers, or for any slot to be ready.")
+    worker_timeout: float | None = option(120.0, "Seconds before a silent worker counts as hung.", above=0)
+    worker_restarts: int = option(3, "How often each worker may die or hang before the run ends.", low=0)
+    env_kwargs: dict[str, Any] = option({}, "The env's own options: --env-kwargs.NAME VALUE.")
+
+    def __init__(self, **given: Any) -> None:
+        if isinstance(given.get("device"), torch.device):
+            given["device"] = str(given["device"])
+        if "env_kwargs" in given and given["env_kwargs"] is None:
+            del given["env_kwargs"]
+        super().__init__(**given)
+
+    def check(self) -> None:
+        if self.wait == "any" and not self.workers:
+            raise ReverieError("wait='any' needs workers: envs in one process cannot help waiting in turn.")

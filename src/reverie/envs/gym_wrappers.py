@@ -1,0 +1,72 @@
+"""Looking through a Gymnasium env's wrappers."""
+
+import itertools
+from types import SimpleNamespace
+from typing import Any
+
+import gymnasium
+
+
+def wrappers_of(env: Any) -> list[Any]:
+    """An env's wrappers from the outside in, and the env itself."""
+    chain = [env]
+    while isinstance(chain[-1], gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        chain.append(chain[-1].env)
+    return chain
+
+
+def goal_functions(env: gymnasium.Env) -> Any:
+    """A goal env's functions, each from the outermost wrapper that has it. None for another env."""
+    found = {
+        name: env.get_wrapper_attr(name)
+        for name in ("compute_reward", "compute_terminated")
+        if env.has_wrapper_attr(name)
+    }
+    if "compute_reward" not in found:
+        return None
+    outside = itertools.takewhile(lambda each: not hasattr(each, "compute_reward"), wrappers_of(env))
+    reshaping = (gymnasium.RewardWrapper, gymnasium.wrappers.NormalizeReward)
+    return SimpleNamespace(
+        **found, reshaped_by=[type(each).__name__ for each in outside if isinstance(each, reshaping)]
+    )
+
+
+def time_limit(env: gymnasium.Env) -> int | None:
+    return min((each._max_episode_steps for each in _time_limits(env)), default=None)
+
+
+def step_without_action(env: gymnasium.Env) -> Any:
+    """A tick of a paused env. Time limits count decisions, so they are kept from counting it."""
+    for limit in _time_limits(env):
+        limit._elapsed_steps -= 1
+    return env.step(None)
+
+
+def _time_limits(env: gymnasium.Env) -> list[Any]:
+    return [each for each in wrappers_of(env) if isinstance(each, gymnasium.wrappers.TimeLimit)]
+
+
+def normalizing_wrappers(env: Any) -> list[str]:
+    """The names of Gymnasium's wrappers on `env` whose statistics outlive an episode."""
+    chain = wrappers_of(env)
+    if isinstance(chain[-1], gymnasium.vector.SyncVectorEnv):
+        chain += wrappers_of(chain[-1].envs[0])
+    names = {kind.__name__ for each in chain for kind in type(each).__mro__}
+    return sorted(names & {"NormalizeObservation", "NormalizeReward"})
+
+
+class WithoutPauses(gymnasium.Wrapper):
+    """Waits out an env's pauses, for code that plays a single env."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        obs, info = self.env.reset(seed=seed)
+        while obs is None:
+            obs, *_, info = step_without_action(self.env)
+        return obs, info
+
+    def step(self, action: Any) -> Any:
+        obs, reward, *rest = self.env.step(action)
+        while obs is None:
+            obs, later, *rest = step_without_action(self.env)
+            reward += later
+        return obs, reward, *rest

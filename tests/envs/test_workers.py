@@ -1,0 +1,250 @@
+"""Real spawned processes. Each takes seconds to start, so a test checks several things."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import gymnasium
+import psutil
+import pytest
+import torch
+
+import reverie as rv
+from reverie.core import tree
+from reverie.envs.workers import pool
+from tests.agents.tasks import BitFlip
+from tests.envs.toy_envs import Announcer, Counter
+from tests.experiment.helpers import assert_same_run, rows, stop_at, summary, train
+
+
+class Troubled(Counter):
+    """Counts to 3. A file in `folder` makes the next step die, hang or raise. It starts a program too."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = Path(folder)
+        self.program = subprocess.Popen(["sleep", "600"])
+        for pid in (os.getpid(), self.program.pid):
+            (self.folder / f"{pid}.pid").touch()
+
+    def step(self, action):
+        for order in self.folder.glob("*.order"):
+            order.unlink()
+            if order.stem == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if order.stem == "hang":
+                (self.folder / "hanging").touch()
+                time.sleep(600)
+            raise KeyError("a bug")
+        return super().step(action)
+
+    def close(self):
+        (self.folder / "closed").touch()
+
+
+class Gated(Counter):
+    """The first copy that is built cannot finish a reset until the file `open` exists."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.gate = folder / "open"
+        try:
+            (folder / "chosen").touch(exist_ok=False)
+        except FileExistsError:
+            self.gate = folder
+
+    def reset(self, **options):
+        while not self.gate.exists():
+            time.sleep(0.01)
+        return super().reset(**options)
+
+
+def survivors(folder, seconds=10):
+    def is_alive(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    pids = [int(file.stem) for file in folder.glob("*.pid")]
+    assert pids
+    deadline = time.monotonic() + seconds
+    while any(map(is_alive, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return list(filter(is_alive, pids))
+
+
+def assert_whole_counts(replay):
+    batch = replay.everything()
+    assert torch.equal(batch.next_obs, batch.obs + 1)
+    assert torch.equal(batch.action, batch.obs[:, 0].long() + 10)
+    assert torch.equal(batch.cont == 0, batch.next_obs == 3)
+
+
+def test_waiting_for_all_gives_the_steps_of_one_process():
+    gymnasium.register("OnlyHere-v0", lambda: gymnasium.make("Taxi-v4"), max_episode_steps=7)
+
+    def play(workers):
+        with closing(rv.make_env("OnlyHere-v0", num_envs=5, workers=workers, log_info=["prob"])) as env:
+            steps = [env.reset(3)]
+            steps += [env.step(torch.arange(tick, tick + 5) % 6) for tick in range(20)]
+            return [*steps, env.reset(4)], env.spec, env.state_dict()
+
+    try:
+        (steps, *rest), (expected, *expected_rest) = play(2), play(0)
+    finally:
+        del gymnasium.registry["OnlyHere-v0"]
+    torch.testing.assert_close(
+        vars(tree.concatenate(*steps)), vars(tree.concatenate(*expected)), rtol=0, atol=0
+    )
+    assert "action_mask" in steps[0].info
+    assert rest == expected_rest
+
+
+def test_a_run_moves_between_workers_and_one_process_exactly(tmp_path):
+    options = {"num_envs": 2, "storage": "her", "eval_episodes": 0}
+    train(tmp_path / "whole", "dqn", BitFlip, **options)
+    train(tmp_path / "cut", "dqn", BitFlip, **options, workers=1, callbacks=[stop_at(45)])
+    rv.resume(tmp_path / "cut", workers=0, callbacks=[stop_at(85)])
+    rv.resume(tmp_path / "cut", workers=1)
+    assert_same_run(tmp_path / "whole", tmp_path / "cut")
+
+
+def test_a_slow_reset_costs_the_other_slots_nothing(tmp_path):
+    with closing(rv.make_env(lambda: Gated(tmp_path), num_envs=2, workers=2, wait="any")) as env:
+        replay = rv.Replay(env.spec, capacity=10_000)
+        collector = rv.Collector(env, Announcer(), replay)
+        for _ in range(41):
+            assert collector.tick().ready.sum() == 1
+        assert sorted(replay.transitions.tolist()) == [0, 30]
+        (tmp_path / "open").touch()
+        while replay.transitions.min() < 30:
+            collector.tick()
+    assert_whole_counts(replay)
+    assert {(each.total, each.length) for each in collector.episodes.finished} == {(3, 3)}
+
+
+@pytest.mark.parametrize(
+    ("wait", "trouble", "cause"), [("all", "hang", "no answer"), ("any", "die", "signal 9")]
+)
+def test_a_lost_worker_is_replaced_up_to_the_limit(wait, trouble, cause, tmp_path):
+    options = {"workers": 1, "num_envs": 2, "wait": wait, "worker_timeout": 2, "worker_restarts": 1}
+    with closing(rv.make_env(Troubled, folder=tmp_path, **options)) as env:
+        replay = rv.Replay(env.spec, capacity=100)
+        collector = rv.Collector(env, Announcer(), replay)
+        while collector.status.steps < 8:
+            collector.tick()
+        (tmp_path / f"{trouble}.order").touch()
+        with pytest.warns(rv.ReverieWarning, match=f"Worker 0 .*{cause}.*restart 1 of 1"):
+            while collector.status.episodes < 4:
+                collector.tick()
+        assert replay.transitions.tolist() == [3 + 1 + 3] * 2
+        assert_whole_counts(replay)
+        assert [each.length for each in collector.episodes.finished] == [3] * 4
+        # The abandoned episode's seed is not played again.
+        assert [log["number"] for log in env.state_dict()["logs"]] == [2, 2]
+        (tmp_path / f"{trouble}.order").touch()
+        with pytest.raises(rv.ReverieError, match=f"{cause}.*used up its worker_restarts"):
+            for _ in range(5):
+                collector.tick()
+    assert survivors(tmp_path) == []
+
+
+def test_a_workers_error_reaches_the_user_and_the_run_is_saved(tmp_path):
+    def order_trouble(event):
+        if event.status.steps >= 60:
+            (tmp_path / "raise.order").touch()
+
+    env = partial(Troubled, tmp_path)
+    with pytest.raises(rv.ReverieError, match=r"(?s)worker 0 raised.*test_workers.py.*KeyError: 'a bug'"):
+        train(tmp_path / "run", "dqn", env, workers=1, eval_episodes=0, callbacks=[order_trouble])
+    assert survivors(tmp_path) == []
+    assert (tmp_path / "closed").exists()
+    assert summary(tmp_path / "run")["status"] == "failed"
+    before = rows(tmp_path / "run")
+    with pytest.warns(rv.ReverieWarning, match="a worker had failed"):
+        run = rv.resume(tmp_path / "run", env=Counter, workers=0)
+    assert (run.summary["resumed_from"], run.summary["steps"]) == (60, 120)
+    assert rows(tmp_path / "run")[: len(before)] == before
+
+
+def test_closing_ends_a_hung_worker_with_a_result_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "CLOSING_SECONDS", 0.2)
+    monkeypatch.setattr("reverie.envs.workers.env.PATIENCE_SECONDS", 0.2)
+    env = rv.make_env(Troubled, folder=tmp_path, workers=1, wait="any")
+    block = Path("/dev/shm") / env._shares[0].block
+    step = env.reset(0)
+    while not step.ready:
+        step = env.step(torch.tensor([0]))
+    (tmp_path / "hang.order").touch()
+    assert not env.step(torch.tensor([0])).ready
+    assert block.exists()
+    env.close()
+    env.close()
+    assert survivors(tmp_path) == []
+    assert not block.exists()
+    with pytest.raises(rv.ReverieError, match="closed"):
+        env.step(torch.tensor([0]))
+
+
+def script(folder, body):
+    file = folder / "script.py"
+    file.write_text(f"import reverie as rv\nfrom tests.envs.test_workers import *\n{textwrap.dedent(body)}")
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    return subprocess.Popen(
+        [sys.executable, file, folder], env=environment, stderr=subprocess.PIPE, text=True
+    )
+
+
+def test_workers_do_not_outlive_a_learner_that_is_killed(tmp_path):
+    learner = script(
+        tmp_path,
+        """
+        if __name__ == "__main__":
+            env = rv.make_env(lambda: Troubled(sys.argv[1]), workers=1)
+            env.reset(0)
+            Path(sys.argv[1], "hang.order").touch()
+            env.step(torch.tensor([0]))
+        """,
+    )
+    while not (tmp_path / "hanging").exists():
+        assert learner.poll() is None, learner.stderr.read()
+        time.sleep(0.05)
+    learner.kill()
+    learner.communicate()
+    assert survivors(tmp_path, seconds=20) == []
+
+
+def test_a_script_that_forgets_to_close_still_ends(tmp_path):
+    body = "if __name__ == '__main__':\n    env = rv.make_env(Troubled, folder=sys.argv[1], workers=1)"
+    learner = script(tmp_path, body)
+    assert (learner.communicate(timeout=120)[1], learner.returncode) == ("", 0)
+    assert survivors(tmp_path) == []
+
+
+def test_a_script_without_a_main_guard_is_told(tmp_path):
+    errors = script(tmp_path, "rv.make_env(Counter, workers=1)").communicate(timeout=120)[1]
+    assert 'under `if __name__ == "__main__":`' in errors.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "message"),
+    [
+        (Counter, {"wait": "any"}, "needs workers"),
+        (Counter, {"workers": 3, "num_envs": 2}, "workers is 3, but num_envs is only 2"),
+        (Counter, {"workers": 1, "live": True}, "a live env or an instance has none"),
+        (Counter(), {"workers": 1}, "a live env or an instance has none"),
+        ("atari/pong", {"workers": 1}, "already a batch"),
+        (lambda: gymnasium.make_vec("CartPole-v1", 2), {"workers": 1}, "already a batch"),
+        (Counter, {"workers": 1, "length": (each for each in ())}, "cannot be sent to a worker"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(env, options, message):
+    with pytest.raises(rv.ReverieError, match=message):
+        rv.make_env(env, **options)
