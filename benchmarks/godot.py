@@ -30,8 +30,8 @@ def free_port() -> int:
 
 
 @contextmanager
-def engine(port: int) -> Iterator[subprocess.Popen]:
-    command = [ENGINE, "--path", str(PROJECT), "--fixed-fps", "60", f"--reverie-port={port}"]
+def engine(port: int, project: Path = PROJECT) -> Iterator[subprocess.Popen]:
+    command = [ENGINE, "--path", str(project), "--fixed-fps", "60", f"--reverie-port={port}"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             yield process

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import model_based, ours, peer, pong, results
+from benchmarks import atari_exactness, atari_speed, model_based, ours, peer, pong, results
 from benchmarks.results import Arm
 from benchmarks.trials import PEER, REVERIE
 
@@ -43,6 +43,16 @@ def test_a_planner_is_scored_at_its_budgets_until_it_meets_the_target(target, re
     arm = Arm(library=REVERIE, agent="mpc", env="Pendulum-v1", settings=tiny | {"budgets": [40, 60]})
     trial = model_based.run_trial(arm, 0)
     assert (trial.reached, [point[0] for point in trial.curve]) == (reached, steps)
+
+
+def test_the_atari_benchmarks_count_what_they_played(monkeypatch):
+    monkeypatch.setattr(atari_exactness, "games", lambda: ["pong"])
+    monkeypatch.setattr(atari_exactness, "FRAMES", 30)
+    monkeypatch.setattr(atari_exactness, "ENV_STEPS", 5)
+    assert "| `Consoles` | 1 | 60 | 0 | 0 | none |" in atari_exactness.report(atari_exactness.measure(2))
+    monkeypatch.setattr(atari_speed, "STEPS_A_TURN", {2: 3})
+    raced = [(arm.library, [trial.steps for trial in arm.trials]) for arm in atari_speed.race("pong", 2, 2)]
+    assert raced == [(library, [6, 6]) for library in ("reverie", "ale-py", "envpool")]
 
 
 def test_a_thinned_curve_keeps_its_ends():

@@ -20,7 +20,7 @@ var _peer = StreamPeerTCP.new()
 var _is_playing = false
 var _is_closed = false
 var _agents = {}
-var _reports = []
+var _reports = {}
 var _left = []
 var _last_sent = -RETRY_MSEC
 var _ticks_per_second = Engine.iterations_per_second
@@ -47,23 +47,43 @@ func end_episode(agent, behaviour, observation, reward, truncated = false, info 
 
 # For an agent that goes away in mid-episode.
 func leave(agent):
-	if _is_playing:
-		_left.append(str(agent.get_instance_id()))
+	var id = str(agent.get_instance_id())
+	if not _is_playing or _is_done(id):
+		return
+	_reports.erase(id)
+	_left.append(id)
+
+
+# Until the reply has come, such an agent still shows its old episode.
+func _is_done(id):
+	return id in _left or _reports.get(id, {}).has("end")
 
 
 func _report(agent, behaviour, observation, reward, report):
-	if not _is_playing:
+	var id = str(agent.get_instance_id())
+	if not _is_playing or _is_done(id):
 		return
-	report["id"] = str(agent.get_instance_id())
+	report["id"] = id
 	report["behaviour"] = behaviour
-	report["reward"] = reward
+	# It takes the place of an earlier request in this frame.
+	report["reward"] = reward + _reports.get(id, {}).get("reward", 0)
 	report["observation"] = {}
 	for key in observation:
-		var values = observation[key]
-		var is_bytes = typeof(values) == TYPE_RAW_ARRAY
-		report["observation"][key] = Marshalls.raw_to_base64(values) if is_bytes else values
-	_agents[report["id"]] = agent
-	_reports.append(report)
+		var declared = behaviours.get(behaviour, {}).get("observations", {}).get(key, {})
+		var bytes = _as_bytes(observation[key], declared.get("dtype") == "uint8")
+		report["observation"][key] = Marshalls.raw_to_base64(bytes)
+	_agents[id] = agent
+	_reports[id] = report
+
+
+# Godot 3 writes only six decimals of a number into JSON.
+func _as_bytes(values, are_bytes):
+	if are_bytes or typeof(values) == TYPE_RAW_ARRAY:
+		return PoolByteArray(values)
+	var buffer = StreamPeerBuffer.new()
+	for value in values:
+		buffer.put_float(float(value))
+	return buffer.data_array
 
 
 func _physics_process(_delta):
@@ -72,8 +92,8 @@ func _physics_process(_delta):
 	if not _is_playing:
 		_connect_and_greet()
 	elif _reports or _left:
-		var step = {"type": "step", "agents": _reports, "left": _left}
-		_reports = []
+		var step = {"type": "step", "agents": _reports.values(), "left": _left}
+		_reports = {}
 		_left = []
 		_exchange(step)
 	elif OS.get_ticks_msec() - _last_sent > KEEP_ALIVE_MSEC:
@@ -104,17 +124,27 @@ func _exchange(message):
 	match reply["type"]:
 		"reset":
 			_is_playing = true
+			reply["seed"] = int(reply["seed"])
 			_set_speed(reply["time_scale"])
 			emit_signal("world_reset", reply)
 		"actions":
 			for reset in reply["resets"]:
+				reset["seed"] = int(reset["seed"])
 				if is_instance_valid(agents[reset["id"]]):
 					agents[reset["id"]].begin_episode(reset)
 			for action in reply["actions"]:
 				if is_instance_valid(agents[action["id"]]):
-					agents[action["id"]].apply_action(action["continuous"], action["discrete"])
+					agents[action["id"]].apply_action(action["continuous"], _whole(action["discrete"]))
 		_:
 			_hang_up(reply)
+
+
+# JSON gives floats, which `match` takes for other values.
+func _whole(numbers):
+	var whole = []
+	for number in numbers:
+		whole.append(int(number))
+	return whole
 
 
 func _receive():

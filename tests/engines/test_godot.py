@@ -1,9 +1,11 @@
 """The example game, in the real engine."""
 
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
+import torch
 
 import reverie as rv
 from benchmarks import godot
@@ -67,3 +69,21 @@ def test_levels_take_unequal_times_and_the_game_reconnects(port):
         env.close()
         assert len(starts) == 8
         assert game.wait(30) == 0
+
+
+def test_the_client_keeps_a_careless_games_episodes_apart(port, tmp_path):
+    project = shutil.copytree(godot.PROJECT, tmp_path / "game")
+    shutil.copy(Path(__file__).with_name("careless_game.gd"), project / "example" / "main.gd")
+    (project / "example" / "main.tscn").write_text(
+        '[gd_scene format=2]\n[ext_resource path="res://example/main.gd" type="Script" id=1]\n'
+        '[node name="Main" type="Node"]\nscript = ExtResource( 1 )\n'
+    )
+    with godot.engine(port, project), closing(rv.make_env(f"bridge/{port}", patience=60)) as env:
+        replay = rv.Replay(env.spec, capacity=100)
+        collector = rv.Collector(env, RandomPolicy(env.spec), replay)
+        while collector.status.steps < 4:
+            collector.tick()
+    batch = replay.everything()
+    stored = torch.column_stack([batch.obs[:, :2], batch.reward, batch.next_obs[:, :2]]).tolist()
+    assert stored == [[1, 0, 1, 1, 1], [1, 1, 11, 1, 2], [2, 0, 1, 2, 1], [2, 1, 11, 2, 2]]
+    assert batch.obs[0, 2].item() == pytest.approx(3.4e-7, rel=1e-6)

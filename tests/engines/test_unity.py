@@ -61,6 +61,7 @@ def test_the_editors_steps_arrive_as_whole_episodes(start, tmp_path):
     assert torch.equal(count, batch.obs["0_vector"][:, 0] + 1)
     assert torch.equal(batch.cont[:, 0] == 0, (count == 3) & (terminates == 1))
     assert batch.next_obs["1"][:, 0, 0].tolist() == [[each, 100, 255] for each in count.tolist()]
+    assert torch.equal(batch.obs["1"], batch.obs["2"])
     assert {(each.total, each.length) for each in collector.episodes.finished} == {(4.5, 3)}
     entries = logged(tmp_path / "log")
     entries = entries[entries.index({"time_scale": 7}) :]

@@ -55,8 +55,10 @@ class Seeker:
         info.action_mask.extend([choice != self.count for choice in range(LENGTH)] + [False, False])
         info.observations.add(shape=[2], name="vector").float_data.data.extend([self.count, self.terminates])
         picture = io.BytesIO()
-        Image.new("RGB", (8, 8), (self.count, 100, 255)).save(picture, "PNG")
-        info.observations.add(shape=[8, 8, 3], compression_type=PNG, compressed_data=picture.getvalue())
+        Image.new("RGB", (10, 8), (self.count, 100, 255)).save(picture, "PNG")
+        # Unity's packages declare the channels last up to version 2, and first from version 3.
+        for shape in ([8, 10, 3], [3, 8, 10]):
+            info.observations.add(shape=shape, compression_type=PNG, compressed_data=picture.getvalue())
 
 
 def side_messages(data):

@@ -11,7 +11,7 @@ from PIL import Image
 import reverie as rv
 from reverie import testing
 from reverie.flows import collector
-from tests.envs.toy_envs import Announcer, Counter, Hesitant
+from tests.envs.toy_envs import Announcer, Counter, Hesitant, Scripted, step_of
 from tests.experiment.helpers import assert_same_run, stop_at, train
 
 
@@ -136,3 +136,12 @@ def test_a_pause_that_never_ends_is_reported_once(monkeypatch):
         for _ in range(10):
             stepping.tick()
     assert len(caught) == 1
+
+
+def test_rollouts_that_idle_slots_cut_short_are_reported_once(tmp_path):
+    def uneven():
+        return Scripted([step_of("f-------"), *[step_of("m-------")] * 200])
+
+    with pytest.warns(rv.ReverieWarning, match="A rollout ended at 7 of its 32 steps") as caught:
+        train(tmp_path, "ppo", uneven, num_envs=8, eval_episodes=0)
+    assert len([each for each in caught if "A rollout" in str(each.message)]) == 1

@@ -112,6 +112,34 @@ def test_ppo_learns_tic_tac_toe_by_self_play(tmp_path):
     assert wins >= 140
 
 
+@pytest.mark.parametrize("dropped", [0, 3], ids=["observation", "truncation"])
+def test_an_agent_that_leaves_without_an_ending_is_named(dropped):
+    class Careless(Relay):
+        def step(self, actions):
+            result = super().step(actions)
+            if self.tick == 4:
+                del result[dropped]["late"]
+            return result
+
+    collector = rv.Collector(rv.make_env(Careless), Announcer())
+    with pytest.raises(rv.ReverieError, match="'late' left the env without an ending"):
+        for _ in range(5):
+            collector.tick()
+
+
+def test_a_world_ends_with_its_agents_even_if_it_still_lists_them():
+    class Untidy(Relay):
+        def step(self, actions):
+            result = super().step(actions)
+            self.agents = self.agents or ["late", "dozy"]
+            return result
+
+    collector = rv.Collector(rv.make_env(Untidy), Announcer())
+    for _ in range(10):
+        collector.tick()
+    assert collector.status.episodes == 6
+
+
 class Unequal(Relay):
     def action_space(self, agent):
         return Discrete(3 if agent == "late" else 2)

@@ -20,11 +20,11 @@ from reverie.core import tree
 from reverie.envs.workers import pool
 from tests.agents.tasks import BitFlip
 from tests.envs.toy_envs import Announcer, Counter
-from tests.experiment.helpers import assert_same_run, rows, stop_at, summary, train
+from tests.experiment.helpers import assert_same_run, checkpoints, rows, stop_at, summary, train
 
 
 class Troubled(Counter):
-    """Counts to 3. A file in `folder` makes the next step die, hang or raise. It starts a program too."""
+    """Counts to 3. A file in `folder` makes the next step die, hang, stop or raise. It has a child."""
 
     def __init__(self, folder):
         super().__init__()
@@ -38,7 +38,9 @@ class Troubled(Counter):
             order.unlink()
             if order.stem == "die":
                 os.kill(os.getpid(), signal.SIGKILL)
-            if order.stem == "hang":
+            if order.stem == "stop":
+                os.kill(os.getppid(), signal.SIGTERM)
+            if order.stem in ("hang", "stop"):
                 (self.folder / "hanging").touch()
                 time.sleep(600)
             raise KeyError("a bug")
@@ -172,6 +174,17 @@ def test_a_workers_error_reaches_the_user_and_the_run_is_saved(tmp_path):
         run = rv.resume(tmp_path / "run", env=Counter, workers=0)
     assert (run.summary["resumed_from"], run.summary["steps"]) == (60, 120)
     assert rows(tmp_path / "run")[: len(before)] == before
+
+
+def test_sigterm_saves_the_run_while_a_worker_hangs(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "STOPPING_SECONDS", 0.2)
+    monkeypatch.setattr(pool, "CLOSING_SECONDS", 0.2)
+    with pytest.raises(SystemExit):
+        (tmp_path / "stop.order").touch()
+        train(tmp_path / "run", "dqn", partial(Troubled, tmp_path), workers=1, eval_episodes=0)
+    assert summary(tmp_path / "run")["status"] == "interrupted"
+    assert checkpoints(tmp_path / "run")
+    assert survivors(tmp_path) == []
 
 
 def test_closing_ends_a_hung_worker_with_a_result_unread(tmp_path, monkeypatch):

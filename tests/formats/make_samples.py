@@ -18,8 +18,10 @@ ENVS = {
     "sac": "gym/Pendulum-v1",
     "dyna": "Pendulum-v1",
     "mpc": "Pendulum-v1",
+    "a2c": "atari/pong",
 }
 EXTRA = {
+    "a2c": {"env_kwargs": {"obs_type": "ram", "max_frames": 400}},
     "dqn": {"frame_stack": 2},
     "dyna": {"model": {"hidden": [4], "members": 2, "fit_updates": 2}},
     # Polishing magnifies rounding, which differs between processors.
@@ -36,8 +38,10 @@ def main(version):
         for pattern in LEFT_OUT:
             for file in folder.glob(pattern):
                 file.unlink()
-        shape = run.policy.spec.observation_space.shape
-        observations = np.random.default_rng(0).normal(size=(8, *shape)).round(2)
+        space = run.policy.spec.observation_space
+        observations = np.random.default_rng(0).normal(size=(8, *space.shape)).round(2)
+        if space.dtype == np.uint8:
+            observations = np.abs(50 * observations).astype(np.uint8)
         actions = rv.load(folder).predict(observations)
         expected = {"observations": observations.tolist(), "actions": actions.tolist()}
         (folder / "expected.json").write_text(json.dumps(expected) + "\n")

@@ -37,7 +37,7 @@ func _ready():
 
 
 func begin_episode(reset):
-	_random.seed = int(reset["seed"])
+	_random.seed = reset["seed"]
 	for rock in _rocks:
 		rock.queue_free()
 	_rocks = []

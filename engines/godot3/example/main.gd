@@ -29,7 +29,7 @@ func _ready():
 
 func _on_world_reset(reset):
 	var seeds = RandomNumberGenerator.new()
-	seeds.seed = int(reset["seed"])
+	seeds.seed = reset["seed"]
 	for arena in _arenas:
 		var own = reset.duplicate()
 		own["seed"] = seeds.randi()

@@ -85,14 +85,19 @@ class ParallelWorld(PettingWorld):
         return self._show_all(*self.env.step(actions))
 
     def _show_all(self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> bool:
-        living = set(self.env.agents)
+        living = {agent for agent in self.env.agents if not (terminated.get(agent) or truncated.get(agent))}
         for agent in living:
             self._seat_of(agent)
         for agent, seat in self._seats.items():
             obs = observations.get(agent)
             flags = (terminated.get(agent, False), truncated.get(agent, False))
-            if agent in living or (any(flags) and obs is not None) or flags[0]:
+            if agent in living or (any(flags) and obs is not None):
                 self._show(agent, obs, rewards.get(agent, 0.0), *flags, infos.get(agent, {}))
+            elif seat.playing:
+                raise ReverieError(
+                    f"The agent {agent!r} left the env without an ending. On its last step it needs its "
+                    "final observation, and to be terminated or truncated."
+                )
             else:
                 seat.vacate()
         return not living

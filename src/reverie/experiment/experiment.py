@@ -157,7 +157,9 @@ class Experiment:
         if checkpoint is None:
             warn(f"{folder.path} has no checkpoint yet, so its run starts again from step 0.")
             return None
-        changed = config_file.differences(checkpoint["settings"], self.settings, CHANGEABLE_ON_RESUME)
+        changed = config_file.differences(
+            checkpoint["settings"], self.settings, (*CHANGEABLE_ON_RESUME, *self.may_differ)
+        )
         if changed:
             raise ReverieError(
                 f"{folder.config} was edited, and a resume cannot change this: {'; '.join(changed)}."
@@ -211,6 +213,8 @@ class Experiment:
             reason = runner.train()
         except EnvLost:
             runner.save(closing=True)
+            if runner.signals.received is not None:
+                return report.interrupt()
             self.journal.say(f"Saved step {runner.status.steps:,}. `reverie resume` goes on from there.")
             raise
         runner.save(closing=True)

@@ -19,7 +19,7 @@ from reverie.envs.source import EnvSource
 from reverie.envs.suites import suite_of
 from reverie.envs.wrappers import FrameStack
 from reverie.experiment.building import make_agent
-from reverie.experiment.config_file import storable
+from reverie.experiment.config_file import flatten, storable
 from reverie.experiment.experiment import Experiment, Run, check_callbacks, check_out
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy import TrainedPolicy
@@ -55,8 +55,9 @@ def launch(
         experiment.journal = journal
         if stored is not None:
             changes = {name: experiment.settings[name] for name in CHANGEABLE_ON_RESUME if name != "quiet"}
+            changes |= {name: experiment.settings[name] for name in _machine_tables(recipe.env)}
             experiment.settings = dict(stored) | changes
-            experiment.may_differ = CHANGEABLE_ON_RESUME
+            experiment.may_differ += CHANGEABLE_ON_RESUME
         elif recipe.preset_changes:
             listed = ", ".join(f"{name}={value}" for name, value in recipe.preset_changes.items())
             journal.say(f"The preset {recipe.preset} sets {listed}")
@@ -87,7 +88,17 @@ def _build(recipe: Recipe, callbacks: Any, on_failure: ExitStack) -> Experiment:
         **opened.record(),
     }
     experiment.settings |= storable(origin)
+    experiment.may_differ += _machine_settings(recipe.env)
     return experiment
+
+
+def _machine_settings(env: Any) -> tuple[str, ...]:
+    suite = suite_of(env)
+    return () if suite is None else suite.machine_settings
+
+
+def _machine_tables(env: Any) -> set[str]:
+    return {name.partition(".")[0] for name in _machine_settings(env)}
 
 
 def _open_eval_env(recipe: Recipe, training: EnvSource, spec: Spec) -> Env | None:
@@ -162,6 +173,7 @@ def relaunch(path: str | Path, given: dict[str, Any], callbacks: Any) -> Run:
     folder.check_unlocked()
     given = dict(given)
     changes = {name: given.pop(name) for name in CHANGEABLE_ON_RESUME if name in given}
+    moves = _take_moves(given, stored["env"])
     kept = {name: value for name, value in stored.items() if name not in changes}
     settings, imports = supply(kept, given, may_import=True)
     if "env" in given and not isinstance(given["env"], str):
@@ -169,10 +181,22 @@ def relaunch(path: str | Path, given: dict[str, Any], callbacks: Any) -> Run:
     notes = tuple(f"Importing {name}, which {folder.config} names." for name in imports)
     for note in notes:
         print(note, flush=True)
-    changes |= {"out": str(folder.path), "resume_if_exists": True, "preset": "none"}
-    recipe = Recipe.resolve(None, None, changes, settings)
+    changes |= moves | {"out": str(folder.path), "resume_if_exists": True, "preset": "none"}
+    recipe = Recipe.resolve(None, changes.pop("env", None), changes, settings)
     _refuse_changes(stored, given)
     return launch(recipe, callbacks, stored, notes)
+
+
+def _take_moves(given: dict[str, Any], env: str) -> dict[str, Any]:
+    """Take out of `given` what a suite lets a resume change."""
+    allowed = _machine_settings(env)
+    moves = {}
+    if "env" in allowed and _is_same_task(env, given.get("env")):
+        moves["env"] = given.pop("env")
+    for name in [name for name in given if name.partition(".")[0] == "env_kwargs"]:
+        if set(flatten({name: given[name]})) <= set(allowed):
+            moves[name] = given.pop(name)
+    return moves
 
 
 def _refuse_changes(stored: dict[str, Any], given: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from reverie.core.records import Metrics
 from reverie.core.seeding import GlobalGenerators, child_seed, forked
 from reverie.core.space_format import check_fit, describe_spec, rebuild_spec
 from reverie.core.status import next_multiple
+from reverie.envs.wrappers import let_follow
 from reverie.experiment.events import Callback, Event
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy_file import check_weights, fitting, save_policy
@@ -53,6 +54,8 @@ class Runner:
         self.signals = Signals(self.status)
         self.recorder = Recorder()
         self.scorer = Scorer(self.agent, eval_env, config, self.recorder)
+        if eval_env is not None:
+            let_follow(eval_env, self.status)
         self.writers = (CsvWriter(folder.path), TensorBoardWriter(folder.path))
         self.intervals = {"log": config.log_every, "eval": config.eval_every, "save": config.checkpoint_every}
         self.done_at = dict.fromkeys(self.intervals, 0)

@@ -5,9 +5,11 @@ from typing import Any
 from reverie.agents.base import Agent
 from reverie.agents.configs import OnPolicyConfig
 from reverie.core import tree
+from reverie.core.errors import warn
 from reverie.core.protocols import Env, State
 from reverie.core.records import Decision, Metrics, Rollout, Step
 from reverie.flows.base import Flow, config_of
+from reverie.storage.rollout import RolloutStorage
 
 # Several epochs on a handful of rows would harm the final policy.
 SMALLEST_LAST_ROLLOUT = 0.25
@@ -21,11 +23,13 @@ class OnPolicy(Flow):
         super().__init__(env, agent, storage)
         # More than one waits only while learning is put off to the end of an episode.
         self._rollouts: list[Rollout] = []
+        self._has_warned = False
 
     def advance(self) -> Metrics | None:
         while True:
             self.collect()
             if self.storage.full:
+                self._warn_of_short_rollout()
                 self._rollouts.append(self.storage.drain())
             if self._rollouts and not self.must_act:
                 return self._learn_from_rollouts()
@@ -37,6 +41,17 @@ class OnPolicy(Flow):
         if worthwhile or not (self.status.updates or self._rollouts):
             self._rollouts.append(self.storage.drain())
         return self._learn_from_rollouts()
+
+    def _warn_of_short_rollout(self) -> None:
+        if self._has_warned or not isinstance(self.storage, RolloutStorage):
+            return
+        if len(self.storage) < self.storage.decisions / 2:
+            self._has_warned = True
+            warn(
+                f"A rollout ended at {len(self.storage):,} of its {self.storage.decisions:,} steps, because "
+                "most slots idle while a few fill their share. If that lasts, lower num_envs or raise "
+                "rollout_steps."
+            )
 
     def _learn_from_rollouts(self) -> Metrics | None:
         rollouts, self._rollouts = self._rollouts, []

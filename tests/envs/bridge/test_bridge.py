@@ -261,12 +261,16 @@ def test_a_run_outlives_its_engines_and_learns(start_engine, tmp_path, monkeypat
     reached = summary(tmp_path)["steps"]
     assert reached >= 600
 
+    with pytest.raises(rv.ReverieError, match="cannot be changed on resume"):
+        rv.resume(tmp_path, env_kwargs={"behaviour": "boat"})
+    port = free_port()
     engine = start_engine(port)
     with pytest.warns(rv.ReverieWarning, match="Abandoned the unfinished episodes"):
-        run = rv.resume(tmp_path)
+        run = rv.resume(tmp_path, env=f"bridge/{port}", env_kwargs={"patience": 60})
     assert engine.wait(30) == 0
     assert (run.summary["resumed_from"], run.summary["eval_source"]) == (reached, "last 20 training episodes")
     assert settings(tmp_path)["env_kwargs"]["parameters"] == {"width": "linear:0.5:1:100%"}
+    assert settings(tmp_path)["env_kwargs"]["patience"] == 60
     assert not any(b"not-for-the-disk" in data for data in contents(tmp_path).values())
     start_engine(port)
     # Doing nothing scores -2.5.

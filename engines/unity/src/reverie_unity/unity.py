@@ -1,9 +1,11 @@
 """Opening Unity through mlagents_envs."""
 
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
+from mlagents_envs.communicator_objects.observation_pb2 import PNG
 from mlagents_envs.communicator_objects.unity_to_external_pb2_grpc import (
     add_UnityToExternalProtoServicer_to_server,
 )
@@ -16,6 +18,7 @@ from reverie_unity.client import Message
 
 # Unity's parameters are 32-bit floats, which hold whole numbers up to here.
 EXACT_FLOATS = 2**24
+PNG_SIZE_OFFSET = 16
 
 
 class LoopbackCommunicator(RpcCommunicator):
@@ -31,6 +34,22 @@ class LoopbackCommunicator(RpcCommunicator):
         self.server.add_insecure_port(f"127.0.0.1:{self.port}")
         self.server.start()
         self.is_open = True
+
+    def exchange(self, *arguments: Any) -> Any:
+        output = super().exchange(*arguments)
+        for agents in output.rl_output.agentInfos.values() if output is not None else ():
+            for agent in agents.value:
+                for observation in agent.observations:
+                    _put_channels_last(observation)
+        return output
+
+
+def _put_channels_last(observation: Any) -> None:
+    """Later Unity packages declare a picture's channels first, and this library decodes them last."""
+    if observation.compression_type == PNG and len(observation.shape) == 3:
+        width, height = struct.unpack_from(">II", observation.compressed_data, PNG_SIZE_OFFSET)
+        if observation.shape[:2] != [height, width] and observation.shape[1:] == [height, width]:
+            observation.shape[:] = [height, width, observation.shape[0]]
 
 
 class Unity(UnityEnvironment):

@@ -20,6 +20,7 @@ class AtariTask(SuiteTask):
     example = "pong"
     Config = AtariProtocol
     evaluation_slots = 25
+    machine_settings = ("env_kwargs.threads", "env_kwargs.consoles_per_block", "env_kwargs.on_cpu")
     own_limit = "max_frames"
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:

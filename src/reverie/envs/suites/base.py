@@ -28,6 +28,8 @@ class SuiteTask:
     """For a suite whose slots are cheap: how many an evaluation may open."""
     kept_options: ClassVar[tuple[str, ...]] = ()
     """Those that a policy keeps from its training when it is scored on this task under any name."""
+    machine_settings: ClassVar[tuple[str, ...]] = ()
+    """The run's settings that say where the task runs and not what it is. A resume may change them."""
     is_batched: ClassVar[bool] = True
     """Whether `build` gives all the slots at once."""
     copyable: ClassVar[bool] = True

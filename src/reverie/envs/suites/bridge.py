@@ -15,6 +15,10 @@ class BridgeTask(SuiteTask):
     example = "11008"
     Config = BridgeConfig
     kept_options = ("behaviour", "policies", "parameters")
+    machine_settings = (
+        "env",
+        *(f"env_kwargs.{name}" for name in ("host", "timeout", "patience", "time_scale")),
+    )
     copyable = False
 
     def __init__(self, name: str, options: dict) -> None:

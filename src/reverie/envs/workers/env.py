@@ -16,6 +16,7 @@ from reverie.core.errors import ReverieError
 from reverie.core.protocols import State
 from reverie.core.records import Spec, Step
 from reverie.core.seeding import child_seed
+from reverie.core.status import Status
 from reverie.core.tree import Tree
 from reverie.envs.config import EnvConfig
 from reverie.envs.copies import Copies
@@ -78,6 +79,9 @@ class WorkerEnv:
 
     def _prepare_for_restarts(self) -> None:
         self.pool.preparation = partial(_preparation, self._builds, self._shares, self._seed)
+
+    def follow(self, status: Status) -> None:
+        self.pool.status = status
 
     def reset(self, seed: int) -> Step:
         with self._in_use():

@@ -112,6 +112,8 @@ def _tie_to_the_learner() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         # SIG_IGN would be inherited by the programs that an env starts.
         signal.signal(number, lambda *_: None)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     if hasattr(os, "setpgid"):
         # In a group of its own, those programs can be ended with it.
         os.setpgid(0, 0)

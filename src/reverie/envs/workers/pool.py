@@ -7,12 +7,16 @@ from multiprocessing.connection import wait
 from multiprocessing.util import Finalize
 
 from reverie.core.errors import EnvLost, warn
+from reverie.core.status import Status
 from reverie.envs.workers.host import CLOSING_SECONDS
 from reverie.envs.workers.worker import Worker
 
 STARTING_SECONDS = 120.0
 """What a new process gets on top of the timeout, to import and to build."""
-LONGEST_WAIT = 60.0
+STOPPING_SECONDS = 5.0
+"""How long a run that has been told to stop still waits for a worker."""
+SIGNALS = ("SIGINT", "SIGTERM")
+LONGEST_WAIT = 0.5
 
 
 class Pool:
@@ -22,6 +26,8 @@ class Pool:
         self.workers: list[Worker] = []
         self.preparation: Callable[[Worker], list[bytes]] | None = None
         """The requests that bring a new process to where a lost one was. None while they first start."""
+        self.status = Status()
+        self._stopping_since = math.inf
         # It also runs if the pool is dropped, and before multiprocessing waits for its children at exit.
         self.close = Finalize(self, _end, (self.workers,), exitpriority=10)
         for index in range(count):
@@ -45,12 +51,20 @@ class Pool:
         until = min([until, *(worker.deadline for worker in busy.values())])
         answered = wait(list(busy), min(max(until - time.monotonic(), 0.0), LONGEST_WAIT))
         now = time.monotonic()
+        if not answered and self.status.stop_reason in SIGNALS:
+            self._give_up_if_due(now)
         for connection, worker in busy.items():
             if connection in answered:
                 if not worker.receive():
                     self._replace(worker, worker.cause_of_death())
             elif now >= worker.deadline:
                 self._replace(worker, f"gave no answer within worker_timeout ({self.timeout:g} s)")
+
+    def _give_up_if_due(self, now: float) -> None:
+        """A scheduler's SIGKILL would come before `timeout`, and cost all since the last checkpoint."""
+        self._stopping_since = min(self._stopping_since, now)
+        if now - self._stopping_since >= STOPPING_SECONDS:
+            raise EnvLost("The run was told to stop while a worker gave no answer.")
 
     def _replace(self, worker: Worker, cause: str) -> None:
         worker.end()

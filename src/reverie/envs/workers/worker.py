@@ -4,7 +4,9 @@ import multiprocessing
 import pickle
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
 from typing import Any
 
 import cloudpickle
@@ -29,7 +31,8 @@ class Worker:
     def start(self) -> None:
         self.connection, theirs = SPAWN.Pipe()
         self.process = SPAWN.Process(target=host.serve, args=(theirs,), name=f"reverie-worker-{self.index}")
-        self.process.start()
+        with _ctrl_c_held_back():
+            self.process.start()
         theirs.close()
         self.owed = 0
         """Replies that have not been read."""
@@ -70,6 +73,21 @@ class Worker:
         host.kill_group(self.process.pid)
         self.process.kill()
         self.process.join()
+
+
+@contextmanager
+def _ctrl_c_held_back() -> Iterator[None]:
+    """A new process inherits this, and so is not interrupted in its imports."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    # Starting it would lift the block.
+    resource_tracker.ensure_running()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def request_for(method: str, *arguments: Any) -> bytes:
