@@ -17,6 +17,7 @@ STOPPING_SECONDS = 5.0
 """How long a run that has been told to stop still waits for a worker."""
 SIGNALS = ("SIGINT", "SIGTERM")
 LONGEST_WAIT = 0.5
+QUICK_REPLY = 0.05
 
 
 class Pool:
@@ -42,8 +43,13 @@ class Pool:
         return [worker.reply for worker in self.workers]
 
     def wait_for_all(self) -> None:
-        while any(worker.owed for worker in self.workers):
-            self.wait_for_any(math.inf)
+        for worker in self.workers:
+            while worker.owed:
+                # Watching one pipe is much cheaper. A slow reply is the time to look after the others.
+                if worker.answers_within(QUICK_REPLY):
+                    self._receive(worker)
+                else:
+                    self.wait_for_any(math.inf)
 
     def wait_for_any(self, until: float) -> None:
         """Sleep until some reply has come, and read all that have."""
@@ -55,10 +61,13 @@ class Pool:
             self._give_up_if_due(now)
         for connection, worker in busy.items():
             if connection in answered:
-                if not worker.receive():
-                    self._replace(worker, worker.cause_of_death())
+                self._receive(worker)
             elif now >= worker.deadline:
                 self._replace(worker, f"gave no answer within worker_timeout ({self.timeout:g} s)")
+
+    def _receive(self, worker: Worker) -> None:
+        if not worker.receive():
+            self._replace(worker, worker.cause_of_death())
 
     def _give_up_if_due(self, now: float) -> None:
         """A scheduler's SIGKILL would come before `timeout`, and cost all since the last checkpoint."""

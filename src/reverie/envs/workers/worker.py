@@ -2,6 +2,7 @@
 
 import multiprocessing
 import pickle
+import select
 import signal
 import time
 from collections.abc import Iterator
@@ -34,6 +35,10 @@ class Worker:
         with _ctrl_c_held_back():
             self.process.start()
         theirs.close()
+        # Connection.poll builds a selector on every call. Windows has nothing else.
+        self._poller = select.poll() if hasattr(select, "poll") else None
+        if self._poller is not None:
+            self._poller.register(self.connection, select.POLLIN)
         self.owed = 0
         """Replies that have not been read."""
 
@@ -44,6 +49,11 @@ class Worker:
         # A death shows when the reply is read.
         with suppress(ConnectionError):
             self.connection.send_bytes(request)
+
+    def answers_within(self, seconds: float) -> bool:
+        if self._poller is None:
+            return self.connection.poll(seconds)
+        return bool(self._poller.poll(seconds * 1000))
 
     def receive(self) -> bool:
         """Read one reply. False if the process has died."""
