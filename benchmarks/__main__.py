@@ -22,6 +22,10 @@ NAMES = (
     "atari_speed",
     "workers",
     "godot",
+    "exploration",
+    "sparse",
+    "head_start",
+    "comparison",
 )
 
 
@@ -41,7 +45,8 @@ def main() -> None:
             arms = benchmark.measure(arguments.seeds or benchmark.SEEDS)
             results.save(name, " ".join(benchmark.__doc__.split()), arms, arguments.out)
             if hasattr(benchmark, "plot"):
-                benchmark.plot(arms, arguments.out / f"{name}.png")
+                pictures = results.PICTURES if arguments.out == results.FOLDER else arguments.out
+                benchmark.plot(arms, pictures / f"{name}.png")
         print(f"\n{name}\n\n{benchmark.report(results.load(name, arguments.out))}")
 
 

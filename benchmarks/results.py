@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from reverie.core.devices import usable_cores
+from reverie.hub.recorded import FOLDER
 
-FOLDER = Path(__file__).parent / "results"
+PICTURES = Path(__file__).parent / "results"
 VERSION = 1
 CURVE_POINTS = 50
 PACKAGES = ("reverie-rl", "torch", "gymnasium", "stable-baselines3")

@@ -1,5 +1,6 @@
 import ctypes.util
 import os
+import socket
 
 import pytest
 import torch
@@ -27,6 +28,21 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def only_loopback(monkeypatch):
+    """For clients of public services: a request that misses its stand-in fails before it is sent."""
+    resolve = socket.getaddrinfo
+
+    def guarded(host, *arguments, **options):
+        if host not in ("127.0.0.1", "localhost"):
+            pytest.fail(f"The test tried to reach {host}.")
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture

@@ -5,7 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import atari_exactness, atari_speed, model_based, ours, peer, pong, results
+from benchmarks import (
+    atari_exactness,
+    atari_speed,
+    exploration,
+    model_based,
+    ours,
+    peer,
+    pong,
+    results,
+    rooms,
+    sparse,
+)
 from benchmarks.results import Arm
 from benchmarks.trials import PEER, REVERIE
 
@@ -53,6 +64,20 @@ def test_the_atari_benchmarks_count_what_they_played(monkeypatch):
     monkeypatch.setattr(atari_speed, "STEPS_A_TURN", {2: 3})
     raced = [(arm.library, [trial.steps for trial in arm.trials]) for arm in atari_speed.race("pong", 2, 2)]
     assert raced == [(library, [6, 6]) for library in ("reverie", "ale-py", "envpool")]
+
+
+def test_the_rooms_count_the_cells_that_were_visited():
+    assert rooms.floor_plan().sum() == 49 * 25 + 2 * 6 * 7
+    arm = Arm(library=REVERIE, agent="ppo", env="Rooms", settings={"steps": 8})
+    assert 1 <= exploration.run_trial(arm, 0).score <= 3
+
+
+def test_an_untrained_car_does_not_succeed():
+    arm = Arm(
+        library=REVERIE, agent="ppo", env="MountainCar-v0", settings={"steps": 8, "normalize_obs": False}
+    )
+    trial = sparse.run_trial(arm, 0)
+    assert (trial.score, trial.reached) == (-200, False)
 
 
 def test_a_thinned_curve_keeps_its_ends():

@@ -1,7 +1,7 @@
 """One call each to train, resume, load and evaluate."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from reverie.envs.source import EnvSource, is_instance
 from reverie.experiment.config_file import read_config
 from reverie.experiment.events import Callback
 from reverie.experiment.experiment import Run
+from reverie.experiment.folder import RunFolder
 from reverie.experiment.launch import (
     as_trained,
     kept_from_training,
@@ -33,12 +34,17 @@ from reverie.experiment.launch import (
     relaunch,
 )
 from reverie.experiment.policy import TrainedPolicy
-from reverie.experiment.policy_file import load_policy
+from reverie.experiment.policy_file import find_policy, load_policy
 from reverie.experiment.recipe import Recipe, merge
+from reverie.experiment.run_config import RecordOption
+from reverie.experiment.seeds import launch_seeds
 from reverie.experiment.stored_names import supply
 from reverie.flows.evaluation import Evaluation, run_episodes
+from reverie.hub.entries import is_address
 from reverie.models.world import WorldModel
 from reverie.monitor.video import check_video_path, record_video
+from reverie.storage.datasets import DatasetWriter, check_destination
+from reverie.storage.recording import Recording
 
 TASK_SETTINGS = ("env", "env_kwargs", "max_episode_steps", "log_info", "action_masks", "live")
 
@@ -59,6 +65,23 @@ def train(
     return launch(Recipe.resolve(agent, env, options, file), callbacks)
 
 
+def train_seeds(
+    agent: Any = None,
+    env: Any = None,
+    *,
+    seeds: Any = 5,
+    config: str | Path | None = None,
+    callbacks: Sequence[Callback] = (),
+    **options: Any,
+) -> list[dict[str, Any]]:
+    """As `train`, on a number or a list of seeds, in processes that share out the cores.
+
+    The runs go to `out`/seed-N. It returns their summaries, each with its `path`.
+    """
+    file = {} if config is None else read_config(config)
+    return launch_seeds(Recipe.resolve(agent, env, options, file), seeds, callbacks)
+
+
 def resume(path: str | Path, *, callbacks: Sequence[Callback] = (), **options: Any) -> Run:
     """Go on from a run's last checkpoint. `steps` extends it to a new total.
 
@@ -68,7 +91,7 @@ def resume(path: str | Path, *, callbacks: Sequence[Callback] = (), **options: A
 
 
 def load(path: str | Path, *, device: Any = "cpu", **parts: Any) -> TrainedPolicy:
-    """Load a run folder's latest policy, or a policy file.
+    """Load a run folder's latest policy, a policy file, hf://owner/name or hub://name.
 
     It runs no code that the file names, so pass parts of your own again, as `encoder=` and so on.
     """
@@ -109,13 +132,16 @@ class EvaluationConfig(Options):
     deterministic: bool = option(True, "Take the likeliest action, rather than a sample.")
     max_steps: int | None = option(None, "Cap of an episode; else the env's limit, or 10,000.", low=1)
     video: str | None = option(None, "Also film one episode into this .mp4 or .gif file.")
+    record: Any = RecordOption(
+        False, "Write the episodes as a Minari dataset: in the run, or in this folder."
+    )
 
 
 def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
     """Score a policy, or the run at a path, by default on the task that it was trained on.
 
-    Takes `episodes`, `seed`, `deterministic`, `max_steps` and `video`, and the env options of `train`.
-    An env that is passed as an instance stays open.
+    Takes `episodes`, `seed`, `deterministic`, `max_steps`, `video` and `record`, and the env options of
+    `train`. An env that is passed as an instance stays open.
     """
     # The names that `train` has for them work too.
     options = {name.removeprefix("eval_"): value for name, value in nest(options).items()}
@@ -123,7 +149,8 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
     config = EvaluationConfig(**options)
     if config.video is not None:
         check_video_path(Path(config.video))
-    policy = _as_policy(policy, env_options.get("device", "cpu"))
+    destination = recording_folder(config.record, policy)
+    policy = as_policy(policy, env_options.get("device", "cpu"))
     spec = getattr(policy, "spec", None)
     if env is None:
         env, env_options = training_task(policy, env_options)
@@ -145,6 +172,12 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
             check_fit(spec, opened.spec, name_of(env))
         if config.video is not None:
             _film(policy, env, env_config, config)
+        recording = None
+        if destination is not None:
+            about = {"description": f"An evaluation on {name_of(env)}."}
+            recording = stack.enter_context(
+                closing(Recording(DatasetWriter(destination, opened.spec, about)))
+            )
         return run_episodes(
             policy,
             opened,
@@ -152,10 +185,26 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
             config.seed,
             max_steps=config.max_steps,
             explore=not config.deterministic,
+            recording=recording,
         )
 
 
-def _as_policy(policy: Any, device: Any) -> Policy:
+def recording_folder(record: bool | str, policy: Any) -> Path | None:
+    """Where an evaluation is recorded, once that is known to be free."""
+    if not record:
+        return None
+    run = policy.path if isinstance(policy, Run) else policy
+    if isinstance(record, str):
+        folder = user_path(record).absolute()
+    elif isinstance(run, str | Path) and not is_address(run):
+        folder = RunFolder(find_policy(run).parent).eval_recording
+    else:
+        raise ReverieError("This policy does not know its run's folder. Name one, as record='PATH'.")
+    check_destination(folder)
+    return folder
+
+
+def as_policy(policy: Any, device: Any) -> Policy:
     if isinstance(policy, str | Path):
         return load(policy, device=device)
     if isinstance(policy, Run):
@@ -174,6 +223,7 @@ def training_task(
     settings = getattr(policy, "settings", {})
     if "env" not in settings:
         raise ReverieError("This policy does not know its env. Pass one.")
+    may_import = may_import and not policy.from_hub
     task, _ = supply({name: settings[name] for name in TASK_SETTINGS}, dict(options), may_import=may_import)
     return task.pop("env"), merge(task, options)
 

@@ -2,6 +2,7 @@
 
 from reverie.agents.a2c import A2C, A2CConfig
 from reverie.agents.base import Agent
+from reverie.agents.bc import BC, BCConfig
 from reverie.agents.configs import AgentConfig, OffPolicyConfig, OnPolicyConfig
 from reverie.agents.daac import DAAC, DAACConfig, DrDAAC, DrDAACConfig
 from reverie.agents.ddpg import DDPG, TD3, DDPGConfig, DrQV2, DrQV2Config, TD3Config
@@ -16,20 +17,32 @@ from reverie.agents.pqn import PQN, PQNConfig
 from reverie.agents.sac import SAC, SACConfig
 from reverie.agents.sac_discrete import SACDiscrete, SACDiscreteConfig
 from reverie.agents.trpo import TRPO, TRPOConfig
-from reverie.api import evaluate, load, load_model, make_env, resume, train
+from reverie.analysis.comparison import Comparison
+from reverie.analysis.output import compare
+from reverie.analysis.statistics import (
+    Estimate,
+    aggregate,
+    performance_profile,
+    probability_of_improvement,
+    sample_efficiency,
+)
+from reverie.api import evaluate, load, load_model, make_env, resume, train, train_seeds
 from reverie.core.errors import ReverieError, ReverieWarning
 from reverie.core.options import Options, option
 from reverie.core.protocols import Env, Policy, Storage
-from reverie.core.records import Decision, Prediction, Rollout, Spec, Step, Transitions
+from reverie.core.records import Decision, Moves, Prediction, Rollout, Spec, Step, Transitions
 from reverie.core.returns import bootstrap, gae, n_step_return
 from reverie.core.schedules import Schedule
 from reverie.core.status import Status
+from reverie.deploy.export import Exported, export
+from reverie.deploy.publish import push
 from reverie.envs.check import check_env
 from reverie.experiment.building import make_agent
 from reverie.experiment.events import Event
 from reverie.experiment.experiment import Experiment, Run
 from reverie.experiment.policy import TrainedPolicy
 from reverie.explore.augmentation import Augmentation
+from reverie.explore.intrinsic.base import Bonus, BonusConfig, Senses
 from reverie.explore.noise import Noise
 from reverie.flows.base import Flow
 from reverie.flows.collector import Collector
@@ -38,9 +51,11 @@ from reverie.flows.evaluation import Evaluation
 from reverie.flows.model_flow import ModelFlow
 from reverie.flows.off_policy import OffPolicy
 from reverie.flows.on_policy import OnPolicy
+from reverie.hub.entries import pull
 from reverie.models.base import Model
 from reverie.models.env import ModelEnv
 from reverie.models.world import WorldModel
+from reverie.monitor.trackers import Writer
 from reverie.nets.action_values import QNetwork
 from reverie.nets.distributions import Distribution
 from reverie.nets.networks import ActorCritic, TwinCritics
@@ -55,6 +70,7 @@ from reverie.storage.rollout import RolloutStorage
 
 __all__ = [
     "A2C",
+    "BC",
     "DAAC",
     "DDPG",
     "DQN",
@@ -76,7 +92,11 @@ __all__ = [
     "Agent",
     "AgentConfig",
     "Augmentation",
+    "BCConfig",
+    "Bonus",
+    "BonusConfig",
     "Collector",
+    "Comparison",
     "DAACConfig",
     "DDPGConfig",
     "DQNConfig",
@@ -92,9 +112,11 @@ __all__ = [
     "DynaConfig",
     "DynaFlow",
     "Env",
+    "Estimate",
     "Evaluation",
     "Event",
     "Experiment",
+    "Exported",
     "Flow",
     "Hindsight",
     "ILQRConfig",
@@ -108,6 +130,7 @@ __all__ = [
     "ModelBasedConfig",
     "ModelEnv",
     "ModelFlow",
+    "Moves",
     "Noise",
     "OffPolicy",
     "OffPolicyConfig",
@@ -136,6 +159,7 @@ __all__ = [
     "SACDiscrete",
     "SACDiscreteConfig",
     "Schedule",
+    "Senses",
     "Spec",
     "Status",
     "Step",
@@ -146,9 +170,13 @@ __all__ = [
     "Transitions",
     "TwinCritics",
     "WorldModel",
+    "Writer",
+    "aggregate",
     "bootstrap",
     "check_env",
+    "compare",
     "evaluate",
+    "export",
     "gae",
     "load",
     "load_model",
@@ -157,6 +185,12 @@ __all__ = [
     "make_env",
     "n_step_return",
     "option",
+    "performance_profile",
+    "probability_of_improvement",
+    "pull",
+    "push",
     "resume",
+    "sample_efficiency",
     "train",
+    "train_seeds",
 ]

@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from reverie.core import masks, spaces
 from reverie.testing import Match
@@ -16,6 +17,34 @@ def chosen_columns(space, action):
         if not isinstance(leaf, Box):
             choices += np.ravel(spaces.at(arrays, path) - getattr(leaf, "start", 0)).tolist()
     return np.cumsum([0, *masks.choice_counts(space)[:-1]]) + choices
+
+
+def random_demos(env, seed=0, episodes=12):
+    """Episodes of allowed random actions, as plain arrays."""
+    env.action_space.seed(seed)
+    demos = []
+    for episode in range(episodes):
+        obs, info = env.reset(seed=1000 * seed + episode)
+        seen, done = [obs], []
+        over = False
+        while not over:
+            mask = {"mask": info["action_mask"]} if "action_mask" in info else {}
+            action = env.action_space.sample(**mask)
+            obs, reward, terminated, truncated, info = env.step(action)
+            seen.append(obs)
+            done.append((action, reward, terminated))
+            over = terminated or truncated
+        actions, rewards, terminations = zip(*done, strict=True)
+        arrays = {
+            "observations": batched(env.observation_space, seen),
+            "actions": batched(env.action_space, actions),
+        }
+        demos.append(arrays | {"rewards": rewards, "terminations": terminations})
+    return demos
+
+
+def batched(space, members):
+    return concatenate(space, members, create_empty_array(space, len(members)))
 
 
 class Strict(gymnasium.Wrapper):

@@ -12,7 +12,7 @@ from reverie.experiment.features import ACTION_SPACES, FEATURES, feature_table, 
 from reverie.experiment.recipe import choose_agent
 from reverie.testing import Match, Spot
 from reverie.testing.checks import usable_spaces
-from tests.agents.tasks import Gated, Strict, Walk
+from tests.agents.tasks import Gated, Strict, Walk, random_demos
 from tests.agents.test_parts import BASE, WITH_NETWORKS, differs, trained, unmoved
 
 # The feature at zero strength, which takes the same random draws, and at full strength.
@@ -21,6 +21,7 @@ STRENGTHS = {
     "noise": [{"noise": {"name": "normal", "scale": scale}} for scale in (0.0, 5.0)],
     "prioritized": [{"prioritized": True, "priority_alpha": alpha} for alpha in (0.0, 1.0)],
     "her": [{"storage": {"name": "her", "share": share}} for share in (0.0, 1.0)],
+    "intrinsic": [{"intrinsic": {"name": "rnd", "weight": weight}} for weight in (0.0, 1.0)],
 }
 CELLS = [(name, feature) for name in AGENTS for feature in FEATURES]
 TICKS = [(name, feature) for name, feature in CELLS if feature in features_of(choose_agent(name).source)]
@@ -46,7 +47,10 @@ def test_the_manual_shows_the_table():
 @pytest.mark.parametrize(("name", "feature"), TICKS)
 def test_a_tick_works(name, feature):
     env = env_for(name, feature)
-    if feature in STRENGTHS:
+    if feature == "demos":
+        first, second = (trained(name, env, demos=random_demos(env(), seed))[0] for seed in (0, 1))
+        assert differs(first, second)
+    elif feature in STRENGTHS:
         without, full = (trained(name, env, **options)[0] for options in STRENGTHS[feature])
         assert differs(full, without, "learner." if name in set(MODEL_BASED) & set(WITH_NETWORKS) else "")
     else:
@@ -59,5 +63,7 @@ def test_a_tick_works(name, feature):
 
 @pytest.mark.parametrize(("name", "feature"), [cell for cell in CELLS if cell not in TICKS])
 def test_a_blank_is_refused(name, feature):
+    env = env_for(name, feature)
+    options = {"demos": random_demos(env())} if feature == "demos" else STRENGTHS.get(feature, [{}])[-1]
     with pytest.raises(rv.ReverieError):
-        trained(name, env_for(name, feature), **STRENGTHS.get(feature, [{}])[-1])
+        trained(name, env, **options)

@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import reverie as rv
 from reverie import testing
-from reverie.agents import AGENTS
+from reverie.agents import ONLINE
 from reverie.core import masks
 from reverie.experiment.recipe import choose_agent
 from tests.agents.batches import RAW, rollout_of, set_output, spec_of, step_of, transition
@@ -21,7 +21,7 @@ from tests.agents.tasks import Gated, Strict, chosen_columns
 from tests.agents.test_parts import BASE, differs, trained
 from tests.experiment.helpers import assert_same_weights, stop_at
 
-CHOOSERS = [name for name in AGENTS if choose_agent(name).source.can_use(Discrete(2))]
+CHOOSERS = [name for name in ONLINE if choose_agent(name).source.can_use(Discrete(2))]
 MIXED = Dict(steer=Box(-1, 1, (1,)), tools=Tuple([Discrete(3, start=1), MultiBinary(2)]))
 ONLY_SECOND = torch.tensor([[False, True]])
 

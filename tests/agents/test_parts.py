@@ -10,17 +10,20 @@ from gymnasium.wrappers import TransformObservation, TransformReward
 from torch import nn
 
 import reverie as rv
-from reverie.agents import AGENTS, MODEL_BASED
+from reverie.agents import MODEL_BASED, ONLINE
+from reverie.experiment.head_start import give_head_start
 from reverie.testing import Match
 from reverie.testing.checks import usable_spaces
+from tests.agents.tasks import random_demos
 from tests.agents.test_suite import PLANNING_AGENTS, QUICK
 
 STEPS = 130
 WITH_REPLAY = ["dqn", "rainbow", "iqn", "sac", "sac-discrete", "ddpg", "td3", "drq-v2", "dyna", "mbpo"]
 OFF_POLICY = {"warmup_steps": 20, "updates_per_step": 0.1, "batch_size": 16, "n_step": 1}
-WITH_NETWORKS = [name for name in AGENTS if name not in PLANNING_AGENTS]
-BASE = {name: QUICK[name] | (OFF_POLICY if name in WITH_REPLAY else {}) for name in AGENTS}
+WITH_NETWORKS = [name for name in ONLINE if name not in PLANNING_AGENTS]
+BASE = {name: QUICK[name] | (OFF_POLICY if name in WITH_REPLAY else {}) for name in ONLINE}
 BASE |= {name: BASE[name] | {"warmup_steps": 40} for name in ["me-trpo", *PLANNING_AGENTS]}
+BASE["bc"] = {"hidden": (16,), "batch_size": 16}
 COMMON = [
     {"gamma": 0.5},
     {"lr": "linear:1e-3:0"},
@@ -140,7 +143,7 @@ OWN = {
     "pets": [{"particles": 0}, {"model.elites": 1}, {"model.probabilistic": False}],
     "ilqr": [{"planner.guesses": 0}, {"planner.damping": 100.0}, {"planner.iterations": 2}],
 }
-CHANGES = [(name, change) for name in AGENTS for change in OWN[name]]
+CHANGES = [(name, change) for name in ONLINE for change in OWN[name]]
 # These named configurations run their algorithm's code for the common options.
 CONFIGURATIONS = ["drac", "drdaac", "td3", "drq-v2"]
 CHANGES += [(name, change) for name in WITH_NETWORKS if name not in CONFIGURATIONS for change in COMMON]
@@ -166,12 +169,17 @@ def match_with_costs(space):
     return TransformReward(Match(space), lambda reward: 20 * reward - 3)
 
 
-def trained(name, env=None, base=None, **options):
+def trained(name, env=None, base=None, demos=None, **options):
     """An agent after a short run of its own flow."""
-    env = rv.make_env(env or partial(match_with_costs, usable_spaces(name)[0]))
+    build = env or partial(match_with_costs, usable_spaces(name)[0])
+    if name == "bc" and demos is None:
+        demos = random_demos(build())
+    env = rv.make_env(build)
     agent = rv.make_agent(name, env.spec, **(base or BASE[name]) | options)
     first = {key: weight.clone() for key, weight in agent.named_parameters()}
-    flow = rv.Experiment(env, agent).flow
+    experiment = rv.Experiment(env, agent, demos=demos)
+    flow = experiment.flow
+    give_head_start(flow, experiment.config, experiment.settings, experiment.journal)
     flow.status.total_steps = flow.status.pause_at = STEPS
     torch.manual_seed(0)
     while flow.status.steps < STEPS:
@@ -245,7 +253,7 @@ def showing(space, action_space):
 
 
 @pytest.mark.parametrize("space", OBSERVATION_SPACES + IMAGES, ids=lambda space: str(space)[:30])
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", ONLINE)
 def test_any_observation_space_trains(name, space):
     action_space = usable_spaces(name)[0]
     env = showing(space, action_space)

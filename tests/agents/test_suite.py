@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import reverie as rv
 from reverie import testing
-from reverie.agents import AGENTS
+from reverie.agents import ONLINE
 from reverie.testing.checks import step_budget, usable_spaces
 
 # Small enough to be quick, and with several updates, fits and target copies on each side of a checkpoint.
@@ -72,8 +72,8 @@ VALUE_OPTIONS = {
 }
 MIXED = Dict(steer=Box(-2.0, 2.0, (1,)), tools=Tuple([Discrete(3), MultiBinary(1)]))
 SHAPED = [MultiDiscrete([[2, 3], [2, 2]]), MultiBinary((2, 2)), Box(0.0, 10.0, (2, 1)), MIXED]
-MATRIX = [(agent, space) for agent in AGENTS for space in usable_spaces(agent)]
-agents = pytest.mark.parametrize("agent", AGENTS)
+MATRIX = [(agent, space) for agent in ONLINE for space in usable_spaces(agent)]
+agents = pytest.mark.parametrize("agent", ONLINE)
 
 
 @agents
@@ -86,7 +86,7 @@ def test_defaults_learn_from_pixels(agent):
     testing.check_pixels(agent)
 
 
-@pytest.mark.parametrize("agent", [agent for agent in AGENTS if agent not in PLANNING_AGENTS])
+@pytest.mark.parametrize("agent", [agent for agent in ONLINE if agent not in PLANNING_AGENTS])
 def test_time_limit_is_not_terminal(agent):
     testing.check_value(agent, **VALUE_OPTIONS[agent])
 

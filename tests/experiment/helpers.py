@@ -24,6 +24,7 @@ OFF_POLICY = NETWORK | REPLAY | {"updates_per_step": 0.25, "train_every": 4}
 TINY = {
     "ppo": NETWORK | {"rollout_steps": 32, "epochs": 1},
     "a2c": {"hidden": [2], "rollout_steps": 8},
+    "pqn": NETWORK | {"rollout_steps": 32, "epochs": 1},
     "dqn": OFF_POLICY,
     "sac": OFF_POLICY,
     "dyna": OFF_POLICY | {"fit_every": 60, "rollouts": 8, "horizon": 2},

@@ -1,4 +1,4 @@
-"""Writes the sample runs of a new format version: python -m tests.formats.make_samples VERSION
+"""Writes the sample runs of a new format version: python -m tests.formats.make_samples VERSION [AGENT ...]
 
 The samples of a released version are never written again.
 """
@@ -19,8 +19,10 @@ ENVS = {
     "dyna": "Pendulum-v1",
     "mpc": "Pendulum-v1",
     "a2c": "atari/pong",
+    "pqn": "CartPole-v1",
 }
 EXTRA = {
+    "pqn": {"intrinsic": "re3", "intrinsic.memory": 16, "intrinsic.features": 2},
     "a2c": {"env_kwargs": {"obs_type": "ram", "max_frames": 400}},
     "dqn": {"frame_stack": 2},
     "dyna": {"model": {"hidden": [4], "members": 2, "fit_updates": 2}},
@@ -31,10 +33,10 @@ EXTRA = {
 LEFT_OUT = ("*.png", "train.log", ".lock", "events.*", "best.safetensors")
 
 
-def main(version):
-    for agent, env in ENVS.items():
+def main(version, agents):
+    for agent in agents or ENVS:
         folder = Path(__file__).parent / f"v{version}" / agent
-        run = train(folder, agent, env, callbacks=[stop_at(70)], threads=1, **EXTRA.get(agent, {}))
+        run = train(folder, agent, ENVS[agent], callbacks=[stop_at(70)], threads=1, **EXTRA.get(agent, {}))
         for pattern in LEFT_OUT:
             for file in folder.glob(pattern):
                 file.unlink()
@@ -45,7 +47,11 @@ def main(version):
         actions = rv.load(folder).predict(observations)
         expected = {"observations": observations.tolist(), "actions": actions.tolist()}
         (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+        if agent == "pqn":
+            products = Path(__file__).parent / "products" / f"v{version}"
+            rv.push(folder, products / "entry", video=False)
+            rv.export(folder, products / "policy.json")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:])

@@ -39,6 +39,12 @@ def test_a_stored_run_resumes(sample, tmp_path):
     assert rows(copy)[:3] == rows(sample)[:3]
 
 
+def test_a_stored_entry_of_a_hub_is_pulled(tmp_path):
+    expected = json.loads((HERE / "v1" / "pqn" / "expected.json").read_text())
+    pulled = rv.pull(HERE / "products" / "v1" / "entry", tmp_path / "pulled")
+    assert rv.load(pulled).predict(expected["observations"]).tolist() == expected["actions"]
+
+
 @samples
 def test_stored_settings_train(sample, tmp_path):
     run = rv.train(config=sample / "config.toml", out=tmp_path)

@@ -26,4 +26,5 @@ MODEL_BASED = {
     "pets": "reverie.agents.mpc:PETS",
     "ilqr": "reverie.agents.mpc:ILQR",
 }
-AGENTS = MODEL_FREE | MODEL_BASED
+ONLINE = MODEL_FREE | MODEL_BASED
+AGENTS = ONLINE | {"bc": "reverie.agents.bc:BC"}

@@ -46,7 +46,7 @@ class Agent(Configurable, nn.Module):
     """Whether it takes a Dict or Tuple of its `action_spaces`."""
     acting_options: ClassVar[tuple[str, ...]] = ()
     """The options that `load` may change, since the weights do not depend on them."""
-    training_parts: ClassVar[tuple[str, ...]] = ("storage", "warmup_policy", "augment")
+    training_parts: ClassVar[tuple[str, ...]] = ("storage", "warmup_policy", "augment", "intrinsic")
     """The parts that it can act without, so that `load` does not ask for them."""
     image_encoder: ClassVar[str] = "nature"
     """What `encoder="auto"` takes for an image."""
@@ -61,7 +61,18 @@ class Agent(Configurable, nn.Module):
         self.check_actions(spec.action_space)
         self.spec = spec
         self.config: Any = config
+        self._seed = torch.initial_seed()
         self._build_scaling()
+
+    @property
+    def weights_seed(self) -> int:
+        """What its first weights came from, for the networks that a flow builds beside them."""
+        return self._seed
+
+    @property
+    def innermost(self) -> "Agent":
+        """The agent that takes the updates: itself, unless it hands them on."""
+        return self
 
     def _build_scaling(self) -> None:
         spec, config = self.spec, self.config
@@ -76,7 +87,7 @@ class Agent(Configurable, nn.Module):
         self.rewards = Rewards(
             spec.num_envs,
             config.gamma,
-            normalize=config.normalize_reward,
+            normalize=config.normalize_reward and not config.reward_free,
             clip=config.clip_reward,
             # Real steps seldom reach a goal and relabelled ones often do, so rare rewards are not small ones.
             magnify=storage is None or storage.name != "her",

@@ -7,6 +7,7 @@ from reverie.core.options import Options, option
 from reverie.core.parts import Part, part
 from reverie.core.schedules import Schedule
 from reverie.explore.augment import AUGMENTATIONS
+from reverie.explore.intrinsic import BONUSES
 from reverie.explore.noise import NOISES
 from reverie.nets.action_values import Q_NETWORKS
 from reverie.nets.encoders import ENCODERS
@@ -35,6 +36,8 @@ class AgentConfig(Options):
     augment: Part = part(
         "auto", AUGMENTATIONS, "Random changes to what it learns from: one, or several as a,b.", several=True
     )
+    intrinsic: Part = part("none", BONUSES, "A bonus for what is new: one, or several as a,b.", several=True)
+    reward_free: bool = option(False, "Learn from the bonus alone. The task's return is still logged.")
 
     @property
     def augments(self) -> bool:
@@ -57,6 +60,7 @@ class OffPolicyConfig(AgentConfig, ReplayConfig):
     n_step: int = option(1, "Rewards summed before bootstrapping.", low=1, high=1000)
     updates_per_step: float = option(1.0, "Updates owed for each real decision.", low=0, high=10_000)
     train_every: int = option(1, "Steps between bouts of the updates that are owed.", low=1)
+    demo_updates: int = option(1000, "With demos: the most updates before the first real step.", low=0)
     prioritized: bool = option(False, "Draw transitions with larger errors more often.")
     priority_alpha: float = option(0.5, "How strongly errors count; 0 draws evenly.", low=0, high=1)
     priority_beta: Schedule = option("linear:0.4:1", "How fully that bias is corrected.", low=0, high=1)

@@ -109,7 +109,7 @@ class DDPG(CriticLearner):
         features = self.network.critics.encoder(inputs)
         proposals = _proposals(self.network, inputs, features)
         best = _lowest_values(self.network.critics, features, proposals).argmax(0)
-        return proposals.take_along_dim(best.view(1, -1, 1), dim=0).squeeze(0)
+        return proposals.gather(0, best.view(1, -1, 1).expand(-1, -1, proposals.shape[2])).squeeze(0)
 
     def _blurred(self, units: Tensor) -> Tensor:
         """With clipped noise, and back within the bounds. The gradient passes as if nothing were cut."""
@@ -122,7 +122,7 @@ class DDPG(CriticLearner):
 
 def _proposals(network: TwinCritics, inputs: Tree, features: Tensor) -> Tensor:
     """`[actors, B, size]` actions from -1 to 1."""
-    return network.propose(inputs, features).tanh().view(network.actor_count, len(features), -1)
+    return network.propose(inputs, features).tanh().view(network.actor_count, features.shape[0], -1)
 
 
 def _lowest_values(critics: Network, features: Tensor, proposals: Tensor) -> Tensor:

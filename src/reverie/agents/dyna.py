@@ -35,7 +35,15 @@ LEARNER_DEFAULTS: dict[type, dict[str, Any]] = {
 OWN_DEFAULTS = ("gamma", "lr", "batch_size", "hidden", "n_step", "updates_per_step")
 # An on-policy learner sees each imagined step once, so it takes fewer episodes at a time.
 OFF_POLICY_ROLLOUTS, ON_POLICY_ROLLOUTS = 1000, 128
-OFF_POLICY_ONLY = ("n_step", "updates_per_step", "train_every", "prioritized", "keep_fits", "real_share")
+OFF_POLICY_ONLY = (
+    "n_step",
+    "updates_per_step",
+    "train_every",
+    "demo_updates",
+    "prioritized",
+    "keep_fits",
+    "real_share",
+)
 ON_POLICY_ONLY = ("iterations", "validate_every", "validate_share", "least_noise")
 
 
@@ -104,6 +112,10 @@ class Dyna(ModelBasedAgent):
     @property
     def flow(self) -> str:
         return "on-policy-dyna" if self.config.is_on_policy else "dyna"
+
+    @property
+    def innermost(self) -> Agent:
+        return self.learner
 
     def _build_scaling(self) -> None:
         """The learner does its own scaling, so all there is to settle is which learner."""

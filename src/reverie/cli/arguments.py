@@ -16,7 +16,7 @@ from reverie.core.errors import ReverieError
 from reverie.core.options import Option, Options, plain
 
 # Their values may follow as several words: --hidden 64 64
-LISTS = ("hidden", "log_info")
+LISTS = ("hidden", "log_info", "init_parts")
 
 
 @dataclass

@@ -38,6 +38,9 @@ def run(words: list[str]) -> Outcome:
             raise unknown("option", name, known)
     if coerce("best", bool, options.pop("best", False)):
         path = RunFolder(path).best
+    record = api.EvaluationConfig(record=options.get("record", False)).record
+    if recording := api.recording_folder(record, path):
+        options["record"] = recording
     if "video" in options:
         render_without_screen()
     acting = {name: options.pop(name) for name in ACTING_OPTIONS if name in options}
@@ -58,6 +61,9 @@ def run(words: list[str]) -> Outcome:
     lines += [f"{name.partition('/')[2]}: {value:.5g}" for name, value in data.items() if "/" in name]
     if "video" in options:
         lines.append(f"Wrote {options['video']}")
+    if recording:
+        data["recording"] = str(recording)
+        lines.append(f"Recorded in {recording}")
     return Outcome(data, "\n".join(lines))
 
 

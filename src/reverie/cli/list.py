@@ -13,10 +13,16 @@ from reverie.experiment.features import features_of
 from reverie.experiment.presets import presets_of
 from reverie.experiment.recipe import choose_agent
 from reverie.flows import FLOWS
+from reverie.monitor.trackers import WRITERS
 
 MODULE_OF_EXTRA = {
     "box2d": "Box2D",
+    "export": "onnxruntime",
+    "hub": "huggingface_hub",
+    "mlflow": "mlflow",
+    "wandb": "wandb",
     "gp": "gpytorch",
+    "minari": "minari",
     "mujoco": "mujoco",
     "video": "imageio_ffmpeg",
 } | {suite.prefix: suite.module for suite in SUITES}
@@ -40,7 +46,7 @@ def describe(words: list[str]) -> str:
 
 def _catalog() -> dict[str, dict[str, Any]]:
     agents = {name: choose_agent(name).source for name in AGENTS}
-    parts: dict[str, dict[str, None]] = {"flow": dict.fromkeys(FLOWS)}
+    parts: dict[str, dict[str, None]] = {"flow": dict.fromkeys(FLOWS), "log_to": dict.fromkeys(WRITERS)}
     for agent in agents.values():
         for kind, field in agent.Config.fields.items():
             if isinstance(field, PartOption):

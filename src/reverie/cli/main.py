@@ -23,6 +23,9 @@ COMMANDS = {
     "eval": ("RUN", "Score a run's policy, or film it."),
     "list": ("", "Show the agents, parts, presets and extras."),
     "check": ("ENV", "Say what is wrong with an env."),
+    "compare": ("SOURCE ...", "Compare agents over seeds and tasks, with intervals."),
+    "export": ("RUN", "Write a policy as ONNX, for torch.export, or for Godot."),
+    "hub": ("ACTION", "List, repeat, push and pull policies and benchmarks."),
 }
 HELP_FLAGS = ("-h", "--help")
 
@@ -106,7 +109,7 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _overview() -> str:
-    lines = [f"  {f'{name} {operands}':<18}{summary}" for name, (operands, summary) in COMMANDS.items()]
+    lines = [f"  {f'{name} {operands}':<20}{summary}" for name, (operands, summary) in COMMANDS.items()]
     return "\n".join(
         [
             "usage: reverie COMMAND ...",

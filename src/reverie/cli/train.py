@@ -4,6 +4,7 @@ from typing import Any
 
 from reverie import api
 from reverie.agents import AGENTS
+from reverie.agents.configs import AgentConfig
 from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
 from reverie.core.options import Options
 from reverie.core.parts import PartOption
@@ -11,19 +12,22 @@ from reverie.envs.config import EnvConfig
 from reverie.experiment.recipe import OTHER_OPTIONS, choose_agent
 from reverie.experiment.run_config import RunConfig
 
+SEEDS = "Train on this many seeds, or on a list such as 0,3,7, each in OUT/seed-N."
 SCHEDULES = "\nA rate such as --lr also takes a schedule: linear:1e-3:0, or cosine:1:0.05:20% (of the run)."
 
 
 def run(words: list[str]) -> Outcome:
-    operands, options = split(words, switches_of(RunConfig, EnvConfig))
+    operands, options = split(words, switches_of(RunConfig, EnvConfig, AgentConfig))
     agent, env = expect(operands, "AGENT ENV", 0)
     named = {name: value for name, value in {"agent": agent, "env": env}.items() if value is not None}
+    if "seeds" in options:
+        return Outcome({"runs": api.train_seeds(**options | named)})
     return Outcome(api.train(**options | named).summary)
 
 
 def describe(words: list[str]) -> str:
     sections = [
-        describe_options("Run", RunConfig.fields | OTHER_OPTIONS),
+        describe_options("Run", RunConfig.fields | OTHER_OPTIONS | {"seeds": SEEDS}),
         describe_options("Env", EnvConfig.fields),
     ]
     operands, _ = split(words)

@@ -43,3 +43,14 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", newline="")
+
+
+def check_replaceable(path: Path, start: bytes) -> None:
+    """A slip of the hand must not cost a file that Reverie did not write. Its own begin with `start`."""
+    with writing(path):
+        if not path.is_file() or not path.stat().st_size:
+            return
+        with path.open("rb") as file:
+            found = file.read(len(start))
+    if found != start:
+        raise ReverieError(f"{path} is another kind of file, and is never overwritten. Name another out.")

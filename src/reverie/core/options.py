@@ -145,16 +145,20 @@ class Options:
 
     def record(self) -> dict[str, Any]:
         """Every setting as a plain value. Passing them back gives equal settings."""
+        return self.plain_values()
+
+    def plain_values(self) -> dict[str, Any]:
+        """As `record`, also where a setting has taken that name."""
         return {name: field.record(getattr(self, name)) for name, field in self.fields.items()}
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"Settings are frozen. Use .replace({name}=...) to get changed ones.")
 
     def __eq__(self, other: Any) -> bool:
-        return type(other) is type(self) and other.record() == self.record()
+        return type(other) is type(self) and other.plain_values() == self.plain_values()
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={value!r}" for name, value in self.record().items())
+        settings = ", ".join(f"{name}={value!r}" for name, value in self.plain_values().items())
         return f"{type(self).__name__}({settings})"
 
 

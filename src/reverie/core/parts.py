@@ -45,6 +45,10 @@ class Part:
         return part
 
     @property
+    def short_name(self) -> str:
+        return _short_name(self.name)
+
+    @property
     def is_factory(self) -> bool:
         return inspect.isclass(self.source) or inspect.isroutine(self.source) or hasattr(self.source, "func")
 
@@ -139,7 +143,7 @@ class Several(Part):
         return tuple(self.source)
 
     def resolved(self) -> dict[str, Any]:
-        return {_short_name(member.name): member.resolved() for member in self.members}
+        return {member.short_name: member.resolved() for member in self.members}
 
     def as_table(self) -> dict[str, Any]:
         return {"name": [member.as_table() for member in self.members]}

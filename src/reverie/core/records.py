@@ -8,9 +8,12 @@ from gymnasium import Space
 from torch import Tensor
 from torch.utils._pytree import register_dataclass
 
+from reverie.core import tree
 from reverie.core.tree import Tree
 
 Metrics = dict[str, Tensor | float]
+# Begins the names of the extras in which a storage keeps episodic bonuses.
+EPISODIC = "episodic/"
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -74,6 +77,27 @@ class Rollout:
 
 
 @dataclass(kw_only=True)
+class Moves:
+    """Single steps, `[B, ...]`, as a bonus sees them."""
+
+    obs: Tree
+    action: Tree
+    next_obs: Tree
+    episodic: dict[str, Tensor] = field(default_factory=dict)
+    """The episodic bonuses that were stored when the steps were taken."""
+
+    def __len__(self) -> int:
+        return tree.count_rows(self.action)
+
+    def __getitem__(self, rows: slice) -> "Moves":
+        return tree.map_leaves(lambda leaf: leaf[rows], self)
+
+    @property
+    def device(self) -> torch.device:
+        return tree.leaves(self.action)[0].device
+
+
+@dataclass(kw_only=True)
 class Transitions:
     """Sampled transitions, `[B, ...]`, each with the window of up to n steps that it starts."""
 
@@ -90,6 +114,8 @@ class Transitions:
     action_mask: Tensor | None = None
     """What was allowed at `obs`, if the env gives masks."""
     next_action_mask: Tensor | None = None
+    window: Moves | None = None
+    """For the flow's bonuses: every step of every window, as `[B * n]` rows."""
     weight: Tensor | None = None
     """From a prioritised storage: what corrects each row for being drawn more often than others."""
     index: Tensor | None = None
@@ -114,5 +140,5 @@ class Prediction:
     cont: Tensor
 
 
-for _record in (Step, Decision, Rollout, Transitions, Prediction):
+for _record in (Step, Decision, Rollout, Moves, Transitions, Prediction):
     register_dataclass(_record)

@@ -68,7 +68,7 @@ def rebuild_spec(plain: dict[str, Any], **changes: Any) -> Spec:
 
 def fits(trained: Spec, offered: Spec) -> bool:
     """Whether the observations are those that a policy takes."""
-    return _outline(trained.observation_space, "observation") == _outline(
+    return outline(trained.observation_space, "observation") == outline(
         offered.observation_space, "observation"
     )
 
@@ -78,16 +78,16 @@ def check_fit(trained: Spec, offered: Spec, name: str) -> None:
     for role in ("observation", "action"):
         expected = getattr(trained, f"{role}_space")
         found = getattr(offered, f"{role}_space")
-        if _outline(expected, role) != _outline(found, role):
+        if outline(expected, role) != outline(found, role):
             raise ReverieError(f"The policy has the {role} space {expected}, but {name} has {found}.")
 
 
-def _outline(space: Space, role: str) -> list[Any]:
-    outline: list[Any] = []
+def outline(space: Space, role: str) -> list[Any]:
+    parts: list[Any] = []
     for path, leaf in spaces.leaves(space):
         if isinstance(leaf, Box):
             bounds = np.array([leaf.low, leaf.high], np.float32).tolist() if role == "action" else None
-            outline.append((path, leaf.shape, spaces.array_dtype(leaf), bounds))
+            parts.append((path, leaf.shape, spaces.array_dtype(leaf), bounds))
         else:
-            outline.append((path, describe(leaf)))
-    return outline
+            parts.append((path, describe(leaf)))
+    return parts

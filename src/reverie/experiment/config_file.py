@@ -88,5 +88,5 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any], ignore: tup
     return [
         f"{name.removesuffix('.name')} was {old.get(name, 'unset')} and is now {new.get(name, 'unset')}"
         for name in names
-        if name not in ignore and repr(old.get(name)) != repr(new.get(name))
+        if not {name, name.partition(".")[0]} & set(ignore) and repr(old.get(name)) != repr(new.get(name))
     ]

@@ -1,7 +1,7 @@
 """One run, from its parts to its folder."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from reverie.agents import AGENTS
 from reverie.agents.base import Agent
 from reverie.core.devices import keep_freed_memory, usable_cores, using_threads
 from reverie.core.errors import EnvLost, ReverieError, warn
+from reverie.core.files import user_path
 from reverie.core.imports import name_of
 from reverie.core.parts import Part
 from reverie.core.protocols import Env, State
@@ -22,6 +23,7 @@ from reverie.experiment import config_file, tensor_file
 from reverie.experiment.building import make_flow
 from reverie.experiment.events import Callback
 from reverie.experiment.folder import RunFolder
+from reverie.experiment.head_start import give_head_start
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.report import Report
 from reverie.experiment.run_config import CHANGEABLE_ON_RESUME, MACHINE_SETTINGS, UNRECORDED, RunConfig
@@ -30,6 +32,9 @@ from reverie.flows import FLOWS
 from reverie.flows.base import Flow
 from reverie.flows.evaluation import Cancelled
 from reverie.monitor.journal import Journal
+from reverie.monitor.trackers import Trackers
+from reverie.storage.datasets import DatasetWriter, check_destination
+from reverie.storage.recording import Recording
 
 # Below this many weights, a second thread costs more in hand-overs than it saves.
 SMALL_AGENT = 100_000
@@ -80,6 +85,7 @@ class Experiment:
         if self.flow.env is not env or self.flow.agent is not agent:
             raise ReverieError("The flow was built on another env or agent than the experiment's.")
         self.threads = _choose_threads(self.config.threads, agent)
+        self.trackers = Trackers(self.config.log_to)
         self.journal = Journal(self.config.quiet)
         self.settings = self._describe(type(flow) if isinstance(flow, Flow) else flow)
         """What `config.toml` will hold."""
@@ -96,6 +102,13 @@ class Experiment:
                 stack.callback(self.eval_env.close)
             stack.callback(self.flow.close)
             stack.enter_context(self.journal.catching_warnings())
+            check_out(self.config)
+            # Before the folder is made, so that what is refused leaves nothing behind.
+            if self.config.out is None or not RunFolder(self.config.out).checkpoint_files():
+                with using_threads(self.threads):
+                    give_head_start(self.flow, self.config, self.settings, self.journal)
+            if self.flow.is_offline and self.eval_env is None and self.config.eval_episodes:
+                warn("The policy gets no score, since the env cannot be copied. Name an eval_env for that.")
             folder = self._claim_folder(stack)
             stored = self._check_resumable(folder) if folder.holds_run else None
             summary = folder.read_summary()
@@ -117,7 +130,7 @@ class Experiment:
         spec = self.env.spec
         flow_part = Part.choose("flow", FLOWS, flow, "auto")
         env_config = EnvConfig(num_envs=spec.num_envs, frame_stack=spec.frame_stack, log_info=spec.info_keys)
-        run = self.config.replace(threads=self.threads).record()
+        run = self.config.replace(threads=self.threads).plain_values()
         settings = {
             "agent": Part.choose("agent", AGENTS, type(self.agent)).name,
             "env": name_of(self.env),
@@ -135,7 +148,6 @@ class Experiment:
             folder = RunFolder.create_unnamed(self.settings["agent"], self.settings["env"])
         else:
             folder = RunFolder(self.config.out)
-        check_out(self.config)
         stack.enter_context(folder.locked())
         # Again, as another process may have had the lock in between.
         if not (self.config.resume_if_exists and folder.holds_run):
@@ -190,16 +202,28 @@ class Experiment:
         folder.remove_partial_files()
         keep_freed_memory()
         runner = Runner(
-            self.flow, self.eval_env, self.config, self.settings, folder, self.journal, self.callbacks
+            self.flow,
+            self.eval_env,
+            self.config,
+            self.settings,
+            folder,
+            self.journal,
+            self.callbacks,
+            self.trackers,
         )
-        with runner.signals:
+        with runner.signals, ExitStack() as stack:
             runner.begin(checkpoint)
             del checkpoint
+            if self.config.record:
+                stack.enter_context(closing(self._start_recording(folder, resuming)))
             report = Report(runner, resumed_from=runner.status.steps if resuming else None)
             report.write("running")
             config_file.write_config(folder.config, self.settings)
             self._announce(folder, report.resumed_from)
+            stack.callback(lambda: self.trackers.close(folder.read_summary()))
             try:
+                with forked(self.env.spec.device):
+                    self.trackers.open(folder.path, config_file.flatten(self.settings))
                 summary = self._train_and_conclude(runner, report)
             except BaseException as error:
                 self.flow.close()
@@ -207,6 +231,21 @@ class Experiment:
                 raise
         runner.signals.pass_on()
         return summary
+
+    def _start_recording(self, folder: RunFolder, resuming: bool) -> Recording:
+        path = folder.recording if self.config.record is True else user_path(self.config.record).absolute()
+        about = {
+            "algorithm_name": self.settings["agent"],
+            "description": f"Training on {self.settings['env']}.",
+        }
+        collector = self.flow.collector
+        collector.recording = recording = Recording(
+            DatasetWriter(path, self.env.spec, about, append=resuming)
+        )
+        if collector.step is not None:
+            recording.add(collector.pending, collector.step)
+        self.journal.say(f"Recording in {path}")
+        return recording
 
     def _train_and_conclude(self, runner: Runner, report: Report) -> dict[str, Any]:
         try:
@@ -234,11 +273,14 @@ class Experiment:
 
 def check_out(config: RunConfig) -> None:
     """Refuse a folder that is taken. It needs no env, so a robot is not woken for nothing."""
+    resuming = config.resume_if_exists and RunFolder(config.out or "").holds_run
+    if config.record:
+        check_destination(None if config.record is True else user_path(config.record), append=resuming)
     if config.out is None:
         return
     folder = RunFolder(config.out)
     folder.check_unlocked()
-    if not (config.resume_if_exists and folder.holds_run):
+    if not resuming:
         folder.check_empty()
 
 

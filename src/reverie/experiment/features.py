@@ -4,6 +4,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from reverie.agents import AGENTS
 from reverie.agents.base import Agent
+from reverie.agents.bc import BCConfig
 from reverie.agents.configs import OffPolicyConfig, ReplayConfig
 from reverie.agents.model_based import ModelBasedAgent
 from reverie.experiment.recipe import choose_agent
@@ -15,7 +16,7 @@ ACTION_SPACES = {
     "MultiBinary": MultiBinary(2),
     "mixed": Tuple([Discrete(2), Box(-1, 1, (1,))]),
 }
-FEATURES = (*ACTION_SPACES, "pixels", "masks", "augment", "noise", "prioritized", "her")
+FEATURES = (*ACTION_SPACES, "pixels", "masks", "augment", "noise", "prioritized", "her", "intrinsic", "demos")
 
 
 def features_of(agent: type[Agent]) -> list[str]:
@@ -27,6 +28,8 @@ def features_of(agent: type[Agent]) -> list[str]:
     has["noise"] = "noise" in config.fields
     has["prioritized"] = isinstance(config, OffPolicyConfig) and not getattr(config, "is_on_policy", False)
     has["her"] = isinstance(config, ReplayConfig)
+    has["intrinsic"] = "intrinsic" in config.fields and not isinstance(config, BCConfig)
+    has["demos"] = isinstance(config, ReplayConfig | BCConfig)
     return [name for name in FEATURES if has[name]]
 
 

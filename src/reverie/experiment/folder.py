@@ -38,6 +38,8 @@ class RunFolder:
         self.curve = self.path / "curve.png"
         self.model_picture = self.path / "model.png"
         self.log = self.path / "train.log"
+        self.recording = self.path / "recording"
+        self.eval_recording = self.path / "eval-recording"
         self.checkpoints = self.path / "checkpoints"
         try:
             # Even looking fails if the name is too long, or the folder is someone else's.

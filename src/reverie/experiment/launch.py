@@ -28,6 +28,7 @@ from reverie.experiment.recipe import Recipe
 from reverie.experiment.run_config import CHANGEABLE_ON_RESUME
 from reverie.experiment.scoring import episodes_needed
 from reverie.experiment.stored_names import supply
+from reverie.hub.entries import is_from_hub
 from reverie.monitor.journal import Journal
 
 # Copies of a simulator cost memory and start-up time; slots of a native env cost nothing.
@@ -169,10 +170,16 @@ def load_other_policy(path: str) -> TrainedPolicy:
 def relaunch(path: str | Path, given: dict[str, Any], callbacks: Any) -> Run:
     """Go on with a stored run. `given` holds the changed settings, and the parts that are objects."""
     folder = RunFolder(path)
+    if is_from_hub(folder.policy):
+        raise ReverieError(
+            f"{folder.path} came from a hub, and has no checkpoint. Train on from it with init_from."
+        )
     stored = folder.read_config()
     folder.check_unlocked()
     given = dict(given)
-    changes = {name: given.pop(name) for name in CHANGEABLE_ON_RESUME if name in given}
+    changes = {
+        name: given.pop(name) for name in list(given) if name.partition(".")[0] in CHANGEABLE_ON_RESUME
+    }
     moves = _take_moves(given, stored["env"])
     kept = {name: value for name, value in stored.items() if name not in changes}
     settings, imports = supply(kept, given, may_import=True)

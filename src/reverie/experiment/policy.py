@@ -18,7 +18,8 @@ from reverie.envs.wrappers import push_frame
 class TrainedPolicy:
     """What `load` returns and a `Run` holds. It is also a `Policy`, so a `Collector` can drive it."""
 
-    def __init__(self, agent: Agent, settings: dict[str, Any]) -> None:
+    def __init__(self, agent: Agent, settings: dict[str, Any], *, from_hub: bool = False) -> None:
+        self.from_hub = from_hub
         self.agent = agent.eval()
         self.spec = agent.spec
         self.settings = settings

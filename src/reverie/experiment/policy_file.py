@@ -19,6 +19,7 @@ from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.recipe import choose_agent, merge
 from reverie.experiment.stored_names import supply
+from reverie.hub.entries import fetch_policy, is_address, is_from_hub
 
 
 def check_weights(agent: Agent, steps: int) -> None:
@@ -44,7 +45,9 @@ def save_policy(path: Path, agent: Agent, settings: dict[str, Any], steps: int) 
 
 
 def find_policy(path: str | Path) -> Path:
-    """The file itself, or the latest policy of a run folder."""
+    """The file itself, the latest policy of a run folder, or that of a hub's entry."""
+    if is_address(path):
+        return fetch_policy(str(path))
     folder = RunFolder(path)
     if not folder.path.exists():
         raise ReverieError(f"There is no run folder or policy file at {folder.path}.")
@@ -66,6 +69,7 @@ def load_policy(
 ) -> TrainedPolicy:
     """`also` names parts that are wanted although the policy could act without them."""
     file = find_policy(path)
+    may_import = may_import and not is_from_hub(file)
     state = tensor_file.load(file, "policy")
     settings = state["settings"]
     stored = {name: settings[name] for name in ["agent", *state["agent_options"]]}
@@ -86,7 +90,7 @@ def load_policy(
         agent = make_agent(kind, spec, **options)
     with fitting(file):
         agent.load_lasting_state(state["weights"])
-    return TrainedPolicy(agent, settings)
+    return TrainedPolicy(agent, settings, from_hub=is_from_hub(file))
 
 
 def _refuse_changes(given: dict[str, Any], needed: dict[str, Any], settings: dict[str, Any]) -> None:

@@ -61,6 +61,10 @@ class Recipe:
         default_num_envs = preset.pop("num_envs", choice.source.default_num_envs)
         settings = merge(preset, given)
 
+        if "seeds" in settings:
+            raise ReverieError(
+                "seeds makes several runs. Pass it to rv.train_seeds, or as --seeds to reverie train."
+            )
         flow = Part.choose("flow", FLOWS, settings.pop("flow", "auto"), "auto")
         eval_env = settings.pop("eval_env", None)
         run_config = _take(RunConfig, settings)

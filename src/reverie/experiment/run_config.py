@@ -1,9 +1,58 @@
 """The settings of a run that belong to neither the agent nor the env."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
+from reverie.core.coercion import TRUTH, coerce
 from reverie.core.errors import ReverieError
-from reverie.core.options import Options, option
+from reverie.core.files import user_path
+from reverie.core.options import Option, Options, option
+from reverie.core.parts import Part, part
+from reverie.monitor.trackers import WRITERS
+
+ARRAYS = "<arrays>"
+InitPart = Literal["encoder", "policy", "critic", "model"]
+
+
+class DemosOption(Option):
+    """A name, or arrays. Those are not stored with the settings, since checkpoints hold their steps."""
+
+    def validate(self, name: str, value: Any) -> Any:
+        episodes = value if isinstance(value, list | tuple) else [value]
+        if all(isinstance(each, Mapping) for each in episodes):
+            return value
+        if hasattr(value, "episode_indices"):
+            return _from_minari(value)
+        return coerce(name, str | None, getattr(value, "path", value))
+
+    def record(self, value: Any) -> Any:
+        return super().record(value) if value is None or isinstance(value, str) else ARRAYS
+
+
+def _from_minari(dataset: Any) -> Any:
+    """Its folder holds the episodes that were filtered out, too."""
+    if list(dataset.episode_indices) == list(range(dataset.storage.total_episodes)):
+        return str(dataset.storage.data_path)
+    return list(dataset.storage.get_episodes(dataset.episode_indices))
+
+
+class SourceOption(Option):
+    """A name, or a `Run`."""
+
+    def validate(self, name: str, value: Any) -> Any:
+        return coerce(name, str | None, getattr(value, "path", value))
+
+
+class RecordOption(Option):
+    """True, false or a folder."""
+
+    def validate(self, name: str, value: Any) -> bool | str:
+        word = str(value).strip().lower()
+        if word in TRUTH:
+            return TRUTH[word]
+        folder = coerce(name, str | None, value)
+        # A resume may start from another working folder.
+        return str(user_path(folder).absolute()) if folder else False
 
 
 class RunConfig(Options):
@@ -24,17 +73,28 @@ class RunConfig(Options):
     checkpoint_every: int | None = option(None, "Steps between checkpoints.", low=1)
     checkpoint_seconds: float | None = option(180.0, "Seconds between checkpoints.", above=0)
     log_every: int | None = option(None, "Steps between rows of metrics; by default 200 rows a run.", low=1)
+    log_to: Part = part("none", WRITERS, "Also send the metrics there: one, or several as a,b.", several=True)
     train_between: Literal["steps", "episodes"] = option(
         "steps", "episodes: fits, updates, evaluations and saves wait for the episode's end. One slot only."
     )
     control_period: float | None = option(
         None, "Seconds that a decision may take; late ones are logged.", above=0
     )
+    init_from: Any = SourceOption(None, "A run or policy file whose weights to start from.")
+    init_parts: tuple[InitPart, ...] = option(
+        (), "Which of its encoder, policy, critic and model to take; by default all that fit."
+    )
+    demos: Any = DemosOption(None, "Steps to learn from first: a Minari dataset, a run, or an .npz file.")
+    record: Any = RecordOption(
+        False, "Write the episodes as a Minari dataset: in the run, or in this folder."
+    )
     quiet: bool = option(False, "Print nothing but warnings.")
 
     def check(self) -> None:
         if self.resume_if_exists and self.out is None:
             raise ReverieError("resume_if_exists needs `out`, to know where to look.")
+        if self.init_parts and self.init_from is None:
+            raise ReverieError("init_parts needs init_from, to know whose.")
         if self.eval_every is not None and self.eval_episodes == 0 and self.target_return is None:
             raise ReverieError("eval_every needs eval_episodes of at least 1.")
 
@@ -54,9 +114,10 @@ UNRECORDED = ("out", "resume_if_exists", "quiet")
 # They follow the machine, which may be another one after a requeue.
 WORKER_SETTINGS = ("workers", "wait", "worker_timeout", "worker_restarts")
 MACHINE_SETTINGS = ("device", "threads", "precision", *WORKER_SETTINGS)
+FIXED_AT_START = ("seed", "out", "resume_if_exists", "init_from", "init_parts", "demos")
 CHANGEABLE_ON_RESUME = (
     "device",
     *WORKER_SETTINGS,
-    *(name for name in RunConfig.fields if name not in ("seed", "out", "resume_if_exists")),
+    *(name for name in RunConfig.fields if name not in FIXED_AT_START),
     "eval_env",
 )

@@ -23,6 +23,7 @@ from reverie.flows.evaluation import Cancelled, Evaluation
 from reverie.monitor.journal import Journal
 from reverie.monitor.progress import Progress
 from reverie.monitor.recorder import Recorder
+from reverie.monitor.trackers import Trackers
 from reverie.monitor.writers import CsvWriter, TensorBoardWriter
 
 LONG_EPISODE = 2000
@@ -40,6 +41,7 @@ class Runner:
         folder: RunFolder,
         journal: Journal,
         callbacks: Sequence[Callback],
+        trackers: Trackers,
     ) -> None:
         self.flow = flow
         self.agent = flow.agent
@@ -49,6 +51,7 @@ class Runner:
         self.folder = folder
         self.journal = journal
         self.callbacks = callbacks
+        self.trackers = trackers
         self.device = flow.env.spec.device
         self.generators = GlobalGenerators(self.device)
         self.signals = Signals(self.status)
@@ -113,7 +116,7 @@ class Runner:
         if reason in ("steps", "seconds"):
             self.recorder.log_all(self.flow.finish() or {})
             save_policy(self.folder.policy, self.agent, self.settings, self.status.steps)
-            if not self.status.updates:
+            if not self.status.updates and self.config.init_from is None:
                 self.journal.say("The run ended before the agent's first update, so its policy is untrained.")
         if self.recorder.has_unwritten_values or self.done_at["log"] < self.status.steps:
             self._write_row()
@@ -218,6 +221,7 @@ class Runner:
         self.recorder.close_row(self.status)
         for writer in self.writers:
             writer.update(self.recorder.rows)
+        self.trackers.write(self.recorder.rows[-1])
 
     def _state(self) -> State:
         return {

@@ -6,5 +6,6 @@ FLOWS = {
     "off-policy": "reverie.flows.off_policy:OffPolicy",
     "dyna": "reverie.flows.dyna:DynaFlow",
     "on-policy-dyna": "reverie.flows.on_policy_dyna:OnPolicyDynaFlow",
+    "offline": "reverie.flows.offline:Offline",
     "planning": "reverie.flows.model_flow:PlanningFlow",
 }

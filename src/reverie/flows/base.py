@@ -1,21 +1,26 @@
 """What every flow has."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
 from reverie.agents.base import Agent
+from reverie.agents.configs import AgentConfig
 from reverie.core import tree
 from reverie.core.errors import NonFiniteError, ReverieError
 from reverie.core.protocols import Env, State, Storage
-from reverie.core.records import Metrics, Step
+from reverie.core.records import Metrics, Step, Transitions
 from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.status import Status
 from reverie.envs.wrappers import let_follow
+from reverie.flows.bonuses import Bonuses
 from reverie.flows.collector import Collector
+from reverie.storage.hindsight import Hindsight
+from reverie.storage.replay import Replay
+from reverie.storage.trajectories import Trajectory, as_ticks, longest_share, share_out
 
 Config = TypeVar("Config")
 UNSEEN_SHARE = 1 / 16
@@ -29,6 +34,11 @@ class Flow:
     plain values that are public attributes go into checkpoints.
     """
 
+    takes_demos = False
+    """Whether its storage may be filled with recorded steps."""
+    is_offline = False
+    """Whether it takes no real step, and imitates the recorded actions."""
+
     def __init__(self, env: Env, agent: Agent, storage: Storage | None = None) -> None:
         self.env = env
         self.agent = agent.to(env.spec.device).eval()
@@ -37,6 +47,16 @@ class Flow:
         self.collector = Collector(env, agent, storage, status=self.status)
         let_follow(env, self.status)
         self.learns_between_episodes = False
+        self.demo_steps = 0
+        self.starts_trained = False
+        """Whether `init_from` gave the agent what it needs to act."""
+        self.bonuses: Bonuses | None = None
+        config = agent.innermost.config
+        if isinstance(config, AgentConfig) and config.intrinsic.members:
+            self.bonuses = Bonuses(agent.innermost, env.spec, self.status)
+            self.prepare_for_bonuses(self.collector)
+        elif getattr(config, "reward_free", False):
+            raise ReverieError("reward_free needs a bonus to learn from. Name one, as in --intrinsic rnd.")
         self._closed = False
         self._unseen: list[Step] = []
 
@@ -53,6 +73,35 @@ class Flow:
     def must_act(self) -> bool:
         """Whether learning has to wait, because an episode is under way and `train_between` is "episodes"."""
         return self.learns_between_episodes and self.collector.in_episode
+
+    def prepare_for_bonuses(self, collector: Collector) -> None:
+        """Have a collector's storage keep, and later show, what the bonuses need."""
+        if self.bonuses is None:
+            return
+        is_real = collector.env is self.env
+        collector.novelty = self.bonuses.novelty if is_real else self.bonuses.imagining(collector.env.spec)
+        if isinstance(collector.storage, Replay):
+            collector.storage.shows_windows = True
+
+    def take_demos(self, trajectories: Sequence[Trajectory]) -> None:
+        """Store recorded steps as if they had just been taken, but count none of them."""
+        spec = getattr(self.storage, "spec", self.env.spec)
+        shares = share_out(trajectories, spec.num_envs)
+        if isinstance(self.storage, Replay) and longest_share(shares) > self.storage.held:
+            raise ReverieError(
+                f"The demos do not fit the replay. Raise storage.capacity from {self.storage.capacity:,} "
+                f"to at least {longest_share(shares) * spec.num_envs:,}."
+            )
+        lacking = {key for key in spec.info_keys for each in trajectories if key not in each.info}
+        if lacking and isinstance(self.storage, Hindsight):
+            raise ReverieError(
+                f"The demos' infos lack {min(lacking)}, which hindsight replay's rewards may need."
+            )
+        for decisions, steps in as_ticks(shares, spec):
+            self.show(steps)
+            for tick in range(int(steps.ready.any(1).sum())):
+                self.collector.store(*tree.map_leaves(lambda leaf, tick=tick: leaf[tick], (decisions, steps)))
+        self.demo_steps += sum(map(len, trajectories))
 
     def collect(self) -> Step:
         """One tick of the real env."""
@@ -73,8 +122,14 @@ class Flow:
 
     def _show_unseen(self) -> None:
         if self._unseen:
-            self.agent.observe(tree.map_leaves(lambda *ticks: torch.stack(ticks), *self._unseen))
+            self.show(tree.map_leaves(lambda *ticks: torch.stack(ticks), *self._unseen))
             self._unseen.clear()
+
+    def show(self, steps: Step) -> None:
+        """Show real `[T, N]` steps, each of them once, to the normalisers and the bonuses."""
+        self.agent.observe(steps)
+        if self.bonuses is not None:
+            self.bonuses.explorer.observe(steps)
 
     def learn(self, batches: Iterable[Any]) -> Metrics:
         """Update the agent on each batch, and return the mean of its metrics."""
@@ -85,12 +140,21 @@ class Flow:
         with agent.learning(), agent.in_precision(), torch.enable_grad():
             for batch in batches:
                 agent.follow(self.status)
-                for name, value in (agent.update(batch) or {}).items():
+                for name, value in self._update(batch).items():
                     value = value.detach() if isinstance(value, torch.Tensor) else value
                     totals[name] = totals[name] + value if name in totals else value
                     counts[name] = counts.get(name, 0) + 1
                 self.status.updates += 1
         return self.checked({name: float(total) / counts[name] for name, total in totals.items()})
+
+    def _update(self, batch: Any) -> Metrics:
+        if self.bonuses is None:
+            return self.agent.update(batch) or {}
+        rewarded, metrics = self.bonuses.added_to(batch)
+        metrics |= self.agent.update(rewarded) or {}
+        if isinstance(batch, Transitions):
+            batch.error = rewarded.error
+        return metrics
 
     def checked(self, metrics: Metrics) -> Metrics:
         """Stop the run on a loss that is not finite, before the agent acts on broken weights."""

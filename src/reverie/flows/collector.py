@@ -1,9 +1,12 @@
 """The only loop in which a policy meets an env."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from reverie.core import masks, spaces, tree
 from reverie.core.errors import NonFiniteError, warn
@@ -36,7 +39,7 @@ class Collector:
         explore: bool = True,
     ) -> None:
         self.env = env
-        self.storage = storage
+        self.storage: Any = storage
         self.status = Status() if status is None else status
         self.explore = explore
         spec = env.spec
@@ -45,6 +48,9 @@ class Collector:
         self.step: Step | None = None
         self.use(policy)
         self.deadline: Deadline | None = None
+        self.novelty: Callable[[Step], dict[str, Tensor]] | None = None
+        """Scores each tick, for the storage to keep among the extras."""
+        self.recording: Storage | None = None
         self.pending = Decision(spaces.blank(spec.action_space, spec.num_envs, spec.device))
         self._blank_obs = spaces.blank(spec.observation_space, spec.num_envs, spec.device)
         self._choices = masks.Choices(spec.action_space).to(spec.device)
@@ -114,9 +120,16 @@ class Collector:
             self.episodes.restart(step.first)
         if last:
             self.episodes.finish(step.last)
+        if ready and self.recording is not None:
+            self.recording.add(self.pending, step)
         if ready and self.storage is not None:
-            self.storage.add(self.pending, step)
+            self.store(self.pending, step)
         return step
+
+    def store(self, decision: Decision, step: Step) -> None:
+        if self.novelty is not None:
+            decision = Decision(decision.action, decision.extras | self.novelty(step))
+        self.storage.add(decision, step)
 
     def _warn_of_long_pause(self) -> None:
         now = time.monotonic()

@@ -21,11 +21,21 @@ class DynaFlow(OffPolicy):
         self.dyna = config_of(agent, DynaConfig, "dyna")
         super().__init__(env, agent, storage)
         self.modeller = Modeller(agent, self.storage, self.status)
+        if self.bonuses is not None:
+            self.bonuses.real_source = self.storage.sample_evenly
         # The longest first, so that a replay that will not fit is refused before any real step.
         self._make_room(round(max(self.dyna.horizon.start, self.dyna.horizon.end)))
 
     def learning_config(self, agent: Agent) -> OffPolicyConfig:
         return config_of(agent.learner, OffPolicyConfig, "dyna")  # type: ignore[arg-type]
+
+    def advance(self) -> Metrics | None:
+        if self.demo_steps and not self.modeller.fits:
+            return self.pay(0)
+        return super().advance()
+
+    def learn_from_demos(self, updates: int) -> Metrics:
+        return self._imagine() | super().learn_from_demos(updates)
 
     def pay(self, updates: int) -> Metrics:
         metrics: Metrics = {}
@@ -63,4 +73,5 @@ class DynaFlow(OffPolicy):
 
         self.horizon = horizon
         self._imagination = Imagination(self.agent, self.modeller, horizon, build)
+        self.prepare_for_bonuses(self._imagination.collector)
         self.imagined = self._imagination.storage

@@ -11,6 +11,7 @@ from reverie.core.protocols import Env, Policy
 from reverie.core.seeding import child_seed, forked
 from reverie.flows.collector import Collector
 from reverie.flows.episodes import Episode
+from reverie.storage.recording import Recording
 
 DEFAULT_MAX_STEPS = 10_000
 STALLED_TICKS = 2000
@@ -53,6 +54,7 @@ def run_episodes(
     max_steps: int | None = None,
     explore: bool = False,
     cancelled: Callable[[], bool] = lambda: False,
+    recording: Recording | None = None,
 ) -> Evaluation:
     """Each slot plays a fixed share of the episodes, so that short ones are not over-counted.
 
@@ -65,10 +67,14 @@ def run_episodes(
     capped = 0
     with forked(env.spec.device, child_seed(seed, "policy")):
         collector = Collector(env, policy, explore=explore)
+        collector.recording = recording
         # Only a reset of every slot frees one that has reached the cap, so that takes another round.
         while any(owed):
+            playing = {slot for slot, count in enumerate(owed) if count}
+            if recording is not None:
+                recording.slots = playing
             collector.reset(child_seed(seed, "env", len(played)))
-            capped += _play_round(collector, owed, played, cap, cancelled)
+            capped += _play_round(collector, owed, playing, played, cap, cancelled)
     if capped:
         warn(
             f"Evaluation stopped episodes at its cap of {cap:,} steps, and counts their return so far. "
@@ -78,10 +84,14 @@ def run_episodes(
 
 
 def _play_round(
-    collector: Collector, owed: list[int], played: list[Episode], cap: int, cancelled: Callable[[], bool]
+    collector: Collector,
+    owed: list[int],
+    playing: set[int],
+    played: list[Episode],
+    cap: int,
+    cancelled: Callable[[], bool],
 ) -> int:
     """Play until each slot has paid what it owes or reached the cap. Returns how many reached it."""
-    playing = {slot for slot, count in enumerate(owed) if count}
     totals = collector.episodes
     capped = ticks = 0
     watch = None

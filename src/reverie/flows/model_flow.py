@@ -14,6 +14,8 @@ from reverie.flows.warmup import Warmup, warmup_policy
 class ModelFlow(Flow):
     """A subclass writes `use_model`, which follows each fit."""
 
+    takes_demos = True
+
     def __init__(self, env: Env, agent: ModelBasedAgent, storage: Any = None) -> None:
         self.config: Any = config_of(agent, ModelBasedConfig, "model-based")
         super().__init__(env, agent, self.config.storage.build(env.spec) if storage is None else storage)
@@ -27,6 +29,8 @@ class ModelFlow(Flow):
         raise NotImplementedError
 
     def advance(self) -> Metrics | None:
+        if self.demo_steps and not self.modeller.fits:
+            return self._fit()
         while True:
             self.observe(self.collect())
             if self.modeller.due and self._can_fit() and not self.must_act:
@@ -41,10 +45,15 @@ class ModelFlow(Flow):
 
     def _warming_up(self) -> bool:
         """A model that has never been fitted must not steer."""
-        return self.status.steps < self.config.warmup_steps or (self._needs_data and not self.modeller.fits)
+        if self.starts_trained and self.config.warmup_policy.source is None:
+            return False
+        return not self._has_enough_steps() or (self._needs_data and not self.modeller.fits)
+
+    def _has_enough_steps(self) -> bool:
+        return self.status.steps + self.demo_steps >= self.config.warmup_steps
 
     def _can_fit(self) -> bool:
-        return self.status.steps >= self.config.warmup_steps and len(self.storage) > 0
+        return self._has_enough_steps() and len(self.storage) > 0
 
     def _fit(self) -> Metrics:
         self._show_unseen()

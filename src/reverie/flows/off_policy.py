@@ -21,9 +21,13 @@ WITH_PRIORITIES = {
     PrioritizedReplay: PrioritizedReplay,
     Hindsight: PrioritizedHindsight,
 }
+# Between two bouts the runner can stop, and Dyna imagines afresh.
+DEMO_UPDATES_AT_ONCE = 250
 
 
 class OffPolicy(Flow):
+    takes_demos = True
+
     def __init__(self, env: Env, agent: Agent, storage: Any = None) -> None:
         self.config = self.learning_config(agent)
         super().__init__(env, agent, self._build_storage(env.spec) if storage is None else storage)
@@ -39,6 +43,8 @@ class OffPolicy(Flow):
         return config_of(agent, OffPolicyConfig, "off-policy")
 
     def advance(self) -> Metrics | None:
+        if (left := self._demo_updates() - self.status.updates) > 0:
+            return self.learn_from_demos(min(left, DEMO_UPDATES_AT_ONCE))
         while True:
             self.observe(self.collect())
             if self.owed() > 0 and len(self.storage) and not self.must_act:
@@ -55,7 +61,11 @@ class OffPolicy(Flow):
         """Updates are owed for real decisions, never for ticks, so idle time changes nothing."""
         config = self.config
         counted = self.status.steps - self.status.steps % config.train_every
-        return int((counted - config.warmup_steps) * config.updates_per_step + 1e-9) - self.status.updates
+        earned = int((counted - self._warmup_steps()) * config.updates_per_step + 1e-9)
+        return earned + self._demo_updates() - self.status.updates
+
+    def learn_from_demos(self, updates: int) -> Metrics:
+        return self.pay(updates)
 
     def pay(self, updates: int) -> Metrics:
         return self.learn(self._batches(updates))
@@ -73,8 +83,17 @@ class OffPolicy(Flow):
 
     def _warming_up(self) -> bool:
         """An agent whose first update has been put off must not take over untrained."""
+        if self.starts_trained and self.config.warmup_policy.source is None:
+            return False
         put_off = self.learns_between_episodes and self.config.warmup_steps > 0 and not self.status.updates
-        return self.status.steps < self.config.warmup_steps or put_off
+        return self.status.steps < self._warmup_steps() or put_off
+
+    def _warmup_steps(self) -> int:
+        return max(self.config.warmup_steps - self.demo_steps, 0)
+
+    def _demo_updates(self) -> int:
+        """Recorded steps are owed updates as real ones are, up to a limit."""
+        return min(int(self.demo_steps * self.config.updates_per_step), self.config.demo_updates)
 
     def _build_storage(self, spec: Spec) -> Any:
         choice = self.config.storage

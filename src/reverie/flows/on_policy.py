@@ -56,7 +56,7 @@ class OnPolicy(Flow):
     def _learn_from_rollouts(self) -> Metrics | None:
         rollouts, self._rollouts = self._rollouts, []
         for rollout in rollouts:
-            self.agent.observe(rollout.steps)
+            self.show(rollout.steps)
         return self.learn(rollout for rollout in rollouts if rollout.valid.any()) or None
 
     def state_dict(self) -> State:

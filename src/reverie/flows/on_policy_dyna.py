@@ -30,6 +30,8 @@ class OnPolicyDynaFlow(ModelFlow):
         config_of(agent, DynaConfig, "on-policy-dyna")
         self._learner_config = config_of(agent.learner, OnPolicyConfig, "on-policy-dyna")
         super().__init__(env, agent, storage)
+        if self.bonuses is not None:
+            self.bonuses.real_source = self.storage.sample_evenly
 
     def use_model(self) -> Metrics:
         config = self.config
@@ -40,7 +42,10 @@ class OnPolicyDynaFlow(ModelFlow):
 
         self.agent.begin_rounds()
         imagination = Imagination(self.agent, self.modeller, horizon, build_storage)
-        validation = Validation(self.agent, self.modeller, horizon) if config.validate_every else None
+        self.prepare_for_bonuses(imagination.collector)
+        # It scores the task's reward, which a reward-free run must not learn from.
+        validates = config.validate_every and not self._learner_config.reward_free
+        validation = Validation(self.agent, self.modeller, horizon) if validates else None
         metrics: Metrics = {}
         counts: Counter[str] = Counter(horizon=horizon)
         # A request to stop waits for the last round, or a resumed run would have missed the others.

@@ -118,7 +118,7 @@ class QuantileNetwork(nn.Module):
         gates = self.embedding((levels.unsqueeze(2) * self.frequencies).cos()).relu()
         mixed = (features.unsqueeze(1) * gates).flatten(0, 1)
         returns = self.scorer.score(mixed, len(features) if noise else None)
-        return returns.reshape(len(features), levels.shape[1], -1).transpose(1, 2)
+        return returns.reshape(features.shape[0], levels.shape[1], -1).transpose(1, 2)
 
 
 class Chooser:

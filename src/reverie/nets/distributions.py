@@ -48,6 +48,12 @@ class Distribution(nn.Module):
     def action(self, sample: Tensor) -> Tree:
         raise NotImplementedError
 
+    def sample_of(self, action: Tree) -> Tensor:
+        """The way back from `action`."""
+        raise ReverieError(
+            f"This agent needs a distribution with `sample_of`, which {type(self).__name__} lacks."
+        )
+
     def entropy(self, params: Tensor) -> Tensor:
         """A one-sample estimate, for distributions with no formula."""
         return -self.log_prob(params, self.sample(params))
@@ -140,6 +146,9 @@ class MultiCategorical(Distribution):
     def action(self, sample: Tensor) -> Tensor:
         return (sample.long() + self.starts).reshape(-1, *self.shape)
 
+    def sample_of(self, action: Tensor) -> Tensor:
+        return (action.reshape(-1, self.width) - self.starts).float()
+
 
 class Categorical(MultiCategorical):
     takes = (Discrete,)  # type: ignore[assignment]
@@ -176,6 +185,9 @@ class Bernoulli(Distribution):
     def action(self, sample: Tensor) -> Tensor:
         return sample.to(torch.int8).reshape(-1, *self.shape)
 
+    def sample_of(self, action: Tensor) -> Tensor:
+        return action.reshape(-1, self.width).float()
+
 
 class Gaussian(Distribution):
     """A diagonal Gaussian with a learned deviation, in half-ranges of the Box. The env gets it clipped."""
@@ -208,6 +220,9 @@ class Gaussian(Distribution):
 
     def action(self, sample: Tensor) -> Tensor:
         return self.scale.action(sample)
+
+    def sample_of(self, action: Tensor) -> Tensor:
+        return self.scale(action)
 
 
 class SquashedNormal(Distribution):
@@ -253,6 +268,10 @@ class SquashedNormal(Distribution):
 
     def action(self, sample: Tensor) -> Tensor:
         return self.scale.action(sample.tanh())
+
+    def sample_of(self, action: Tensor) -> Tensor:
+        """An action on a bound would lie at infinity."""
+        return self.scale(action).clamp(-0.999, 0.999).atanh()
 
 
 def _normal_kl(mean: Tensor, log_std: Tensor, new_mean: Tensor, new_log_std: Tensor) -> Tensor:
@@ -317,6 +336,10 @@ class Joint(Distribution):
     def action(self, sample: Tensor) -> Tree:
         pairs = zip(self.parts, sample.split(self.widths, dim=1), strict=True)
         return spaces.assemble(self.paths, [part.action(drawn) for part, drawn in pairs])
+
+    def sample_of(self, action: Tree) -> Tensor:
+        pairs = zip(self.parts, self.paths, strict=True)
+        return torch.cat([part.sample_of(spaces.at(action, path)) for part, path in pairs], dim=1)
 
 
 def usual_distribution(leaf: Any, *, log_std: float = -0.5) -> Distribution:

@@ -109,6 +109,8 @@ class Rewards(nn.Module):
         self.normalize = normalize
         self.clip = clip
         self.magnify = magnify
+        self.is_applied_by_flow = False
+        """A flow that adds a bonus scales the rewards beforehand, and then a call changes nothing."""
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("mean_square", torch.zeros(()))
         self.register_buffer("scale", torch.ones(()))
@@ -132,6 +134,9 @@ class Rewards(nn.Module):
             self.scale.clamp_(max=1.0)
 
     def forward(self, reward: Tensor) -> Tensor:
+        return reward if self.is_applied_by_flow else self.scaled(reward)
+
+    def scaled(self, reward: Tensor) -> Tensor:
         reward = self._clipped(reward)
         return reward * self.scale if self.normalize else reward
 

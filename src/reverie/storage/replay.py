@@ -9,7 +9,7 @@ from reverie.core import masks, tree
 from reverie.core.devices import check_fits
 from reverie.core.errors import ReverieError
 from reverie.core.protocols import State
-from reverie.core.records import Decision, Rollout, Spec, Step, Transitions
+from reverie.core.records import EPISODIC, Decision, Moves, Rollout, Spec, Step, Transitions
 from reverie.core.tree import Tree
 from reverie.storage.table import Table, row_of, row_template, size_of
 
@@ -47,6 +47,8 @@ class Replay:
         self.written = torch.zeros(spec.num_envs, dtype=torch.int64, device=spec.device)
         self.transitions = torch.zeros_like(self.written)
         self.age = torch.zeros_like(self.written)
+        self.shows_windows = False
+        """Whether a batch comes with its `window`, for bonuses."""
         self._totals: Tensor | None = None
 
     def add(self, decision: Decision, step: Step) -> None:
@@ -156,7 +158,18 @@ class Replay:
             ),
             action_mask=self._mask(slots, rows - 1),
             next_action_mask=self._mask(slots, reached),
+            window=self._window(slots, rows, valid) if self.shows_windows else None,
         )
+
+    def _window(self, slots: Tensor, rows: Tensor, valid: Tensor) -> Moves:
+        """Where a window has ended, its last valid step is repeated."""
+        rows = (rows.unsqueeze(1) + valid.cumsum(1) - 1).flatten()
+        slots = slots.repeat_interleave(valid.shape[1])
+        columns = self.table.columns
+        episodic = {name: column for name, column in columns["extras"].items() if name.startswith(EPISODIC)}
+        action, episodic = tree.take((columns["action"], episodic), self._place(slots, rows))
+        before, after = self._observations(slots, rows - 1), self._observations(slots, rows)
+        return Moves(obs=before, action=action, next_obs=after, episodic=episodic)
 
     def _mask(self, slots: Tensor, rows: Tensor) -> Tensor | None:
         column = self.table.columns["info"].get(masks.KEY)

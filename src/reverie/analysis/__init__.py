@@ -1,0 +1,1 @@
+"""From runs and tables of scores to comparisons with honest intervals."""

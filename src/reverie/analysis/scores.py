@@ -1,0 +1,182 @@
+"""Scores from run folders and from tables, in one form."""
+
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from reverie.analysis.tables import Dialect, Table, read_table
+from reverie.core.errors import ReverieError, unknown
+from reverie.core.files import user_path
+from reverie.experiment.config_file import flatten
+from reverie.experiment.folder import RunFolder
+
+REQUIRED = {
+    "agent": ("agent", "algorithm", "algo", "method"),
+    "env": ("env", "environment", "task", "game"),
+    "seed": ("seed", "run"),
+    "score": ("score", "return"),
+}
+OPTIONAL = {"steps": ("steps", "step", "timesteps"), "return_of": ("return_of",)}
+SUMMARIES = {"mean", "average", "avg", "median", "iqm", "std", "stdev", "total", "sum"}
+BUDGET_TOLERANCE = 1.05
+DEEPEST_RUN = 4
+
+
+@dataclass(kw_only=True)
+class Score:
+    """One seed of one agent on one task."""
+
+    agent: str
+    env: str
+    seed: str
+    score: float | None
+    origin: str
+    steps: int | None = None
+    curve: list[tuple[int, float]] = field(default_factory=list)
+    """Steps and returns, up to the final score."""
+    from_training: bool = False
+    """Whether the curve's earlier points are returns of training episodes, and not evaluations."""
+    status: str = "finished"
+    source: str | None = None
+    """Of a run: the kind of episode that its score comes from."""
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+def read_scores(sources: Sequence[Any], by: Sequence[str], dialect: Dialect) -> list[Score]:
+    scores: list[Score] = []
+    folders: dict[Path, None] = {}
+    for source in sources:
+        path = user_path(getattr(source, "path", source))
+        if path.is_file():
+            scores += _from_table(path, by, dialect)
+        elif not path.is_dir():
+            raise ReverieError(f"There is no run folder or table at {path}.")
+        elif found := list(_run_folders(path, DEEPEST_RUN)):
+            folders |= dict.fromkeys(each.resolve() for each in found)
+        else:
+            raise ReverieError(f"{path} is not a run folder, and holds none.")
+    scores += [_from_run(RunFolder(path)) for path in folders]
+    known = {name for score in scores for name in score.settings}
+    for name in by:
+        if not known & {name, f"{name}.name"}:
+            raise unknown(
+                "option or column to compare by:", name, {each.removesuffix(".name") for each in known}
+            )
+    for score in scores:
+        values = {name: score.settings.get(name, score.settings.get(f"{name}.name", "")) for name in by}
+        score.agent += "".join(f" {name}={value}" for name, value in values.items() if value != "")
+    return scores
+
+
+def _run_folders(path: Path, depth: int) -> Iterator[Path]:
+    if RunFolder(path).holds_run:
+        yield path
+    elif depth:
+        for child in sorted(path.glob("[!.]*/")):
+            yield from _run_folders(child, depth - 1)
+
+
+def _from_run(folder: RunFolder) -> Score:
+    settings = flatten(folder.read_config())
+    summary = folder.read_summary()
+    evaluations, training = _curves(folder.path / "metrics.csv")
+    curve = evaluations or training
+    final = summary.get("eval_return")
+    if final is not None:
+        curve = [*(point for point in curve if point[0] < summary["steps"]), (summary["steps"], final)]
+    return Score(
+        agent=str(settings["agent"]),
+        env=str(settings["env"]),
+        seed=str(settings.get("seed")),
+        score=curve[-1][1] if curve else None,
+        origin=str(folder.path),
+        steps=curve[-1][0] if curve else None,
+        curve=curve,
+        from_training=not evaluations,
+        status=summary.get("status", "running")
+        if final is not None or summary.get("status") != "finished"
+        else "unscored",
+        settings=settings,
+        source=summary.get("eval_source"),
+    )
+
+
+def _curves(path: Path) -> list[list[tuple[int, float]]]:
+    try:
+        with path.open(encoding="utf-8", newline="") as file:
+            rows = list(csv.DictReader(file))
+        names = ("eval_return", "return")
+        return [[(int(row["steps"]), float(row[name])) for row in rows if row.get(name)] for name in names]
+    except FileNotFoundError:
+        return [[], []]
+    except (OSError, ValueError, KeyError, csv.Error) as error:
+        raise ReverieError(f"{path} is damaged, or was saved by another program: {error!r}.") from error
+
+
+def _from_table(path: Path, by: Sequence[str], dialect: Dialect) -> list[Score]:
+    """With a column of steps, several rows of one seed are its curve."""
+    table = read_table(path, REQUIRED, OPTIONAL | {name: _spellings(name) for name in by}, dialect)
+    _refuse_summaries(table)
+    numbers = table.numbers(["score"])
+    lines: dict[tuple[str, ...], dict[int | None, int]] = defaultdict(dict)
+    for line, row in table.rows.items():
+        key = (row["agent"], row["env"], _seed(row["seed"]), *(row.get(name, "") for name in by))
+        steps = table.count(line, "steps") if row.get("steps") else None
+        earlier = lines[key]
+        if earlier and (steps in earlier or steps is None or None in earlier):
+            first = earlier.get(steps) or next(iter(earlier.values()))
+            raise table.fault(line, f"seed {key[2]} of {key[0]} on {key[1]} has a score on line {first} too")
+        earlier[steps] = line
+    return [_from_rows(table, numbers, own, by) for own in lines.values()]
+
+
+def _spellings(name: str) -> tuple[str, ...]:
+    return name.casefold(), name.casefold().replace("_", "-")
+
+
+def _refuse_summaries(table: Table) -> None:
+    seeds = [_seed(row["seed"]) for row in table.rows.values()]
+    are_numbers = 2 * sum(map(str.isdecimal, seeds)) >= len(seeds)
+    for (line, row), seed in zip(table.rows.items(), seeds, strict=True):
+        if seed.casefold() in SUMMARIES or (are_numbers and not re.search(r"\d", seed)):
+            raise table.fault(
+                line, f"'{seed}' does not look like a seed. Take out the rows that sum up others"
+            )
+        if row["env"].casefold() in SUMMARIES:
+            raise table.fault(
+                line, f"'{row['env']}' does not look like a task. Take out the rows that sum up others"
+            )
+
+
+def _from_rows(
+    table: Table, numbers: dict[tuple[int, str], float], lines: dict[Any, int], by: Sequence[str]
+) -> Score:
+    steps = max(lines)
+    row = table.rows[lines[steps]]
+    if len(lines) > 1 and steps <= BUDGET_TOLERANCE * min(lines):
+        raise table.fault(
+            lines[steps],
+            f"seed {row['seed']} of {row['agent']} on {row['env']} has a score at nearly the same step "
+            f"on line {lines[min(lines)]} too. Leave one out, or keep them apart with --by COLUMN",
+        )
+    return Score(
+        agent=row["agent"],
+        env=row["env"],
+        seed=_seed(row["seed"]),
+        score=numbers[lines[steps], "score"],
+        origin=f"{table.path}, line {lines[steps]}",
+        steps=steps,
+        curve=[] if steps is None else [(each, numbers[lines[each], "score"]) for each in sorted(lines)],
+        from_training=any(table.rows[line].get("return_of") == "training" for line in lines.values()),
+        settings={name: row[name] for name in by if name in row},
+    )
+
+
+def _seed(text: str) -> str:
+    """1, 01 and 1.0 are one seed."""
+    whole = re.fullmatch(r"0*(\d+)([.,]0{1,2})?", text)
+    return whole[1] if whole else text

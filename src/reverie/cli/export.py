@@ -1,0 +1,39 @@
+"""reverie export RUN"""
+
+from dataclasses import asdict
+
+from reverie.cli.arguments import Outcome, describe_options, expect, split
+from reverie.core.coercion import coerce
+from reverie.core.errors import unknown
+from reverie.core.options import nest
+from reverie.deploy.export import export
+from reverie.experiment.folder import RunFolder
+from reverie.experiment.policy_file import load_policy
+
+OPTIONS = {
+    "out": "The file: .onnx, .pt2 for torch.export, or .json for Godot. [policy.onnx]",
+    "with_mask": "Add an input for the action mask.",
+    "best": "Take best.safetensors, not the latest policy.",
+    "cvar": "For IQN: act on this worst share of the returns.",
+}
+
+
+def run(words: list[str]) -> Outcome:
+    operands, options = split(words, {"with_mask", "best"})
+    (path,) = expect(operands, "RUN", 1)
+    options = nest(options)
+    for name in set(options) - set(OPTIONS):
+        raise unknown("option", name, OPTIONS)
+    if coerce("best", bool, options.pop("best", False)):
+        path = RunFolder(path).best
+    policy = load_policy(path, {"cvar": options.pop("cvar")} if "cvar" in options else {}, may_import=True)
+    done = export(policy, options.pop("out", "policy.onnx"), **options)
+    lines = [f"Wrote {done.path}: {', '.join(done.inputs)} -> {', '.join(done.outputs)}"]
+    lines.append(f"It acts as predict does, to within {done.error:.1g}.")
+    if done.milliseconds is not None:
+        lines.append(f"Latency: {done.milliseconds:.3g} ms for one observation")
+    return Outcome(asdict(done) | {"path": str(done.path)}, "\n".join(lines))
+
+
+def describe(words: list[str]) -> str:
+    return describe_options("Options", OPTIONS)

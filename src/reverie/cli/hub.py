@@ -1,0 +1,106 @@
+"""reverie hub ACTION"""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from reverie import api
+from reverie.analysis.tables import as_csv
+from reverie.analysis.text import aligned, number, printable
+from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
+from reverie.core.coercion import coerce
+from reverie.core.errors import unknown
+from reverie.core.files import user_path, writing
+from reverie.deploy.publish import PushConfig, push
+from reverie.envs.screen import render_without_screen
+from reverie.experiment.run_config import RunConfig
+from reverie.hub import entries, recorded
+
+ACTIONS = """
+  list [FOLDER]          The shipped policies and the recorded benchmarks; or the entries in a folder.
+  run NAME               Repeat a benchmark from its stored settings. Takes --seeds, and the options of train.
+  scores [NAME]          Recorded scores as a table for compare. Takes --out FILE.csv, and --curves.
+  push RUN DESTINATION   To a new folder, or to hf://owner/name.
+  pull SOURCE            From a folder, from hf://owner/name or from hub://name. Takes --out FOLDER."""
+
+
+def run(words: list[str]) -> Outcome:
+    operands, options = split(words, {"curves"} | switches_of(PushConfig, RunConfig))
+    actions = {"list": _list, "run": _run, "scores": _scores, "push": _push, "pull": _pull}
+    (name,) = expect(operands[:1], "ACTION", 1)
+    if name not in actions:
+        raise unknown("action", name, actions)
+    return actions[name](operands[1:], options)
+
+
+def describe(words: list[str]) -> str:
+    return "\n".join([ACTIONS, describe_options("push", PushConfig.fields)])
+
+
+def _list(operands: list[str], options: dict[str, Any]) -> Outcome:
+    _allow(options)
+    (folder,) = expect(operands, "FOLDER", 0)
+    policies = entries.listed(entries.SHIPPED_FOLDER if folder is None else user_path(folder))
+    rows = [["Policy", "Agent", "Env", "Return"]]
+    for name, about in policies.items():
+        shown = number(about["eval_return"]) if isinstance(about.get("eval_return"), float) else ""
+        cells = [entries.SHIPPED * (folder is None) + name, about.get("agent"), about.get("env"), shown]
+        rows.append([printable(str(cell)) for cell in cells])
+    if folder is not None:
+        return Outcome({"policies": policies}, aligned(rows))
+    benchmarks = {}
+    more = [["Benchmark", "Seeds", "Steps", "Return"]]
+    for name, arm in recorded.arms().items():
+        steps, score = (fmean(trial[key] for trial in arm["trials"]) for key in ("steps", "score"))
+        benchmarks[name] = {key: arm[key] for key in ("agent", "env", "settings")} | {
+            "steps": steps,
+            "score": score,
+        }
+        more.append([name, str(len(arm["trials"])), f"{steps:,.0f}", number(score)])
+    hint = f"Watch one: reverie eval {rows[1][0]} --video policy.gif"
+    return Outcome(
+        {"policies": policies, "benchmarks": benchmarks}, f"{aligned(rows)}\n\n{aligned(more)}\n\n{hint}"
+    )
+
+
+def _run(operands: list[str], options: dict[str, Any]) -> Outcome:
+    chosen = recorded.select(expect(operands, "NAME", 1)[0])
+    runs = []
+    for name, arm in chosen.items():
+        stored = {"agent": arm["agent"], "env": arm["env"], "seeds": max(len(arm["trials"]), 3)}
+        settings = arm["settings"] | stored | options
+        if len(chosen) > 1 and "out" in options:
+            settings["out"] = Path(options["out"], name.partition("/")[2])
+        runs += api.train_seeds(**settings)
+    return Outcome({"runs": runs})
+
+
+def _scores(operands: list[str], options: dict[str, Any]) -> Outcome:
+    _allow(options, "out", "curves")
+    (name,) = expect(operands, "NAME", 0)
+    chosen = recorded.arms(peers=True) if name is None else recorded.select(name, peers=True)
+    rows = recorded.score_rows(chosen, curves=coerce("curves", bool, options.get("curves", False)))
+    data = {"scores": [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]}
+    if "out" not in options:
+        return Outcome(data, "\n".join(as_csv(rows).splitlines()))
+    path = user_path(coerce("out", str, options["out"]))
+    with writing(path), path.open("x", encoding="utf-8", newline="") as file:
+        file.write(as_csv(rows))
+    return Outcome(data, f"Wrote {path}")
+
+
+def _push(operands: list[str], options: dict[str, Any]) -> Outcome:
+    render_without_screen()
+    address = push(*expect(operands, "RUN DESTINATION", 2), **options)
+    return Outcome({"destination": address}, f"Pushed to {address}")
+
+
+def _pull(operands: list[str], options: dict[str, Any]) -> Outcome:
+    _allow(options, "out")
+    folder = entries.pull(expect(operands, "SOURCE", 1)[0], coerce("out", str | None, options.get("out")))
+    return Outcome({"path": str(folder)}, f"Pulled into {folder}")
+
+
+def _allow(options: dict[str, Any], *names: str) -> None:
+    for name in set(options) - set(names):
+        raise unknown("option", name, [*names, "json"])

@@ -1,0 +1,176 @@
+"""`export`: write the file, check it against `predict`, and only then give it its name."""
+
+import copy
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+
+from reverie.agents.mpc import MPC
+from reverie.api import as_policy
+from reverie.core import masks, spaces, tree
+from reverie.core.coercion import coerce
+from reverie.core.errors import ReverieError
+from reverie.core.files import check_replaceable, replacing, user_path, writing
+from reverie.core.records import Spec
+from reverie.core.seeding import forked
+from reverie.core.tree import Tree
+from reverie.deploy.layers import JSON_START, write_json
+from reverie.deploy.program import Runner, input_names, output_names, write_onnx, write_torch
+from reverie.experiment.policy import TrainedPolicy
+from reverie.nets.features import LARGEST_BOUND, Numbers
+
+WRITERS = {".onnx": write_onnx, ".pt2": write_torch, ".json": write_json}
+CHECKED_ROWS = 64
+# Of a Box's half-range.
+TOLERANCE = 1e-3
+TIMED_CALLS = 30
+
+
+@dataclass(kw_only=True)
+class Exported:
+    path: Path
+    inputs: list[str]
+    outputs: list[str]
+    error: float
+    """The largest difference from `predict` of any Box action that was checked."""
+    milliseconds: float | None
+    """The median time for one observation. A .json file's depends on the engine."""
+
+
+def export(policy: Any, out: str | Path, *, with_mask: bool = False) -> Exported:
+    """Write a policy, a run or its path as .onnx, as .pt2 for torch.export, or as .json for Godot."""
+    path = user_path(coerce("out", str, out))
+    suffix = path.suffix.lower()
+    if suffix not in WRITERS:
+        raise ReverieError(f"out must end in .onnx, .pt2 or .json, not '{path.name}'.")
+    if suffix == ".json":
+        check_replaceable(path, JSON_START)
+    trained = as_policy(policy, "cpu")
+    with_mask = coerce("with_mask", bool, with_mask)
+    if not isinstance(trained, TrainedPolicy):
+        raise ReverieError(f"export takes a trained policy, not a {type(trained).__name__}.")
+    with forked(torch.device("cpu"), 0):
+        obs = _observations(trained)
+        _refuse_unexportable(trained, obs, with_mask)
+        # The GDScript runner takes a mask whenever it is given one.
+        mask = _masks(trained.spec) if with_mask and suffix != ".json" else None
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial:
+            run = _write(suffix, trained, obs, mask, partial)
+            error = max(_check(run, trained, *_rows((obs, mask), count)) for count in (1, 7, CHECKED_ROWS))
+    inputs = input_names(trained.spec.observation_space, with_mask)
+    return Exported(
+        path=path,
+        inputs=inputs,
+        outputs=output_names(trained.spec.action_space, inputs),
+        error=error,
+        milliseconds=None if suffix == ".json" else _latency(run, *_rows((obs, mask), 1)),
+    )
+
+
+def _refuse_unexportable(policy: TrainedPolicy, obs: Tree, with_mask: bool) -> None:
+    if isinstance(policy.agent, MPC):
+        raise ReverieError(
+            "A planner cannot be exported: it has no policy network, and searches its model at every step. "
+            "Record it with `reverie eval RUN --record`, and export a bc clone of that."
+        )
+    if with_mask and not masks.choice_counts(policy.spec.action_space):
+        raise ReverieError(
+            f"with_mask needs discrete actions, but this policy's are {policy.spec.action_space}."
+        )
+    batch, _ = policy._as_batch(obs)
+    _, carry = policy._decide(batch, {}, policy.initial(CHECKED_ROWS), True, True)
+    if not all(map(torch.equal, tree.leaves(carry), tree.leaves(policy.initial(CHECKED_ROWS)))):
+        raise ReverieError(
+            "This policy cannot be exported: it remembers earlier steps, and a file would not."
+        )
+
+
+def _write(suffix: str, policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None, path: Path) -> Runner:
+    try:
+        return WRITERS[suffix](policy.agent, _rows(obs, 3), _rows(mask, 3), path)
+    except (ReverieError, OSError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400]
+        raise ReverieError(
+            "This policy cannot be exported. A part of your own may branch on a tensor, or call len() on a "
+            f"batch where shape[0] is needed. PyTorch says: {cause}"
+        ) from error
+
+
+def _check(run: Runner, policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None) -> float:
+    space = policy.spec.action_space
+    expected = spaces.to_arrays(space, policy.predict(obs, action_mask=mask))
+    largest = 0.0
+    for (path, leaf), found in zip(spaces.leaves(space), run(obs, mask), strict=True):
+        wanted = spaces.at(expected, path)
+        gaps = np.abs(found.reshape(wanted.shape).astype(float) - wanted).reshape(len(wanted), -1)
+        if isinstance(leaf, Box) and np.issubdtype(wanted.dtype, np.floating):
+            half_range = (leaf.high.astype(float) - leaf.low).ravel() / 2
+            wrong = ~(gaps <= TOLERANCE * np.where(half_range < LARGEST_BOUND, half_range, 1))
+            largest = max(largest, float(gaps.max()))
+        else:
+            wrong = gaps > 0
+        # Rounding may settle one near tie the other way.
+        if wrong.any(1).sum() > 1:
+            raise ReverieError(
+                f"The exported file was not kept: it acts unlike predict on {wrong.any(1).sum()} of "
+                f"{len(wanted)} observations."
+            )
+    return largest
+
+
+def _observations(policy: TrainedPolicy) -> Tree:
+    """Near those that it was trained on, where its normalisers know them, and in the space's own types."""
+    generator = np.random.default_rng(0)
+    leaves = dict(spaces.leaves(policy.spec.observation_space))
+    inputs = getattr(policy.agent.innermost, "inputs", None)
+    arrays = []
+    for index, leaf in enumerate(leaves.values()):
+        shape = (CHECKED_ROWS, *leaf.shape)
+        if isinstance(leaf, Box) and np.issubdtype(leaf.dtype, np.floating):
+            values = generator.normal(size=shape)
+            converter = None if inputs is None else inputs.converters[index]
+            if isinstance(converter, Numbers) and converter.normalizer is not None:
+                scale, mean = (
+                    each.numpy(force=True) for each in (converter.normalizer.scale, converter.normalizer.mean)
+                )
+                values = values / scale.reshape(leaf.shape) + mean.reshape(leaf.shape)
+            arrays.append(np.clip(values, leaf.low, leaf.high).astype(leaf.dtype))
+        else:
+            sampler = copy.deepcopy(leaf)
+            sampler.seed(index)
+            arrays.append(np.array([sampler.sample() for _ in range(CHECKED_ROWS)], leaf.dtype))
+    return spaces.assemble(list(leaves), arrays)
+
+
+def _masks(spec: Spec) -> np.ndarray:
+    """Each allows the choices that drew above a half, and the highest of each component."""
+    choices = masks.Choices(spec.action_space)
+    drawn = torch.rand(CHECKED_ROWS, choices.width)
+    return ((drawn > 0.5) | (drawn == choices.highest(drawn))).numpy()
+
+
+def _rows(arrays: Any, count: int) -> Any:
+    if isinstance(arrays, tuple):
+        return tuple(_rows(each, count) for each in arrays)
+    if isinstance(arrays, dict):
+        return {key: _rows(each, count) for key, each in arrays.items()}
+    return None if arrays is None else arrays[:count]
+
+
+def _latency(run: Runner, obs: Tree, mask: np.ndarray | None) -> float:
+    seconds = []
+    for _ in range(TIMED_CALLS):
+        began = time.perf_counter()
+        run(obs, mask)
+        seconds.append(time.perf_counter() - began)
+    return 1000 * statistics.median(seconds)

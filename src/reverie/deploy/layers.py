@@ -1,0 +1,161 @@
+"""An MLP policy as plain lists, for engines/godot/reverie_policy.gd. docs/export.md has the format."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, MultiBinary
+
+from reverie.agents.base import Agent
+from reverie.agents.bc import BC
+from reverie.agents.critics import CriticLearner
+from reverie.agents.ddpg import DDPG
+from reverie.agents.policy_gradient import PolicyGradient
+from reverie.core import spaces
+from reverie.core.errors import ReverieError
+from reverie.core.tree import Tree
+from reverie.deploy.program import Runner
+from reverie.nets.action_values import QNetwork
+from reverie.nets.actions import BoxScale
+from reverie.nets.distributions import Joint, SquashedNormal
+from reverie.nets.encoders import Identity, MLPEncoder
+from reverie.nets.features import OneHot
+from reverie.nets.layers import MLP
+from reverie.nets.normalizers import OBSERVATION_LIMIT
+
+VERSION = 1
+JSON_START = b'{"format": "reverie-mlp"'
+LARGEST = float(np.finfo(np.float32).max)
+Plain = dict[str, Any]
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "none": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "tanh": np.tanh,
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+}
+
+
+def write_json(agent: Agent, obs: Tree, mask: np.ndarray | None, path: Path) -> Runner:
+    agent = agent.innermost
+    encoder, head = _acting_network(agent)
+    layers = [] if isinstance(encoder, Identity) else _layers(encoder.layers, "relu")
+    described = {
+        "format": "reverie-mlp",
+        "version": VERSION,
+        "inputs": _inputs(agent),
+        "layers": layers + _layers(head, "none"),
+        "actions": _actions(agent),
+    }
+    path.write_text(json.dumps(described, allow_nan=False), encoding="utf-8")
+    stored = json.loads(path.read_bytes())
+    return lambda obs, _: _run(stored, obs)
+
+
+def _acting_network(agent: Any) -> tuple[Any, MLP]:
+    network = getattr(agent, "network", None)
+    if agent.inputs.layouts:
+        raise _refusal("it looks at images")
+    if isinstance(agent, PolicyGradient | BC):
+        found = (network.encoder, network.actor)  # type: ignore[union-attr]
+    elif isinstance(agent, CriticLearner) and network.actor_count == 1:  # type: ignore[union-attr]
+        found = ((network.critics if network.shared_encoder else network.actor).encoder, network.actor.head)  # type: ignore[union-attr]
+    elif isinstance(network, QNetwork) and network.width == 1:
+        found = (network.encoder, network.head)
+    else:
+        raise _refusal(f"{type(agent).__name__} does not choose by one pass through an MLP")
+    if not isinstance(found[0], Identity | MLPEncoder) or not isinstance(found[1], MLP):
+        raise _refusal(f"its encoder or its head is not an MLP, but a {type(found[0]).__name__}")
+    return found
+
+
+def _refusal(cause: str) -> ReverieError:
+    return ReverieError(f"A .json file cannot hold this policy: {cause}. Export it as .onnx.")
+
+
+def _layers(mlp: MLP, last_activation: str) -> list[Plain]:
+    layers = []
+    for index, (weight, bias) in enumerate(mlp.layers):
+        is_hidden = index < len(mlp.layers) - 1
+        layer = {"weights": mlp.get_parameter(weight).T.tolist(), "bias": mlp.get_parameter(bias).tolist()}
+        activation = mlp.activation if is_hidden else last_activation
+        layers.append(layer | {"layer_norm": mlp.layer_norm and is_hidden, "activation": activation})
+    return layers
+
+
+def _inputs(agent: Any) -> list[Plain]:
+    inputs = []
+    for path, converter in zip(agent.inputs.paths, agent.inputs.converters, strict=True):
+        entry: Plain = {"path": list(path)}
+        if isinstance(converter, OneHot):
+            entry |= {"kind": "choices", "size": converter.shape[0], "offsets": converter.offsets.tolist()}
+        elif converter.normalizer is None:
+            entry |= {
+                "kind": "numbers",
+                "mean": [0] * converter.size,
+                "scale": [1] * converter.size,
+                "limit": LARGEST,
+            }
+        else:
+            statistics = {name: getattr(converter.normalizer, name).tolist() for name in ("mean", "scale")}
+            entry |= {"kind": "numbers", **statistics, "limit": OBSERVATION_LIMIT}
+        inputs.append(entry)
+    return inputs
+
+
+def _actions(agent: Any) -> list[Plain]:
+    leaves = list(spaces.leaves(agent.spec.action_space))
+    distribution = getattr(agent, "distribution", None)
+    parts = distribution.parts if isinstance(distribution, Joint) else [distribution] * len(leaves)
+    # A dueling head starts with the state's value, which changes no ranking.
+    column = int(getattr(agent.network, "dueling", False))
+    actions = []
+    for (path, leaf), part in zip(leaves, parts, strict=True):
+        entry: Plain = {"path": list(path), "column": column, "single": not leaf.shape}
+        size = int(np.prod(leaf.shape))
+        if isinstance(leaf, Box):
+            scale = BoxScale(leaf)
+            entry |= {name: value.clamp(-LARGEST, LARGEST).tolist() for name, value in scale.named_buffers()}
+            squashes = isinstance(agent, DDPG) or isinstance(part, SquashedNormal)
+            entry |= {"kind": "box", "tanh": squashes, "whole": leaf.dtype.kind != "f"}
+        elif isinstance(leaf, MultiBinary):
+            entry |= {"kind": "bits", "size": size}
+        else:
+            counts, starts = spaces.categories(leaf)
+            entry |= {"kind": "choices", "counts": counts, "starts": starts}
+        column += size if part is None else part.inputs
+        actions.append(entry)
+    return actions
+
+
+def _run(policy: Plain, obs: Tree) -> list[np.ndarray]:
+    """What the GDScript runner does, to check a file with."""
+    x = np.concatenate([_read(entry, spaces.at(obs, entry["path"])) for entry in policy["inputs"]], axis=1)
+    for layer in policy["layers"]:
+        x = x @ np.transpose(layer["weights"]) + layer["bias"]
+        if layer["layer_norm"]:
+            x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+        x = ACTIVATIONS[layer["activation"]](x)
+    return [_act(entry, x[:, entry["column"] :]) for entry in policy["actions"]]
+
+
+def _read(entry: Plain, values: np.ndarray) -> np.ndarray:
+    values = values.reshape(len(values), -1)
+    if entry["kind"] == "numbers":
+        return np.clip((values - np.array(entry["mean"])) * entry["scale"], -entry["limit"], entry["limit"])
+    one_hot = np.zeros((len(values), entry["size"]))
+    np.put_along_axis(one_hot, values + entry["offsets"], 1, axis=1)
+    return one_hot
+
+
+def _act(entry: Plain, outputs: np.ndarray) -> np.ndarray:
+    if entry["kind"] == "bits":
+        return outputs[:, : entry["size"]] > 0
+    if entry["kind"] == "choices":
+        scores = np.split(outputs, np.cumsum(entry["counts"]), axis=1)[:-1]
+        return np.stack([each.argmax(1) for each in scores], axis=1) + entry["starts"]
+    units = outputs[:, : len(entry["low"])]
+    scaled = entry["center"] + (np.tanh(units) if entry["tanh"] else units) * entry["half_range"]
+    action = np.clip(scaled, entry["low"], entry["high"])
+    return action.round() if entry["whole"] else action

@@ -1,0 +1,97 @@
+"""`push`: a run's policy and records, with a score, a video and a model card, to a hub."""
+
+import json
+import re
+import shutil
+import tempfile
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from reverie import api
+from reverie.core.errors import ReverieError, warn
+from reverie.core.files import user_path
+from reverie.core.options import Options, option
+from reverie.experiment.folder import RunFolder
+from reverie.experiment.policy_file import find_policy
+from reverie.hub import entries
+
+COPIED = ("policy.safetensors", "config.toml", "summary.json", "metrics.csv", "curve.png")
+
+
+class PushConfig(Options):
+    video: bool = option(True, "Film an episode for the model card, if the env can be filmed.")
+    public: bool = option(False, "Let everyone see a repository that this creates.")
+
+
+def push(run: Any, destination: str | Path, **options: Any) -> str:
+    """Write a run, without its checkpoints, to a new folder or to hf://owner/name.
+
+    Takes `video` and `public`.
+    """
+    config = PushConfig(**options)
+    folder = RunFolder(getattr(run, "path", run))
+    folder.read_config()
+    find_policy(folder.path)
+    address = str(destination)
+    if not entries.is_address(address):
+        entries.check_free(user_path(address))
+        with entries.filling(user_path(address)) as staging:
+            _assemble(folder, staging, address, config)
+        return address
+    if entries.parse_repository(address)[1] is not None:
+        raise ReverieError("A push goes to a repository's main branch, so name no revision.")
+    with tempfile.TemporaryDirectory() as temporary:
+        _assemble(folder, Path(temporary), address, config)
+        entries.upload(Path(temporary), address, public=config.public)
+    return address
+
+
+def _assemble(run: RunFolder, entry: Path, address: str, config: PushConfig) -> None:
+    for name in COPIED:
+        if (run.path / name).is_file():
+            shutil.copyfile(run.path / name, entry / name)
+    settings = run.read_config()
+    summary = run.read_summary()
+    about = {name: settings[name] for name in ("agent", "env")}
+    about |= {name: summary.get(name) for name in ("steps", "eval_return", "eval_std", "eval_episodes")}
+    if config.video:
+        try:
+            _film(entry, settings)
+        except ReverieError as error:
+            warn(f"The model card has no video: {error}")
+    (entry / "README.md").write_text(_card(entry, about, summary, address), encoding="utf-8")
+    entries.write_manifest(entry, about)
+
+
+def _film(entry: Path, settings: dict[str, Any]) -> None:
+    """A robot or an engine must not be woken by a push."""
+    if settings.get("live") or str(settings["env"]).startswith("bridge/"):
+        raise ReverieError("its env is live.")
+    api.evaluate(entry, episodes=1, video=entry / "replay.mp4")
+
+
+def _card(entry: Path, about: dict[str, Any], summary: dict[str, Any], address: str) -> str:
+    source = address if entries.is_address(address) else "PATH"
+    lines = ["---", "library_name: reverie", "pipeline_tag: reinforcement-learning"]
+    lines += [f"tags: {json.dumps(['reinforcement-learning', about['agent'], about['env']])}", "---", ""]
+    lines += [f"# {_as_text(about['agent'])} on {_as_text(about['env'])}", ""]
+    if about["eval_return"] is None:
+        lines.append("This run has no final score.")
+    else:
+        lines.append(
+            f"Return **{about['eval_return']:,.5g} ± {about['eval_std']:,.3g}** "
+            f"after {about['steps']:,} steps, over {about['eval_episodes']} episodes "
+            f"({summary['eval_source']})."
+        )
+    lines += ["", "```python", "import reverie as rv", "", f'policy = rv.load("{source}")', "```", ""]
+    if (entry / "replay.mp4").exists():
+        lines += ["[Watch an episode](replay.mp4)", ""]
+    if (entry / "curve.png").exists():
+        lines += ["![Learning curve](curve.png)", ""]
+    settings = (entry / "config.toml").read_text(encoding="utf-8")
+    return "\n".join([*lines, "## Settings", "", textwrap.indent(settings, "    ")])
+
+
+def _as_text(name: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>#|&!~$])", r"\\\1", " ".join(str(name).split()))

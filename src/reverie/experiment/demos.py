@@ -1,0 +1,121 @@
+"""`demos=`: a dataset, an earlier run or plain arrays, as trajectories that fit the env."""
+
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from reverie.core import spaces
+from reverie.core.errors import ReverieError
+from reverie.core.files import user_path
+from reverie.core.records import Spec
+from reverie.core.space_format import outline, rebuild_spec
+from reverie.experiment.folder import RunFolder
+from reverie.experiment.run_config import ARRAYS
+from reverie.storage import datasets
+from reverie.storage.arrays import from_arrays
+from reverie.storage.conflicts import allow_what_was_taken, check_stacks
+from reverie.storage.trajectories import Trajectory, from_replay_state
+
+UNREADABLE = (OSError, ValueError, KeyError, TypeError, EOFError, AssertionError, zipfile.BadZipFile)
+
+
+def read_demos(source: Any, spec: Spec, *, outcomes: bool) -> tuple[list[Trajectory], str]:
+    """The trajectories, and where they came from. Without `outcomes`, rewards may be missing."""
+    name = "the arrays"
+    try:
+        if isinstance(source, str):
+            name = source
+            name, episodes = _open(source, spec)
+        else:
+            episodes = iter([source] if isinstance(source, Mapping) else source)
+        found = [each for arrays in episodes for each in from_arrays(arrays, spec, outcomes=outcomes) if each]
+        check_stacks(found, spec)
+        allow_what_was_taken(found, spec.action_space)
+    except ReverieError as error:
+        raise ReverieError(f"Cannot take demos from {name}: {str(error).rstrip('.')}.") from error
+    except UNREADABLE as error:
+        raise ReverieError(
+            f"Cannot take demos from {name}: it is damaged, or of another kind ({error})."
+        ) from error
+    if not found:
+        raise ReverieError(f"Cannot take demos from {name}: it is empty.")
+    return found, name
+
+
+def _open(source: str, spec: Spec) -> tuple[str, Iterator[Mapping[str, Any]]]:
+    if source == ARRAYS:
+        raise ReverieError("they were passed from Python, so pass them again as demos=")
+    path = user_path(source)
+    if path.is_file():
+        return source, iter([_read_npz(path)])
+    if RunFolder(path).holds_run:
+        return _open_run(RunFolder(path), spec)
+    folder = datasets.data_folder(path) if path.exists() else datasets.local_dataset(source)
+    if folder is None and path.exists():
+        raise ReverieError("it is empty, or is neither a Minari dataset nor a run folder")
+    if folder is None:
+        raise ReverieError("there is no such file, folder or local Minari dataset")
+    return source, _open_dataset(folder, spec)
+
+
+def _read_npz(path: Path) -> dict[str, Any]:
+    """The leaves of a Dict space are named as `observations/goal`."""
+    if not zipfile.is_zipfile(path):
+        raise ReverieError("a file must be a NumPy .npz. A dataset or a run is named by its folder")
+    with np.load(path, allow_pickle=False) as file:
+        return spaces.assemble([tuple(name.split("/")) for name in file], [file[name] for name in file])
+
+
+def _open_dataset(folder: Path, spec: Spec) -> Iterator[Mapping[str, Any]]:
+    observation_space, action_space, episodes = datasets.read_dataset(folder)
+    spaces.check_supported(observation_space, "dataset's observation")
+    spaces.check_supported(action_space, "dataset's action")
+    _check_spaces(observation_space, action_space, spec)
+    return episodes
+
+
+def _open_run(run: RunFolder, spec: Spec) -> tuple[str, Iterator[Mapping[str, Any]]]:
+    recorded = [path for path in (run.recording, run.eval_recording) if datasets.data_folder(path)]
+    if len(recorded) > 1:
+        raise ReverieError(f"it has two recordings. Name {recorded[0]} or {recorded[1]}")
+    if recorded:
+        return str(recorded[0]), _open_dataset(recorded[0] / "data", spec)
+    checkpoint = run.load_checkpoint()
+    replay = None if checkpoint is None else checkpoint["flow"].get("storage")
+    if checkpoint is None or not isinstance(replay, dict) or "written" not in replay:
+        raise ReverieError(
+            "that run has no recording and no replay. Make one with `reverie eval RUN --record`"
+        )
+    trained = rebuild_spec(checkpoint["spec"])
+    is_stacked_alike = trained.frame_stack == spec.frame_stack
+    _check_spaces(trained.observation_space if is_stacked_alike else None, trained.action_space, spec)
+    return f"the replay of {run.path}", map(_as_arrays, from_replay_state(replay, trained.frame_stack))
+
+
+def _as_arrays(trajectory: Trajectory) -> dict[str, Any]:
+    return {
+        "observations": trajectory.obs,
+        "actions": trajectory.action,
+        "rewards": trajectory.reward,
+        "terminations": trajectory.cont == 0,
+        "infos": trajectory.info,
+    }
+
+
+def _check_spaces(observations: Space | None, actions: Space, spec: Spec) -> None:
+    """With no `observations`, the arrays' shapes have to tell."""
+    if outline(actions, "action") != outline(spec.action_space, "action"):
+        raise ReverieError(f"its action space is {actions}, but the env's is {spec.action_space}")
+    if observations is None:
+        return
+    readings = [observations, spaces.stacked(observations, spec.frame_stack)][: 1 + (spec.frame_stack > 1)]
+    if outline(spec.observation_space, "observation") not in [
+        outline(each, "observation") for each in readings
+    ]:
+        raise ReverieError(
+            f"its observation space is {observations}, but the env's is {spec.observation_space}"
+        )

@@ -1,0 +1,98 @@
+"""One recipe on several seeds, in processes that share out the cores."""
+
+import shlex
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import gymnasium
+import torch
+
+from reverie.core.coercion import coerce
+from reverie.core.devices import usable_cores
+from reverie.core.errors import ReverieError
+from reverie.core.imports import name_of
+from reverie.envs.source import EnvSource
+from reverie.experiment.experiment import check_out
+from reverie.experiment.folder import RunFolder
+from reverie.experiment.launch import launch
+from reverie.experiment.processes import call_apart
+from reverie.experiment.recipe import Recipe
+from reverie.monitor.journal import Journal
+
+MOST_SEEDS = 1000
+
+
+def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any) -> list[dict[str, Any]]:
+    """Each run's summary, with its `path`. A seed that fails does not stop the others."""
+    config = recipe.run_config
+    chosen = _choose(seeds, config.seed)
+    if not EnvSource(recipe.env, recipe.env_config).copyable:
+        raise ReverieError(
+            "Several seeds need copies of the env, which a live env, a bridge or an instance lacks."
+        )
+    if isinstance(config.record, str):
+        raise ReverieError("With several seeds, each records in its own run. Give record no folder.")
+    parent = (
+        RunFolder(config.out)
+        if config.out
+        else RunFolder.create_unnamed(recipe.agent.name, name_of(recipe.env))
+    )
+    if parent.holds_run:
+        raise ReverieError(f"{parent.path} is a run's own folder. Name another out.")
+    at_once = min(len(chosen), max(usable_cores() // (config.threads or 1), 1))
+    # With a core or more to spare for each, a small agent still chooses to use only one.
+    share = usable_cores() // at_once
+    configs = [config.replace(seed=seed, out=parent.path / f"seed-{seed}", quiet=True) for seed in chosen]
+    for each in configs:
+        check_out(each)
+    journal = Journal(config.quiet)
+    journal.say(f"Training {len(chosen)} seeds in {parent.path}, {at_once} at a time")
+    # A new process has not run the caller's gymnasium.register.
+    names = [name.removeprefix("gym/") for name in (recipe.env, recipe.eval_env) if isinstance(name, str)]
+    registered = {name: gymnasium.registry[name] for name in names if name in gymnasium.registry}
+    calls = [
+        partial(_train, replace(recipe, run_config=each), callbacks, share, registered) for each in configs
+    ]
+    results: dict[int, Any] = {}
+    with closing(call_apart(calls, at_once)) as finished:  # type: ignore[type-var]
+        for number, result in finished:
+            results[chosen[number]] = result
+            journal.say(f"seed {chosen[number]}: {_outcome(result)}")
+    _raise_failures(results, parent)
+    journal.say(f"To see them together: reverie compare {shlex.quote(str(parent.path))}")
+    return [results[seed] for seed in chosen]
+
+
+def _train(recipe: Recipe, callbacks: Any, cores: int, registered: dict[str, Any]) -> dict[str, Any]:
+    gymnasium.registry.update(registered)
+    torch.set_num_threads(min(cores, torch.get_num_threads()))
+    run = launch(recipe, callbacks)
+    return run.summary | {"path": str(run.path)}
+
+
+def _choose(seeds: Any, first: int) -> list[int]:
+    """A number of seeds from `first` on, or a list of them."""
+    listed = list(coerce("seeds", tuple[int, ...], seeds))
+    is_count = len(listed) == 1 and not isinstance(seeds, list | tuple | range) and "," not in str(seeds)
+    if not 1 <= (listed[0] if is_count else len(listed)) <= MOST_SEEDS:
+        raise ReverieError(f"seeds must be from 1 to {MOST_SEEDS:,} seeds, as 5 or as 0,3,7, not {seeds}.")
+    if len(set(listed)) < len(listed):
+        raise ReverieError(f"seeds names one twice: {seeds}.")
+    return list(range(first, first + listed[0])) if is_count else listed
+
+
+def _outcome(result: Any) -> str:
+    if isinstance(result, ReverieError):
+        return "failed"
+    score = "" if result["eval_return"] is None else f", return {result['eval_return']:,.5g}"
+    return f"{result['status']} at step {result['steps']:,}{score}"
+
+
+def _raise_failures(results: Mapping[int, Any], parent: RunFolder) -> None:
+    failed = sorted(seed for seed, result in results.items() if isinstance(result, ReverieError))
+    if failed:
+        others = f" The others are in {parent.path}." if len(failed) < len(results) else ""
+        raise ReverieError(f"These seeds failed: {', '.join(map(str, failed))}. {results[failed[0]]}{others}")

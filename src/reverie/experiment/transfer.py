@@ -1,0 +1,162 @@
+"""`init_from`: which weights of a stored policy a new agent takes, and why it leaves the others."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from torch import Tensor
+
+from reverie.agents.base import Agent
+from reverie.core.errors import ReverieError
+from reverie.experiment import tensor_file
+from reverie.experiment.config_file import differences, flatten
+from reverie.experiment.policy_file import find_policy, fitting
+from reverie.experiment.run_config import InitPart
+
+Weights = dict[str, Any]
+ENCODER = re.compile(r"(.*?encoder\.)(.+)")
+CRITIC = re.compile(r"critic|value_head|advantage_head")
+# A planner's parts, rates, a temperature, counters and each slot's running return are not weights.
+NEVER_TAKEN = re.compile(r"planner\.|(?!world\.).*(\.value|_extra_state|log_temperature|rewards\.running)$")
+# They change what the same weights compute.
+SILENT_SETTINGS = {
+    "encoder": ("image_layout",),
+    "policy": ("image_layout", "activation", "v_min", "v_max"),
+    "critic": ("layer_norm", "value_knee"),
+    "model": ("model.activation",),
+}
+# They are worth naming when weights do not fit.
+SHAPING_SETTINGS = (
+    *("agent", "env", "frame_stack", "hidden", "encoder", "network", "distribution", "shared_encoder"),
+    *("normalize_obs", "center_images", "dueling", "noisy", "categorical", "atoms", "learner", "model"),
+)
+# They only give some weights their first values. Where one was changed, those are not loaded.
+STARTING_VALUES = {"distribution.log_std": "log_std", "noise_scale": "_noise"}
+
+
+@dataclass
+class Transfer:
+    loaded: list[str] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)
+    """Each part that was not loaded, with the reason."""
+    has_mismatch: bool = False
+
+    @property
+    def reasons(self) -> str:
+        return "".join(f" Left the {part}: {reason}." for part, reason in self.left.items())
+
+
+def start_from(source: str, wanted: tuple[str, ...], agent: Agent, settings: dict[str, Any]) -> Transfer:
+    """Load the `wanted` parts, or else all that fit. It imports nothing that the file names."""
+    file = find_policy(source)
+    stored = tensor_file.load(file, "policy")
+    state = agent.lasting_state()
+    theirs, ours = _Side(stored["weights"], stored["settings"]), _Side(state, settings)
+    transfer = Transfer()
+    taken: Weights = {}
+    for part in get_args(InitPart):
+        needed = ours.part(part)
+        if part not in wanted and not ours.has(part):
+            continue
+        offered = theirs.encoder_as(needed) if part == "encoder" else theirs.part(part)
+        if reason := _objection(part, wanted, theirs, transfer.loaded):
+            transfer.left[part] = reason
+        elif reason := _mismatch(part, offered, needed, theirs, ours):
+            if wanted:
+                raise ReverieError(f"init_from cannot load the {part} of {source}: {reason}.")
+            transfer.left[part] = reason
+            transfer.has_mismatch |= theirs.has(part)
+        else:
+            taken |= {name: offered[name] for name in needed if name in offered}
+            transfer.loaded.append(part)
+    if not transfer.loaded:
+        raise ReverieError(f"init_from can load nothing from {source}.{transfer.reasons}")
+    if "policy" in transfer.loaded:
+        # A policy brings its own encoder.
+        transfer.left.pop("encoder", None)
+    changed = tuple(end for name, end in STARTING_VALUES.items() if ours.differs_from(theirs, (name,)))
+    taken = {ours.names[name]: value for name, value in taken.items() if not name.endswith(changed)}
+    with fitting(file):
+        agent.load_lasting_state(state | taken)
+    return transfer
+
+
+class _Side:
+    """An agent's weights and settings, with those of Dyna's learner as if they were its own."""
+
+    def __init__(self, state: Weights, settings: dict[str, Any]) -> None:
+        self.names = {name.removeprefix("learner."): name for name in state}
+        self.weights = {
+            short: state[name] for short, name in self.names.items() if not NEVER_TAKEN.match(short)
+        }
+        self.settings = flatten(settings) | flatten(settings.get("learner", {}))
+
+    def part(self, part: str) -> Weights:
+        return {name: value for name, value in self.weights.items() if part in self._parts_of(name)}
+
+    def has(self, part: str) -> bool:
+        return any(not name.startswith(("inputs.", "rewards.")) for name in self.part(part))
+
+    def encoder_as(self, needed: Weights) -> Weights:
+        """The encoder that acts, under the name of each encoder in `needed`."""
+        prefixes = {match[1] for match in map(ENCODER.match, needed) if match}
+        offered = {name: value for name, value in self.weights.items() if name.startswith("inputs.")}
+        for name, value in self.weights.items():
+            if name.startswith(acting := self._acting_encoder()):
+                offered |= {prefix + name.removeprefix(acting): value for prefix in prefixes}
+        return offered
+
+    def differs_from(self, before: "_Side", names: tuple[str, ...]) -> list[str]:
+        prefixes = tuple(f"{name}." for name in names)
+        shared = [name for name in before.settings if name in self.settings]
+        chosen = {name: before.settings[name] for name in shared if f"{name}.".startswith(prefixes)}
+        return differences(chosen, {name: self.settings[name] for name in chosen}, ())
+
+    def _acting_encoder(self) -> str:
+        prefixes = [match[1] for match in map(ENCODER.match, self.weights) if match]
+        own = [prefix for prefix in prefixes if not prefix.startswith("world.")]
+        return min(own, key=lambda prefix: "critic" in prefix, default="encoder.")
+
+    def _parts_of(self, name: str) -> set[str]:
+        if name.startswith("world."):
+            return {"model"}
+        if name.startswith("rewards."):
+            # Values are in the units of the scaled rewards.
+            return {"critic" if any(map(CRITIC.search, self.weights)) else "policy"}
+        if name.startswith(("inputs.", self._acting_encoder())):
+            return {"encoder", "policy"}
+        return {"critic" if CRITIC.search(name) else "policy"} | (
+            {"encoder"} if ENCODER.match(name) else set()
+        )
+
+
+def _objection(part: str, wanted: tuple[str, ...], theirs: _Side, loaded: list[str]) -> str | None:
+    if wanted and part not in wanted:
+        return "init_parts does not name it"
+    if part == "critic" and "policy" not in loaded:
+        if wanted:
+            raise ReverieError("init_parts names the critic, which is of no use without its policy.")
+        return "it values another policy"
+    if part == "critic" and not wanted and theirs.settings.get("reward_free"):
+        return "that run was reward-free, so it values only the bonus"
+    return None
+
+
+def _mismatch(part: str, offered: Weights, needed: Weights, theirs: _Side, ours: _Side) -> str | None:
+    for side, whose in ((ours, "this agent"), (theirs, "that run")):
+        if not side.has(part):
+            return f"{whose} has no {part} with weights"
+    if changed := ours.differs_from(theirs, SILENT_SETTINGS[part]):
+        return "; ".join(changed)
+    for name in needed | offered:
+        there, here = _shape(offered.get(name)), _shape(needed.get(name))
+        if there != here and not name.startswith("rewards."):
+            causes = "; ".join(ours.differs_from(theirs, SHAPING_SETTINGS))
+            return f"{name} is {there} there and {here} here" + f" ({causes})" * bool(causes)
+    return None
+
+
+def _shape(value: Any) -> str:
+    if value is None:
+        return "absent"
+    return str(list(value.shape)) if isinstance(value, Tensor) else "present"

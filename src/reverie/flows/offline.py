@@ -1,0 +1,53 @@
+"""Learn from recorded steps alone. The env gives its spaces, and is never stepped."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from reverie.agents.base import Agent
+from reverie.agents.bc import BCConfig
+from reverie.core.protocols import Env, State
+from reverie.core.records import Metrics, Transitions
+from reverie.flows.base import Flow, config_of
+from reverie.storage.replay import Replay
+from reverie.storage.trajectories import Trajectory, longest_share, share_out
+
+UPDATES_A_CYCLE = 50
+# More slots only fill the replay sooner.
+MOST_SLOTS = 64
+
+
+class Offline(Flow):
+    """With no real step to count, the run's `steps` count the updates."""
+
+    takes_demos = True
+    is_offline = True
+
+    def __init__(self, env: Env, agent: Agent) -> None:
+        self.config = config_of(agent, BCConfig, "offline")
+        super().__init__(env, agent)
+        self.shape = (1, 1)
+
+    def take_demos(self, trajectories: Sequence[Trajectory]) -> None:
+        slots = min(len(trajectories), MOST_SLOTS)
+        self._make_room(slots, longest_share(share_out(trajectories, slots)))
+        super().take_demos(trajectories)
+
+    def advance(self) -> Metrics | None:
+        return self.learn(self._batches())
+
+    def load_state_dict(self, state: State) -> None:
+        self._make_room(*state["shape"])
+        super().load_state_dict(state)
+
+    def _batches(self) -> Iterator[Transitions]:
+        status = self.status
+        for _ in range(UPDATES_A_CYCLE - status.steps % UPDATES_A_CYCLE):
+            yield self.storage.sample(self.config.batch_size)
+            status.steps += 1
+            if status.paused:
+                return
+
+    def _make_room(self, slots: int, rows: int) -> None:
+        self.shape = (slots, rows)
+        spec = replace(self.env.spec, num_envs=slots)
+        self.storage = self.collector.storage = Replay(spec, capacity=slots * rows)

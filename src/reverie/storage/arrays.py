@@ -1,0 +1,188 @@
+"""A user's arrays of experience as trajectories, checked against an env's spaces."""
+
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from torch import Tensor
+
+from reverie.core import masks, spaces, tree
+from reverie.core.errors import ReverieError
+from reverie.core.finite import find_non_finite
+from reverie.core.records import Spec
+from reverie.core.tree import Tree
+from reverie.storage.trajectories import Trajectory
+
+# Minari's names, each with those of D4RL and of other libraries.
+NAMES = {
+    "observations": ("observation", "obs"),
+    "actions": ("action",),
+    "rewards": ("reward",),
+    "next_observations": ("next_observation", "next_obs"),
+    "terminations": ("terminated", "terminals"),
+    "truncations": ("truncated", "timeouts"),
+    "dones": ("done",),
+    "infos": (),
+}
+# Of an action's range: what rounding may put outside its bounds.
+ACTION_SLACK = 1e-4
+
+
+def from_arrays(given: Mapping[str, Any], spec: Spec, *, outcomes: bool) -> Iterator[Trajectory]:
+    """Rows in time order, of one episode or of many. Without `outcomes`, only the actions' causes matter."""
+    columns = _columns(given, outcomes)
+    action = _tensors(spec.action_space, columns["actions"], "actions")
+    count = tree.count_rows(action)
+    if not count:
+        return
+    _check_actions(spec.action_space, action)
+    obs = observations(spec, columns["observations"], "observations")
+    reward = _numbers(columns, "rewards", count)
+    ended, cut, done = (
+        _numbers(columns, name, count) != 0 for name in ("terminations", "truncations", "dones")
+    )
+    if "terminations" not in columns:
+        ended = done & ~cut
+    cut |= done & ~ended
+    steps = {"action": action, "reward": reward, "cont": (~ended).float()}
+    info = _info(columns.get("infos") or {}, spec, tree.count_rows(obs))
+    if tree.count_rows(obs) == count + 1 and "next_observations" not in columns:
+        if cut[:-1].any():
+            raise ReverieError("a truncation lies before the last row, so it needs next_observations")
+        yield Trajectory(obs=obs, info=info, **steps)
+        return
+    if tree.count_rows(obs) != count:
+        raise ReverieError(f"it has {count:,} actions, but {tree.count_rows(obs):,} observations")
+    ends = ended | cut
+    following = _following(columns, spec, obs, ends, bool(outcomes and ended.any()))
+    for start, stop in pairwise([0, *(ends.nonzero().squeeze(1) + 1).tolist()]):
+        rows = torch.arange(start, stop)
+        seen = tree.take(obs, rows)
+        if following is None and outcomes:
+            # What the last action led to is unknown.
+            yield Trajectory(obs=seen, info=tree.take(info, rows), **tree.take(steps, rows[:-1]))
+            continue
+        final = tree.take(obs if following is None else following, rows[-1:])
+        shown = tree.map_leaves(
+            lambda values: torch.cat([values, torch.ones_like(values[:1])]), tree.take(info, rows)
+        )
+        yield Trajectory(obs=tree.concatenate(seen, final), info=shown, **tree.take(steps, rows))
+
+
+def _following(columns: dict[str, Any], spec: Spec, obs: Tree, ends: Tensor, needed: bool) -> Tree:
+    """The next observations, if they are given. `ends` gains the rows after which the data jumps."""
+    ends[-1] = True
+    if "next_observations" not in columns:
+        if needed:
+            raise ReverieError("it has terminations, so it needs next_observations for the episodes' ends")
+        return None
+    following = observations(spec, columns["next_observations"], "next_observations")
+    if tree.count_rows(following) != len(ends):
+        raise ReverieError(
+            f"it has {len(ends):,} actions, but {tree.count_rows(following):,} next_observations"
+        )
+    for after, before in zip(tree.leaves(following), tree.leaves(obs), strict=True):
+        ends[:-1] |= (after != before.roll(-1, dims=0)).reshape(len(ends), -1).any(1)[:-1]
+    return following
+
+
+def _columns(given: Mapping[str, Any], outcomes: bool) -> dict[str, Any]:
+    spelled = {str(name).strip().lower(): name for name in given}
+    columns = {}
+    for name, others in NAMES.items():
+        found = [spelled[spelling] for spelling in (name, *others) if spelling in spelled]
+        if len(found) > 1:
+            raise ReverieError(f"it has both {found[0]} and {found[1]}")
+        if found:
+            columns[name] = given[found[0]]
+    for name in ("observations", "actions", *["rewards"] * outcomes):
+        if name not in columns:
+            raise ReverieError(f"it has no {name}, only: {', '.join(map(str, given)) or 'nothing'}")
+    if "dones" in columns and not {"terminations", "truncations"} & set(columns):
+        raise ReverieError("its dones do not say how episodes ended: name them terminations or truncations")
+    return columns
+
+
+def observations(spec: Spec, given: Any, name: str) -> Tree:
+    """Where the env stacks frames, single frames will do too."""
+    obs = _tensors(spec.observation_space, given, name, single_frames=spec.frame_stack > 1)
+    for path, leaf in spaces.leaves(spec.observation_space):
+        if isinstance(leaf, Discrete | MultiDiscrete):
+            values = spaces.at(obs, path)
+            stacked = values.dim() > len(spaces.shape_of(leaf))
+            _check_range(leaf, values if stacked else values.unsqueeze(1), spaces.label(name, path))
+    return obs
+
+
+def _tensors(space: Space, given: Any, name: str, single_frames: bool = False) -> Tree:
+    try:
+        arrays = spaces.to_arrays(space, given, f"array of {name}")
+    except ReverieError as error:
+        raise ReverieError(str(error)[0].lower() + str(error)[1:].rstrip(".")) from None
+    paths = [path for path, _ in spaces.leaves(space)]
+    leaves = []
+    for path, leaf in spaces.leaves(space):
+        array = np.atleast_1d(spaces.at(arrays, path))
+        shape = spaces.shape_of(leaf)
+        if not len(array) or {array.shape[1:], shape} == {(), (1,)}:
+            array = array.reshape(len(array), *shape)
+        elif single_frames and array.ndim == 1 and shape[1:] == (1,):
+            array = array[:, None]
+        if array.shape[1:] != shape and not (single_frames and array.shape[1:] == shape[1:]):
+            raise ReverieError(
+                f"its {spaces.label(name, path)} have the shape {array.shape[1:]}, "
+                f"but the env's space is {leaf}"
+            )
+        leaves.append(torch.from_numpy(array))
+    if len({len(leaf) for leaf in leaves}) > 1:
+        raise ReverieError(f"the parts of its {name} differ in length")
+    return _finite(spaces.assemble(paths, leaves), name)
+
+
+def _numbers(columns: dict[str, Any], name: str, count: int) -> Tensor:
+    if name not in columns:
+        return torch.zeros(count)
+    values = _tensors(Box(-np.inf, np.inf, ()), columns[name], name)
+    if len(values) != count:
+        raise ReverieError(f"it has {count:,} actions, but {len(values):,} {name}")
+    return values
+
+
+def _finite(values: Tree, name: str) -> Tree:
+    if tree.count_rows(values) and (fault := find_non_finite(values, name)):
+        raise ReverieError(f"row {fault[1]} of its {fault[0]} holds {fault[2]}")
+    return values
+
+
+def _check_actions(space: Space, action: Tree) -> None:
+    for path, leaf in spaces.leaves(space):
+        _check_range(leaf, spaces.at(action, path), spaces.label("actions", path))
+
+
+def _check_range(leaf: Any, values: Tensor, name: str) -> None:
+    if isinstance(leaf, Box):
+        slack = ACTION_SLACK * (leaf.high.astype(float) - leaf.low)
+        low, high = leaf.low - slack, leaf.high + slack
+    elif isinstance(leaf, MultiBinary):
+        low, high = 0, 1
+    else:
+        low, high = leaf.start, leaf.start + (leaf.n if isinstance(leaf, Discrete) else leaf.nvec) - 1
+    outside = (values.numpy() < low) | (values.numpy() > high)
+    if outside.any():
+        row = int(outside.reshape(len(outside), -1).any(1).argmax())
+        raise ReverieError(
+            f"row {row} of its {name} is {values[row].tolist()}, outside the env's space {leaf}"
+        )
+
+
+def _info(infos: Mapping[str, Any], spec: Spec, rows: int) -> dict[str, Tensor]:
+    """The masks, and the numbers that the run logs, if there is one for each observation."""
+    kept = {key: infos[key] for key in spec.info_keys if np.shape(infos.get(key, ())) == (rows,)}
+    info = {key: torch.tensor(np.asarray(values, np.float32)) for key, values in kept.items()}
+    if masks.KEY in infos and masks.choice_counts(spec.action_space):
+        info[masks.KEY] = torch.from_numpy(masks.flat_mask(spec.action_space, infos[masks.KEY], (rows,)))
+    return info
