@@ -104,7 +104,8 @@ def time_steps(step: Stepper, actions: np.ndarray) -> float:
 
 def report(arms: list[Arm]) -> str:
     lines = ["| Consoles | Game | Reverie | ale-py | EnvPool | Ratio to the faster |", "|---" * 6 + "|"]
-    for count in STEPS_A_TURN:
+    counts = dict.fromkeys(arm.settings["num_envs"] for arm in arms)
+    for count in counts:
         ratios = []
         for game in GAMES:
             raced = [arm for arm in arms if (arm.env, arm.settings["num_envs"]) == (game, count)]
@@ -118,7 +119,9 @@ def report(arms: list[Arm]) -> str:
             lines.append(
                 f"| {count:,} | geometric mean | | | | **{statistics.geometric_mean(ratios):.2f}x** |"
             )
-    return "\n".join([*lines, "", f"Memory for each of 4,096 consoles: {_memory(arms)}."])
+    if 4096 in counts:
+        lines += ["", f"Memory for each of 4,096 consoles: {_memory(arms)}."]
+    return "\n".join(lines)
 
 
 def _memory(arms: list[Arm]) -> str:

@@ -44,7 +44,7 @@ def test_the_pong_benchmark_reports_the_last_games_and_the_final_policy():
     arm = Arm(library=REVERIE, agent="iqn", env="atari/pong", settings=tiny)
     arm.trials.append(pong.run_trial(arm, 0))
     assert arm.trials[0].reached is False
-    assert pong.report([arm]).endswith("| 0.0 | 0.00 |")
+    assert pong.report([arm]).endswith("| 0.0 | 0.00 | 0.00 |")
 
 
 @pytest.mark.parametrize(("target", "reached", "steps"), [(-2000, True, [40]), (0, False, [40, 60])])
