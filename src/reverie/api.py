@@ -195,7 +195,7 @@ def recording_folder(record: bool | str, policy: Any) -> Path | None:
         return None
     run = policy.path if isinstance(policy, Run) else policy
     if isinstance(record, str):
-        folder = user_path(record).absolute()
+        folder = Path(record)
     elif isinstance(run, str | Path) and not is_address(run):
         folder = RunFolder(find_policy(run).parent).eval_recording
     else:

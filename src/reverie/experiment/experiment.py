@@ -12,7 +12,6 @@ from reverie.agents import AGENTS
 from reverie.agents.base import Agent
 from reverie.core.devices import keep_freed_memory, usable_cores, using_threads
 from reverie.core.errors import EnvLost, ReverieError, warn
-from reverie.core.files import user_path
 from reverie.core.imports import name_of
 from reverie.core.parts import Part
 from reverie.core.protocols import Env, State
@@ -233,7 +232,7 @@ class Experiment:
         return summary
 
     def _start_recording(self, folder: RunFolder, resuming: bool) -> Recording:
-        path = folder.recording if self.config.record is True else user_path(self.config.record).absolute()
+        path = folder.recording if self.config.record is True else Path(self.config.record)
         about = {
             "algorithm_name": self.settings["agent"],
             "description": f"Training on {self.settings['env']}.",
@@ -275,7 +274,7 @@ def check_out(config: RunConfig) -> None:
     """Refuse a folder that is taken. It needs no env, so a robot is not woken for nothing."""
     resuming = config.resume_if_exists and RunFolder(config.out or "").holds_run
     if config.record:
-        check_destination(None if config.record is True else user_path(config.record), append=resuming)
+        check_destination(None if config.record is True else Path(config.record), append=resuming)
     if config.out is None:
         return
     folder = RunFolder(config.out)
