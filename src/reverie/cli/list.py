@@ -21,6 +21,8 @@ MODULE_OF_EXTRA = {
     "hub": "huggingface_hub",
     "mlflow": "mlflow",
     "wandb": "wandb",
+    "ray": "ray",
+    "sweep": "optuna",
     "gp": "gpytorch",
     "minari": "minari",
     "mujoco": "mujoco",
