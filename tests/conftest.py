@@ -5,7 +5,9 @@ import socket
 import pytest
 import torch
 
+from reverie.core.graphs import GRAPH_KINDS
 from reverie.envs.screen import render_without_screen
+from tests.stand_in_devices import TapedGraph
 
 render_without_screen()
 
@@ -49,3 +51,9 @@ def only_loopback(monkeypatch):
 def osmesa():
     if ctypes.util.find_library("OSMesa") is None:
         pytest.skip("rendering without a screen needs: apt-get install libosmesa6")
+
+
+@pytest.fixture
+def taped_graphs(monkeypatch):
+    """With capture=True, the CPU then has graphs too."""
+    monkeypatch.setitem(GRAPH_KINDS, "cpu", TapedGraph)

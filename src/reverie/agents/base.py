@@ -1,7 +1,7 @@
 """What every agent has."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from reverie.agents.configs import AgentConfig
 from reverie.core import spaces
-from reverie.core.devices import has_bf16
+from reverie.core.devices import allowing_tf32, has_bf16
 from reverie.core.errors import ReverieError, warn
+from reverie.core.graphs import Capturing
+from reverie.core.imports import is_built_in
 from reverie.core.options import Configurable
 from reverie.core.parts import Part
 from reverie.core.protocols import State
@@ -31,7 +33,7 @@ from reverie.nets.optim import Rate
 MODELESS = (nn.ModuleList, nn.Sequential, nn.Linear, nn.Conv2d, nn.ReLU, nn.LayerNorm, nn.GroupNorm)
 
 
-class Agent(Configurable, nn.Module):
+class Agent(Configurable, Capturing, nn.Module):
     """A policy that learns. A subclass builds its networks, and writes `act` and `update`.
 
     Envs and storages hold raw data, so pass observations through `self.inputs` and rewards through
@@ -50,6 +52,8 @@ class Agent(Configurable, nn.Module):
     """The parts that it can act without, so that `load` does not ask for them."""
     image_encoder: ClassVar[str] = "nature"
     """What `encoder="auto"` takes for an image."""
+    act_can_be_captured: ClassVar[bool] = True
+    """Whether `act` keeps to the rules of a CUDA graph, if its parts do."""
     default_steps: ClassVar[int] = 100_000
     default_num_envs: ClassVar[int] = 1
 
@@ -98,12 +102,12 @@ class Agent(Configurable, nn.Module):
         if config.precision == "auto":
             # Small networks are bound by the cost of each call, and casting only adds calls.
             worthwhile = bool(self.inputs.layouts) and has_bf16(spec.device)
-            self.config = self.config.replace(precision="bf16" if worthwhile else "fp32")
+            otherwise = "tf32" if spec.device.type == "cuda" else "fp32"
+            self.config = self.config.replace(precision="bf16" if worthwhile else otherwise)
         elif config.precision == "bf16" and not has_bf16(spec.device):
             warn(f"This {spec.device.type} has no bf16, so it is emulated. precision='fp32' will be faster.")
         self.settle("encoder", usual_encoder(self.inputs.space, self.image_encoder))
-        built_in = type(self).__module__.startswith("reverie.")
-        convolves = built_in and self.config.encoder.name in (*IMAGE_ENCODERS, "combined")
+        convolves = is_built_in(type(self)) and self.config.encoder.name in (*IMAGE_ENCODERS, "combined")
         if convolves:
             self.inputs.lay_out_for_convolutions()
         shapes = self.inputs.frame_shapes(spec.frame_stack)
@@ -174,10 +178,17 @@ class Agent(Configurable, nn.Module):
 
     def in_precision(self) -> AbstractContextManager[Any]:
         """For updates only: acting is always in fp32."""
-        if self.config.precision != "bf16":
+        if self.spec.device.type == "cpu" and self.config.precision != "bf16":
             return nullcontext()
-        # Weights change between the passes of one update, so their casts must not be kept.
-        return torch.autocast(self.spec.device.type, torch.bfloat16, cache_enabled=False)
+        return self._in_precision(self.config.precision, self.spec.device)
+
+    @contextmanager
+    def _in_precision(self, precision: str, device: torch.device) -> Iterator[None]:
+        with allowing_tf32(device, precision != "fp32"), ExitStack() as stack:
+            if precision == "bf16":
+                # Weights change between the passes of one update, so their casts must not be kept.
+                stack.enter_context(torch.autocast(device.type, torch.bfloat16, cache_enabled=False))
+            yield
 
     def acting(self) -> AbstractContextManager[None]:
         """Evaluation mode, for the parts of an update that only look something up."""
@@ -200,9 +211,7 @@ class Agent(Configurable, nn.Module):
     def _has_modes(self) -> bool:
         """Switching modes costs as much as a small layer, and of Reverie's modules only one needs it."""
         kinds = {type(module) for module in self.modules()}
-        foreign = [
-            kind for kind in kinds if kind not in MODELESS and not kind.__module__.startswith("reverie.")
-        ]
+        foreign = [kind for kind in kinds if kind not in MODELESS and not is_built_in(kind)]
         return bool(foreign) or Augment in kinds
 
     def lasting_state(self) -> State:

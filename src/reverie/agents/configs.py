@@ -18,7 +18,17 @@ from reverie.storage.replay import Replay
 from reverie.storage.rollout import RolloutStorage
 
 
-class AgentConfig(Options):
+class DeviceConfig(Options):
+    capture: bool | None = option(
+        None, "Replay ticks and updates as CUDA graphs; by default unless a part is your own."
+    )
+    compile: bool = option(False, "Pass the update through torch.compile, which takes a minute to start.")
+    storage_device: Literal["auto", "cpu"] = option(
+        "auto", "cpu keeps stored observations in the host's memory, if the device's is too small."
+    )
+
+
+class AgentConfig(DeviceConfig):
     gamma: float = option(0.99, "Discount for each step.", low=0, high=1)
     lr: Schedule = option(1e-3, "Learning rate.", low=0)
     batch_size: int = option(256, "Transitions in each optimiser step.", low=1, high=2**20)
@@ -30,8 +40,8 @@ class AgentConfig(Options):
     normalize_reward: bool = option(True, "Divide rewards by the running size of the return.")
     clip_reward: bool = option(False, "Learn from rewards clipped to -1..1. Reported returns stay whole.")
     max_grad_norm: float | None = option(None, "Longest gradient that a step may take.", above=0)
-    precision: Literal["auto", "fp32", "bf16"] = option(
-        "auto", "Of the updates. auto takes bf16 for images, where the processor has it."
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = option(
+        "auto", "Of the updates. auto takes bf16 for images, where the processor has it, else tf32 on CUDA."
     )
     augment: Part = part(
         "auto", AUGMENTATIONS, "Random changes to what it learns from: one, or several as a,b.", several=True
@@ -50,7 +60,7 @@ class OnPolicyConfig(AgentConfig):
     storage: Part = part("rollout", {"rollout": RolloutStorage}, "Holds a rollout.")
 
 
-class ReplayConfig(Options):
+class ReplayConfig(DeviceConfig):
     warmup_steps: int = option(200, "Decisions of `warmup_policy` before the first update.", low=0)
     warmup_policy: Part = part("random", {"random": None}, "A policy, or a function of one observation.")
     storage: Part = part("replay", {"replay": Replay, "her": Hindsight}, "Holds past experience.")

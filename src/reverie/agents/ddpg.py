@@ -6,6 +6,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from reverie.agents.capturing import captured
 from reverie.agents.configs import CriticConfig
 from reverie.agents.critics import CriticLearner, critic_loss
 from reverie.core import spaces
@@ -62,6 +63,11 @@ class DDPG(CriticLearner):
         return Decision(self.actions.action(units)), carry
 
     def update(self, batch: Transitions) -> Metrics:
+        self.updates += 1
+        return self._learn(batch, with_actor=self.updates % self.config.actor_every == 0)
+
+    @captured
+    def _learn(self, batch: Transitions, *, with_actor: bool) -> Metrics:
         critics = self.network.critics
         obs = self.inputs(batch.obs)
         target = self.target_values(batch)
@@ -69,9 +75,7 @@ class DDPG(CriticLearner):
         loss = critic_loss(batch, critics.score(features, self.actions(batch.action)).squeeze(2) - target)
         self.critic_optimizer.minimize(loss)
         metrics = {"critic_loss": loss.detach(), "q": target.mean(), **self.noise.metrics()}
-
-        self.updates += 1
-        if self.updates % self.config.actor_every == 0:
+        if with_actor:
             metrics["actor_loss"] = self._step_actor(obs, features.detach())
             self.target.follow(self.config.tau)
         return metrics

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from reverie.agents.capturing import captured
 from reverie.agents.configs import QLearningConfig
 from reverie.agents.q_learning import QLearner
 from reverie.core.errors import ReverieError
@@ -55,6 +56,7 @@ class DQN(QLearner):
             values, carry = self.noise(values, step, carry)
         return self.chooser.best(values, step), carry
 
+    @captured
     def update(self, batch: Transitions) -> Metrics:
         target = self.target_values(batch)
         scores = pick(self.network(self.inputs(batch.obs), True), self.chooser.index(batch.action))

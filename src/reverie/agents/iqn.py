@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from reverie.agents.capturing import captured
 from reverie.agents.configs import QLearningConfig
 from reverie.agents.q_learning import QLearner
 from reverie.core.losses import quantile_loss
@@ -60,6 +61,7 @@ class IQN(QLearner):
             values, carry = self.noise(values, step, carry)
         return self.chooser.best(values, step), carry
 
+    @captured
     def update(self, batch: Transitions) -> Metrics:
         targets = self.target_values(batch)
         levels = torch.rand_like(targets)

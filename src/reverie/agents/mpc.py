@@ -44,6 +44,7 @@ class MPC(ModelBasedAgent):
     config: MPCConfig
     flow = "planning"
     acting_options = ("planner", "horizon", "particles", "gamma")
+    act_can_be_captured = False
     default_steps = 1000
 
     def __init__(self, spec: Spec, config: MPCConfig | None = None) -> None:

@@ -95,9 +95,9 @@ class PolicyGradient(Agent):
         return self.network.value(self.inputs(obs))
 
     def update(self, batch: Rollout) -> Metrics:
-        if not batch.valid.any():
-            return {}
         rows = RolloutRows(batch)
+        if not len(rows.ends):
+            return {}
         config = self.config
         with self.acting():
             advantage, target = rows.advantages(

@@ -1,6 +1,5 @@
 """Proximal policy optimisation (Schulman et al. 2017). DrAC configures it."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -36,27 +35,22 @@ class PPO(PolicyGradient):
         self.optimizer = Adam(self.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=1e-5)
 
     def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
-        for minibatch in rows.minibatches(columns, self.config.epochs, self.config.batch_size):
-            report = self._step(**minibatch)
-        return report()
-
-    def _step(
-        self,
-        obs: Tree,
-        mask: Tensor | None,
-        sample: Tensor,
-        log_prob: Tensor,
-        advantage: Tensor,
-        target: Tensor,
-    ) -> Callable[[], Metrics]:
-        """Its metrics are worked out on request, as only the last step's are logged."""
         config = self.config
+        fixed_size = min(config.batch_size, config.rollout_steps) if self.graphs.fixed_shapes else None
+        for minibatch in rows.minibatches(columns, config.epochs, config.batch_size, fixed_size):
+            params, log_ratio, losses = self.graphs.update(self._step, minibatch)
+        return self.policy_metrics(params, log_ratio) | losses
+
+    def _step(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Tensor, Metrics]:
+        """Returns what the metrics are made from, as only the last step's are logged."""
+        config = self.config
+        obs, mask = minibatch["obs"], minibatch["mask"]
         params, value = self.network(self.inputs(obs, clean=config.invariance > 0))
         params = self.distribution.obeying(params, mask)
-        log_ratio = self.distribution.log_prob(params, sample) - log_prob
+        log_ratio = self.distribution.log_prob(params, minibatch["sample"]) - minibatch["log_prob"]
         losses = {
-            "policy_loss": clipped_surrogate(log_ratio, advantage, self.clip.value),
-            "value_loss": functional.mse_loss(value, target),
+            "policy_loss": clipped_surrogate(log_ratio, minibatch["advantage"], self.clip.value),
+            "value_loss": functional.mse_loss(value, minibatch["target"]),
         }
         loss = torch.add(losses["policy_loss"], losses["value_loss"], alpha=config.value_weight)
         if config.invariance:
@@ -65,7 +59,7 @@ class PPO(PolicyGradient):
             losses["invariance_loss"] = drift + 0.5 * functional.mse_loss(moved_value, value.detach())
             loss = loss + config.invariance * losses["invariance_loss"]
         self.optimizer.minimize(self.with_entropy_bonus(loss, params))
-        return lambda: self.policy_metrics(params, log_ratio) | losses
+        return params.detach(), log_ratio.detach(), {name: each.detach() for name, each in losses.items()}
 
 
 class DrACConfig(PPOConfig):

@@ -77,10 +77,10 @@ class PQN(Agent):
         return self.chooser.best(values, step), carry
 
     def update(self, batch: Rollout) -> Metrics:
-        if not batch.valid.any():
-            return {}
         config = self.config
         rows = RolloutRows(batch)
+        if not len(rows.ends):
+            return {}
         with torch.no_grad(), self.acting():
             rewards = self.rewards(batch.steps.reward)
             best = rows.values(self.value)
@@ -88,11 +88,16 @@ class PQN(Agent):
                 rewards, batch.steps.cont, best, batch.valid, config.gamma, config.q_lambda
             )
         columns = rows.at_ends({"index": self.chooser.index(batch.decisions.action), "target": targets})
-        for minibatch in rows.minibatches(columns, config.epochs, config.batch_size):
-            q = pick(self.network(self.inputs(minibatch["obs"])), minibatch["index"]).squeeze(1)
-            loss = functional.mse_loss(q, minibatch["target"])
-            self.optimizer.minimize(loss)
-        return {"q_loss": loss.detach(), "q": q.detach().mean(), **self.noise.metrics()}
+        fixed_size = min(config.batch_size, config.rollout_steps) if self.graphs.fixed_shapes else None
+        for minibatch in rows.minibatches(columns, config.epochs, config.batch_size, fixed_size):
+            loss, q = self.graphs.update(self._step, minibatch)
+        return {"q_loss": loss, "q": q.mean(), **self.noise.metrics()}
+
+    def _step(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Tensor]:
+        q = pick(self.network(self.inputs(minibatch["obs"])), minibatch["index"]).squeeze(1)
+        loss = functional.mse_loss(q, minibatch["target"])
+        self.optimizer.minimize(loss)
+        return loss.detach(), q.detach()
 
     def value(self, obs: Tree, mask: Tensor | None = None) -> Tensor:
         """The best action's value for raw observations, in the units of the rewards that it learns from."""

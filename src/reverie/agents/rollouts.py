@@ -1,5 +1,6 @@
 """A rollout's transitions as rows that can be shuffled into minibatches."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -12,6 +13,7 @@ from reverie.core.tree import Tree
 
 # Rows that are valued in one pass. More would only push a convolution's activations out of the cache.
 NUMBERS_AT_ONCE = 2**21
+NUMBERS_AT_ONCE_ON_A_CARD = 2**26
 
 
 class RolloutRows:
@@ -35,8 +37,12 @@ class RolloutRows:
     def values(self, value_of: Callable[[Tree, Tensor | None], Tensor]) -> Tensor:
         """`[T, N]` values of the observations and masks that start or end a transition, and 0 elsewhere."""
         needed = (self.valid | self.valid.roll(-1, dims=0)).flatten().nonzero().squeeze(1)
-        parts = needed.split(rows_at_once(self.obs))
-        values = torch.cat([value_of(*tree.take((self.obs, self.mask), rows)) for rows in parts])
+        size = rows_at_once(self.obs)
+        if not needed.is_cpu:
+            # cuDNN makes a plan for each new shape, so the parts have one size.
+            size = min(size, self.valid.numel())
+            needed = _cycled(needed, math.ceil(len(needed) / size) * size)
+        values = torch.cat([value_of(*tree.take((self.obs, self.mask), rows)) for rows in needed.split(size)])
         return values.new_zeros(self.valid.numel()).index_copy_(0, needed, values).view(self.valid.shape)
 
     @torch.no_grad()
@@ -58,16 +64,20 @@ class RolloutRows:
         return advantage, target
 
     def minibatches(
-        self, columns: dict[str, Tensor], epochs: int, batch_size: int
+        self, columns: dict[str, Tensor], epochs: int, batch_size: int, fixed_size: int | None = None
     ) -> Iterator[dict[str, Tree]]:
         """`columns` have a row a transition. Each minibatch also gets its `obs` and `mask`."""
-        for chosen in shuffled(len(self.ends), epochs, batch_size, self.ends.device):
+        shuffle = shuffled if fixed_size is None else shuffled_to_size
+        for chosen in shuffle(len(self.ends), epochs, fixed_size or batch_size, self.ends.device):
             seen = tree.take({"obs": self.obs, "mask": self.mask}, self.starts.index_select(0, chosen))
             yield seen | tree.take(columns, chosen)
 
 
 def rows_at_once(obs: Tree) -> int:
-    row_size = sum(leaf[0].numel() for _, leaf in tree.named_leaves(obs))
+    leaves = tree.leaves(obs)
+    row_size = sum(leaf[0].numel() for leaf in leaves)
+    if not leaves[0].is_cpu:
+        return min(max(NUMBERS_AT_ONCE_ON_A_CARD // row_size, 64), 65_536)
     return min(max(NUMBERS_AT_ONCE // row_size, 64), 4096)
 
 
@@ -76,3 +86,14 @@ def shuffled(count: int, epochs: int, batch_size: int, device: torch.device) -> 
     parts = max(round(count / batch_size), 1)
     for _ in range(epochs):
         yield from torch.randperm(count, device=device).tensor_split(parts)
+
+
+def shuffled_to_size(count: int, epochs: int, batch_size: int, device: torch.device) -> Iterator[Tensor]:
+    """Minibatches of exactly that size. To fill them, each pass repeats or leaves out a few random rows."""
+    parts = max(round(count / batch_size), 1)
+    for _ in range(epochs):
+        yield from _cycled(torch.randperm(count, device=device), parts * batch_size).split(batch_size)
+
+
+def _cycled(rows: Tensor, length: int) -> Tensor:
+    return rows.repeat(math.ceil(length / len(rows)))[:length]

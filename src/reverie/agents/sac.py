@@ -4,6 +4,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from reverie.agents.capturing import captured
 from reverie.agents.configs import SoftConfig
 from reverie.agents.critics import CriticLearner, critic_loss, log_temperature
 from reverie.core.options import option
@@ -57,6 +58,7 @@ class SAC(CriticLearner):
             action = self.actions.action(units)
         return Decision(action), carry
 
+    @captured
     def update(self, batch: Transitions) -> Metrics:
         critics = self.network.critics
         obs = self.inputs(batch.obs)

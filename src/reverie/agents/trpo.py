@@ -9,6 +9,7 @@ from torch.nn import functional
 from reverie.agents.policy_gradient import PolicyGradient, PolicyGradientConfig
 from reverie.agents.rollouts import RolloutRows
 from reverie.core import tree
+from reverie.core.devices import in_fp32
 from reverie.core.options import option
 from reverie.core.records import Metrics, Spec
 from reverie.core.schedules import Schedule
@@ -54,7 +55,7 @@ class TRPO(PolicyGradient):
             # The one pass in training mode, for an encoder that keeps statistics.
             self.network.encoder(inputs)
         # The line search compares passes, so they must be free of dropout and of bf16's rounding.
-        with self.acting(), torch.autocast(self.spec.device.type, enabled=False):
+        with self.acting(), in_fp32(self.spec.device):
             metrics = self._step_policy(inputs, seen["mask"], **columns)
         for minibatch in rows.minibatches({"target": target}, config.epochs, config.batch_size):
             value_loss = functional.mse_loss(self.value(minibatch["obs"]), minibatch["target"])

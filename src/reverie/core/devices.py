@@ -4,8 +4,9 @@ import importlib.util
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -13,6 +14,8 @@ import torch
 from reverie.core.errors import ReverieError, unknown
 
 DEVICES = ("auto", "cpu", "cuda", "mps", "npu")
+CARDS = ("cuda", "npu")
+"""The devices with a memory of their own."""
 CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -29,8 +32,8 @@ def resolve_device(name: str | torch.device) -> torch.device:
         return torch.device("cpu")
     if kind == "npu" and importlib.util.find_spec("torch_npu") is not None:
         importlib.import_module("torch_npu")
-    backend = getattr(torch, kind, None)
-    count = backend.device_count() if backend is not None and backend.is_available() else 0
+    present = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count() if present is not None and present.type == kind else 0
     if index >= count:
         raise ReverieError(
             f"The device '{name}' is not available: PyTorch {torch.__version__} finds "
@@ -49,6 +52,38 @@ def has_bf16(device: torch.device) -> bool:
         with torch.cuda.device(device):
             return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def allowing_tf32(device: torch.device, allowed: bool) -> Iterator[None]:
+    """TF32 keeps 10 bits of each factor in CUDA's matrix products and convolutions."""
+    backends: Any = torch.backends
+    switches = [backends.cuda.matmul, backends.cudnn.conv] if device.type == "cuda" else []
+    before = [switch.fp32_precision for switch in switches]
+    for switch in switches:
+        switch.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory the host need not wait for the copy. PyTorch keeps and reuses those buffers."""
+    if tensor.is_cpu and device.type in CARDS:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def without_autocast(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(tensor.device.type, enabled=False) if is_autocasting(tensor) else nullcontext()
+
+
+@contextmanager
+def in_fp32(device: torch.device) -> Iterator[None]:
+    with torch.autocast(device.type, enabled=False), allowing_tf32(device, False):
+        yield
 
 
 def is_autocasting(tensor: torch.Tensor) -> bool:
@@ -82,8 +117,10 @@ def keep_freed_memory() -> None:
 
 def free_memory(device: torch.device) -> int:
     """Bytes that can still be used on `device`."""
-    if device.type in ("cuda", "npu"):
-        return int(torch.get_device_module(device).mem_get_info(device)[0])
+    if device.type in CARDS:
+        card = torch.get_device_module(device)
+        cached = card.memory_reserved(device) - card.memory_allocated(device)
+        return int(card.mem_get_info(device)[0] + cached)
     free = psutil.virtual_memory().available
     limit = CONTAINER_MEMORY_LIMIT.read_text().strip() if CONTAINER_MEMORY_LIMIT.exists() else "max"
     return min(free, int(limit)) if limit.isdigit() else free
@@ -96,3 +133,16 @@ def check_fits(size: int, device: torch.device, what: str, fix: str) -> None:
             f"{what} needs {size / 1e9:,.1f} GB of memory, but {free / 1e9:,.1f} GB are free "
             f"on {device}. {fix}"
         )
+
+
+@contextmanager
+def refusing_overflow() -> Iterator[None]:
+    """What a network's activations take is known only once they are asked for."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        # PyTorch's first sentences give the size that was asked for, and what was free.
+        sizes = ". ".join(str(error).split(". ")[:3])
+        raise ReverieError(
+            f"{sizes}. Lower batch_size, num_envs or rollout_steps, or set storage_device to 'cpu'."
+        ) from error

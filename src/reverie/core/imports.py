@@ -76,3 +76,8 @@ def name_of(thing: Any) -> str:
     if module != "__main__" and getattr(sys.modules.get(module), name, None) is thing:
         return f"{module}:{name}"
     return f"{OBJECT_PREFIX}{name or type(thing).__qualname__}>"
+
+
+def is_built_in(kind: type) -> bool:
+    """Whether a class is Reverie's own, and not a user's."""
+    return kind.__module__.startswith("reverie.")

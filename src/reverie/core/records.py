@@ -34,6 +34,8 @@ class Spec:
     """The id of a native env, whose formulas the model 'known' can use."""
     goals: Any = field(default=None, compare=False, repr=False)
     """For hindsight replay: what has the `compute_reward` and `compute_terminated` of a goal env."""
+    storage_device: torch.device | None = None
+    """Only in the spec that a storage gets: where its observations go, if not to `device`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", torch.device(self.device))

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from reverie.core.devices import upload
+
 # A tensor, or a dict of trees. Which one depends on the space, so a union would only force casts.
 Tree: TypeAlias = Any
 T = TypeVar("T")
@@ -58,7 +60,7 @@ def clone(tree: T) -> T:
 
 
 def to_device(tree: T, device: torch.device) -> T:
-    return map_leaves(lambda leaf: leaf.to(device), tree)
+    return map_leaves(lambda leaf: upload(leaf, device), tree)
 
 
 def leaves(tree: Tree) -> list[Tensor]:

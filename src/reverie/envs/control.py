@@ -24,7 +24,10 @@ class ControlEnv:
             task=next((name for name, kind in TASKS.items() if kind is type(task)), None),
         )
         self.xp: Any = np if device.type == "cpu" else torch
-        self.generator = torch.Generator(device)
+        self.can_be_captured = device.type != "cpu"
+        # The meta device has no generator of its own.
+        self.generator = torch.Generator("cpu" if device.type == "meta" else device)
+        self.generators = (self.generator,)
         self._dtype = widest_float(device)
         low, high = torch.tensor(task.start_ranges, dtype=self._dtype, device=device).T[..., None]
         self._start_low = self._array(low)

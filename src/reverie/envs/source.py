@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from reverie.core.devices import resolve_device
 from reverie.core.errors import ReverieError
-from reverie.core.imports import name_of
+from reverie.core.imports import is_built_in, name_of
 from reverie.core.protocols import Env
 from reverie.envs import registry
 from reverie.envs.checked import Checked, as_spec
@@ -202,7 +202,7 @@ class EnvSource:
         warn_of_wrappers(built)
         if is_vector:
             env = GymVector(built, self.device, self.config.log_info, self.config.action_masks)
-        elif not type(built).__module__.startswith("reverie."):
+        elif not is_built_in(type(built)):
             env = Checked(built, self.config.action_masks)
         if self.config.max_episode_steps is not None:
             raise ReverieError("max_episode_steps cannot reset one slot of a batched env. Limit it inside.")

@@ -10,6 +10,7 @@ import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 
 from reverie.core import masks, spaces
+from reverie.core.devices import upload
 from reverie.core.errors import ReverieError
 from reverie.core.records import Spec, Step
 
@@ -100,8 +101,11 @@ class StepArrays:
         )
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        tensor = torch.from_numpy(array.copy())
-        return tensor if self._on_cpu else tensor.to(self.spec.device)
+        return (
+            torch.from_numpy(array.copy())
+            if self._on_cpu
+            else upload(torch.from_numpy(array), self.spec.device)
+        )
 
 
 def number(value: Any, name: str) -> float:

@@ -10,7 +10,13 @@ import torch
 
 from reverie.agents import AGENTS
 from reverie.agents.base import Agent
-from reverie.core.devices import keep_freed_memory, usable_cores, using_threads
+from reverie.core.devices import (
+    allowing_tf32,
+    keep_freed_memory,
+    refusing_overflow,
+    usable_cores,
+    using_threads,
+)
 from reverie.core.errors import EnvLost, ReverieError, warn
 from reverie.core.imports import name_of
 from reverie.core.parts import Part
@@ -100,6 +106,8 @@ class Experiment:
             if self.eval_env is not None:
                 stack.callback(self.eval_env.close)
             stack.callback(self.flow.close)
+            stack.callback(self.flow.graphs.release)
+            stack.enter_context(refusing_overflow())
             stack.enter_context(self.journal.catching_warnings())
             check_out(self.config)
             # Before the folder is made, so that what is refused leaves nothing behind.
@@ -122,6 +130,7 @@ class Experiment:
             else:
                 stack.enter_context(using_threads(self.threads))
                 stack.enter_context(forked(self.env.spec.device))
+                stack.enter_context(allowing_tf32(self.env.spec.device, False))
                 summary = self._train(folder, resuming=stored is not None)
         return Run(folder.path, TrainedPolicy(self.agent, self.settings), summary)
 

@@ -55,7 +55,9 @@ def launch(
             on_failure.pop_all()
         experiment.journal = journal
         if stored is not None:
-            changes = {name: experiment.settings[name] for name in CHANGEABLE_ON_RESUME if name != "quiet"}
+            changes = {
+                name: value for name, value in experiment.settings.items() if name in CHANGEABLE_ON_RESUME
+            }
             changes |= {name: experiment.settings[name] for name in _machine_tables(recipe.env)}
             experiment.settings = dict(stored) | changes
             experiment.may_differ += CHANGEABLE_ON_RESUME

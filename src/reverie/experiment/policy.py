@@ -8,6 +8,7 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 
 from reverie.agents.base import Agent
 from reverie.core import masks, spaces, tree
+from reverie.core.devices import in_fp32
 from reverie.core.errors import NonFiniteError, ReverieError
 from reverie.core.finite import find_non_finite
 from reverie.core.records import Decision, Step
@@ -100,7 +101,7 @@ class TrainedPolicy:
         step = Step(
             obs=batch, reward=zeros, cont=zeros + 1, first=yes & first, last=~yes, ready=yes, info=info
         )
-        with torch.autocast(self.spec.device.type, enabled=False):
+        with in_fp32(self.spec.device):
             decision, carry = self.act(step, carry, explore=not deterministic)
         if fault := find_non_finite(decision.action, "action"):
             raise NonFiniteError(f"The policy chose {fault[2]} as its {fault[0]}.")

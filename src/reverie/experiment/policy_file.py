@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reverie.agents.base import Agent
-from reverie.core.devices import resolve_device
+from reverie.core.devices import has_bf16, resolve_device
 from reverie.core.errors import NonFiniteError, ReverieError, unknown
 from reverie.core.finite import find_non_finite
 from reverie.core.imports import name_of, permitting_only
@@ -87,6 +87,9 @@ def load_policy(
         }
         options = merge(options, nest(acting))
         _refuse_changes(unused, needed, settings)
+        if options.get("precision") == "bf16" and not has_bf16(spec.device):
+            # It only acts, which is in fp32 anyway.
+            options["precision"] = "fp32"
         agent = make_agent(kind, spec, **options)
     with fitting(file):
         agent.load_lasting_state(state["weights"])

@@ -53,8 +53,8 @@ class Recipe:
             raise ReverieError("Name an agent and an env, as in: reverie train ppo CartPole-v1")
         choice = choose_agent(agent)
         given = merge(merge(file, choice.options), nest(options))
-        env_kwargs = EnvConfig(env_kwargs=given.get("env_kwargs")).env_kwargs
-        preset_name, preset = find_preset(choice.name, env, str(given.pop("preset", "auto")), env_kwargs)
+        where = EnvConfig(**{name: given[name] for name in ("env_kwargs", "device") if name in given})
+        preset_name, preset = find_preset(choice.name, env, str(given.pop("preset", "auto")), where)
         preset = _applicable(nest(preset), given, choice.source.Config)
         changes = {name: value for name, value in flatten(preset).items() if not _overridden(name, given)}
         # An env that brings its own number of slots must not clash with a mere default.

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from reverie.core.devices import without_autocast
 from reverie.core.errors import ReverieError
 from reverie.core.parts import Part
 from reverie.explore.augmentation import AmplitudeScaling, Augmentation, GaussianNoise
@@ -56,7 +57,7 @@ class Augment(Transient):
     def forward(self, batch: Tensor, leaf: int) -> Tensor:
         shape = batch.shape
         # bf16 could not even name each pixel's place.
-        with torch.autocast(batch.device.type, enabled=False):
+        with without_autocast(batch):
             for augmentation in self._chains[leaf]:
                 batch = augmentation(batch)
         if not isinstance(batch, Tensor) or batch.shape != shape:

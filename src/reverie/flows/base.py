@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from reverie.agents.base import Agent
+from reverie.agents.capturing import lend_graphs
 from reverie.agents.configs import AgentConfig
 from reverie.core import tree
 from reverie.core.errors import NonFiniteError, ReverieError
@@ -18,6 +19,7 @@ from reverie.core.status import Status
 from reverie.envs.wrappers import let_follow
 from reverie.flows.bonuses import Bonuses
 from reverie.flows.collector import Collector
+from reverie.flows.fixed_collector import FixedCollector
 from reverie.storage.hindsight import Hindsight
 from reverie.storage.replay import Replay
 from reverie.storage.trajectories import Trajectory, as_ticks, longest_share, share_out
@@ -44,7 +46,12 @@ class Flow:
         self.agent = agent.to(env.spec.device).eval()
         self.storage: Any = storage
         self.status = Status()
-        self.collector = Collector(env, agent, storage, status=self.status)
+        self.graphs = lend_graphs(agent)
+        self.collector = (
+            FixedCollector(env, agent, storage, status=self.status, graphs=self.graphs)
+            if self.graphs.fixed_shapes
+            else Collector(env, agent, storage, status=self.status)
+        )
         let_follow(env, self.status)
         self.learns_between_episodes = False
         self.demo_steps = 0
@@ -142,7 +149,8 @@ class Flow:
                 agent.follow(self.status)
                 for name, value in self._update(batch).items():
                     value = value.detach() if isinstance(value, torch.Tensor) else value
-                    totals[name] = totals[name] + value if name in totals else value
+                    # A new tensor from the start, since the next replay overwrites a graph's results.
+                    totals[name] = totals.get(name, 0) + value
                     counts[name] = counts.get(name, 0) + 1
                 self.status.updates += 1
         return self.checked({name: float(total) / counts[name] for name, total in totals.items()})

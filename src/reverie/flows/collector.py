@@ -15,6 +15,7 @@ from reverie.core.protocols import Env, Policy, State, Stateful, Storage
 from reverie.core.records import Decision, Step
 from reverie.core.seeding import child_seed
 from reverie.core.status import Status
+from reverie.core.tree import Tree
 from reverie.envs.wrappers import can_restore
 from reverie.flows.deadline import Deadline
 from reverie.flows.episodes import EpisodeTotals
@@ -83,17 +84,31 @@ class Collector:
     def _decide(self, step: Step) -> None:
         decision, carry = self.policy.act(step, self.carry, explore=self.explore)
         if self._deciding < len(step.ready):
-            wanted = step.ready & ~step.last
-            held = {name: self.pending.extras.get(name, value) for name, value in decision.extras.items()}
-            decision = tree.select(wanted, decision, Decision(self.pending.action, held))
-            carry = tree.select(wanted, carry, self.carry)
-        if fault := find_non_finite(decision.action, "action"):
-            raise NonFiniteError(
-                f"The policy chose {fault[2]} as the {fault[0]} of slot {fault[1]} at step "
-                f"{self.status.steps:,}. It was not sent to the env."
-            )
+            decision, carry = self._where_wanted(step, (decision, carry), (self.pending, self.carry))
+        self._check_action(decision.action)
         self.pending = decision
         self.carry = carry
+
+    def _where_wanted(
+        self, step: Step, new: tuple[Decision, Tree], old: tuple[Decision, Tree]
+    ) -> tuple[Decision, Tree]:
+        """A slot that takes no action keeps its old decision and memory."""
+        pending, carry = old
+        held = {name: pending.extras.get(name, value) for name, value in new[0].extras.items()}
+        return tree.select(step.ready & ~step.last, new, (Decision(pending.action, held), carry))
+
+    def _check_action(self, action: Tree, sent: bool = False) -> None:
+        if fault := find_non_finite(action, "action"):
+            raise NonFiniteError(
+                f"The policy chose {fault[2]} as the {fault[0]} of slot {fault[1]} at step "
+                f"{self.status.steps:,}.{'' if sent else ' It was not sent to the env.'}"
+            )
+
+    def _check_step(self, step: Step) -> None:
+        if fault := find_non_finite({"observation": step.obs, "reward": step.reward, "cont": step.cont}, ""):
+            raise NonFiniteError(
+                f"The env gave {fault[2]} in its {fault[0]} in slot {fault[1]} at step {self.status.steps:,}."
+            )
 
     def _receive(self, step: Step) -> Step:
         if self.deadline is not None:
@@ -102,11 +117,18 @@ class Collector:
         if ready < len(step.ready):
             step = self._blank_idle_slots(step)
             ready, first, last = _count_flags(step)
-        if fault := find_non_finite({"observation": step.obs, "reward": step.reward, "cont": step.cont}, ""):
-            raise NonFiniteError(
-                f"The env gave {fault[2]} in its {fault[0]} in slot {fault[1]} at step {self.status.steps:,}."
-            )
+        self._check_step(step)
         self.step = step = self._with_sound_mask(step)
+        self.episodes.add(step)
+        if first:
+            self.episodes.restart(step.first)
+        self._count(step, ready, first, last)
+        if ready and self.storage is not None:
+            self.store(self.pending, step)
+        return step
+
+    def _count(self, step: Step, ready: int, first: int, last: int) -> None:
+        """The host's share of a tick, given how many slots have each flag."""
         self._deciding = ready - last
         self.status.steps += ready - first
         self.status.episodes += last
@@ -115,16 +137,10 @@ class Collector:
             self._idle_since = None
         else:
             self._warn_of_long_pause()
-        self.episodes.add(step)
-        if first:
-            self.episodes.restart(step.first)
         if last:
             self.episodes.finish(step.last)
         if ready and self.recording is not None:
             self.recording.add(self.pending, step)
-        if ready and self.storage is not None:
-            self.store(self.pending, step)
-        return step
 
     def store(self, decision: Decision, step: Step) -> None:
         if self.novelty is not None:

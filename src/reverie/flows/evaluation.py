@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from reverie.core.devices import allowing_tf32
 from reverie.core.errors import warn
 from reverie.core.protocols import Env, Policy
 from reverie.core.seeding import child_seed, forked
@@ -65,7 +66,7 @@ def run_episodes(
     owed = [len(range(slot, episodes, slots)) for slot in range(slots)]
     played: list[Episode] = []
     capped = 0
-    with forked(env.spec.device, child_seed(seed, "policy")):
+    with forked(env.spec.device, child_seed(seed, "policy")), allowing_tf32(env.spec.device, False):
         collector = Collector(env, policy, explore=explore)
         collector.recording = recording
         # Only a reset of every slot frees one that has reached the cap, so that takes another round.

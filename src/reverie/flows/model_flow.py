@@ -9,6 +9,7 @@ from reverie.core.records import Metrics
 from reverie.flows.base import Flow, config_of
 from reverie.flows.modeller import Modeller
 from reverie.flows.warmup import Warmup, warmup_policy
+from reverie.storage.residence import spec_for_storage
 
 
 class ModelFlow(Flow):
@@ -18,7 +19,9 @@ class ModelFlow(Flow):
 
     def __init__(self, env: Env, agent: ModelBasedAgent, storage: Any = None) -> None:
         self.config: Any = config_of(agent, ModelBasedConfig, "model-based")
-        super().__init__(env, agent, self.config.storage.build(env.spec) if storage is None else storage)
+        if storage is None:
+            storage = self.config.storage.build(spec_for_storage(env.spec, self.config))
+        super().__init__(env, agent, storage)
         self.modeller = Modeller(agent, self.storage, self.status)
         self._needs_data = bool(agent.world.learned_outcomes())
         self.collector.use(

@@ -15,6 +15,7 @@ from reverie.flows.warmup import Warmup, warmup_policy
 from reverie.storage.hindsight import Hindsight, PrioritizedHindsight
 from reverie.storage.prioritized import PrioritizedReplay
 from reverie.storage.replay import Replay
+from reverie.storage.residence import can_capture, spec_for_storage
 
 WITH_PRIORITIES = {
     Replay: PrioritizedReplay,
@@ -30,7 +31,11 @@ class OffPolicy(Flow):
 
     def __init__(self, env: Env, agent: Agent, storage: Any = None) -> None:
         self.config = self.learning_config(agent)
-        super().__init__(env, agent, self._build_storage(env.spec) if storage is None else storage)
+        super().__init__(
+            env,
+            agent,
+            self._build_storage(spec_for_storage(env.spec, self.config)) if storage is None else storage,
+        )
         if self.config.prioritized and not hasattr(self.storage, "reprioritize"):
             raise ReverieError(
                 f"prioritized needs a storage with `reprioritize`, not a {type(self.storage).__name__}."
@@ -104,8 +109,18 @@ class OffPolicy(Flow):
     def _sample_from(self, storage: Any, n: int) -> Transitions:
         if self.config.prioritized and isinstance(storage, PrioritizedReplay):
             storage.beta.fill_(self.config.priority_beta(self.status))
+        if self._captures(storage):
+            # A copy of the record, which an update adds its errors to.
+            return replace(self.graphs.call(self._draw, n=n, columns=storage.table.column_count))
         # A user's storage need not know of n-step windows.
         return storage.sample(n) if self.config.n_step == 1 else storage.sample(n, self.config.n_step)
+
+    def _captures(self, storage: Any) -> bool:
+        return self.graphs.fixed_shapes and storage is self.storage and can_capture(storage)
+
+    def _draw(self, *, n: int, columns: int) -> Transitions:
+        """A new column, as of an env's first action mask, needs a new graph."""
+        return self.storage.sample(n, self.config.n_step)
 
     def _batches(self, count: int) -> Iterator[Transitions]:
         for _ in range(count):
@@ -124,7 +139,10 @@ class OffPolicy(Flow):
         for storage, index, errors in zip(
             storages, batch.index.split(sizes), batch.error.split(sizes), strict=True
         ):
-            storage.reprioritize(index, errors)
+            if self._captures(storage):
+                self.graphs.call(storage.reprioritize, index, errors)
+            else:
+                storage.reprioritize(index, errors)
 
 
 def _join(parts: list[Transitions]) -> Transitions:

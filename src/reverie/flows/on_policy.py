@@ -9,6 +9,7 @@ from reverie.core.errors import warn
 from reverie.core.protocols import Env, State
 from reverie.core.records import Decision, Metrics, Rollout, Step
 from reverie.flows.base import Flow, config_of
+from reverie.storage.residence import spec_for_storage
 from reverie.storage.rollout import RolloutStorage
 
 # Several epochs on a handful of rows would harm the final policy.
@@ -19,17 +20,23 @@ class OnPolicy(Flow):
     def __init__(self, env: Env, agent: Agent, storage: Any = None) -> None:
         self.config = config_of(agent, OnPolicyConfig, "on-policy")
         if storage is None:
-            storage = self.config.storage.build(env.spec, self.config.rollout_steps)
+            storage = self.config.storage.build(
+                spec_for_storage(env.spec, self.config), self.config.rollout_steps
+            )
         super().__init__(env, agent, storage)
         # More than one waits only while learning is put off to the end of an episode.
         self._rollouts: list[Rollout] = []
         self._has_warned = False
+        self._most_rows = 0
+        """In the storage, if every slot gave one in every tick."""
 
     def advance(self) -> Metrics | None:
         while True:
             self.collect()
-            if self.storage.full:
+            self._most_rows += self.env.spec.num_envs
+            if self._is_full():
                 self._warn_of_short_rollout()
+                self._most_rows = 0
                 self._rollouts.append(self.storage.drain())
             if self._rollouts and not self.must_act:
                 return self._learn_from_rollouts()
@@ -41,6 +48,12 @@ class OnPolicy(Flow):
         if worthwhile or not (self.status.updates or self._rollouts):
             self._rollouts.append(self.storage.drain())
         return self._learn_from_rollouts()
+
+    def _is_full(self) -> bool:
+        # Too few ticks to fill it need no look at the device.
+        if type(self.storage) is RolloutStorage and self._most_rows < self.storage.decisions:
+            return False
+        return bool(self.storage.full)
 
     def _warn_of_short_rollout(self) -> None:
         if self._has_warned or not isinstance(self.storage, RolloutStorage):
@@ -65,6 +78,7 @@ class OnPolicy(Flow):
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
+        self._most_rows = getattr(self.storage, "decisions", 0)
         rollouts = [
             Rollout(steps=Step(**steps), decisions=Decision(**decisions), valid=valid)
             for steps, decisions, valid in state["_rollouts"]

@@ -89,6 +89,9 @@ class Warmup:
     def initial(self, n: int) -> Tree:
         return {name: policy.initial(n) for name, policy in self.policies.items()}
 
+    def deciding(self) -> Policy:
+        return self.policies["before" if self.lasts() else "after"]
+
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         name = "before" if self.lasts() else "after"
         decision, memory = self.policies[name].act(step, carry[name], explore=explore and name == "after")

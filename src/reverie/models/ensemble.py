@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from reverie.core import tree
 from reverie.core.errors import ReverieError
+from reverie.core.graphs import Capturing
 from reverie.core.options import Options, option
 from reverie.core.records import Metrics, Prediction, Spec, Transitions
 from reverie.core.schedules import Schedule
@@ -61,7 +62,7 @@ class EnsembleConfig(Options):
             raise ReverieError(f"elites is {self.elites}, but there are only {self.members} members.")
 
 
-class Ensemble(VectorModel):
+class Ensemble(VectorModel, Capturing):
     """Predicts a Gaussian change for Box leaves, the choices of other leaves, the reward and termination."""
 
     Config = EnsembleConfig
@@ -174,15 +175,19 @@ class Ensemble(VectorModel):
             weights = weights / weights[: self.output_sizes[0]].mean()
             drawn = torch.multinomial(counts, updates * config.batch_size, replacement=True)
             for rows in drawn.split(config.batch_size, dim=1):
-                errors, spread_loss = self._errors(self.network, **tree.take(columns, rows.flatten()))
-                loss = torch.add(errors.mean(0) @ weights, spread_loss, alpha=SPREAD_WEIGHT)
-                self.optimizer.minimize(loss)
+                loss = self.graphs.update(self._step, tree.take(columns, rows.flatten()), weights)
                 stopping.follow()
             done += updates
             errors = self._judge(stopping.average, judged)
             if stopping.should_stop((errors + ERROR_FLOOR).log().mean(1)):
                 break
-        return stopping, {"model_loss": loss.detach(), "model_updates": done}
+        return stopping, {"model_loss": loss.clone(), "model_updates": done}
+
+    def _step(self, minibatch: Columns, weights: Tensor) -> Tensor:
+        errors, spread_loss = self._errors(self.network, **minibatch)
+        loss = torch.add(errors.mean(0) @ weights, spread_loss, alpha=SPREAD_WEIGHT)
+        self.optimizer.minimize(loss)
+        return loss.detach()
 
     @torch.no_grad()
     def _judge(self, network: MLP, judged: Columns) -> Tensor:

@@ -1,12 +1,11 @@
 """Scheduled rates, and an optimiser that costs little a call."""
 
 from collections.abc import Iterable
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
-from reverie.core.devices import is_autocasting
+from reverie.core.devices import without_autocast
 from reverie.core.schedules import Schedule
 from reverie.core.status import Status
 from reverie.nets.layers import Transient
@@ -60,8 +59,12 @@ class Adam(Transient):
 
     def minimize(self, loss: Tensor) -> None:
         """Take one step down `loss`. Only this optimiser's weights get a gradient."""
+        if torch.compiler.is_compiling():
+            # The compiler traces neither `grad` nor the fused kernel.
+            torch.compiler.disable(self.minimize)(loss)
+            return
         # The backward pass must keep the types that the forward pass chose.
-        with torch.autocast(loss.device.type, enabled=False) if is_autocasting(loss) else nullcontext():
+        with without_autocast(loss):
             gradients = torch.autograd.grad(loss, self.weights, allow_unused=True, materialize_grads=True)
         with torch.no_grad():
             self._apply_gradients(list(map(_laid_out_like, gradients, self.weights)))

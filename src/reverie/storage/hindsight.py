@@ -54,7 +54,7 @@ class Hindsight(Replay):
         batch = super()._transitions(slots, rows, n_step)
         chosen = torch.rand(len(rows), device=rows.device) < self.share
         goal_places = self._place(slots, self._goal_rows(slots, rows))
-        goal = self.table.columns["obs"][ACHIEVED].index_select(0, goal_places)
+        goal = self.table.take(self.table.columns["obs"][ACHIEVED], goal_places)
         reward, cont = self._outcomes(batch, slots, rows, goal)
         batch.reward = tree.select(chosen, reward, batch.reward)
         batch.cont = tree.select(chosen, cont, batch.cont)
@@ -86,7 +86,7 @@ class Hindsight(Replay):
         length = batch.valid.shape[1]
         ahead = rows.unsqueeze(1) + torch.arange(length, device=rows.device) * batch.valid
         window = self._place(slots.unsqueeze(1), ahead).flatten()
-        achieved, desired = tree.take((columns["obs"][ACHIEVED], columns["obs"][DESIRED]), window)
+        achieved, desired = self.table.take((columns["obs"][ACHIEVED], columns["obs"][DESIRED]), window)
         info = tree.take({key: value for key, value in columns["info"].items() if key != masks.KEY}, window)
         goals = torch.cat([desired, goal.repeat_interleave(length, dim=0).to(desired.dtype)])
         arguments = (tree.tile(achieved, 2), goals, tree.tile(info, 2))

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from reverie.core import masks, tree
-from reverie.core.devices import check_fits
 from reverie.core.errors import ReverieError
 from reverie.core.protocols import State
 from reverie.core.records import EPISODIC, Decision, Moves, Rollout, Spec, Step, Transitions
 from reverie.core.tree import Tree
-from reverie.storage.table import Table, row_of, row_template, size_of
+from reverie.storage.table import Table, check_room, row_of, row_template, size_of
 
 DEFAULT_CAPACITY = 1_000_000
 DEFAULT_BYTES = 2**31
@@ -41,15 +40,15 @@ class Replay:
         self.held = max(math.ceil(capacity / spec.num_envs), SMALLEST_RING)
         # The oldest row that is held still needs its earlier frames.
         self.ring = self.held + spec.frame_stack - 1
-        size = self.ring * spec.num_envs * size_of(template)
-        check_fits(size, spec.device, f"A replay of {capacity:,} steps", "Lower storage.capacity.")
-        self.table = Table(template, self.ring, spec.num_envs, spec.device)
+        check_room(template, self.ring, spec, f"A replay of {capacity:,} steps", "Lower storage.capacity")
+        self.table = Table(template, self.ring, spec.num_envs, spec.device, spec.storage_device)
         self.written = torch.zeros(spec.num_envs, dtype=torch.int64, device=spec.device)
         self.transitions = torch.zeros_like(self.written)
         self.age = torch.zeros_like(self.written)
         self.shows_windows = False
         """Whether a batch comes with its `window`, for bonuses."""
-        self._totals: Tensor | None = None
+        self._totals = torch.zeros_like(self.written)
+        """The transitions held by the slots up to each one."""
 
     def add(self, decision: Decision, step: Step) -> None:
         row = row_of(decision, step, self.spec.info_keys)
@@ -63,11 +62,11 @@ class Replay:
         row["ordinal"] = self.transitions
         self.table.write(self.table.place_if(step.ready, self.written % self.ring), row)
         self.written += step.ready
-        self._totals = None
+        self._count_held()
 
     def __len__(self) -> int:
         """The number of transitions that can be sampled."""
-        return int(self._running_totals()[-1])
+        return int(self._totals[-1])
 
     def sample(self, n: int, n_step: int = 1) -> Transitions:
         """`n` transitions, drawn with replacement, each with a window of up to `n_step` steps."""
@@ -110,21 +109,19 @@ class Replay:
         valid[0] = False
         return Rollout(steps=Step(**found, ready=written), decisions=decisions, valid=valid)
 
-    def _running_totals(self) -> Tensor:
-        """The transitions held by the slots up to each one. The oldest row held ends none."""
-        if self._totals is None:
-            oldest = (self.written - self.held).clamp_(min=0)
-            lost = self.table.columns["ordinal"].index_select(0, self.table.place(oldest % self.ring))
-            self._totals = (self.transitions - lost).cumsum(0)
-        return self._totals
+    def _count_held(self) -> None:
+        """The oldest row held ends no transition."""
+        oldest = (self.written - self.held).clamp_(min=0)
+        lost = self.table.columns["ordinal"].index_select(0, self.table.place(oldest % self.ring))
+        torch.cumsum(self.transitions - lost, 0, out=self._totals)
 
     def _draw(self, n: int) -> tuple[Tensor, Tensor]:
         numbers = torch.randint(2**62, (n,), device=self.spec.device)
-        return self._locate(numbers % self._running_totals()[-1])
+        return self._locate(numbers % self._totals[-1])
 
     def _locate(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
         """The slot and the end row of each transition, numbered through all slots."""
-        totals = self._running_totals()
+        totals = self._totals
         slots = torch.searchsorted(totals, numbers, right=True)
         ordinals = numbers + (self.transitions - totals).index_select(0, slots)
         return slots, self.table.columns["ends"].index_select(0, self._place(slots, ordinals))
@@ -180,13 +177,13 @@ class Replay:
         places = self._place(slots, rows)
         depth = self.spec.frame_stack
         if depth == 1:
-            return tree.take(columns["obs"], places)
+            return self.table.take(columns["obs"], places)
         back = torch.arange(depth - 1, -1, -1, device=self.spec.device)
         age = columns["age"].index_select(0, places).unsqueeze(1)
         frame_places = self._place(slots.unsqueeze(1), rows.unsqueeze(1) - torch.minimum(back, age))
         if self.spec.frame_padding == "zero":
             frame_places.masked_fill_(back > age, self.table.zeros)
-        frames = tree.take(columns["obs"], frame_places.flatten())
+        frames = self.table.take(columns["obs"], frame_places.flatten())
         return tree.map_leaves(lambda leaf: leaf.unflatten(0, frame_places.shape), frames)
 
     def _newest_frame(self, obs: Tree) -> Tree:
@@ -204,4 +201,4 @@ class Replay:
         self.written.copy_(state["written"])
         self.transitions.copy_(state["transitions"])
         self.age.copy_(state["age"])
-        self._totals = None
+        self._count_held()

@@ -5,10 +5,9 @@ import math
 import torch
 
 from reverie.core import tree
-from reverie.core.devices import check_fits
 from reverie.core.protocols import State
 from reverie.core.records import Decision, Rollout, Spec, Step
-from reverie.storage.table import Table, row_of, row_template, size_of
+from reverie.storage.table import Table, check_room, row_of, row_template
 
 
 class RolloutStorage:
@@ -20,17 +19,15 @@ class RolloutStorage:
         # Row 0 comes from the previous rollout, and every decision may follow an episode's first row.
         self.rows = 2 * math.ceil(decisions / spec.num_envs) + 1
         template = row_template(spec)
-        size = 2 * self.rows * spec.num_envs * size_of(template)
-        check_fits(size, spec.device, f"A rollout of {decisions:,} steps", "Lower rollout_steps.")
-        self.table = Table(template, self.rows, spec.num_envs, spec.device)
+        # A drained rollout is a second copy.
+        check_room(template, 2 * self.rows, spec, f"A rollout of {decisions:,} steps", "Lower rollout_steps")
+        self.table = Table(template, self.rows, spec.num_envs, spec.device, spec.storage_device)
         self.cursor = torch.ones(spec.num_envs, dtype=torch.int64, device=spec.device)
         self.valid_rows = torch.zeros_like(self.cursor)
-        self._ticks = 0
 
     def add(self, decision: Decision, step: Step) -> None:
         places = self.table.place_if(step.ready, self.cursor)
         self.table.write(places, row_of(decision, step, self.spec.info_keys))
-        self._ticks += 1
         self.cursor += step.ready
         self.valid_rows += step.ready & ~step.first
 
@@ -39,9 +36,6 @@ class RolloutStorage:
 
     @property
     def full(self) -> bool:
-        # Too few ticks to fill it, even if every row were valid, need no look at the device.
-        if self._ticks * self.spec.num_envs < self.decisions:
-            return False
         return len(self) >= self.decisions or int(self.cursor.max()) >= self.rows
 
     def drain(self) -> Rollout:
@@ -51,15 +45,15 @@ class RolloutStorage:
         """
         length = int(self.cursor.max())
         rows = tree.map_leaves(
-            lambda flat: flat.unflatten(0, (length, -1)).clone(), self.table.leading(length)
+            lambda flat: flat.unflatten(0, (length, -1)).to(self.spec.device, copy=True),
+            self.table.leading(length),
         )
         written = torch.arange(length, device=self.spec.device).unsqueeze(1) < self.cursor
         written[0] = False
-        newest = tree.take(self.table.columns, self.table.place(self.cursor - 1))
+        newest = self.table.take(self.table.columns, self.table.place(self.cursor - 1))
         self.table.write(self.table.place(torch.zeros_like(self.cursor)), newest)
         self.cursor.fill_(1)
         self.valid_rows.zero_()
-        self._ticks = 0
         decisions = Decision(rows.pop("action"), rows.pop("extras"))
         steps = Step(**rows, ready=written)
         return Rollout(steps=steps, decisions=decisions, valid=written & ~steps.first)
@@ -72,4 +66,3 @@ class RolloutStorage:
         self.table.load(state["columns"])
         self.cursor.copy_(state["cursor"])
         self.valid_rows.copy_(state["valid_rows"])
-        self._ticks = self.rows

@@ -35,10 +35,12 @@ class SumTree:
         device = self.weights.device
         nodes = torch.zeros(n, dtype=torch.int64, device=device)
         for level in reversed(self.levels):
-            running = level.index_select(0, nodes).cumsum(1)
+            weights = level.index_select(0, nodes)
+            # A GPU adds in another order for each entry, so a weight of 0 can seem to raise the sum.
+            running = torch.where(weights > 0, weights.cumsum(1), 0.0)
             # A new draw on each level keeps float32 exact enough for any number of leaves.
-            mark = running[:, -1:] * (1 - torch.rand(n, 1, device=device))
-            nodes = nodes * FAN_OUT + (running < mark).sum(1)
+            mark = running.amax(1, keepdim=True) * (1 - torch.rand(n, 1, device=device))
+            nodes = nodes * FAN_OUT + (running >= mark).byte().argmax(1)
         return nodes
 
     def fill(self, weights: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The columns that storages write into."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from reverie.core import masks, spaces, tree
+from reverie.core.devices import check_fits, upload
 from reverie.core.protocols import State
 from reverie.core.records import Decision, Spec, Step
 from reverie.core.tree import Tree
@@ -45,27 +47,57 @@ def size_of(template: Tree) -> int:
     return sum(leaf.nbytes for _, leaf in tree.named_leaves(template))
 
 
+def check_room(template: dict[str, Tree], rows: int, spec: Spec, what: str, fix: str) -> None:
+    """Refuse `rows` rows for each slot, if the memory of a device is too small for its share of them."""
+    count = rows * spec.num_envs
+    size = count * size_of(template)
+    if spec.storage_device not in (None, spec.device):
+        moved = count * size_of(template["obs"])
+        check_fits(moved, spec.storage_device, what, f"{fix}.")
+        size -= moved
+    elif spec.device.type != "cpu":
+        fix += ", or keep its observations in the host's memory with storage_device='cpu'"
+    check_fits(size, spec.device, what, f"{fix}.")
+
+
 class Table:
     """`rows` rows for each slot, row after row, so that what is filled is one leading run of memory.
 
     One spare entry at the end takes the writes of idle slots: a write then has a fixed shape.
     The entry after it is never written, so reading it gives zeros.
     A column that is not in the template is added when it is first written.
+    The observations may lie on an `obs_device` of their own. Reads and writes are always on `device`.
     """
 
-    def __init__(self, template: dict[str, Tree], rows: int, slots: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        template: dict[str, Tree],
+        rows: int,
+        slots: int,
+        device: torch.device,
+        obs_device: torch.device | None = None,
+    ) -> None:
         self.slots = slots
         self.device = device
         self.spare = rows * slots
         self.zeros = self.spare + 1
-        self.columns = tree.map_leaves(self._new_column, template)
+        self.is_split = obs_device not in (None, device)
+        self.column_count = 0
+        self.columns = {
+            name: tree.map_leaves(
+                partial(self._new_column, device=obs_device if name == "obs" else None), like
+            )
+            for name, like in template.items()
+        }
         self._spare = torch.tensor(self.spare, device=device)
         self._slot_numbers = torch.arange(slots, device=device)
 
-    def _new_column(self, like: Tensor) -> Tensor:
+    def _new_column(self, like: Tensor, device: torch.device | None = None) -> Tensor:
+        self.column_count += 1
         shape = (self.spare + 2, *like.shape[1:])
-        if self.device.type != "cpu":
-            return torch.zeros(shape, dtype=like.dtype, device=self.device)
+        device = device or self.device
+        if device.type != "cpu":
+            return torch.zeros(shape, dtype=like.dtype, device=device)
         # NumPy's zeros are pages that cost nothing until they are written; PyTorch's are filled at once.
         raw = np.zeros(math.prod(shape) * like.element_size(), np.uint8)
         return torch.from_numpy(raw).view(like.dtype).view(shape)
@@ -76,6 +108,14 @@ class Table:
 
     def place_if(self, mask: Tensor, rows: Tensor) -> Tensor:
         return torch.where(mask, self.place(rows), self._spare)
+
+    def take(self, columns: Tree, places: Tensor) -> Tree:
+        """For columns that may hold observations."""
+        if not self.is_split:
+            return tree.take(columns, places)
+        return tree.map_leaves(
+            lambda column: upload(column.index_select(0, places.to(column.device)), self.device), columns
+        )
 
     def write(self, places: Tensor, values: dict[str, Tree]) -> None:
         self._write(self.columns, places, values)
@@ -88,7 +128,10 @@ class Table:
             if name not in columns:
                 columns[name] = self._new_column(value)
             column = columns[name]
-            column.index_copy_(0, places, value if value.dtype == column.dtype else value.to(column.dtype))
+            if self.is_split or value.dtype != column.dtype:
+                column.index_copy_(0, places.to(column.device), value.to(column.device, column.dtype))
+            else:
+                column.index_copy_(0, places, value)
 
     def leading(self, rows: int) -> dict[str, Tree]:
         """Views of every slot's first `rows` rows."""

@@ -19,9 +19,9 @@ def without_gpu(check, **environment):
     return result
 
 
-def test_both_kernels_compile_to_ptx():
+def test_the_kernels_compile_to_ptx():
     result = without_gpu("compile_ptx")
-    assert result.stdout.splitlines() == ["play True True", "step True True"]
+    assert result.stdout.splitlines() == [f"{name}_kernel True True" for name in ("play", "emulate", "show")]
     assert "Compiling the Atari emulator for CUDA" in result.stderr
 
 

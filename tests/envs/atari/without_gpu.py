@@ -10,11 +10,11 @@ from unittest import mock
 import numba
 import numpy as np
 import torch
-from numba import cuda
 
 import reverie as rv
 from reverie.envs.atari import Consoles, consoles, native
-from reverie.envs.atari.emulator import on_cuda
+from reverie.envs.atari.emulator import jobs, on_cuda
+from reverie.envs.atari.emulator.cuda_import import cuda
 from reverie.envs.atari.emulator.on_threads import OnThreads
 from reverie.envs.atari.hardware import CPU
 
@@ -69,8 +69,9 @@ class Compiling(OnThreads):
 
     def launch(self, job, count, arguments):
         types = numba.typeof((count, arguments)).types
-        ptx, _ = cuda.compile_ptx(on_cuda.KERNELS[job].py_func, types, cc=(9, 0))
-        print(job.__name__, ".visible .entry" in ptx, ".target sm_90" in ptx)
+        for kernel in [on_cuda.KERNELS[job], on_cuda.SHOW][: 1 + (job is jobs.step)]:
+            ptx, _ = cuda.compile_ptx(kernel.py_func, types, cc=(9, 0))
+            print(kernel.py_func.__name__, ".visible .entry" in ptx, ".target sm_90" in ptx)
 
 
 def compile_ptx():

@@ -30,11 +30,15 @@ def rom_of(game: str) -> bytes:
     return bytes(require("ale_py", "atari").roms.get_rom_path(game).read_bytes())
 
 
+def has_cuda_compiler() -> bool:
+    return importlib.util.find_spec("numba_cuda") is not None
+
+
 def emulating_device(device: torch.device, on_cpu: bool) -> torch.device:
     """Numba compiles for CUDA and for the CPU alone."""
     if on_cpu or device.type != "cuda":
         return CPU
-    if importlib.util.find_spec("numba_cuda") is None:
+    if not has_cuda_compiler():
         warn(f"Atari is emulated on the CPU, as CUDA needs an extra. {install_hint('atari-cuda')}")
         return CPU
     return device

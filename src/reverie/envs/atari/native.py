@@ -49,6 +49,7 @@ class NativeEnv:
         )
         own_scratch = SCRATCH.itemsize * (device.type == "cuda")
         check_room(num_envs, CONSOLE.itemsize + own_scratch + 2 * int(np.prod(shape)), device)
+        self.can_be_captured = device.type == "cuda"
         self._action_count = len(actions)
         self._backend = open_backend(device, protocol.threads, protocol.consoles_per_block)
         self.consoles = Records.zeros(num_envs, CONSOLE, device)

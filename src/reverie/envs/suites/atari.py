@@ -8,10 +8,10 @@ from reverie.core.records import Spec
 from reverie.envs.atari.ale import AleEnv, FilmedGame
 from reverie.envs.atari.emulator.game import games
 from reverie.envs.atari.games import FRAME_STACK, AtariProtocol, find_rom, game_of
-from reverie.envs.atari.hardware import emulating_device, facts_of
+from reverie.envs.atari.hardware import emulating_device, facts_of, has_cuda_compiler
 from reverie.envs.atari.native import RAM_SIZE, FilmedNativeGame, NativeEnv
 from reverie.envs.registry import Request
-from reverie.envs.suites.base import SuiteTask
+from reverie.envs.suites.base import SuiteTask, simplified
 
 
 class AtariTask(SuiteTask):
@@ -43,6 +43,12 @@ class AtariTask(SuiteTask):
         return str(options.get("obs_type")).lower() != "ram"
 
     @classmethod
+    def runs_on_cuda(cls, name: str, options: dict[str, Any]) -> bool:
+        config = AtariProtocol(**{key: options[key] for key in ("backend", "on_cpu") if key in options})
+        known = simplified(cls.task_of(name) or "") in map(simplified, games())
+        return known and config.backend != "ale" and not config.on_cpu and has_cuda_compiler()
+
+    @classmethod
     def options_for(cls, trained: Spec) -> dict[str, Any]:
         shape = trained.observation_space.shape or ()
         return {"obs_type": "ram"} if shape[-1:] == (RAM_SIZE,) else {}
@@ -53,7 +59,8 @@ class AtariTask(SuiteTask):
     def build(self, request: Request, frame_stack: int) -> Env:
         if self.config.backend == "ale":
             return AleEnv(self.task, self.config, request.num_envs, request.device, frame_stack)
-        device = emulating_device(request.device, self.config.on_cpu)
+        # An evaluation has few consoles, and one runs far faster on a CPU thread than on a GPU's.
+        device = emulating_device(request.device, self.config.on_cpu or request.evaluating)
         return NativeEnv(self.task, self.config, request.num_envs, device, frame_stack)
 
     def build_for_rendering(self, frame_stack: int) -> FilmedGame | FilmedNativeGame:

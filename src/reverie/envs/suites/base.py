@@ -60,6 +60,11 @@ class SuiteTask:
         return True
 
     @classmethod
+    def runs_on_cuda(cls, name: str, options: dict[str, Any]) -> bool:
+        """Whether the task itself would run on a card, so that the presets for one suit it."""
+        return False
+
+    @classmethod
     def options_for(cls, trained: Spec) -> dict[str, Any]:
         """The options under which a task shows what a policy was trained on, where its spec tells them."""
         return {}

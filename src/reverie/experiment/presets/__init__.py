@@ -4,10 +4,14 @@ import tomllib
 from importlib import resources
 from typing import Any
 
+from reverie.core.devices import resolve_device
 from reverie.core.errors import unknown
+from reverie.envs.config import EnvConfig
 from reverie.envs.registry import FORCE_GYMNASIUM
 from reverie.envs.suites import suite_of
 from reverie.envs.suites.base import simplified
+
+FOR_GPU = "-gpu"
 
 
 def presets_of(agent: str) -> dict[str, dict[str, Any]]:
@@ -18,12 +22,12 @@ def presets_of(agent: str) -> dict[str, dict[str, Any]]:
 
 
 def find_preset(
-    agent: str, env: Any, choice: str, env_kwargs: dict[str, Any] | None = None
+    agent: str, env: Any, choice: str, where: EnvConfig | None = None
 ) -> tuple[str, dict[str, Any]]:
     """The name and settings of a preset. `auto` takes the env's, if it has one."""
     presets = presets_of(agent)
     if choice.lower() == "auto":
-        choice = next(iter(_suiting(env, env_kwargs or {}, presets)), "none")
+        choice = next(iter(_suiting(env, where or EnvConfig(), presets)), "none")
     if choice.lower() == "none":
         return "none", {}
     if choice not in presets:
@@ -31,14 +35,16 @@ def find_preset(
     return choice, presets[choice]
 
 
-def _suiting(env: Any, env_kwargs: dict[str, Any], presets: dict[str, Any]) -> list[str]:
+def _suiting(env: Any, where: EnvConfig, presets: dict[str, Any]) -> list[str]:
     """The presets that suit an env, the most specific first."""
     suite = suite_of(env)
     if suite is None:
         return [
             name for name in presets if isinstance(env, str) and name == env.removeprefix(FORCE_GYMNASIUM)
         ]
-    if not suite.suits_presets(env_kwargs):
+    if not suite.suits_presets(where.env_kwargs):
         return []
     wanted = [simplified(f"{suite.prefix}/{suite.task_of(env)}"), suite.prefix]
+    if suite.runs_on_cuda(env, where.env_kwargs) and resolve_device(where.device).type == "cuda":
+        wanted = [simplified(name + FOR_GPU) for name in wanted] + wanted
     return [name for each in wanted for name in presets if simplified(name) == each]

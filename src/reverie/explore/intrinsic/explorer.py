@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from reverie.core import tree
-from reverie.core.devices import check_fits
+from reverie.core.devices import check_fits, in_fp32
 from reverie.core.errors import ReverieError
 from reverie.core.parts import Part
 from reverie.core.protocols import State
@@ -70,7 +70,7 @@ class Explorer(nn.Module):
         metrics: Metrics = {}
         total = torch.zeros(len(moves), device=moves.device)
         # Distances between near states need every digit.
-        with torch.autocast(moves.device.type, enabled=False):
+        with in_fp32(moves.device):
             for index, name in enumerate(self.names):
                 raw = self.raw(index, moves)
                 total.add_(self.moments[index](raw), alpha=self.weights[index](status))

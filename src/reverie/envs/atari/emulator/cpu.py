@@ -5,7 +5,7 @@ from .cartridge import UNDECODED, place_in_rom
 from .instructions import Machine, Registers, branch, internal, jump, load, modify, stack, store
 from .opcodes import Family, size_of
 from .portable import compiled, inlined, int64
-from .records import Canvas, Console, Game
+from .records import LINE_CYCLES, Canvas, Console, Game
 from .riot import waits_until
 
 
@@ -55,6 +55,23 @@ def run(console: Console, game: Game, canvas: Canvas) -> None:
             done = _run_one(console, game, canvas, done)
 
 
+def run_line_by_line(console: Console, game: Game, canvas: Canvas) -> None:
+    """`run` for a GPU. A warp's consoles meet after each line, where most are at the same instruction."""
+    registers = registers_of(console)
+    done = 0
+    while done < console.instruction_limit:
+        line_end = (registers[6] // LINE_CYCLES + 1) * LINE_CYCLES
+        while registers[6] < line_end and done < console.instruction_limit:
+            word = decoded_at(console, game, registers[5])
+            if word < 0:
+                keep(console, registers)
+                word, done = _fetch_undecoded(console, game, canvas, word, done)
+                registers = registers_of(console)
+            registers = execute((console, game, canvas), registers, word)
+            done += 1
+    keep(console, registers)
+
+
 @compiled
 def run_decoded(console: Console, game: Game, canvas: Canvas, done: int) -> int:
     """A back end may put a faster loop here, for a run of common instructions. See dispatch.py."""
@@ -64,12 +81,18 @@ def run_decoded(console: Console, game: Game, canvas: Canvas, done: int) -> int:
 @compiled
 def _run_one(console: Console, game: Game, canvas: Canvas, done: int) -> int:
     word = decoded_at(console, game, console.pc)
-    if word < UNDECODED:
-        done = _skip_waiting(console, UNDECODED - word, done)
     if word < 0:
-        word = _fetch(console, game, canvas, console.pc, console.time)
+        word, done = _fetch_undecoded(console, game, canvas, word, done)
     keep(console, execute((console, game, canvas), registers_of(console), word))
     return done + 1
+
+
+@inlined
+def _fetch_undecoded(console: Console, game: Game, canvas: Canvas, word: int, done: int) -> tuple[int, int]:
+    """The instruction's word, and how many have been run, a skipped wait included."""
+    if word < UNDECODED:
+        done = _skip_waiting(console, UNDECODED - word, done)
+    return _fetch(console, game, canvas, console.pc, console.time), done
 
 
 @inlined

@@ -5,14 +5,16 @@ from typing import Any
 from .controls import NO_SWITCH, NOOP
 from .formulas import LIVES, OVER, REWARD
 from .frame import run_frame
-from .picture import shrink
-from .portable import compiled, inlined
+from .observation import NO_START, show
+from .portable import inlined
 from .records import PIXELS, Canvas, Console, Game
 
 FRAME_SKIP = 4
 SITS_OUT = -1
 PAID, CONTINUES = range(2)
 FIRST, LAST, READY = range(3)
+STACKS = 6
+"""Where the frame stacks are among a step's arguments."""
 
 
 @inlined
@@ -32,24 +34,27 @@ def play(index: int, worker: int, arguments: tuple[Any, ...]) -> None:
 @inlined
 def step(index: int, worker: int, arguments: tuple[Any, ...]) -> None:
     """One step of the env or, after an episode's end, the start of the next."""
-    games, all_settings, starts, start_views, consoles, slots, stacks, scratches = arguments[:8]
-    actions, observations, numbers, flags = arguments[8:]
-    settings, slot, stack = all_settings[0], slots[index], stacks[index]
+    emulate(index, worker, arguments)
+    show(index, worker, arguments)
+
+
+@inlined
+def emulate(index: int, worker: int, arguments: tuple[Any, ...]) -> None:
+    """All of a step but its observation."""
+    games, all_settings, starts, _, consoles, slots, _, scratches, actions, _, numbers, flags = arguments
+    settings, slot, scratch = all_settings[0], slots[index], scratches[worker]
     flags[FIRST, index] = slot.ended
     reward = 0
     terminal = False
     if slot.ended:
         # The first episode after a seed has the first boot, as in ale-py.
-        start = _draw(slot) % (len(starts) if slot.episodes else settings.delays)
-        consoles[index] = starts[start]
-        _begin_episode(slot, stack, start_views[start])
+        scratch.start = _draw(slot) % (len(starts) if slot.episodes else settings.delays)
+        consoles[index] = starts[scratch.start]
+        _begin_episode(slot)
     else:
+        scratch.start = NO_START
         action = settings.actions[min(max(actions[index], 0), settings.action_count - 1)]
-        reward, terminal = _advance(
-            consoles[index], games[0], settings, slot, action, stack, scratches[worker]
-        )
-    for depth in range(len(stack)):
-        _copy(stack[depth], observations[index, depth])
+        reward, terminal = _advance(consoles[index], games[0], settings, slot, action, scratch)
     numbers[PAID, index] = reward
     numbers[CONTINUES, index] = 0 if terminal else 1
     flags[LAST, index] = slot.ended
@@ -58,19 +63,12 @@ def step(index: int, worker: int, arguments: tuple[Any, ...]) -> None:
 
 @inlined
 def _advance(
-    console: Console, game: Game, settings: Any, slot: Any, action: int, stack: Any, scratch: Any
+    console: Console, game: Game, settings: Any, slot: Any, action: int, scratch: Any
 ) -> tuple[int, bool]:
     """Returns the reward, and whether the step is terminal for learning."""
-    older, newer = scratch.screens[0], scratch.screens[1]
     lives = console.variables[LIVES]
-    reward, drawn = _repeat(console, game, settings, slot, action, older, newer)
-    for depth in range(1, len(stack)):
-        _copy(stack[depth], stack[depth - 1])
-    newest = stack[len(stack) - 1]
-    if settings.shows_ram:
-        _copy(console.ram, newest)
-    elif drawn:
-        shrink(game, older, newer if drawn == 2 else older, scratch.sums, newest)
+    reward, drawn = _repeat(console, game, settings, slot, action, scratch.screens[0], scratch.screens[1])
+    scratch.drawn = drawn
     over = console.variables[OVER] != 0
     # The last life ends with the game, which can be some frames after the count reaches 0.
     lost_life = settings.life_loss != 0 and 0 < console.variables[LIVES] < lives
@@ -104,15 +102,11 @@ def _repeat(
 
 
 @inlined
-def _begin_episode(slot: Any, stack: Any, view: Any) -> None:
+def _begin_episode(slot: Any) -> None:
     slot.held_action = NOOP
     slot.frames = 0
     slot.ended = 0
     slot.episodes += 1
-    for depth in range(len(stack) - 1):
-        for place in range(len(view)):
-            stack[depth, place] = 0
-    _copy(view, stack[len(stack) - 1])
 
 
 @inlined
@@ -122,12 +116,6 @@ def _draw(slot: Any) -> int:
     high = ((slot.random >> 24) * 0x5DEECE66D) & 0xFFFFFF
     slot.random = (low + (high << 24) + 11) & 0xFFFFFFFFFFFF
     return slot.random >> 24
-
-
-@compiled
-def _copy(source: Any, target: Any) -> None:
-    for place in range(len(source)):
-        target[place] = source[place]
 
 
 @inlined

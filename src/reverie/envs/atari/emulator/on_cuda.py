@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import cuda
-from numba.cuda.extending import overload
 
-from . import jobs
+from . import cpu, jobs
 from .backend import Job
+from .cuda_import import cuda, overload
 from .memory import Records
+from .observation import show_pixel
 from .portable import cached, register
 
-register(overload, "CUDA", {})
+PIXELS_PER_BLOCK = 128
+
+register(overload, "CUDA", {cpu.run: cpu.run_line_by_line})
 
 
 def play_kernel(count: int, arguments: tuple[Any, ...]) -> None:
@@ -23,15 +25,22 @@ def play_kernel(count: int, arguments: tuple[Any, ...]) -> None:
         jobs.play(index, index, arguments)
 
 
-def step_kernel(count: int, arguments: tuple[Any, ...]) -> None:
+def emulate_kernel(count: int, arguments: tuple[Any, ...]) -> None:
     index = cuda.grid(1)
     if index < count:
-        jobs.step(index, index, arguments)
+        jobs.emulate(index, index, arguments)
+
+
+def show_kernel(pixels: int, arguments: tuple[Any, ...]) -> None:
+    place = cuda.blockIdx.y * PIXELS_PER_BLOCK + cuda.threadIdx.x
+    if place < pixels:
+        show_pixel(cuda.blockIdx.x, place, arguments)
 
 
 KERNELS: dict[Job, Any] = {
-    job: cached(cuda.jit, kernel) for job, kernel in [(jobs.play, play_kernel), (jobs.step, step_kernel)]
+    job: cached(cuda.jit, kernel) for job, kernel in [(jobs.play, play_kernel), (jobs.step, emulate_kernel)]
 }
+SHOW = cached(cuda.jit, show_kernel)
 
 
 class OnCuda:
@@ -56,7 +65,11 @@ class OnCuda:
         with self._selected(), warnings.catch_warnings():
             # Numba would warn of every batch under 128 blocks.
             warnings.filterwarnings("ignore", ".*Grid size")
-            KERNELS[job][blocks, self.consoles_per_block, self._stream()](count, arguments)
+            stream = self._stream()
+            KERNELS[job][blocks, self.consoles_per_block, stream](count, arguments)
+            if job is jobs.step:
+                pixels = arguments[jobs.STACKS].shape[2]
+                SHOW[(count, -(-pixels // PIXELS_PER_BLOCK)), PIXELS_PER_BLOCK, stream](pixels, arguments)
 
     def _selected(self) -> Any:
         return cuda.gpus[self.device.index or 0]

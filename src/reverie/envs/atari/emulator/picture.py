@@ -37,14 +37,36 @@ def shrink(game: Game, older: Canvas, newer: Canvas, sums: Any, picture: Any) ->
 
 
 @inlined
+def shrunk_pixel(game: Game, older: Canvas, newer: Canvas, place: int) -> int:
+    """One pixel of what `shrink` makes."""
+    column = place % SIDE
+    whole, half = _lines_of(place // SIDE)
+    total = AREA // 2
+    for part in range(3):
+        x = int64(game.first_columns[column]) + part
+        total += int64(game.column_weights[3 * column + part]) * _sum_down(older, newer, whole, half, x)
+    return total // AREA
+
+
+@inlined
+def _lines_of(row: int) -> tuple[int, int]:
+    """A row covers two and a half lines. These are where its two whole ones and its half one start."""
+    return WIDTH * (((5 * row + 1) >> 1) & 0xFF), WIDTH * ((5 * (row >> 1) + 2) & 0xFF)
+
+
+@inlined
+def _sum_down(older: Canvas, newer: Canvas, whole: int, half: int, x: int) -> int:
+    lines = _brighter(older, newer, whole + x) + _brighter(older, newer, whole + WIDTH + x)
+    return 2 * lines + _brighter(older, newer, half + x)
+
+
+@inlined
 def _sum_lines(older: Canvas, newer: Canvas, sums: Any, row: int) -> bool:
-    """A row covers two and a half lines. Returns whether it differs from the one above."""
-    whole = WIDTH * (((5 * row + 1) >> 1) & 0xFF)
-    half = WIDTH * ((5 * (row >> 1) + 2) & 0xFF)
+    """Returns whether the row differs from the one above."""
+    whole, half = _lines_of(row)
     differences = np.uint16(0)
     for x in range(WIDTH):
-        lines = _brighter(older, newer, whole + x) + _brighter(older, newer, whole + WIDTH + x)
-        total = np.uint16(2 * lines + _brighter(older, newer, half + x))
+        total = np.uint16(_sum_down(older, newer, whole, half, x))
         differences = np.uint16(differences | (total ^ sums[x]))
         sums[x] = total
     return bool(differences)

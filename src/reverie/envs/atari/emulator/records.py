@@ -152,8 +152,8 @@ CANVAS = np.dtype(
     align=True,
 )
 
-SCRATCH = record(screens=(CANVAS, 2), sums=(np.uint16, WIDTH))
-"""What one thread needs to make a step's picture."""
+SCRATCH = record(screens=(CANVAS, 2), sums=(np.uint16, WIDTH), start=1, drawn=1)
+"""What a step's picture is made from: the `start` state that was taken, or else `drawn` screens."""
 
 SETTINGS = record(
     actions=18,

@@ -1,0 +1,110 @@
+"""The helper that captures functions: with taped graphs on the CPU, and with real ones on a card."""
+
+import copy
+
+import pytest
+import torch
+
+from reverie.core.errors import ReverieWarning
+from reverie.core.graphs import Graphs
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def graphs(request, taped_graphs):
+    return Graphs(torch.device(request.param), capture=True)
+
+
+def test_replays_skip_the_python_and_keep_their_addresses(graphs):
+    ran = []
+    total = torch.zeros(2, device=graphs.device)
+
+    def add(values):
+        ran.append(1)
+        return total.add_(values["x"]) * 2
+
+    addresses = set()
+    for call in range(1, 11):
+        result = graphs.call(add, {"x": torch.full([2], float(call), device=graphs.device)})
+        assert result.tolist() == [call * (call + 1)] * 2
+        if call >= 4:
+            addresses.add(result.data_ptr())
+    assert len(ran) == 4
+    assert len(addresses) == 1
+
+
+def test_each_shape_and_keyword_has_its_own_graph(graphs):
+    def scale(x, *, by):
+        return x * by
+
+    for call in range(6):
+        for size, by in [(1, 2), (1, 3), (2, 2)]:
+            x = torch.full([size], call, device=graphs.device)
+            assert graphs.call(scale, x, by=by).tolist() == [call * by] * size
+    assert [each.is_captured for each in graphs.recordings.values()] == [True] * 3
+
+
+def test_a_loops_state_stays_in_place_and_can_be_replaced(graphs):
+    def double(state):
+        return {"x": 2 * state["x"]}, state["x"] + 0
+
+    state = {"x": torch.ones(1, device=graphs.device)}
+    for _ in range(7):
+        before = state["x"]
+        state, old = graphs.loop(double, state)
+    assert (state["x"].item(), old.item()) == (128, 64)
+    assert state["x"] is before
+    state, _ = graphs.loop(double, {"x": torch.full([1], 5.0, device=graphs.device)})
+    assert state["x"].item() == 10
+
+
+def test_replays_draw_the_random_numbers_that_plain_calls_would(graphs):
+    own = torch.Generator(graphs.device)
+    graphs.generators = [own]
+
+    def draw():
+        return torch.rand(3, device=graphs.device) + torch.rand(3, device=graphs.device, generator=own)
+
+    def draws(call):
+        torch.manual_seed(1)
+        own.manual_seed(2)
+        return [call(draw).tolist() for _ in range(8)]
+
+    expected = draws(Graphs().call)
+    assert draws(graphs.call) == expected
+    assert draws(graphs.call) == expected
+
+
+def test_a_function_that_reads_the_device_goes_on_uncaptured_and_says_why(graphs):
+    def positive(x):
+        return x if x.item() > 0 else -x
+
+    with pytest.warns(ReverieWarning, match="positive is not captured .* waits for the card") as caught:
+        results = [graphs.call(positive, torch.tensor(x, device=graphs.device)).item() for x in range(-6, 3)]
+    assert results == [abs(x) for x in range(-6, 3)]
+    assert len(caught) == 1
+
+
+def test_a_capture_that_breaks_leaves_the_other_graphs_and_the_generators_working(graphs):
+    calls = []
+
+    def draw():
+        return torch.rand(1, device=graphs.device)
+
+    def breaks_late():
+        calls.append(draw())
+        if len(calls) == 4:
+            # On a card this read spoils the capture.
+            calls[-1].item()
+            raise RuntimeError("no good")
+        return calls[-1]
+
+    with pytest.warns(ReverieWarning, match="breaks_late is not captured"):
+        draws = [graphs.call(function).item() for function in [draw] * 5 + [breaks_late] * 6 + [draw] * 3]
+    assert len(set(draws)) == 14
+
+
+def test_a_copy_has_no_graphs(graphs):
+    for _ in range(5):
+        graphs.call(torch.neg, torch.ones(1, device=graphs.device))
+    assert graphs.recordings
+    assert copy.deepcopy(graphs).is_idle

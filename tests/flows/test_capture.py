@@ -1,0 +1,188 @@
+"""Training with fixed shapes and graphs, on the CPU. tests/flows/test_meta_device.py has the other half."""
+
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from gymnasium.spaces import Discrete
+from torch import nn
+
+import reverie as rv
+from reverie import testing
+from reverie.agents.rollouts import shuffled_to_size
+from reverie.core import tree
+from reverie.core.graphs import GRAPH_KINDS, layout
+from reverie.experiment.building import make_flow
+from reverie.testing import Match
+from reverie.testing.pauses import Pauses
+from tests.agents.tasks import Gated
+from tests.stand_in_devices import as_if_on_a_card
+
+REPLAY = {"warmup_steps": 24, "updates_per_step": 0.25, "storage.capacity": 64}
+ROLLOUT = {"rollout_steps": 32, "epochs": 2}
+CAPTURED = {
+    "ppo": ("CartPole-v1", ROLLOUT),
+    "pqn": ("CartPole-v1", ROLLOUT),
+    "dqn": ("CartPole-v1", REPLAY | {"target_every": 20}),
+    "rainbow": ("CartPole-v1", REPLAY | {"target_every": 20}),
+    "iqn": ("CartPole-v1", REPLAY | {"prioritized": True}),
+    "sac": ("Pendulum-v1", REPLAY),
+    "td3": ("Pendulum-v1", REPLAY | {"noise": "ornstein-uhlenbeck"}),
+    "dyna": ("Pendulum-v1", REPLAY | {"rollouts": 8, "horizon": 2, "model": {"fit_updates": 6}}),
+}
+OFF_POLICY = [agent for agent in CAPTURED if agent not in ("ppo", "pqn")]
+
+
+def build(agent, env=None, device="cpu", **options):
+    task, usual = CAPTURED[agent]
+    if env is None:
+        env = rv.make_env(task, num_envs=4, max_episode_steps=11, device=device)
+        env = as_if_on_a_card(env) if device == "cpu" else env
+    learner = rv.make_agent(agent, env.spec, **{"hidden": [8], "batch_size": 8} | usual | options)
+    flow = make_flow("auto", env, learner)
+    flow.status.total_steps = 160
+    return flow
+
+
+def trained(flow, each_cycle=lambda: None):
+    """The weights, the metrics of each cycle and the episodes."""
+    torch.manual_seed(0)
+    flow.collector.seed = 0
+    metrics = []
+    while flow.status.steps < flow.status.total_steps:
+        metrics.append({name: float(value) for name, value in flow.advance().items()})
+        each_cycle()
+    weights = {name: value for name, value in flow.agent.state_dict().items() if torch.is_tensor(value)}
+    return weights, metrics, flow.collector.episodes.take_finished()
+
+
+def assert_same(first, second):
+    torch.testing.assert_close(first[0], second[0], rtol=0, atol=0)
+    assert first[1:] == second[1:]
+    assert first[2]
+
+
+def captured_names(flow):
+    return {key[0].__name__ for key, recording in flow.graphs.recordings.items() if recording.is_captured}
+
+
+@pytest.mark.parametrize("agent", OFF_POLICY)
+def test_fixed_shapes_change_nothing_that_is_learned(agent):
+    assert_same(trained(build(agent, capture=True)), trained(build(agent, capture=False)))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("agent", CAPTURED)
+def test_replays_learn_what_plain_calls_do(agent, device, taped_graphs, monkeypatch):
+    flow = build(agent, device=device, capture=True)
+    with warnings.catch_warnings(action="error", category=rv.ReverieWarning):
+        replayed = trained(flow)
+    expected = {"whole_tick", "_step"} if agent in ("ppo", "pqn", "dyna") else {"whole_tick", "_draw"}
+    assert captured_names(flow) >= expected
+    assert agent in ("ppo", "pqn") or captured_names(flow) & {"update", "_learn"}
+    monkeypatch.delitem(GRAPH_KINDS, device)
+    assert_same(replayed, trained(build(agent, device=device, capture=True)))
+
+
+@pytest.mark.parametrize("agent", CAPTURED)
+def test_captured_functions_keep_their_shapes_and_addresses(agent, taped_graphs):
+    flow = build(agent, capture=True)
+    seen = {}
+
+    def look():
+        lasting = [*flow.agent.parameters(), *flow.agent.innermost.buffers()]
+        found = {"agent": tuple(lasting), "storage": flow.storage.table.columns["obs"]}
+        for key, recording in flow.graphs.recordings.items():
+            if recording.is_captured:
+                found[key] = (recording.inputs, recording.outputs)
+        for key, tensors in found.items():
+            now = layout(tensors), [leaf.data_ptr() for leaf in tree.leaves(tensors)]
+            assert seen.setdefault(key, now) == now
+
+    trained(flow, look)
+    # A shape that varied would make a recording for each of its values.
+    updates = [key for key in flow.graphs.recordings if key[0].__name__ in ("update", "_learn", "_step")]
+    assert len(updates) == (2 if agent in ("td3", "dyna") else 1)
+    assert len(seen) >= 4
+
+
+class LateMasks(Gated):
+    """Gives its first mask only after the graphs have been captured."""
+
+    calls = 0
+
+    def masked(self):
+        self.calls += 1
+        return super().masked() if self.calls > 25 else {}
+
+
+@pytest.mark.parametrize("task", [Match, LateMasks])
+@pytest.mark.parametrize("pausing", [False, True])
+def test_an_env_on_the_host_steps_between_two_graphs(task, pausing, taped_graphs):
+    def flow(capture):
+        make = partial(rv.make_env, partial(task, Discrete(3), length=5), device="cpu")
+        env = Pauses([make(num_envs=1) for _ in range(4)]) if pausing else make(num_envs=4)
+        return build("dqn", env, capture=capture)
+
+    captured = flow(True)
+    assert_same(trained(captured), trained(flow(False)))
+    assert captured_names(captured) == {"_act", "_take", "_draw", "update"}
+
+
+def test_a_bonus_and_an_augmentation_work_beside_graphs(taped_graphs):
+    options = {"intrinsic": "ngu", "augment": "gaussian-noise"}
+    flow = build("sac", capture=True, **options)
+    assert_same(trained(flow), trained(build("sac", capture=False, **options)))
+    assert captured_names(flow) == {"whole_tick", "_draw", "update"}
+
+
+@pytest.mark.parametrize("agent", ["ppo", "td3", "rainbow"])
+def test_a_run_with_graphs_resumes_exactly(agent, taped_graphs):
+    options = {"hidden": [8], "batch_size": 8, "steps": 200, "num_envs": 2} | CAPTURED[agent][1]
+    testing.check_resume(agent, capture=True, device="cpu", **options)
+
+
+class Counting(nn.Module):
+    """An encoder whose Python state a replay would freeze."""
+
+    def __init__(self, space):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, obs):
+        self.calls += 1
+        return obs
+
+
+@pytest.mark.gpu
+def test_a_users_part_is_captured_only_on_request():
+    with pytest.warns(rv.ReverieWarning, match="skip the Python in Counting"):
+        flow = build("dqn", device="cuda", encoder=Counting)
+    trained(flow)
+    assert flow.agent.network.encoder.calls > 2 * flow.status.updates
+    flow = build("dqn", device="cuda", encoder=Counting, capture=True)
+    trained(flow)
+    assert flow.agent.network.encoder.calls < 20
+
+
+def test_a_number_that_is_not_finite_stops_a_captured_tick(taped_graphs):
+    flow = build("sac", capture=True, warmup_steps=0)
+    for _ in range(8):
+        flow.collect()
+    with torch.no_grad():
+        next(flow.agent.network.actor.parameters()).fill_(torch.nan)
+    with pytest.raises(rv.ReverieError, match="The policy chose nan as the action of slot 0"):
+        flow.collect()
+
+
+@pytest.mark.parametrize(("count", "parts"), [(64, 4), (70, 4), (75, 5), (5, 1)])
+def test_fixed_minibatches_use_the_rows_as_evenly_as_they_can(count, parts):
+    minibatches = list(shuffled_to_size(count, 1, 16, torch.device("cpu")))
+    assert [len(each) for each in minibatches] == [16] * parts
+    uses = torch.cat(minibatches).bincount(minlength=count)
+    assert uses.max() - uses.min() <= 1
+
+
+def test_ppo_learns_with_fixed_minibatches():
+    testing.check_learning("ppo", capture=True, device="cpu")
