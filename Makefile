@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Each test process gets one thread, so that the processes do not fight over the cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: unity demo test test-long lint benchmark
+.PHONY: unity demo test test-long lint benchmark gpu-check
 
 demo: .venv/demo-installed
 	@out=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -26,6 +26,10 @@ lint: .venv/dev-installed
 
 benchmark: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing, since a machine with a card often has its own PyTorch and no network.
+gpu-check:
+	PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 unity: .venv-unity/installed
 	@echo "The relay is .venv-unity/bin/reverie-unity"

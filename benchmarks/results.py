@@ -61,15 +61,18 @@ def save(name: str, method: str, arms: list[Arm], folder: Path = FOLDER) -> Path
         "name": name,
         "method": method,
         "date": time.strftime("%Y-%m-%d"),
-        "machine": {"processor": _processor(), "cores": usable_cores()},
+        "machine": machine(),
         "versions": {package: metadata.version(package) for package in PACKAGES},
         "arms": [asdict(arm) for arm in arms],
     }
+    return write(folder / f"{name}.json", record)
+
+
+def write(path: Path, record: dict[str, Any]) -> Path:
     # A list of numbers goes on one line, so that a curve reads as a table.
     text = re.sub(
         r"\[[-+\de.,\s]+\]", lambda match: json.dumps(json.loads(match[0])), json.dumps(record, indent=1)
     )
-    path = folder / f"{name}.json"
     path.write_text(text + "\n", encoding="utf-8")
     return path
 
@@ -79,8 +82,15 @@ def stored(folder: Path = FOLDER) -> list[str]:
 
 
 def load(name: str, folder: Path = FOLDER) -> list[Arm]:
-    record = json.loads((folder / f"{name}.json").read_text(encoding="utf-8"))
+    return arms_in(json.loads((folder / f"{name}.json").read_text(encoding="utf-8")))
+
+
+def arms_in(record: dict[str, Any]) -> list[Arm]:
     return [Arm(**arm | {"trials": [Trial(**trial) for trial in arm["trials"]]}) for arm in record["arms"]]
+
+
+def machine() -> dict[str, Any]:
+    return {"processor": _processor(), "cores": usable_cores()}
 
 
 def _processor() -> str:

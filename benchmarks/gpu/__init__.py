@@ -1,0 +1,1 @@
+"""`make gpu-check`: the tests and measurements that need a card."""

@@ -1,0 +1,70 @@
+"""The logic of `make gpu-check`, on the CPU at a tiny size. Nothing here is timed."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from benchmarks.gpu import __main__ as check
+from benchmarks.gpu import record, runs
+from benchmarks.gpu.size import TINY
+
+ROOT = Path(__file__).parents[1]
+
+
+def command(monkeypatch, *words):
+    monkeypatch.setattr(sys, "argv", ["gpu-check", *map(str, words)])
+    check.main()
+
+
+def test_each_part_is_added_to_the_file(tmp_path, monkeypatch, capsys):
+    for count, part in enumerate(check.PARTS, start=1):
+        command(monkeypatch, part, "--tiny", "--out", tmp_path)
+        stored = json.loads((tmp_path / "gpu.json").read_text())
+        assert (stored["device"], tuple(stored["parts"])) == ("cpu", check.PARTS[:count])
+    arms = record.arms_of(tmp_path)
+    counts = arms["tests"][0].trials[0].measures
+    assert counts["failed"] == 0 < counts["passed"] + counts["skipped"]
+    assert [arm.library for arm in arms["emulator"]] == ["reverie"] * 4 + ["ale-py"]
+    backends = [(arm.settings["env_kwargs"]["backend"], arm.settings["capture"]) for arm in arms["training"]]
+    assert backends == [("native", True), ("native", False), ("ale", True), ("ale", False)] * 2
+    for arm in arms["sac"]:
+        assert arm.trials[0].measures["updates"] == pytest.approx(arm.trials[0].steps / 2, abs=0.5)
+    assert arms["pong"][0].trials[0].reached is False
+    assert [arm.settings["num_envs"] for arm in arms["scaling"]] == [1, 2, 1, 2]
+    assert (tmp_path / "gpu_scaling.png").stat().st_size
+    measured = capsys.readouterr().out
+    command(monkeypatch, "--show", "--out", tmp_path)
+    tables = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    assert tables == [line for line in measured.splitlines() if line.startswith("|")]
+
+
+def test_a_run_stops_once_20_games_meet_the_target():
+    arm = runs.arm_of("ppo", runs.PONG, TINY)
+    runs.follow_returns(arm, 0, limit=600, target=0)
+    # No point falls within a game of 4 steps, and a cycle has 8 steps.
+    assert (arm.trials[0].reached, arm.trials[0].steps, arm.trials[0].score) == (True, 80, 0)
+
+
+def test_another_cards_figures_make_way(tmp_path):
+    for device, part in [("first", "sac"), ("second", "pong")]:
+        record.add(tmp_path, device, part, "", 0, [])
+    assert (record.read(tmp_path)["device"], list(record.arms_of(tmp_path))) == ("second", ["pong"])
+
+
+def test_a_failed_test_is_recorded_and_ends_the_check(tmp_path):
+    (tmp_path / "test_card.py").write_text("import pytest\n@pytest.mark.gpu\ndef test_it():\n    assert 0\n")
+    with pytest.raises(SystemExit, match="Tests failed"):
+        check.run("tests", replace(TINY, tests=str(tmp_path)), tmp_path)
+    assert record.arms_of(tmp_path)["tests"][0].trials[0].measures == {"passed": 0, "failed": 1, "skipped": 0}
+
+
+@pytest.mark.parametrize(("words", "cause"), [("sac", "finds no CUDA device"), ("--tiny", "needs --out")])
+def test_make_refuses_what_would_replace_a_cards_figures(words, cause):
+    line = ["make", "gpu-check", f"ARGS={words}", f"PYTHON={sys.executable}", "CUDA_VISIBLE_DEVICES="]
+    result = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode
+    assert cause in result.stderr
