@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 
 import reverie as rv
 from reverie.agents import AGENTS
 from reverie.cli.main import main
+from reverie.experiment import presets
 from reverie.experiment.config_file import read_config
 from reverie.experiment.presets import presets_of
 from reverie.experiment.recipe import Recipe
@@ -45,6 +47,18 @@ def test_every_preset_is_valid_and_leaves_the_task_alone():
         recipe = Recipe.resolve(agent, env, {}, {})
         assert recipe.preset == env
         assert (recipe.env_config.env_kwargs, recipe.env_config.max_episode_steps) == ({}, None)
+
+
+@pytest.mark.parametrize("agent", ["ppo", "pqn", "dqn", "rainbow", "iqn"])
+def test_the_presets_for_a_card_go_with_the_emulator_on_one(agent, monkeypatch):
+    def preset(**options):
+        return Recipe.resolve(agent, "atari/breakout", options, {}).preset
+
+    monkeypatch.setattr(presets, "resolve_device", torch.device)
+    assert preset(device="cuda") == "atari-gpu"
+    assert preset(device="cpu") == "atari"
+    assert preset(device="cuda", env_kwargs={"backend": "ale"}) == "atari"
+    assert preset(device="cuda", env_kwargs={"on_cpu": True}) == "atari"
 
 
 @pytest.mark.parametrize(
