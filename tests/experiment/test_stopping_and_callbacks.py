@@ -6,7 +6,7 @@ import torch
 
 import reverie as rv
 from tests.experiment import helpers
-from tests.experiment.helpers import checkpoint_steps, rows, train
+from tests.experiment.helpers import assert_same_weights, checkpoint_steps, rows, train
 from tests.experiment.own_parts import Walk
 
 
@@ -74,6 +74,22 @@ def test_a_callback_logs_saves_and_stops(tmp_path):
 def test_a_wrong_callback_is_explained(tmp_path, callback, message):
     with pytest.raises(rv.ReverieError, match=message):
         train(tmp_path, callbacks=[callback])
+
+
+@pytest.mark.parametrize("kind", ["cycle", "evaluation"])
+def test_a_callback_that_raises_costs_no_step(tmp_path, kind):
+    seen = []
+
+    def slip(event):
+        if event.kind == kind and event.status.steps >= 50:
+            seen.append(event.status.steps)
+            raise KeyError("typo")
+
+    train(tmp_path / "whole", eval_every=25)
+    with pytest.raises(KeyError, match="typo"):
+        train(tmp_path / "cut", eval_every=25, callbacks=[slip])
+    assert [rv.resume(tmp_path / "cut").summary["resumed_from"]] == seen
+    assert_same_weights(tmp_path / "whole", tmp_path / "cut")
 
 
 @pytest.mark.parametrize("agent", ["ppo", "dqn"])

@@ -210,9 +210,14 @@ class Runner:
             log=self.recorder.log,
             save=self.signals.request_save,
         )
-        with forked(self.device):
-            for callback in self.callbacks:
-                callback(event)
+        try:
+            with forked(self.device):
+                for callback in self.callbacks:
+                    callback(event)
+        except Exception:
+            # No update is under way, so a slip in a callback need not cost the run.
+            self.save(closing=True)
+            raise
 
     def _write_row(self) -> None:
         self.done_at["log"] = self.status.steps
