@@ -21,6 +21,7 @@ NAMES = (
     "atari_exactness",
     "atari_speed",
     "workers",
+    "actors",
     "godot",
     "exploration",
     "sparse",

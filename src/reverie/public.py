@@ -8,6 +8,7 @@ from reverie.agents.daac import DAAC, DAACConfig, DrDAAC, DrDAACConfig
 from reverie.agents.ddpg import DDPG, TD3, DDPGConfig, DrQV2, DrQV2Config, TD3Config
 from reverie.agents.dqn import DQN, DQNConfig, Rainbow, RainbowConfig
 from reverie.agents.dyna import MBPO, METRPO, Dyna, DynaConfig, MBPOConfig, METRPOConfig
+from reverie.agents.impala import IMPALA, IMPALAConfig
 from reverie.agents.iqn import IQN, IQNConfig
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
 from reverie.agents.mpc import ILQR, MPC, PETS, ILQRConfig, MPCConfig, PETSConfig
@@ -31,7 +32,7 @@ from reverie.core.errors import ReverieError, ReverieWarning
 from reverie.core.options import Options, option
 from reverie.core.protocols import Env, Policy, Storage
 from reverie.core.records import Decision, Moves, Prediction, Rollout, Spec, Step, Transitions
-from reverie.core.returns import bootstrap, gae, n_step_return
+from reverie.core.returns import bootstrap, gae, n_step_return, vtrace
 from reverie.core.schedules import Schedule
 from reverie.core.status import Status
 from reverie.deploy.export import Exported, export
@@ -46,6 +47,7 @@ from reverie.explore.intrinsic.base import Bonus, BonusConfig, Senses
 from reverie.explore.noise import Noise
 from reverie.flows.base import Flow
 from reverie.flows.collector import Collector
+from reverie.flows.distributed import Distributed
 from reverie.flows.dyna import DynaFlow
 from reverie.flows.evaluation import Evaluation
 from reverie.flows.model_flow import ModelFlow
@@ -75,6 +77,7 @@ __all__ = [
     "DDPG",
     "DQN",
     "ILQR",
+    "IMPALA",
     "IQN",
     "MBPO",
     "METRPO",
@@ -101,6 +104,7 @@ __all__ = [
     "DDPGConfig",
     "DQNConfig",
     "Decision",
+    "Distributed",
     "Distribution",
     "DrAC",
     "DrACConfig",
@@ -120,6 +124,7 @@ __all__ = [
     "Flow",
     "Hindsight",
     "ILQRConfig",
+    "IMPALAConfig",
     "IQNConfig",
     "Lookahead",
     "MBPOConfig",
@@ -193,4 +198,5 @@ __all__ = [
     "sample_efficiency",
     "train",
     "train_seeds",
+    "vtrace",
 ]

@@ -16,7 +16,7 @@ from tests.agents.test_parts import trained, unmoved
 from tests.agents.test_updates import ppo_rollout
 
 LINE = Box(-1, 1, (1,))
-POLICY_GRADIENTS = ["ppo", "a2c", "drac", "daac", "drdaac", "ppg", "trpo"]
+POLICY_GRADIENTS = ["ppo", "a2c", "impala", "drac", "daac", "drdaac", "ppg", "trpo"]
 CRITIC_LAYOUTS = {"single-critic": (1, 1), "twin-critics": (1, 2), "twin-actors": (2, 2)}
 
 
@@ -28,7 +28,7 @@ def encoders_of(agent):
 
 
 @pytest.mark.parametrize(("network", "encoders"), [("shared", 1), ("separate", 2)])
-@pytest.mark.parametrize("name", ["ppo", "a2c", "drac"])
+@pytest.mark.parametrize("name", ["ppo", "a2c", "impala", "drac"])
 def test_on_policy_layouts(name, network, encoders):
     agent, first = trained(name, encoder="mlp", network=network)
     assert (encoders_of(agent), unmoved(agent, first)) == (encoders, [])

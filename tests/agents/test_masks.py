@@ -103,7 +103,7 @@ def test_pqn_values_only_the_legal_action():
     assert agent.update(rollout_of(agent, env, 1))["q_loss"].item() == pytest.approx((10 - 2.8) ** 2)
 
 
-@pytest.mark.parametrize("name", ["ppo", "a2c", "daac", "ppg", "trpo"])
+@pytest.mark.parametrize("name", ["ppo", "a2c", "impala", "daac", "ppg", "trpo"])
 def test_an_update_scores_the_masked_policy(name):
     env = rv.make_env(Gated(Discrete(3)))
     still = {"max_kl": 0.0} if name == "trpo" else {"lr": 0.0}

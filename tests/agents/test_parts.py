@@ -49,6 +49,14 @@ OWN = {
         {"value_weight": 0.01},
         {"normalize_advantage": False},
     ],
+    "impala": [
+        {"gae_lambda": 0.1},
+        {"entropy_bonus": 0.5},
+        {"value_weight": 0.01},
+        {"normalize_advantage": True},
+        {"max_rho": 0.5},
+        {"max_trace": 0.5},
+    ],
     "drac": [{"invariance": 1.0}, {"augment.scale": 0.0}],
     "daac": [
         {"epochs": 2},

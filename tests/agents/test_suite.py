@@ -19,6 +19,7 @@ CRITICS = {"hidden": (16,), "updates_per_step": 0.2}
 QUICK = {
     "ppo": {"rollout_steps": 64, "batch_size": 32, "epochs": 2},
     "a2c": {"rollout_steps": 32, "hidden": (16,)},
+    "impala": {"rollout_steps": 32, "hidden": (16,)},
     "drac": ROLLOUT | {"epochs": 2},
     "daac": ROLLOUT | {"value_epochs": 2},
     "drdaac": ROLLOUT | {"value_epochs": 2},
@@ -47,6 +48,7 @@ FAST_TARGET = {"steps": 900, "tau": 0.5, "hidden": (32,), "lr": 1e-2, "updates_p
 VALUE_OPTIONS = {
     **dict.fromkeys(["drac", "daac", "drdaac"], FAST_CRITIC | {"steps": 6000, "batch_size": 64}),
     "a2c": FAST_CRITIC | {"steps": 8000, "rollout_steps": 32, "batch_size": None},
+    "impala": FAST_CRITIC | {"steps": 8000, "rollout_steps": 32, "batch_size": None},
     "ppg": FAST_CRITIC | {"steps": 6000},
     "sac-discrete": FAST_TARGET | NO_ENTROPY,
     "ddpg": FAST_TARGET,

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from reverie.core.returns import bootstrap, discounted_sums, gae, n_step_return
+from reverie.core.returns import bootstrap, discounted_sums, gae, n_step_return, vtrace
 
 
 def slow_gae(reward, cont, value, valid, gamma, lam):
@@ -81,3 +81,51 @@ def test_discounted_sums_leave_their_inputs_alone():
     assert discounted_sums(terms, discounts).tolist() == [1.75, 1.5, 1]
     assert terms.tolist() == [1, 1, 1]
     assert discounts.tolist() == [0.5, 0.5, 0.5]
+
+
+def test_vtrace_matches_a_worked_example():
+    # Three decisions with the ratios 2, 0.5 and 0.8, the last into a terminal state. Then a new episode,
+    # whose one decision, with the ratio 0.25, meets a time limit. gamma is 0.9.
+    reward = torch.tensor([math.nan, 1, 2, 3, 0, 4])
+    cont = torch.tensor([1.0, 1, 1, 0, 1, 1])
+    value = torch.tensor([1.0, 2, 4, math.nan, 6, 10])
+    valid = torch.tensor([False, True, True, True, False, True])
+    ratio = torch.tensor([math.nan, 2, 0.5, 0.8, math.nan, 0.25])
+    target, advantage = vtrace(reward, cont, value, valid, ratio.log(), gamma=0.9)
+    # v2 = 4 + 0.8 (3 - 4) = 3.2
+    # v1 = 2 + 0.5 (2 + 0.9 * 4 - 2) + 0.9 * 0.5 (3.2 - 4) = 3.44
+    # v0 = 1 + 1 (1 + 0.9 * 2 - 1) + 0.9 * 1 (3.44 - 2) = 4.096
+    # v4 = 6 + 0.25 (4 + 0.9 * 10 - 6) = 7.75
+    assert target.tolist() == pytest.approx([0, 4.096, 3.44, 3.2, 0, 7.75])
+    assert advantage.tolist() == pytest.approx(
+        [0, 1 + 0.9 * 3.44 - 1, 0.5 * (2 + 0.9 * 3.2 - 2), 0.8 * (3 - 4), 0, 0.25 * (4 + 0.9 * 10 - 6)]
+    )
+
+
+def test_vtrace_caps_its_two_weights_apart():
+    valid = torch.tensor([False, True, True])
+    log_ratio = torch.tensor([0.0, 3, 1.5]).log()
+    rows = (torch.ones(3), torch.ones(3), torch.tensor([1.0, 2, 4]), valid, log_ratio)
+    target, advantage = vtrace(*rows, gamma=0.5, lam=0.8, max_rho=2.0, max_trace=0.5)
+    # v1 = 2 + 1.5 (1 + 0.5 * 4 - 2) = 3.5
+    # v0 = 1 + 2 (1 + 0.5 * 2 - 1) + 0.5 * 0.8 * 0.5 (3.5 - 2) = 3.3
+    assert target.tolist() == pytest.approx([0, 3.3, 3.5])
+    assert advantage.tolist() == pytest.approx([0, 2 * (1 + 0.5 * (0.2 * 2 + 0.8 * 3.5) - 1), 1.5])
+
+
+@pytest.mark.parametrize("rows", [2, 3, 9, 40])
+def test_vtrace_on_policy_is_the_n_step_return(rows):
+    valid = torch.rand(rows, 6) < torch.linspace(0.5, 1, 6)
+    valid[0] = False
+    cont = torch.tensor([0.0, 0.5, 1, 1, 1, 1])[torch.randint(6, (rows, 6))].where(valid, torch.nan)
+    reward = torch.randn(rows, 6).where(valid, torch.nan)
+    value = torch.randn(rows, 6).where((valid & (cont > 0)) | valid.roll(-1, dims=0), torch.nan)
+    log_ratio = torch.zeros(rows, 6).where(valid, torch.nan)
+    target, advantage = vtrace(reward, cont, value, valid, log_ratio, gamma=0.9)
+    expected = torch.zeros(rows, 6)
+    for row, slot in valid.nonzero().tolist():
+        window = valid[row:, slot].cummin(0).values
+        total, discount = n_step_return(reward[None, row:, slot], cont[None, row:, slot], window[None], 0.9)
+        expected[row, slot] = bootstrap(total, discount, value[row + window.sum() - 1, slot])
+    torch.testing.assert_close(target, expected)
+    torch.testing.assert_close(advantage, (expected - value.roll(1, dims=0)).where(valid, 0.0))

@@ -8,6 +8,7 @@ MODEL_FREE = {
     "drdaac": "reverie.agents.daac:DrDAAC",
     "ppg": "reverie.agents.ppg:PPG",
     "trpo": "reverie.agents.trpo:TRPO",
+    "impala": "reverie.agents.impala:IMPALA",
     "dqn": "reverie.agents.dqn:DQN",
     "rainbow": "reverie.agents.dqn:Rainbow",
     "iqn": "reverie.agents.iqn:IQN",

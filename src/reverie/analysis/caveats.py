@@ -15,8 +15,9 @@ ENOUGH_SEEDS = 10
 COVERAGE = {2: 0.51, 3: 0.76, 5: 0.84, 10: 0.9, 20: 0.92}
 MOST_NAMED = 5
 PROTOCOL = ("sticky", "noop_max", "fire_reset", "life_loss", "max_frames", "full_action_space")
+SHAPE_THE_LEARNING = {"init_from", "demos", "init_parts", "actors", "queue_depth"}
 # What two seeds of one arm may differ in.
-NO_PART_OF_AN_ARM = {*RunConfig.fields, *MACHINE_SETTINGS, "preset"} - {"init_from", "demos", "init_parts"}
+NO_PART_OF_AN_ARM = {*RunConfig.fields, *MACHINE_SETTINGS, "preset"} - SHAPE_THE_LEARNING
 
 
 def refuse_faults(scores: list[Score]) -> None:

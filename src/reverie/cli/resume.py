@@ -1,6 +1,6 @@
 """reverie resume RUN"""
 
-from reverie.agents.configs import AgentConfig
+from reverie.agents.impala import ActorsConfig
 from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
 from reverie.envs.config import EnvConfig
 from reverie.experiment.launch import relaunch
@@ -15,6 +15,6 @@ def run(words: list[str]) -> Outcome:
 
 
 def describe(words: list[str]) -> str:
-    fields = AgentConfig.fields | RunConfig.fields | EnvConfig.fields | OTHER_OPTIONS
+    fields = ActorsConfig.fields | RunConfig.fields | EnvConfig.fields | OTHER_OPTIONS
     changeable = {name: fields[name] for name in CHANGEABLE_ON_RESUME}
     return describe_options("What can change (--steps is the new total)", changeable)

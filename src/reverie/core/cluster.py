@@ -21,7 +21,7 @@ EXIT_SECONDS = 5.0
 LOOPBACK_VARIABLES = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 JOIN_HINT = (
     "Run this on a machine of the cluster, with the address that `ray start --head` printed; "
-    "or leave ray_address out, and Ray starts on this machine."
+    "or set ray_address to none, and Ray starts on this machine."
 )
 
 

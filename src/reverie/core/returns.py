@@ -45,6 +45,33 @@ def lambda_returns(
     return torch.where(valid, gae(reward, cont, value, valid, gamma, lam) + value.roll(1, dims=0), 0.0)
 
 
+def vtrace(
+    reward: Tensor,
+    cont: Tensor,
+    value: Tensor,
+    valid: Tensor,
+    log_ratio: Tensor,
+    gamma: float,
+    lam: float = 1.0,
+    *,
+    max_rho: float = 1.0,
+    max_trace: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """V-trace (Espeholt et al. 2018) for `[T, ...]` rows: value targets and advantages, 0 on invalid rows.
+
+    Row k has the target for the observation in row k-1, and the advantage of the decision made there, times
+    its capped weight. `log_ratio` is that decision's log-probability now, less the one it was drawn with.
+    """
+    ratio = torch.where(valid, log_ratio, 0.0).exp()
+    rho = ratio.clamp(max=max_rho)
+    discount = torch.where(valid, gamma * cont, 0.0)
+    before = value.roll(1, dims=0)
+    error = torch.where(valid, bootstrap(reward, discount, value) - before, 0.0)
+    correction = discounted_sums(rho * error, lam * discount * ratio.clamp(max=max_trace))
+    advantage = rho * bootstrap(error, lam * discount, correction.roll(-1, dims=0))
+    return torch.where(valid, before + correction, 0.0), advantage
+
+
 def n_step_return(reward: Tensor, cont: Tensor, valid: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
     """Fold `[B, n]` windows into a sum of rewards and the discount of the value that follows.
 

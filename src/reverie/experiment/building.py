@@ -1,11 +1,14 @@
 """Agents and flows from their names."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from reverie.agents.base import Agent
 from reverie.agents.configs import OffPolicyConfig, OnPolicyConfig
+from reverie.agents.impala import ActorsConfig
 from reverie.core.devices import using_threads
 from reverie.core.errors import ReverieError
 from reverie.core.options import nest
@@ -17,6 +20,7 @@ from reverie.experiment.recipe import choose_agent, merge
 from reverie.experiment.run_config import RunConfig
 from reverie.flows import FLOWS
 from reverie.flows.base import Flow
+from reverie.flows.distributed import Distributed
 
 
 def make_agent(agent: Any, spec: Spec, *, seed: int = 0, **options: Any) -> Agent:
@@ -33,15 +37,22 @@ def make_agent(agent: Any, spec: Spec, *, seed: int = 0, **options: Any) -> Agen
     return built.to(spec.device).eval()
 
 
-def make_flow(choice: Any, env: Env, agent: Agent) -> Flow:
-    """The chosen flow; with `auto`, the one that the agent asks for."""
+def make_flow(choice: Any, env: Env, agent: Agent, open_env: Callable[[], Env] | None = None) -> Flow:
+    """The chosen flow; with `auto`, the one that the agent asks for. `open_env` is for its actors."""
     part = Part.choose("flow", FLOWS, choice, "auto")
     if part.source is None:
         part = Part.choose("flow", FLOWS, {"name": _usual_flow(agent), **part.options})
-    flow = part.build(env, agent)
+    takes_actors = inspect.isclass(part.source) and issubclass(part.source, Distributed)
+    if _has_actors(agent.innermost) and not takes_actors:
+        raise ReverieError(f"The flow {part.name} collects in this process. Set actors=0.")
+    flow = part.build(env, agent, open_env) if takes_actors else part.build(env, agent)
     if not isinstance(flow, Flow):
         raise ReverieError(f"The flow {part.name} is not a subclass of reverie.Flow.")
     return flow
+
+
+def _has_actors(agent: Agent) -> bool:
+    return isinstance(agent.config, ActorsConfig) and agent.config.actors > 0
 
 
 def _usual_flow(agent: Agent) -> Any:
@@ -49,6 +60,8 @@ def _usual_flow(agent: Agent) -> Any:
     flow = agent.flow if isinstance(type(agent).flow, property) else type(agent).flow
     if flow is not None:
         return flow
+    if _has_actors(agent):
+        return "distributed"
     if isinstance(agent.config, OnPolicyConfig | OffPolicyConfig):
         return "on-policy" if isinstance(agent.config, OnPolicyConfig) else "off-policy"
     raise ReverieError(

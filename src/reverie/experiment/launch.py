@@ -18,7 +18,8 @@ from reverie.envs.config import EnvConfig
 from reverie.envs.source import EnvSource
 from reverie.envs.suites import suite_of
 from reverie.envs.wrappers import FrameStack
-from reverie.experiment.building import make_agent
+from reverie.experiment.actor_envs import actor_env
+from reverie.experiment.building import make_agent, make_flow
 from reverie.experiment.config_file import flatten, storable
 from reverie.experiment.experiment import Experiment, Run, check_callbacks, check_out
 from reverie.experiment.folder import RunFolder
@@ -69,6 +70,7 @@ def launch(
 
 def _build(recipe: Recipe, callbacks: Any, on_failure: ExitStack) -> Experiment:
     source = EnvSource(recipe.env, recipe.env_config)
+    open_env = actor_env(recipe, source)
     env = source.open(recipe.default_num_envs, load_policy=load_other_policy)
     on_failure.callback(env.close)
     run = recipe.run_config
@@ -76,7 +78,8 @@ def _build(recipe: Recipe, callbacks: Any, on_failure: ExitStack) -> Experiment:
     eval_env = _open_eval_env(recipe, source, env.spec)
     if eval_env is not None:
         on_failure.callback(eval_env.close)
-    experiment = Experiment(env, agent, recipe.flow, eval_env=eval_env, callbacks=callbacks, **run.given)
+    flow = recipe.flow if open_env is None else make_flow(recipe.flow, env, agent, open_env)
+    experiment = Experiment(env, agent, flow, eval_env=eval_env, callbacks=callbacks, **run.given)
     spec = env.spec
     opened = recipe.env_config.replace(
         num_envs=spec.num_envs,
@@ -88,6 +91,7 @@ def _build(recipe: Recipe, callbacks: Any, on_failure: ExitStack) -> Experiment:
         "env": source.name,
         "eval_env": "none" if recipe.eval_env is None else name_of(recipe.eval_env),
         "preset": recipe.preset,
+        "flow": {"name": recipe.flow.name, **recipe.flow.options},
         **opened.record(),
     }
     experiment.settings |= storable(origin)

@@ -114,11 +114,13 @@ UNRECORDED = ("out", "resume_if_exists", "quiet")
 # They follow the machine, which may be another one after a requeue.
 WORKER_SETTINGS = ("workers", "wait", "worker_timeout", "worker_restarts")
 DEVICE_SETTINGS = ("device", "precision", "capture", "compile", "storage_device")
-MACHINE_SETTINGS = ("threads", *DEVICE_SETTINGS, *WORKER_SETTINGS)
+ACTOR_SETTINGS = ("actors", "ray_address", "actor_cpus", "queue_depth", "actor_timeout", "actor_restarts")
+MACHINE_SETTINGS = ("threads", *DEVICE_SETTINGS, *WORKER_SETTINGS, *ACTOR_SETTINGS)
 FIXED_AT_START = ("seed", "out", "resume_if_exists", "init_from", "init_parts", "demos")
 CHANGEABLE_ON_RESUME = (
     *DEVICE_SETTINGS,
     *WORKER_SETTINGS,
+    *ACTOR_SETTINGS,
     *(name for name in RunConfig.fields if name not in FIXED_AT_START),
     "eval_env",
 )
