@@ -87,11 +87,11 @@ def compare_sources(sources: Any, config: CompareConfig) -> Comparison:
     many = isinstance(sources, Iterable) and not isinstance(sources, str | PathLike)
     by = [name.replace("-", "_") for name in config.by]
     dialect = Dialect(config.decimal, config.encoding)
-    scores = read_scores(list(sources) if many else [sources], by, dialect)
+    warnings: list[str] = []
+    scores = read_scores(list(sources) if many else [sources], by, dialect, warnings)
     if not scores:
         raise ReverieError("Name the run folders or the table to compare.")
     refuse_faults(scores)
-    warnings: list[str] = []
     if config.at_steps is not None:
         scores = _at_budget(scores, config.at_steps, warnings)
     warnings += caveats(scores)

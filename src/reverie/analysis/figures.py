@@ -39,14 +39,14 @@ def draw_figures(comparison: Comparison) -> dict[str, bytes]:
         if comparison.curves:
             axis = comparison.curve_axis.capitalize()
             figures["curves"] = _bands(comparison.curve_points, comparison.curves, axis, "IQM of the score")
-        return {name: _as_png(figure) for name, figure in figures.items()}
+        return {name: as_png(figure) for name, figure in figures.items()}
 
 
 def _aggregates(comparison: Comparison) -> Figure:
     figure = Figure((11, 1.1 + 0.4 * len(comparison.agents)))
     for axes, metric in zip(figure.subplots(1, len(TITLES), sharey=True), TITLES, strict=True):
         estimates = [metrics[metric] for metrics in comparison.agents.values()]
-        _intervals(axes, map(_label, comparison.agents), estimates, range(len(estimates)))
+        _intervals(axes, map(drawable, comparison.agents), estimates, range(len(estimates)))
         axes.set_title(TITLES[metric])
         axes.locator_params("x", nbins=4)
     return figure
@@ -55,7 +55,7 @@ def _aggregates(comparison: Comparison) -> Figure:
 def _improvement(comparison: Comparison) -> Figure:
     figure = Figure((8, 1.1 + 0.4 * len(comparison.improvement)))
     axes = figure.subplots()
-    labels = [f"{_label(first)} over {_label(second)}" for first, second in comparison.improvement]
+    labels = [f"{drawable(first)} over {drawable(second)}" for first, second in comparison.improvement]
     colours = [list(comparison.agents).index(first) for first, _ in comparison.improvement]
     _intervals(axes, labels, comparison.improvement.values(), colours)
     axes.axvline(0.5, color="grey", linestyle="--")
@@ -82,18 +82,18 @@ def _bands(points: list[float], curves: dict[str, Estimate], across: str, up: st
         lines += axes.plot(points, curve.value, color=f"C{index}", linestyle=LINES[index // 10 % len(LINES)])
         axes.fill_between(points, curve.low, curve.high, color=f"C{index}", alpha=0.2, linewidth=0)
     axes.set(xlabel=across, ylabel=up)
-    figure.legend(lines, list(map(_label, curves)), loc="outside right upper", frameon=False)
+    figure.legend(lines, list(map(drawable, curves)), loc="outside right upper", frameon=False)
     return figure
 
 
-def _label(name: str) -> str:
+def drawable(name: str) -> str:
     """A letter that the font lacks is spelled as its code, or unlike names would be drawn alike."""
     font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
     letters = [each if font.get_char_index(ord(each)) else ascii(each)[1:-1] for each in printable(name)]
     return textwrap.fill("".join(letters), LONGEST_LABEL, max_lines=2, placeholder="…")
 
 
-def _as_png(figure: Figure) -> bytes:
+def as_png(figure: Figure) -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=130)
     return file.getvalue()

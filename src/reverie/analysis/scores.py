@@ -2,12 +2,14 @@
 
 import csv
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from reverie.analysis.sweeps import holds_sweep, runs_of_sweep
 from reverie.analysis.tables import Dialect, Table, read_table
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.files import user_path
@@ -24,6 +26,7 @@ OPTIONAL = {"steps": ("steps", "step", "timesteps"), "return_of": ("return_of",)
 SUMMARIES = {"mean", "average", "avg", "median", "iqm", "std", "stdev", "total", "sum"}
 BUDGET_TOLERANCE = 1.05
 DEEPEST_RUN = 4
+MOST_SETTINGS_OF_A_SWEEP = 30
 
 
 @dataclass(kw_only=True)
@@ -46,7 +49,10 @@ class Score:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-def read_scores(sources: Sequence[Any], by: Sequence[str], dialect: Dialect) -> list[Score]:
+def read_scores(
+    sources: Sequence[Any], by: Sequence[str], dialect: Dialect, warnings: list[str] | None = None
+) -> list[Score]:
+    """`warnings` gains a line for what is left out of a sweep."""
     scores: list[Score] = []
     folders: dict[Path, None] = {}
     for source in sources:
@@ -59,7 +65,11 @@ def read_scores(sources: Sequence[Any], by: Sequence[str], dialect: Dialect) -> 
             folders |= dict.fromkeys(each.resolve() for each in found)
         else:
             raise ReverieError(f"{path} is not a run folder, and holds none.")
-    scores += [_from_run(RunFolder(path)) for path in folders]
+    for path in folders:
+        if holds_sweep(path):
+            scores += _from_sweep(path, [] if warnings is None else warnings)
+        else:
+            scores.append(_from_run(RunFolder(path)))
     known = {name for score in scores for name in score.settings}
     for name in by:
         if not known & {name, f"{name}.name"}:
@@ -73,11 +83,33 @@ def read_scores(sources: Sequence[Any], by: Sequence[str], dialect: Dialect) -> 
 
 
 def _run_folders(path: Path, depth: int) -> Iterator[Path]:
-    if RunFolder(path).holds_run:
+    if RunFolder(path).holds_run or holds_sweep(path):
         yield path
     elif depth:
         for child in sorted(path.glob("[!.]*/")):
             yield from _run_folders(child, depth - 1)
+
+
+def _from_sweep(path: Path, warnings: list[str]) -> list[Score]:
+    """Each setting is an agent. One that a search drew twice counts once, as its runs are the same."""
+    runs = list(runs_of_sweep(path))
+    finished = [(run, words) for run, words in runs if run.read_summary().get("status") == "finished"]
+    if not finished:
+        raise ReverieError(f"The sweep in {path} has no finished run yet.")
+    if left_out := len(runs) - len(finished):
+        warnings.append(f"Pruned, failed or unfinished runs of {path} are left out: {left_out:,}.")
+    settings: dict[str, dict[tuple[str, str], Score]] = defaultdict(dict)
+    for run, words in finished:
+        score = _from_run(run)
+        score.agent += words
+        settings[score.agent].setdefault((score.env, score.seed), score)
+    ranked = sorted(settings.values(), key=lambda own: -statistics.fmean(s.score or 0 for s in own.values()))
+    if len(ranked) > MOST_SETTINGS_OF_A_SWEEP:
+        warnings.append(
+            f"Of the {len(ranked):,} settings in {path}, "
+            f"only the {MOST_SETTINGS_OF_A_SWEEP} with the highest mean scores are compared."
+        )
+    return [score for own in ranked[:MOST_SETTINGS_OF_A_SWEEP] for score in own.values()]
 
 
 def _from_run(folder: RunFolder) -> Score:

@@ -1,7 +1,7 @@
 """One recipe on several seeds, in processes that share out the cores."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -28,13 +28,8 @@ MOST_SEEDS = 1000
 def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any) -> list[dict[str, Any]]:
     """Each run's summary, with its `path`. A seed that fails does not stop the others."""
     config = recipe.run_config
-    chosen = _choose(seeds, config.seed)
-    if not EnvSource(recipe.env, recipe.env_config).copyable:
-        raise ReverieError(
-            "Several seeds need copies of the env, which a live env, a bridge or an instance lacks."
-        )
-    if isinstance(config.record, str):
-        raise ReverieError("With several seeds, each records in its own run. Give record no folder.")
+    chosen = choose_seeds(seeds, config.seed)
+    check_repeatable(recipe)
     parent = (
         RunFolder(config.out)
         if config.out
@@ -50,14 +45,13 @@ def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any) -> list[dict[str, A
         check_out(each)
     journal = Journal(config.quiet)
     journal.say(f"Training {len(chosen)} seeds in {parent.path}, {at_once} at a time")
-    # A new process has not run the caller's gymnasium.register.
-    names = [name.removeprefix("gym/") for name in (recipe.env, recipe.eval_env) if isinstance(name, str)]
-    registered = {name: gymnasium.registry[name] for name in names if name in gymnasium.registry}
+    registered = registered_envs([recipe.env, recipe.eval_env])
     calls = [
-        partial(_train, replace(recipe, run_config=each), callbacks, share, registered) for each in configs
+        partial(train_apart, replace(recipe, run_config=each), callbacks, share, registered)
+        for each in configs
     ]
     results: dict[int, Any] = {}
-    with closing(call_apart(calls, at_once)) as finished:  # type: ignore[type-var]
+    with closing(call_apart(calls, at_once)) as finished:
         for number, result in finished:
             results[chosen[number]] = result
             journal.say(f"seed {chosen[number]}: {_outcome(result)}")
@@ -66,14 +60,30 @@ def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any) -> list[dict[str, A
     return [results[seed] for seed in chosen]
 
 
-def _train(recipe: Recipe, callbacks: Any, cores: int, registered: dict[str, Any]) -> dict[str, Any]:
+def check_repeatable(recipe: Recipe) -> None:
+    if not EnvSource(recipe.env, recipe.env_config).copyable:
+        raise ReverieError(
+            "Several runs need copies of the env, which a live env, a bridge or an instance lacks."
+        )
+    if isinstance(recipe.run_config.record, str):
+        raise ReverieError("With several runs, each records in its own folder. Give record no folder.")
+
+
+def registered_envs(envs: Iterable[Any]) -> dict[str, Any]:
+    """A new process has not run the caller's gymnasium.register."""
+    names = [name.removeprefix("gym/") for name in envs if isinstance(name, str)]
+    return {name: gymnasium.registry[name] for name in names if name in gymnasium.registry}
+
+
+def train_apart(recipe: Recipe, callbacks: Any, cores: int, registered: dict[str, Any]) -> dict[str, Any]:
+    """A run in a process that was started for it."""
     gymnasium.registry.update(registered)
     torch.set_num_threads(min(cores, torch.get_num_threads()))
     run = launch(recipe, callbacks)
     return run.summary | {"path": str(run.path)}
 
 
-def _choose(seeds: Any, first: int) -> list[int]:
+def choose_seeds(seeds: Any, first: int) -> list[int]:
     """A number of seeds from `first` on, or a list of them."""
     listed = list(coerce("seeds", tuple[int, ...], seeds))
     is_count = len(listed) == 1 and not isinstance(seeds, list | tuple | range) and "," not in str(seeds)

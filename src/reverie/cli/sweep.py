@@ -1,0 +1,32 @@
+"""reverie sweep AGENT ENV"""
+
+from reverie.agents.configs import AgentConfig
+from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
+from reverie.envs.config import EnvConfig
+from reverie.experiment.run_config import RunConfig
+from reverie.sweep.config import SweepConfig
+from reverie.sweep.entry import run_sweep
+
+OTHER_OPTIONS = {
+    "vary.OPTION": "Choices or a range for any option of `reverie train`.",
+    "config": "A TOML file with the same names. What is varied goes under [vary].",
+}
+EXAMPLES = """
+To vary:
+  --vary.gamma 0.9 0.99       Choices. A list is one word: --vary.hidden 64,64 256,256
+  --vary.lr log:1e-4:1e-2     A range on a log scale; int-log:16:512 for whole numbers
+  --vary.clip uniform:0.1:0.4 A range, with :STEP at its end if you like
+  --vary.epochs int:2:10      Whole numbers, likewise
+
+Every other option is passed to each run: see `reverie train AGENT --help`."""
+
+
+def run(words: list[str]) -> Outcome:
+    operands, options = split(words, switches_of(SweepConfig, RunConfig, EnvConfig, AgentConfig))
+    agent, env = expect(operands, "AGENT ENV", 0)
+    named = {name: value for name, value in {"agent": agent, "env": env}.items() if value is not None}
+    return Outcome(run_sweep(**options | named))
+
+
+def describe(words: list[str]) -> str:
+    return "\n".join([describe_options("Options", OTHER_OPTIONS | SweepConfig.fields), EXAMPLES])

@@ -1,0 +1,1 @@
+"""Seeds, grids and searches over any option, on Optuna."""

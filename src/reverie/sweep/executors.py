@@ -1,0 +1,89 @@
+"""Where a sweep's calls run: in local processes, or as Ray tasks."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from reverie.core.cluster import connected
+from reverie.core.devices import usable_cores
+from reverie.core.errors import ReverieError
+from reverie.experiment.processes import call_apart, call_packed, pack
+from reverie.sweep.config import SweepConfig
+
+# Beyond it, calls wait here, where they take no memory.
+MOST_TASKS_ON_RAY = 1000
+Calls = Sequence[Callable[[], Any]]
+Outcomes = Generator[tuple[int, Any], None, None]
+
+
+@dataclass(frozen=True)
+class Local:
+    config: SweepConfig
+    threads: int
+
+    def at_once(self, calls: int) -> int:
+        return max(min(calls, self.config.jobs or usable_cores() // self.threads), 1)
+
+    def cores_each(self, calls: int) -> int:
+        return max(usable_cores() // self.at_once(calls), 1)
+
+    def describe(self, calls: int) -> str:
+        return f"{self.at_once(calls)} at a time"
+
+    def run(self, calls: Calls) -> Outcomes:
+        return call_apart(calls, self.at_once(len(calls)))
+
+
+@dataclass(frozen=True)
+class OnRay:
+    """A task starts a process as `Local` does, so a trial that crashes is not taken for a lost node."""
+
+    config: SweepConfig
+    threads: int
+    ray: Any
+
+    def cores_each(self, calls: int) -> int:
+        return self.threads
+
+    def describe(self, calls: int) -> str:
+        return "on Ray"
+
+    def run(self, calls: Calls) -> Outcomes:
+        task = self.ray.remote(num_cpus=self.threads, num_gpus=self.config.gpus)(call_packed)
+        folder = str(Path.cwd())
+        waiting = enumerate(calls)
+        running: dict[Any, int] = {}
+        while True:
+            room = (self.config.jobs or MOST_TASKS_ON_RAY) - len(running)
+            for number, call in itertools.islice(waiting, room):
+                running[task.remote(pack(call), folder)] = number
+            if not running:
+                return
+            (done,), _ = self.ray.wait(list(running))
+            yield running.pop(done), self._result(done)
+
+    def _result(self, task: Any) -> Any:
+        try:
+            return self.ray.get(task)
+        except self.ray.exceptions.RayError as error:
+            return ReverieError(f"Ray could not run it: {str(error).strip().splitlines()[-1]}")
+
+
+Executor = Local | OnRay
+
+
+@contextmanager
+def executor_for(config: SweepConfig, threads: int | None) -> Iterator[Executor]:
+    if not config.uses_ray:
+        yield Local(config, threads or 1)
+        return
+    threads = threads or 1
+    cpus = config.jobs * threads if config.jobs else max(usable_cores(), threads)
+    with connected(config.ray_address, cpus) as ray:
+        # A cluster may still grow, but here the trials would wait for ever.
+        if config.ray_address is None and config.gpus > (found := ray.cluster_resources().get("GPU", 0)):
+            raise ReverieError(f"gpus is {config.gpus:g}, but Ray finds {found:g} on this machine.")
+        yield OnRay(config, threads, ray)

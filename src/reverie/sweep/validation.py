@@ -1,0 +1,110 @@
+"""Refusing a sweep whose trials could not all start, before any of them does."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import torch
+
+from reverie.core.errors import ReverieError
+from reverie.core.imports import name_of
+from reverie.core.records import Spec
+from reverie.core.seeding import forked
+from reverie.envs.config import EnvConfig
+from reverie.envs.source import EnvSource
+from reverie.experiment.building import make_agent
+from reverie.experiment.launch import load_other_policy
+from reverie.experiment.recipe import Recipe
+from reverie.experiment.run_config import MACHINE_SETTINGS
+from reverie.experiment.seeds import check_repeatable
+from reverie.sweep.plan import Plan, Point, in_words
+from reverie.sweep.space import Choices, dotted
+
+MOST_COMBINATIONS = 1000
+
+
+def check_space(plan: Plan, is_known: bool) -> None:
+    """The settings of every point of a grid; of a search, of its choices and the ends of its ranges."""
+    # Each task of an array would check the whole space again.
+    for point in [plan.first_point] if is_known else _combinations(plan):
+        with _naming(plan, point):
+            _check_point(plan, point)
+    if not is_known:
+        _check_agents_fit(plan)
+
+
+def _check_point(plan: Plan, point: Point) -> None:
+    recipe = plan.recipe(point)
+    # The trials may run on another machine, with other devices.
+    check_repeatable(replace(recipe, env_config=recipe.env_config.replace(device="cpu")))
+    if not recipe.run_config.eval_episodes:
+        raise ReverieError("A sweep ranks runs by their final evaluation, so eval_episodes must not be 0.")
+    ambiguous = [name for name, axis in plan.axes.items() if isinstance(axis, Choices) and axis.was_one_word]
+    if ambiguous:
+        _refuse_lists(recipe, ambiguous)
+
+
+def _check_agents_fit(plan: Plan) -> None:
+    """Build the agent for each choice in turn. Each env is opened once, with one slot."""
+    opened: dict[str, tuple[EnvConfig, Spec | None]] = {}
+    with warnings.catch_warnings(action="ignore"), forked(torch.device("cpu")):
+        for point in _one_at_a_time(plan):
+            recipe = plan.recipe(point)
+            if recipe.env_config.device not in ("auto", "cpu"):
+                continue
+            config = recipe.env_config.replace(device="cpu", num_envs=None, workers=0, wait="all")
+            options = {key: each for key, each in recipe.agent.options.items() if key not in MACHINE_SETTINGS}
+            with _naming(plan, point):
+                if name_of(recipe.env) not in opened:
+                    opened[name_of(recipe.env)] = config, _spec_of(recipe, config)
+                opened_with, spec = opened[name_of(recipe.env)]
+                if spec is not None and repr(opened_with) == repr(config):
+                    make_agent(recipe.agent.source, spec, **options)
+
+
+def _spec_of(recipe: Recipe, config: EnvConfig) -> Spec | None:
+    try:
+        with closing(EnvSource(recipe.env, config).open(load_policy=load_other_policy)) as env:
+            return env.spec
+    except ReverieError:
+        raise
+    except Exception:
+        # A fault in the env's own code may be this setting's alone. Its trial will record it.
+        return None
+
+
+def _refuse_lists(recipe: Recipe, names: list[str]) -> None:
+    config = recipe.agent.source.Config(**recipe.agent.options)
+    resolved = dotted(config.record() | recipe.env_config.record() | recipe.run_config.plain_values())
+    for name in names:
+        if isinstance(resolved.get(name), list):
+            raise ReverieError(
+                f"{name} is itself a list, so its commas do not part choices. "
+                f"Put spaces between those: --vary.{name} 64,64 256,256"
+            )
+
+
+def _combinations(plan: Plan) -> list[Point]:
+    if plan.is_grid:
+        return plan.grid()
+    probes = {name: axis.probes() for name, axis in plan.axes.items()}
+    if math.prod(map(len, probes.values())) > MOST_COMBINATIONS:
+        return _one_at_a_time(plan)
+    return [dict(zip(probes, each, strict=True)) for each in itertools.product(*probes.values())]
+
+
+def _one_at_a_time(plan: Plan) -> list[Point]:
+    first = dict(plan.first_point)
+    return [first, *(first | {name: each} for name, axis in plan.axes.items() for each in axis.probes()[1:])]
+
+
+@contextmanager
+def _naming(plan: Plan, point: Point) -> Iterator[None]:
+    try:
+        yield
+    except ReverieError as error:
+        where = f" (With {in_words(plan.values(point))}.)" if point else ""
+        raise ReverieError(f"{error}{where}") from None
