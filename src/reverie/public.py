@@ -69,6 +69,7 @@ from reverie.storage.hindsight import Hindsight
 from reverie.storage.prioritized import PrioritizedReplay
 from reverie.storage.replay import Replay
 from reverie.storage.rollout import RolloutStorage
+from reverie.sweep.entry import run_sweep
 
 __all__ = [
     "A2C",
@@ -195,6 +196,7 @@ __all__ = [
     "pull",
     "push",
     "resume",
+    "run_sweep",
     "sample_efficiency",
     "train",
     "train_seeds",
