@@ -217,18 +217,38 @@ def test_a_sweep_on_ray_is_stopped_and_goes_on(capsys):
     assert assert_goes_on(capsys, line) >= 16
 
 
-@pytest.mark.long
-def test_a_search_runs_on_a_cluster_that_it_joins():
+@pytest.fixture
+def cluster():
     from ray.cluster_utils import Cluster
 
     with loopback_only():
-        node = {"num_cpus": 2, "resources": {"TPU": 0}, "include_dashboard": False}
-        cluster = Cluster(initialize_head=True, head_node_args=node, enable_token_auth=False)
-    try:
-        found = sweep("out", vary={X: "uniform:0:1"}, trials=3, fresh_seeds=1, ray_address=cluster.address)
-        assert cluster.remaining_processes_alive()
-    finally:
-        cluster.shutdown()
+        cluster = Cluster()
+        try:
+            cluster.add_node(num_cpus=2, resources={"TPU": 0}, include_dashboard=False)
+            yield cluster
+        finally:
+            cluster.shutdown()
+
+
+@pytest.mark.long
+def test_a_trial_whose_worker_ray_keeps_losing_stays_owed(cluster):
+    def kill_worker(event):
+        if Path("broken").exists():
+            psutil.Process().parent().kill()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    Path("broken").touch()
+    options = {"seeds": 1, "ray_address": cluster.address, "callbacks": [kill_worker]}
+    with pytest.raises(rv.ReverieError, match=r"Trial 0 was stopped from outside\. Ray could not run it"):
+        sweep("out", **options)
+    Path("broken").unlink()
+    assert sweep("out", **options)["counts"] == {"finished": 1}
+
+
+@pytest.mark.long
+def test_a_search_runs_on_a_cluster_that_it_joins(cluster):
+    found = sweep("out", vary={X: "uniform:0:1"}, trials=3, fresh_seeds=1, ray_address=cluster.address)
+    assert cluster.remaining_processes_alive()
     expected = [height(each[X]) for each in column(found, "settings")]
     assert column(found, "score") == pytest.approx(expected, rel=1e-5)
     assert found["best"]["fresh_score"] == pytest.approx(max(expected), rel=1e-5)

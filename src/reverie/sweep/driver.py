@@ -109,7 +109,7 @@ class Driver:
             for number, outcome in outcomes:
                 index = indices[number]
                 if isinstance(outcome, Stopped):
-                    stopped.append(index)
+                    stopped.append(f"Trial {index} was stopped from outside. {outcome}")
                     continue
                 if isinstance(outcome, StudyError):
                     raise outcome
@@ -117,7 +117,7 @@ class Driver:
                     self._record_crash(index, outcome)
                 self.journal.say(str(self._result(index)))
         if stopped:
-            raise ReverieError(f"Trial {stopped[0]} was stopped from outside. {self._way_on()}")
+            raise ReverieError(f"{stopped[0]} {self._way_on()}")
 
     def _run_fresh(self, best: Result, seeds: list[int]) -> None:
         executor, job = self._ready_for(len(seeds))

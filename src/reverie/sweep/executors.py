@@ -1,6 +1,7 @@
 """Where a sweep's calls run: in local processes, or as Ray tasks."""
 
 import itertools
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,11 +11,12 @@ from typing import Any
 from reverie.core.cluster import connected
 from reverie.core.devices import usable_cores
 from reverie.core.errors import ReverieError
-from reverie.experiment.processes import call_apart, call_packed, pack
+from reverie.experiment.processes import Stopped, call_apart, call_packed, pack
 from reverie.sweep.config import SweepConfig
 
 # Beyond it, calls wait here, where they take no memory.
 MOST_TASKS_ON_RAY = 1000
+POLL_SECONDS = 0.1
 Calls = Sequence[Callable[[], Any]]
 Outcomes = Generator[tuple[int, Any], None, None]
 
@@ -62,14 +64,22 @@ class OnRay:
                 running[task.remote(pack(call), folder)] = number
             if not running:
                 return
-            (done,), _ = self.ray.wait(list(running))
+            done = self._first_done(list(running))
             yield running.pop(done), self._result(done)
+
+    def _first_done(self, tasks: list[Any]) -> Any:
+        # A signal that comes while Ray itself waits would lose its exit status.
+        while not (done := self.ray.wait(tasks, timeout=0)[0]):
+            time.sleep(POLL_SECONDS)
+        return done[0]
 
     def _result(self, task: Any) -> Any:
         try:
             return self.ray.get(task)
         except self.ray.exceptions.RayError as error:
-            return ReverieError(f"Ray could not run it: {str(error).strip().splitlines()[-1]}")
+            # A lost node is no fault of the trial, which so stays owed.
+            kind = ReverieError if isinstance(error, self.ray.exceptions.OutOfMemoryError) else Stopped
+            return kind(f"Ray could not run it: {str(error).strip().splitlines()[-1]}")
 
 
 Executor = Local | OnRay
