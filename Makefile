@@ -23,6 +23,7 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --strict
 
 benchmark: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ARGS)

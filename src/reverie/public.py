@@ -10,7 +10,6 @@ from reverie.agents.dqn import DQN, DQNConfig, Rainbow, RainbowConfig
 from reverie.agents.dyna import MBPO, METRPO, Dyna, DynaConfig, MBPOConfig, METRPOConfig
 from reverie.agents.impala import IMPALA, IMPALAConfig
 from reverie.agents.iqn import IQN, IQNConfig
-from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
 from reverie.agents.mpc import ILQR, MPC, PETS, ILQRConfig, MPCConfig, PETSConfig
 from reverie.agents.ppg import PPG, PPGConfig
 from reverie.agents.ppo import PPO, DrAC, DrACConfig, PPOConfig
@@ -48,7 +47,6 @@ from reverie.explore.noise import Noise
 from reverie.flows.base import Flow
 from reverie.flows.collector import Collector
 from reverie.flows.distributed import Distributed
-from reverie.flows.dyna import DynaFlow
 from reverie.flows.evaluation import Evaluation
 from reverie.flows.model_flow import ModelFlow
 from reverie.flows.off_policy import OffPolicy
@@ -115,7 +113,6 @@ __all__ = [
     "DrQV2Config",
     "Dyna",
     "DynaConfig",
-    "DynaFlow",
     "Env",
     "Estimate",
     "Evaluation",
@@ -132,8 +129,6 @@ __all__ = [
     "METRPOConfig",
     "MPCConfig",
     "Model",
-    "ModelBasedAgent",
-    "ModelBasedConfig",
     "ModelEnv",
     "ModelFlow",
     "Moves",

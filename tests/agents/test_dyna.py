@@ -4,6 +4,7 @@ from gymnasium.spaces import Box, MultiBinary
 
 import reverie as rv
 from reverie import testing
+from reverie.flows.dyna import DynaFlow
 from tests.agents.batches import spec_of
 from tests.experiment.helpers import rows
 from tests.models.plants import Plant
@@ -18,7 +19,7 @@ def pendulum_flow(steps, **options):
         "horizon": 2,
         "model.fit_updates": 2,
     }
-    flow = rv.DynaFlow(env, rv.make_agent("dyna", env.spec, **small | options))
+    flow = DynaFlow(env, rv.make_agent("dyna", env.spec, **small | options))
     flow.status.pause_at = steps
     while flow.status.steps < steps:
         flow.advance()

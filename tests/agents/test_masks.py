@@ -16,6 +16,7 @@ from reverie import testing
 from reverie.agents import ONLINE
 from reverie.core import masks
 from reverie.experiment.recipe import choose_agent
+from reverie.flows.dyna import DynaFlow
 from tests.agents.batches import RAW, rollout_of, set_output, spec_of, step_of, transition
 from tests.agents.tasks import Gated, Strict, chosen_columns
 from tests.agents.test_parts import BASE, differs, trained
@@ -135,7 +136,7 @@ def test_a_planner_ranks_its_plans_by_their_legal_first_action():
 def test_imagined_episodes_have_the_masks_of_their_states():
     env = rv.make_env(Gated(Discrete(3)))
     agent = rv.make_agent("dyna", env.spec, **BASE["dyna"] | {"warmup_steps": 200, "rollouts": 200})
-    flow = rv.DynaFlow(env, agent)
+    flow = DynaFlow(env, agent)
     flow.status.pause_at = 1000
     metrics = flow.advance()
     imagined = flow.imagined.everything()

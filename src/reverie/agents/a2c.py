@@ -22,7 +22,7 @@ class A2CConfig(PolicyGradientConfig):
 
 
 class A2C(PolicyGradient):
-    """On-policy, for every kind of action: one plain gradient step for each short rollout."""
+    """Advantage actor-critic: one plain gradient step for each short rollout, for every kind of action."""
 
     Config = A2CConfig
     config: A2CConfig

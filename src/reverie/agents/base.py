@@ -41,9 +41,11 @@ class Agent(Configurable, Capturing, nn.Module):
     """
 
     Config: ClassVar[Any] = AgentConfig
+    """The class of its options."""
     flow: ClassVar[Any] = None
     """The name or class of the flow that trains it. By default its `Config` decides."""
     action_spaces: ClassVar[tuple[type[Space], ...]] = spaces.LEAF_SPACES
+    """The kinds of action that it takes. Others are refused before training."""
     joint_actions: ClassVar[bool] = True
     """Whether it takes a Dict or Tuple of its `action_spaces`."""
     acting_options: ClassVar[tuple[str, ...]] = ()
@@ -56,6 +58,10 @@ class Agent(Configurable, Capturing, nn.Module):
     """Whether `act` keeps to the rules of a CUDA graph, if its parts do."""
     default_steps: ClassVar[int] = 100_000
     default_num_envs: ClassVar[int] = 1
+    inputs: Inputs
+    """Called with raw observations, it gives floats, which `inputs.space` describes."""
+    rewards: Rewards
+    """Called with raw rewards, it scales and clips them as the config says."""
 
     def __init__(self, spec: Spec, config: AgentConfig | None = None) -> None:
         super().__init__()
@@ -152,6 +158,7 @@ class Agent(Configurable, Capturing, nn.Module):
         return {}
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+        """A `Decision` for every slot, and the carry. With `explore=False`, draw nothing at random."""
         raise NotImplementedError
 
     def update(self, batch: Any) -> Metrics:

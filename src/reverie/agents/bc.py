@@ -33,7 +33,7 @@ class BCConfig(AgentConfig):
 
 
 class BC(Agent):
-    """Offline: it imitates `demos`, for every kind of action, and takes no real step."""
+    """Behaviour cloning: it imitates `demos`, for every kind of action, and takes no real step."""
 
     Config = BCConfig
     config: BCConfig

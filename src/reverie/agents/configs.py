@@ -29,6 +29,8 @@ class DeviceConfig(Options):
 
 
 class AgentConfig(DeviceConfig):
+    """The options of every agent that learns a policy."""
+
     gamma: float = option(0.99, "Discount for each step.", low=0, high=1)
     lr: Schedule = option(1e-3, "Learning rate.", low=0)
     batch_size: int = option(256, "Transitions in each optimiser step.", low=1, high=2**20)
@@ -56,6 +58,8 @@ class AgentConfig(DeviceConfig):
 
 
 class OnPolicyConfig(AgentConfig):
+    """Adds the options that the flow `OnPolicy` reads."""
+
     rollout_steps: int = option(1024, "Decisions in each rollout, over all slots.", low=1)
     storage: Part = part("rollout", {"rollout": RolloutStorage}, "Holds a rollout.")
 
@@ -67,6 +71,8 @@ class ReplayConfig(DeviceConfig):
 
 
 class OffPolicyConfig(AgentConfig, ReplayConfig):
+    """Adds the options that the flow `OffPolicy` reads."""
+
     n_step: int = option(1, "Rewards summed before bootstrapping.", low=1, high=1000)
     updates_per_step: float = option(1.0, "Updates owed for each real decision.", low=0, high=10_000)
     train_every: int = option(1, "Steps between bouts of the updates that are owed.", low=1)

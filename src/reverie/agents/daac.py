@@ -29,7 +29,7 @@ class DAACConfig(InvarianceConfig):
 
 
 class DAAC(PolicyGradient):
-    """On-policy, for every kind of action. Its actor predicts advantages, and never sees a value."""
+    """Decoupled advantage actor-critic: on-policy, for every kind of action. Its actor sees no value."""
 
     Config: ClassVar[Any] = DAACConfig
     config: DAACConfig

@@ -34,7 +34,7 @@ class DDPGConfig(CriticConfig):
 
 
 class DDPG(CriticLearner):
-    """Off-policy, for bounded Box actions, with a deterministic actor that explores through `noise`."""
+    """Deep deterministic policy gradient: off-policy, for bounded Box actions. It explores by `noise`."""
 
     Config: ClassVar[Any] = DDPGConfig
     config: DDPGConfig

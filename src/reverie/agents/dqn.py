@@ -32,7 +32,7 @@ class DQNConfig(QLearningConfig):
 
 
 class DQN(QLearner):
-    """Off-policy, for Discrete actions."""
+    """Deep Q-learning: off-policy, for Discrete actions."""
 
     Config = DQNConfig
     config: DQNConfig

@@ -35,7 +35,7 @@ class IQNConfig(QLearningConfig):
 
 
 class IQN(QLearner):
-    """Off-policy, for Discrete actions. It learns the distribution of returns, and can avoid risk."""
+    """Implicit quantile networks: off-policy, for Discrete actions. It can avoid risk."""
 
     Config = IQNConfig
     config: IQNConfig

@@ -38,7 +38,7 @@ class MPCConfig(ModelBasedConfig):
 
 
 class MPC(ModelBasedAgent):
-    """Model-based: it plans every decision, so it needs the fewest real steps and the most time to act."""
+    """Model predictive control: it plans every decision, so it needs few real steps and is slow to act."""
 
     Config: ClassVar[Any] = MPCConfig
     config: MPCConfig

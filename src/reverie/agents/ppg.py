@@ -53,7 +53,7 @@ class Kept(Transient):
 
 
 class PPG(PolicyGradient):
-    """On-policy, for every kind of action. Now and then the actor's features also learn the values."""
+    """Phasic policy gradient, for every kind of action: now and then the actor also learns the values."""
 
     Config = PPGConfig
     config: PPGConfig

@@ -20,7 +20,7 @@ class PPOConfig(InvarianceConfig):
 
 
 class PPO(PolicyGradient):
-    """On-policy, for every kind of action."""
+    """Proximal policy optimisation: on-policy, for every kind of action."""
 
     Config: ClassVar[Any] = PPOConfig
     config: PPOConfig

@@ -29,7 +29,7 @@ class SACConfig(SoftConfig):
 
 
 class SAC(CriticLearner):
-    """Off-policy, for bounded Box actions."""
+    """Soft actor-critic: off-policy, for bounded Box actions."""
 
     Config = SACConfig
     config: SACConfig

@@ -28,7 +28,7 @@ class SACDiscreteConfig(SoftConfig):
 
 
 class SACDiscrete(CriticLearner):
-    """Off-policy, for Discrete actions, with a policy that stays random where the choice matters little."""
+    """SAC for Discrete actions, with a policy that stays random where the choice matters little."""
 
     Config = SACDiscreteConfig
     config: SACDiscreteConfig

@@ -32,7 +32,7 @@ class TRPOConfig(PolicyGradientConfig):
 
 
 class TRPO(PolicyGradient):
-    """On-policy, for every kind of action. Each update is one step of a set size in KL divergence."""
+    """Trust region policy optimisation, for every kind of action: each update has a set KL divergence."""
 
     Config = TRPOConfig
     config: TRPOConfig

@@ -51,10 +51,13 @@ class CompareConfig(Bootstrap):
 
 @dataclass(kw_only=True)
 class Comparison:
+    """What `compare` returns."""
+
     config: CompareConfig
     tasks: list[str]
     """Those that every agent has. All but `per_task` is over these, and normalised."""
     agents: dict[str, dict[str, Estimate]]
+    """An `Estimate` by agent and metric, as in `agents["ppo"]["iqm"]`."""
     per_task: dict[str, dict[str, list[float]]]
     """The raw scores, by agent and task."""
     thresholds: list[float]

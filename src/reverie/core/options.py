@@ -141,6 +141,7 @@ class Options:
         raise ReverieError(f"No agent or model has `Config = {cls.__name__}`. Pass the class itself.")
 
     def replace(self, **changes: Any) -> Self:
+        """A copy with these settings changed."""
         return type(self)(**self.given | changes)
 
     def record(self) -> dict[str, Any]:

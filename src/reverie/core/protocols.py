@@ -27,23 +27,29 @@ class Env(Protocol):
 
     spec: Spec
 
-    def reset(self, seed: int) -> Step: ...
+    def reset(self, seed: int) -> Step:
+        """Start every slot afresh."""
 
-    def step(self, action: Tree) -> Step: ...
+    def step(self, action: Tree) -> Step:
+        """Take `[N, ...]` actions in the env's own units, and advance one tick."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release what the env holds."""
 
 
 @runtime_checkable
 class Policy(Protocol):
     """Decides for a batch of slots. Memory per slot lives in `carry`, a tree of `[N, ...]` tensors."""
 
-    def initial(self, n: int) -> Tree: ...
+    def initial(self, n: int) -> Tree:
+        """The carry of `n` new slots."""
 
-    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]: ...
+    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+        """A `Decision` for every slot, and the new carry."""
 
 
 class Storage(Protocol):
     """Keeps each ready step with the decision that led to it. Idle slots write nothing."""
 
-    def add(self, decision: Decision, step: Step) -> None: ...
+    def add(self, decision: Decision, step: Step) -> None:
+        """Write a row for each slot that is ready."""

@@ -29,6 +29,7 @@ class Spec:
     frame_padding: Literal["repeat", "zero"] = "repeat"
     """What stands in a stack before an episode's first frame."""
     info_keys: tuple[str, ...] = ()
+    """The keys of a step's `info` that are logged and stored."""
     max_episode_steps: int | None = None
     task: str | None = None
     """The id of a native env, whose formulas the model 'known' can use."""
@@ -52,6 +53,7 @@ class Step:
     cont: Tensor
     """0 at a terminal state, else 1. A model may give a probability."""
     first: Tensor
+    """The episode's first observation."""
     last: Tensor
     """The episode's final observation. With `cont > 0` it is a truncation."""
     ready: Tensor
@@ -140,6 +142,7 @@ class Prediction:
     state: Tree
     reward: Tensor
     cont: Tensor
+    """The chance that the episode goes on."""
 
 
 for _record in (Step, Decision, Rollout, Moves, Transitions, Prediction):

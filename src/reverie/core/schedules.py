@@ -41,6 +41,7 @@ class Schedule:
 
     @classmethod
     def parse(cls, text: str) -> "Schedule":
+        """Read the text form."""
         shape, *numbers = [word.strip() for word in text.lower().split(":")]
         try:
             if not numbers:
@@ -62,6 +63,7 @@ class Schedule:
         return self.start == self.end == 0
 
     def __call__(self, status: Status) -> float:
+        """The value at this point of the run."""
         if not self.changes:
             return self.start
         passed = 100 * status.progress if self.unit == "%" else getattr(status, self.unit)

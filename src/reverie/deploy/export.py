@@ -34,6 +34,8 @@ TIMED_CALLS = 30
 
 @dataclass(kw_only=True)
 class Exported:
+    """What `export` wrote, with the names of its inputs and outputs."""
+
     path: Path
     inputs: list[str]
     outputs: list[str]

@@ -50,7 +50,10 @@ class CheckReport:
 
 
 def check_env(env: Any, **options: Any) -> CheckReport:
-    """Inspect an env's spaces and play random episodes in it. With `live=True` nothing is moved."""
+    """Inspect an env's spaces and play random episodes in it. With `live=True` nothing is moved.
+
+    The report has `ok`, `errors`, `warnings` and `facts`.
+    """
     config = CheckConfig(**options)
     env_config = EnvConfig(device="cpu", live=config.live, env_kwargs=config.env_kwargs)
     source = EnvSource(env, env_config)

@@ -53,6 +53,8 @@ STATUS_AFTER = {
 
 @dataclass
 class Run:
+    """A run's folder, its final policy, and what its summary.json holds."""
+
     path: Path
     policy: TrainedPolicy
     summary: dict[str, Any]
@@ -99,6 +101,7 @@ class Experiment:
         self._has_run = False
 
     def run(self) -> Run:
+        """Train until a limit is reached. It can be called once."""
         if self._has_run:
             raise ReverieError("An experiment runs once. To go on with it, use resume or resume_if_exists.")
         self._has_run = True

@@ -38,7 +38,10 @@ class TrainedPolicy:
         return self._for_env(action, single)
 
     def player(self, *, deterministic: bool = True) -> "Player":
-        """Plays one episode at a time, with memory. It takes single frames."""
+        """Plays one episode at a time, with memory. It takes single frames.
+
+        Call its `reset()` when an episode starts, then `predict(obs, action_mask=)` for each observation.
+        """
         return Player(self, deterministic)
 
     def initial(self, n: int) -> Tree:

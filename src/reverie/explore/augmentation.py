@@ -12,8 +12,9 @@ from reverie.core.options import Configurable, Options, option
 class Augmentation(Configurable, nn.Module):
     """Changes each row of a batch by a draw of its own, and all the frames of a row alike.
 
-    It is built with the shape of one leaf of the observation: (frames, channels, height, width) for an image,
-    else (frames, numbers). It takes and gives what the encoder gets, and leaves its input as it was.
+    A subclass writes `forward(batch)`, which takes and gives what the encoder gets, and leaves its input as
+    it was. It is built with the shape of one leaf of the observation: (frames, channels, height, width) for
+    an image, else (frames, numbers).
     """
 
     Config: ClassVar[Any] = Options
@@ -33,6 +34,7 @@ class Augmentation(Configurable, nn.Module):
         ]
 
     def by_frame(self, batch: Tensor) -> Tensor:
+        """The batch as `[B, *shape]`."""
         return batch.reshape(len(batch), *self.shape)
 
     def uniform(self, batch: Tensor, low: float, high: float) -> Tensor:
@@ -45,6 +47,8 @@ class GaussianNoiseConfig(Options):
 
 
 class GaussianNoise(Augmentation):
+    """Adds noise, after standardising."""
+
     Config = GaussianNoiseConfig
 
     def forward(self, batch: Tensor) -> Tensor:

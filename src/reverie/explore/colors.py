@@ -24,6 +24,8 @@ class GrayscaleConfig(Options):
 
 
 class Grayscale(Augmentation):
+    """Removes the colour."""
+
     Config = GrayscaleConfig
     needs = "a colour image"
 
@@ -41,6 +43,8 @@ class ColorJitterConfig(Options):
 
 
 class ColorJitter(Augmentation):
+    """Changes brightness and contrast, and in a colour image also saturation and hue."""
+
     Config = ColorJitterConfig
     needs = "an image"
 

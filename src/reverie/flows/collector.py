@@ -67,6 +67,7 @@ class Collector:
 
     @torch.no_grad()
     def reset(self, seed: int) -> Step:
+        """Start new episodes from this seed."""
         self.seed = seed
         return self._receive(self.env.reset(seed))
 

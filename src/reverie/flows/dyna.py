@@ -15,6 +15,8 @@ from reverie.storage.replay import Replay
 
 
 class DynaFlow(OffPolicy):
+    """As the off-policy flow, but it also fits the model, and mixes imagined steps into each batch."""
+
     agent: Dyna
 
     def __init__(self, env: Env, agent: Dyna, storage: Any = None) -> None:

@@ -13,7 +13,7 @@ from reverie.storage.residence import spec_for_storage
 
 
 class ModelFlow(Flow):
-    """A subclass writes `use_model`, which follows each fit."""
+    """Warms up, collects and fits the model. A subclass writes `use_model`."""
 
     takes_demos = True
 
@@ -29,6 +29,7 @@ class ModelFlow(Flow):
         )
 
     def use_model(self) -> Metrics:
+        """Learn from the model, after each fit, and return numbers to log."""
         raise NotImplementedError
 
     def advance(self) -> Metrics | None:

@@ -27,6 +27,8 @@ DEMO_UPDATES_AT_ONCE = 250
 
 
 class OffPolicy(Flow):
+    """Warms up, then updates from a replay in step with the decisions."""
+
     takes_demos = True
 
     def __init__(self, env: Env, agent: Agent, storage: Any = None) -> None:

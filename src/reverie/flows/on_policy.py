@@ -17,6 +17,8 @@ SMALLEST_LAST_ROLLOUT = 0.25
 
 
 class OnPolicy(Flow):
+    """Fills a rollout, learns from it, and drops it."""
+
     def __init__(self, env: Env, agent: Agent, storage: Any = None) -> None:
         self.config = config_of(agent, OnPolicyConfig, "on-policy")
         if storage is None:

@@ -23,6 +23,8 @@ from reverie.models.world import WorldModel
 
 
 class OnPolicyDynaFlow(ModelFlow):
+    """After each fit, an on-policy learner imagines episodes and learns from them."""
+
     agent: Dyna
     config: DynaConfig
 

@@ -49,9 +49,11 @@ class Model(Configurable, nn.Module):
         return self.predict(state, action)
 
     def encode(self, obs: Tree) -> Tree:
+        """The state for a batch of raw observations."""
         return obs
 
     def decode(self, state: Tree) -> Tree:
+        """The observations for a batch of states."""
         return state
 
     def plausible(self, prediction: Prediction) -> Tensor:

@@ -43,6 +43,8 @@ class GaussianProcessConfig(Options):
 
 
 class GaussianProcess(VectorModel):
+    """Gaussian processes, for few dimensions and a few hundred steps. It needs the extra `gp`."""
+
     Config = GaussianProcessConfig
     config: GaussianProcessConfig
     name = "gp"

@@ -22,6 +22,8 @@ class LinearConfig(Options):
 
 
 class Linear(VectorModel):
+    """Linear dynamics and a quadratic reward, by least squares."""
+
     Config = LinearConfig
     config: LinearConfig
     name = "linear"

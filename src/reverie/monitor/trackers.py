@@ -41,6 +41,8 @@ class WandbConfig(Options):
 
 
 class Wandb(Writer):
+    """Sends the metrics to Weights & Biases."""
+
     Config = WandbConfig
 
     def open(self, folder: Path, settings: dict[str, Any]) -> None:
@@ -72,6 +74,8 @@ class MlflowConfig(Options):
 
 
 class Mlflow(Writer):
+    """Sends the metrics to MLflow, at `MLFLOW_TRACKING_URI`."""
+
     Config = MlflowConfig
 
     def open(self, folder: Path, settings: dict[str, Any]) -> None:

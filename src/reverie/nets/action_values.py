@@ -49,7 +49,10 @@ class NoisyMLP(MLP):
 
 
 class QNetwork(nn.Module):
-    """Gives `[B, choices, width]`: a value for each choice, or the logits of `width` atoms."""
+    """Values each choice. Its slow copy both picks and values a target's action.
+
+    It gives `[B, choices, width]`: a value for each choice, or the logits of `width` atoms.
+    """
 
     picks_next_action = False
     """Whether the online network picks the action that its target values, or the target does both."""

@@ -28,24 +28,34 @@ CERTAIN = 1e4
 
 
 class Distribution(nn.Module):
-    """Subclass this for your own; it is built with one leaf of the action space."""
+    """The base of an action distribution, which is built with one leaf of the action space.
+
+    A subclass sets `inputs` and `width`, and writes `sample`, `mode`, `log_prob` and `action`. TRPO, PPG and
+    `invariance` also need `kl`.
+    """
 
     takes: tuple[type[Space], ...] = (Space,)
     inputs: int
+    """The parameters that the network gives for each row."""
     width: int
+    """The numbers in a sample."""
     choices: int = 0
     """The columns of an action mask that `masked` takes."""
 
     def sample(self, params: Tensor) -> Tensor:
+        """A `[B, width]` draw."""
         raise NotImplementedError
 
     def mode(self, params: Tensor) -> Tensor:
+        """The likeliest sample."""
         raise NotImplementedError
 
     def log_prob(self, params: Tensor, sample: Tensor) -> Tensor:
+        """The `[B]` log-probabilities of samples."""
         raise NotImplementedError
 
     def action(self, sample: Tensor) -> Tree:
+        """Samples as actions in the env's own units."""
         raise NotImplementedError
 
     def sample_of(self, action: Tree) -> Tensor:
@@ -81,7 +91,7 @@ class Distribution(nn.Module):
         return params
 
     def kl(self, before: Tree, after: Tree) -> Tensor:
-        """KL(before || after)."""
+        """The KL divergence of `after` from `before`: the mean under `before` of their log ratio."""
         raise ReverieError(f"This agent needs a distribution with `kl`, which {type(self).__name__} lacks.")
 
     def check_has_kl(self) -> None:
@@ -151,10 +161,14 @@ class MultiCategorical(Distribution):
 
 
 class Categorical(MultiCategorical):
+    """One choice of a Discrete."""
+
     takes = (Discrete,)  # type: ignore[assignment]
 
 
 class Bernoulli(Distribution):
+    """Independent bits of a MultiBinary."""
+
     takes = (MultiBinary,)
 
     def __init__(self, leaf: MultiBinary) -> None:
@@ -190,7 +204,10 @@ class Bernoulli(Distribution):
 
 
 class Gaussian(Distribution):
-    """A diagonal Gaussian with a learned deviation, in half-ranges of the Box. The env gets it clipped."""
+    """A diagonal Gaussian with a learned deviation, in half-ranges of the Box. The env gets it clipped.
+
+    `log_std`: The first log deviation.
+    """
 
     takes = (Box,)
 
@@ -343,6 +360,10 @@ class Joint(Distribution):
 
 
 def usual_distribution(leaf: Any, *, log_std: float = -0.5) -> Distribution:
+    """Categorical, Bernoulli or Gaussian, by the kind of action.
+
+    `log_std`: The first log deviation of a Gaussian, in half-ranges.
+    """
     if isinstance(leaf, Box):
         return Gaussian(leaf, log_std=log_std)
     if isinstance(leaf, MultiBinary):

@@ -32,6 +32,11 @@ class Identity(nn.Module):
 
 
 class MLPEncoder(nn.Module):
+    """Linear layers on the flattened leaves.
+
+    `hidden`: Their widths.
+    """
+
     def __init__(self, space: Space, *, hidden: tuple[int, ...] = (64,)) -> None:
         super().__init__()
         if not hidden or min(hidden) < 1:
@@ -44,7 +49,11 @@ class MLPEncoder(nn.Module):
 
 
 class Combined(nn.Module):
-    """An image encoder for each image, and the other leaves as they are."""
+    """An image encoder for each image, and the other leaves as they are.
+
+    `features`: The features of each image.
+    `image`: The encoder of each image.
+    """
 
     def __init__(
         self,

@@ -21,7 +21,10 @@ def holds_pixels(leaf: Space) -> bool:
 
 
 class ImageEncoder(nn.Module):
-    """Convolutions, then one linear layer. Subclasses list the layers."""
+    """Convolutions, then one linear layer. Subclasses list the layers.
+
+    `features`: The width of the last layer.
+    """
 
     def __init__(
         self,
@@ -78,7 +81,8 @@ def _shape(space: Space, name: str) -> tuple[int, ...]:
 class Nature(ImageEncoder):
     """Mnih et al. 2015. An image with a side under 36 gets three 3x3 layers of half the width instead.
 
-    `norm` adds layer normalisation to the features, or to the convolutions as well.
+    `channels`: The widths of the three convolutions.
+    `norm`: Adds layer normalisation to the features, or to the convolutions as well.
     """
 
     KERNELS_AND_STRIDES = ((8, 4, 0), (4, 2, 0), (3, 1, 0))
@@ -126,7 +130,10 @@ class Residual(nn.Module):
 
 
 class Impala(ImageEncoder):
-    """Espeholt et al. 2018: stages of a convolution, a max-pool and two residual blocks."""
+    """Espeholt et al. 2018: stages of a convolution, a max-pool and two residual blocks.
+
+    `channels`: The width of each stage.
+    """
 
     def __init__(
         self, space: Space, *, features: int = 256, channels: tuple[int, ...] = (16, 32, 32)

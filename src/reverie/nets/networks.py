@@ -75,10 +75,14 @@ class ActorCritic(nn.Module):
 
 
 class SharedActorCritic(ActorCritic):
+    """Actor and critic share one encoder."""
+
     shared = True
 
 
 class SeparateActorCritic(ActorCritic):
+    """Actor and critic have an encoder each."""
+
     shared = False
 
 
@@ -129,6 +133,8 @@ class TwinCritics(nn.Module):
 
 
 class SingleCritic(TwinCritics):
+    """An actor and one critic."""
+
     critic_count = 1
 
 

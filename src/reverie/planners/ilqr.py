@@ -43,6 +43,8 @@ class Path:
 
 
 class IterativeLQR(Planner):
+    """Backward passes with bounds on the actions, and a line search (Tassa et al. 2012, 2014)."""
+
     Config = ILQRPlannerConfig
     config: ILQRPlannerConfig
     step_sizes: Tensor

@@ -16,9 +16,10 @@ Strategy = Literal["future", "final", "episode"]
 
 
 class Hindsight(Replay):
-    """Gives `share` of the transitions that it hands out another goal, with its rewards and terminations.
+    """A replay that gives transitions a goal that their own episode achieved, with its rewards and endings.
 
-    That goal is one that their own episode achieved: later on, in its newest state, or at any time.
+    `strategy`: That goal is of a later state (`future`), of the newest (`final`), or of any (`episode`).
+    `share`: The share of the transitions that get one, from 0 to 1.
     """
 
     def __init__(

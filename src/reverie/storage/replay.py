@@ -18,10 +18,12 @@ SMALLEST_RING = 3
 
 
 class Replay:
-    """Holds the newest `capacity` rows, shared evenly among the slots.
+    """Holds the newest rows, shared evenly among the slots.
 
-    By default that is a million, or as many as fit in 2 GiB. Of a frame stack it keeps only the
-    newest frame. Rows are numbered by a slot's writes; row k lies at k modulo the ring's length.
+    Of a frame stack it keeps only the newest frame. Rows are numbered by a slot's writes; row k lies at k
+    modulo the ring's length.
+
+    `capacity`: The rows that it holds; by default a million, or as many as fit in 2 GiB.
     """
 
     def __init__(self, spec: Spec, *, capacity: int | None = None) -> None:

@@ -11,7 +11,7 @@ from reverie.storage.table import Table, check_room, row_of, row_template
 
 
 class RolloutStorage:
-    """Is full once it holds `decisions` valid rows over all slots, or one slot has run out of room."""
+    """Holds a rollout. It is `full` at `decisions` valid rows over all slots, or once a slot has no room."""
 
     def __init__(self, spec: Spec, decisions: int) -> None:
         self.spec = spec

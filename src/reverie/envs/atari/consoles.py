@@ -83,6 +83,7 @@ class Consoles:
             boot.reset(self._machines, chosen)
 
     def save(self) -> State:
+        """The whole state, as tensors."""
         machines = self._machines
         return {
             "game": self.game,

@@ -57,6 +57,8 @@ class Adaptive(nn.Module):
 
 
 class BonusConfig(Options):
+    """The options of every intrinsic reward."""
+
     weight: Schedule | None = option(
         None, "Times the standardised bonus. By default it falls to 0, unless the run is reward-free.", low=0
     )
