@@ -1,6 +1,5 @@
 site_name: Reverie
 site_description: Model-based and model-free reinforcement learning on one small PyTorch core.
-strict: true
 # So that the built site also opens from a folder.
 use_directory_urls: false
 
@@ -12,6 +11,7 @@ theme:
 
 hooks: [manual/mkdocs_hook.py]
 
+# `make lint` builds with --strict, which makes each warning an error.
 validation:
   omitted_files: warn
   absolute_links: warn

@@ -1,4 +1,4 @@
-"""Pages are written for a repository browser. This gives the site its anchors, and the files outside docs/."""
+"""Pages are written for a repository browser. The site gets its anchors, and the files outside docs/."""
 
 import posixpath
 import re

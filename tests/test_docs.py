@@ -1,14 +1,10 @@
+"""Links as a repository browser follows them. MkDocs checks those of the site."""
+
 import re
-from pathlib import Path
 
 import pytest
 
-import reverie
-import reverie.envs.atari
-import reverie.testing
-
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+from tests.manual.pages import PAGES
 
 
 def prose_of(page):
@@ -26,12 +22,6 @@ def leads_somewhere(page, link):
     if not target.exists():
         return False
     return not anchor or target.suffix != ".md" or anchor in anchors_of(target)
-
-
-def test_the_api_page_lists_exactly_the_public_names():
-    first_cells = re.findall(r"^\| (`.+?) \|", prose_of(ROOT / "docs" / "api.md"), flags=re.MULTILINE)
-    listed = {name for cell in first_cells for name in re.findall(r"`(\w+)", cell)}
-    assert listed == {*reverie.__all__, *reverie.testing.__all__, *reverie.envs.atari.__all__}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
