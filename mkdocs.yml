@@ -1,5 +1,6 @@
 site_name: Reverie
 site_description: Model-based and model-free reinforcement learning on one small PyTorch core.
+strict: true
 # So that the built site also opens from a folder.
 use_directory_urls: false
 
@@ -11,7 +12,7 @@ theme:
 
 hooks: [manual/mkdocs_hook.py]
 
-# `make lint` builds with --strict, which makes each warning an error.
+# In strict mode, each warning fails the build.
 validation:
   omitted_files: warn
   absolute_links: warn

@@ -29,17 +29,22 @@ def api_page() -> str:
         module = package[section.module.removeprefix("reverie.")]
         blocks += [f"## {section.heading}", section.guide]
         for name, members in section.names.items():
-            blocks += _entry(module[name].final_target, members.split())
+            blocks += _entry(_defined(module[name]), members.split())
     return page([*blocks, "## Built-in agents", AGENT_CLASSES, _agent_table()])
+
+
+def _defined(thing: griffe.Object | griffe.Alias) -> griffe.Object:
+    """What an imported name or an inherited member stands for."""
+    return thing.final_target if isinstance(thing, griffe.Alias) else thing
 
 
 def _entry(thing: griffe.Object, members: list[str]) -> list[str]:
     call = ""
-    if thing.is_function:
+    if isinstance(thing, griffe.Function):
         call = f"`{thing.name}{_signature(thing)}`"
     elif "__init__" in members:
         call = f"`{thing.name}({_parameters(thing['__init__'])})`"
-    listed_members = [thing[name] for name in members if name != "__init__"]
+    listed_members = [_defined(thing[name]) for name in members if name != "__init__"]
     self_evident = [member for member in listed_members if member.is_attribute and not member.docstring]
     rows = [_member(member) for member in listed_members if member not in self_evident]
     attributes = ""
@@ -56,7 +61,7 @@ def _prose(thing: griffe.Object) -> str:
 
 
 def _member(member: griffe.Object) -> list[str]:
-    shown = member.name + _signature(member) if member.is_function else member.name
+    shown = member.name + _signature(member) if isinstance(member, griffe.Function) else member.name
     return [f"`{shown}`", _prose(member)]
 
 

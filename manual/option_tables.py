@@ -3,7 +3,6 @@
 import inspect
 import json
 import math
-import re
 import types
 import typing
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from typing import Any
 
 from manual.text import link_to, listed, quoted, table
 from reverie.core.options import Option, Options, plain
-from reverie.core.parts import PartOption
+from reverie.core.parts import Part, PartOption
 from reverie.core.schedules import Schedule
 
 KINDS = {
@@ -85,23 +84,12 @@ def declarations(config: type[Options]) -> dict[str, Declared]:
     return {name: Declared(option, _declarer(config, name)) for name, option in config.fields.items()}
 
 
-def keywords(factory: Any) -> dict[str, Declared]:
-    """The options of a part with no `Config`. The help of each is a line "`name`: ..." of a docstring."""
-    found = {}
-    docstrings = "\n".join(own_docstring(base) for base in getattr(factory, "__mro__", [factory]))
-    for name, parameter in inspect.signature(factory).parameters.items():
-        # What a flow may be handed, such as a storage, has the default None too.
-        is_option = parameter.kind is parameter.KEYWORD_ONLY or parameter.default not in (
-            None,
-            parameter.empty,
-        )
-        if not is_option:
-            continue
-        line = re.search(rf"^`{name}`: (.+)$", docstrings, flags=re.MULTILINE)
-        if line is None:
-            raise ValueError(f"The docstring of {factory.__name__} needs a line for `{name}`.")
-        found[name] = Declared(Option(parameter.default, line[1], kind=parameter.annotation), factory)
-    return found
+def options_of(part: Part) -> dict[str, Declared]:
+    if part.config_class is not None:
+        return declarations(part.config_class)
+    for name in [name for name, option in part.declared().items() if not option.help]:
+        raise ValueError(f"The docstring of {part.source.__name__} needs a line '`{name}`: what it does'.")
+    return {name: Declared(option, part.source) for name, option in part.declared().items()}
 
 
 def own_docstring(thing: Any) -> str:

@@ -8,8 +8,8 @@ from manual.option_tables import (
     Member,
     declarations,
     family,
-    keywords,
     option_table,
+    options_of,
     own_docstring,
 )
 from manual.text import page
@@ -35,7 +35,7 @@ An option has [one name](training.md#options) in Python (`num_envs=16`), on the 
 (`--num-envs 16`) and in a TOML file. A [preset](training.md#presets) may change the defaults below. `none`
 turns a limit off, or leaves the value to Reverie. A rate may follow a [schedule](training.md#schedules)."""
 COMMANDS: dict[str, Mapping[str, Any]] = {
-    "Options of a run": RunConfig.fields | OTHER_OPTIONS | {"seeds": train.SEEDS},
+    "Options of a run": RunConfig.fields | OTHER_OPTIONS | train.SEVERAL_RUNS,
     "Options of an env": EnvConfig.fields,
     "Options of eval": EvaluationConfig.fields | evaluation.OWN_OPTIONS,
     "Options of check": CheckConfig.fields,
@@ -118,10 +118,9 @@ def _parts(kind: str, catalog: dict[str, Any]) -> list[str]:
     without_options = []
     for name in [name for name, source in catalog.items() if source is not None]:
         part = Part.choose(kind, catalog, name)
-        config = part.config_class
-        options = keywords(part.source) if config is None else declarations(config)
-        if options:
-            members.append(Member(f"{name} {noun}", _summary(part.source), options, config, f"{kind}."))
+        if options := options_of(part):
+            about = _summary(part.source)
+            members.append(Member(f"{name} {noun}", about, options, part.config_class, f"{kind}."))
         else:
             without_options.append(f"- `{name}`: {_summary(part.source)}")
     choosing = f"The option `{kind}` chooses among them."

@@ -70,16 +70,17 @@ def train_seeds(
     env: Any = None,
     *,
     seeds: Any = 5,
+    jobs: int | None = None,
     config: str | Path | None = None,
     callbacks: Sequence[Callback] = (),
     **options: Any,
 ) -> list[dict[str, Any]]:
     """As `train`, on a number or a list of seeds, in processes that share out the cores.
 
-    The runs go to `out`/seed-N. It returns their summaries, each with its `path`.
+    The runs go to `out`/seed-N, at most `jobs` at once. It returns their summaries, each with its `path`.
     """
     file = {} if config is None else read_config(config)
-    return launch_seeds(Recipe.resolve(agent, env, options, file), seeds, callbacks)
+    return launch_seeds(Recipe.resolve(agent, env, options, file), seeds, callbacks, jobs)
 
 
 def resume(path: str | Path, *, callbacks: Sequence[Callback] = (), **options: Any) -> Run:
@@ -143,8 +144,7 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
     Takes `episodes`, `seed`, `deterministic`, `max_steps`, `video` and `record`, and the env options of
     `train`. An env that is passed as an instance stays open.
     """
-    # The names that `train` has for them work too.
-    options = {name.removeprefix("eval_"): value for name, value in nest(options).items()}
+    options = without_eval_prefix(options)
     env_options = {name: options.pop(name) for name in EnvConfig.fields if name in options}
     config = EvaluationConfig(**options)
     if config.video is not None:
@@ -187,6 +187,11 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
             explore=not config.deterministic,
             recording=recording,
         )
+
+
+def without_eval_prefix(options: dict[str, Any]) -> dict[str, Any]:
+    """The names that `train` has for an evaluation's options work too."""
+    return {name.removeprefix("eval_"): value for name, value in nest(options).items()}
 
 
 def recording_folder(record: bool | str, policy: Any) -> Path | None:

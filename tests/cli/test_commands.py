@@ -48,6 +48,41 @@ def test_an_agents_help_has_every_option(config, capsys):
     assert all(f"--{name.replace('_', '-')} " in text for name in config.names())
 
 
+def test_help_describes_the_parts_that_are_named(capsys):
+    assert main(["help", "train", "sac", "--encoder", "impala", "--intrinsic", "rnd,e3b"]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "--encoder.channels The width of each stage. [16, 32, 32]" in text
+    assert "--intrinsic.e3b.weight" in text
+
+
+def test_commands_take_one_anothers_names(capsys):
+    endless = "check reverie.testing:Constant --env-kwargs.limit 100_000 --steps 20"
+    assert any("max_episode_steps" in each for each in json_of(endless.split(), capsys)["warnings"])
+    limited = json_of([*endless.split(), "--max-episode-steps", "5"], capsys)
+    assert not any("max_episode_steps" in each for each in limited["warnings"])
+
+    score = json_of(["eval", "hub://cartpole", "--eval-episodes", "3", "--eval-max-steps", "7"], capsys)
+    assert score["lengths"] == [7, 7, 7]
+
+    assert main([*helpers.train_words("a", steps=8), "--seeds", "2", "--jobs", "1"]) == 0
+    assert "a, 1 at a time" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--learning-rate 0.1", "It is 'lr' here"),
+        ("--buffer-size 100", "Unknown option of ppo: 'buffer_size'"),
+        ("--jobs 2", "needs seeds"),
+        ("--seeds 2 --jobs 0", "jobs must be at least 1"),
+    ],
+)
+def test_a_name_from_elsewhere_is_explained(words, message, capsys):
+    assert main(["train", "ppo", "CartPole-v1", *words.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert list(Path().iterdir()) == []
+
+
 def test_train_reads_options_as_they_were_meant(capsys):
     line = (
         "train --quiet ppo Pendulum-v1 --preset none --steps 1e2 --num-envs=2 --log-every 1_000 --out 2024 "

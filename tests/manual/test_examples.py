@@ -20,6 +20,8 @@ def brief_and_apart(tmp_path, monkeypatch, only_loopback):
     monkeypatch.chdir(tmp_path)
     # Each command adds its folder.
     monkeypatch.setattr(sys, "path", list(sys.path))
+    for address in ("RAY_ADDRESS", "REVERIE_ENDPOINT"):
+        monkeypatch.delenv(address, raising=False)
     cut_short(monkeypatch)
 
 

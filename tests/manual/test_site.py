@@ -9,7 +9,7 @@ from tests.manual.pages import ROOT
 
 
 def build(config, site):
-    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "-f", config, "-d", site]
+    command = [sys.executable, "-m", "mkdocs", "build", "-f", config, "-d", site]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
@@ -33,4 +33,5 @@ def test_a_broken_link_fails_the_build(link, tmp_path):
     (tmp_path / "docs" / "index.md").write_text(f"# Title\n\n[A link]({link})\n")
     result = build(tmp_path / "mkdocs.yml", tmp_path / "site")
     assert "missing" in result.stderr
-    assert "Aborted with 1 warnings in strict mode" in result.stderr
+    assert "Aborted with 1 warnings in strict mode" in result.stdout
+    assert result.returncode == 1

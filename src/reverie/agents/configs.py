@@ -115,7 +115,7 @@ class QLearningConfig(OffPolicyConfig):
     dueling: bool = option(False, "Learn a state's value apart from its actions' advantages.")
     noisy: bool = option(False, "Explore through learned noise on the weights after the encoder.")
     noise_scale: float = option(
-        0.1, "The first size of that noise, times the root of a layer's inputs.", low=0
+        0.1, "With noisy: its first size, times the root of a layer's inputs. It is not noise.scale.", low=0
     )
     layer_norm: bool = option(True, "Normalise the hidden layers, which keeps values from running away.")
     adam_eps: float = option(1e-8, "Adam's epsilon. A larger one damps the steps of tiny gradients.", above=0)

@@ -94,5 +94,6 @@ def _explain(field: Option) -> str:
         choices = typing.get_args(field.kind)
     words = [field.help, f"One of: {', '.join(choices)}." if choices else ""]
     if field.default not in (None, (), {}):
-        words.append(f"[{plain(field.default)}]".replace("[[", "[").replace("]]", "]"))
+        default = str(field.default).lower() if isinstance(field.default, bool) else plain(field.default)
+        words.append(f"[{default}]".replace("[[", "[").replace("]]", "]"))
     return " ".join(filter(None, words))

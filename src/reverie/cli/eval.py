@@ -1,5 +1,6 @@
 """reverie eval RUN"""
 
+from dataclasses import replace
 from typing import Any
 
 from reverie import api
@@ -7,7 +8,6 @@ from reverie.cli.arguments import Outcome, describe_options, expect, split, swit
 from reverie.core.coercion import coerce
 from reverie.core.errors import unknown
 from reverie.core.imports import is_import_path
-from reverie.core.options import nest
 from reverie.envs.config import EnvConfig
 from reverie.envs.screen import render_without_screen
 from reverie.experiment.folder import RunFolder
@@ -26,12 +26,13 @@ OWN_OPTIONS = {
     **ACTING_OPTIONS,
     "best": "Take best.safetensors, not the latest policy.",
 }
+ON_THE_CPU = replace(EnvConfig.fields["device"], default="cpu")
 
 
 def run(words: list[str]) -> Outcome:
     operands, options = split(words, {"best"} | switches_of(api.EvaluationConfig, EnvConfig))
     path, env = expect(operands, "RUN ENV", 1)
-    options = nest(options)
+    options = api.without_eval_prefix(options)
     known = [*api.EvaluationConfig.fields, *EnvConfig.fields, *OWN_OPTIONS]
     for name in options:
         if name not in known:
@@ -69,4 +70,4 @@ def run(words: list[str]) -> Outcome:
 
 def describe(words: list[str]) -> str:
     own = describe_options("Evaluation", api.EvaluationConfig.fields | OWN_OPTIONS)
-    return "\n".join([own, describe_options("Env", EnvConfig.fields)])
+    return "\n".join([own, describe_options("Env", EnvConfig.fields | {"device": ON_THE_CPU})])

@@ -20,8 +20,8 @@ from reverie.core.errors import ReverieError, unknown
 COMMANDS = {
     "train": ("AGENT ENV", "Train an agent, and write a run folder."),
     "resume": ("RUN", "Go on from a run's last checkpoint."),
-    "eval": ("RUN", "Score a run's policy, or film it."),
-    "list": ("", "Show the agents, parts, presets and extras."),
+    "eval": ("RUN [ENV]", "Score a run's policy, or film it."),
+    "list": ("[SECTION]", "Show the agents, parts, presets and extras."),
     "check": ("ENV", "Say what is wrong with an env."),
     "sweep": ("AGENT ENV", "Try seeds, a grid or a search of settings, and keep the best."),
     "compare": ("SOURCE ...", "Compare agents over seeds and tasks, with intervals."),
@@ -82,7 +82,9 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 
 def _dispatch(words: list[str]) -> int:
-    if not words or words[0] in (*HELP_FLAGS, "help"):
+    if words[:1] == ["help"]:
+        words = [*words[1:], "--help"]
+    if not words or words[0] in HELP_FLAGS:
         print(_overview())
         return 0
     name, *rest = words

@@ -6,14 +6,19 @@ from reverie import api
 from reverie.agents import AGENTS
 from reverie.agents.configs import AgentConfig
 from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
-from reverie.core.options import Options
+from reverie.core.options import Options, nest
 from reverie.core.parts import PartOption
 from reverie.envs.config import EnvConfig
 from reverie.experiment.recipe import OTHER_OPTIONS, choose_agent
 from reverie.experiment.run_config import RunConfig
+from reverie.experiment.seeds import JOBS
 
-SEEDS = "Train on this many seeds, or on a list such as 0,3,7, each in OUT/seed-N."
+SEVERAL_RUNS: dict[str, Any] = {
+    "seeds": "Train on this many seeds, or on a list such as 0,3,7, each in OUT/seed-N.",
+    "jobs": JOBS,
+}
 SCHEDULES = "\nA rate such as --lr also takes a schedule: linear:1e-3:0, or cosine:1:0.05:20% (of the run)."
+PARTS = "Name a part before --help to see its options. --no-NAME turns a switch off."
 
 
 def run(words: list[str]) -> Outcome:
@@ -27,24 +32,25 @@ def run(words: list[str]) -> Outcome:
 
 def describe(words: list[str]) -> str:
     sections = [
-        describe_options("Run", RunConfig.fields | OTHER_OPTIONS | {"seeds": SEEDS}),
+        describe_options("Run", RunConfig.fields | OTHER_OPTIONS | SEVERAL_RUNS),
         describe_options("Env", EnvConfig.fields),
     ]
-    operands, _ = split(words)
+    operands, options = split(words)
     if not operands:
         agents = f"\nAgents: {', '.join(AGENTS)}. `reverie train AGENT --help` has its options."
         return "\n".join([*sections, agents])
     agent = choose_agent(operands[0])
-    return "\n".join([*sections, describe_options(agent.name, _with_parts(agent.source.Config)), SCHEDULES])
+    own = describe_options(agent.name, _with_parts(agent.source.Config, nest(options)))
+    return "\n".join([*sections, own, SCHEDULES, PARTS])
 
 
-def _with_parts(config: type[Options]) -> dict[str, Any]:
+def _with_parts(config: type[Options], chosen: dict[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, field in config.fields.items():
         fields[name] = field
         if isinstance(field, PartOption):
-            part = field.validate(name, field.default)
-            defaults = {key: f"[{value}]" for key, value in part.resolved().items()}
-            inner = part.config_class.fields if part.config_class else defaults
-            fields |= {f"{name}.{key}": value for key, value in inner.items()}
+            members = field.validate(name, chosen.get(name, field.default)).members
+            for part in members:
+                prefix = name if len(members) == 1 else f"{name}.{part.short_name}"
+                fields |= {f"{prefix}.{key}": value for key, value in part.declared().items()}
     return fields

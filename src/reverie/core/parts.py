@@ -20,6 +20,7 @@ from reverie.core.options import Option, Options, as_table, nest, plain
 
 # Name -> class or function. A `module:Name` is imported on first use; None leaves the choice to the owner.
 Catalog = Mapping[str, Any]
+OPTION_HELP = re.compile(r"^ *`(\w+)`: (.+)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,21 @@ class Part:
     def keywords(self) -> dict[str, Any]:
         """The options that were given to a plain factory, in the types that it declares."""
         return {name: value for name, value in self._keywords().items() if name in self.options}
+
+    def declared(self) -> dict[str, Option]:
+        """Its options. A plain factory's help for each is the line "`name`: ..." of a docstring."""
+        if self.config_class is not None:
+            return self.config_class.fields
+        if not (names := self._keywords()):
+            return {}
+        parameters = inspect.signature(self.source).parameters
+        owners = reversed(getattr(self.source, "__mro__", [self.source]))
+        helps = dict(line for owner in owners for line in OPTION_HELP.findall(owner.__doc__ or ""))
+        return {
+            name: Option(each.default, helps.get(name, ""), kind=each.annotation)
+            for name, each in parameters.items()
+            if name in names and each.default is not each.empty
+        }
 
     def resolved(self) -> dict[str, Any]:
         """Every option as a plain value, defaults included."""

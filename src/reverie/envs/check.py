@@ -27,6 +27,7 @@ class CheckConfig(Options):
     live: bool = option(False, "The env is real hardware: look at its spaces, and move nothing.")
     steps: int = option(1500, "Random steps to take.", low=1, high=10**7)
     seed: int = option(0, "Seed of the episodes and of the random actions.", low=0)
+    max_episode_steps: int | None = option(None, "Truncate episodes here, as in training.", low=1)
     env_kwargs: dict[str, Any] = option({}, "The env's own options: --env-kwargs.NAME VALUE.")
 
 
@@ -55,13 +56,13 @@ def check_env(env: Any, **options: Any) -> CheckReport:
     The report has `ok`, `errors`, `warnings` and `facts`.
     """
     config = CheckConfig(**options)
-    env_config = EnvConfig(device="cpu", live=config.live, env_kwargs=config.env_kwargs)
-    source = EnvSource(env, env_config)
+    limited = EnvConfig(device="cpu", max_episode_steps=config.max_episode_steps)
+    source = EnvSource(env, limited.replace(live=config.live, env_kwargs=config.env_kwargs))
     report = CheckReport(source.name)
     with _reporting(report), forked(torch.device("cpu"), config.seed):
         built = source.build_one()
         # Opening closes the env if it fails.
-        opened = EnvSource(built, EnvConfig(device="cpu")).open()
+        opened = EnvSource(built, limited).open()
         try:
             _inspect_spaces(opened.spec, report)
             if config.live:

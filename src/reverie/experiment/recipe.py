@@ -24,6 +24,18 @@ OTHER_OPTIONS = {
     "eval_env": "The env to evaluate on; by default a copy of the training env.",
     "flow": "What alternates collecting and learning; by default the agent's own.",
 }
+# Names that people bring from other libraries, and that no spelling would lead to ours.
+USUAL_NAMES = {
+    "learning_rate": "lr",
+    "total_timesteps": "steps",
+    "n_envs": "num_envs",
+    "n_epochs": "epochs",
+    "clip_range": "clip",
+    "vf_coef": "value_weight",
+    "net_arch": "hidden",
+    "buffer_size": "storage.capacity",
+    "learning_starts": "warmup_steps",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +77,8 @@ class Recipe:
             raise ReverieError(
                 "seeds makes several runs. Pass it to rv.train_seeds, or as --seeds to reverie train."
             )
+        if "jobs" in settings:
+            raise ReverieError("jobs says how many runs train at once, so it needs seeds.")
         flow = Part.choose("flow", FLOWS, settings.pop("flow", "auto"), "auto")
         eval_env = settings.pop("eval_env", None)
         run_config = _take(RunConfig, settings)
@@ -74,6 +88,10 @@ class Recipe:
         refuse_placeholders(env_config.env_kwargs)
         known = [*choice.source.Config.names(), *RunConfig.fields, *EnvConfig.fields, *OTHER_OPTIONS]
         for name in settings:
+            if name not in known and USUAL_NAMES.get(name) in known:
+                raise ReverieError(
+                    f"Unknown option of {choice.name}: '{name}'. It is '{USUAL_NAMES[name]}' here."
+                )
             if name not in known:
                 raise unknown(f"option of {choice.name}:", name, known)
         choice.source.Config(**settings)

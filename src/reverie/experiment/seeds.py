@@ -14,6 +14,7 @@ from reverie.core.coercion import coerce
 from reverie.core.devices import usable_cores
 from reverie.core.errors import ReverieError
 from reverie.core.imports import name_of
+from reverie.core.options import Option
 from reverie.envs.source import EnvSource
 from reverie.experiment.experiment import check_out
 from reverie.experiment.folder import RunFolder
@@ -23,12 +24,16 @@ from reverie.experiment.recipe import Recipe
 from reverie.monitor.journal import Journal
 
 MOST_SEEDS = 1000
+JOBS = Option(
+    None, "With seeds: runs at once; by default one for each `threads` cores.", low=1, kind=int | None
+)
 
 
-def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any) -> list[dict[str, Any]]:
+def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any, jobs: Any = None) -> list[dict[str, Any]]:
     """Each run's summary, with its `path`. A seed that fails does not stop the others."""
     config = recipe.run_config
     chosen = choose_seeds(seeds, config.seed)
+    jobs = JOBS.validate("jobs", jobs)
     check_repeatable(recipe)
     parent = (
         RunFolder(config.out)
@@ -37,9 +42,9 @@ def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any) -> list[dict[str, A
     )
     if parent.holds_run:
         raise ReverieError(f"{parent.path} is a run's own folder. Name another out.")
-    at_once = min(len(chosen), max(usable_cores() // (config.threads or 1), 1))
+    at_once = min(len(chosen), jobs or max(usable_cores() // (config.threads or 1), 1))
     # With a core or more to spare for each, a small agent still chooses to use only one.
-    share = usable_cores() // at_once
+    share = max(usable_cores() // at_once, 1)
     configs = [config.replace(seed=seed, out=parent.path / f"seed-{seed}", quiet=True) for seed in chosen]
     for each in configs:
         check_out(each)

@@ -28,7 +28,7 @@ class SweepConfig(Options):
     fresh_seeds: int = option(5, "New seeds to train the best setting on; 0 skips that.", low=0, high=1000)
     jobs: int | None = option(None, "Trials at once; by default one for each `threads` cores.", low=1)
     ray: bool = option(False, "Run the trials on Ray, which starts on this machine.")
-    ray_address: str | None = option(None, "Run the trials on this Ray cluster.")
+    ray_address: str | None = option(None, "HOST:PORT of a Ray cluster for the trials, or auto.")
     gpus: float = option(0.0, "GPUs that Ray sets aside for each trial, such as 1 or 0.25.", low=0)
     index: int | None = option(None, "Run only this trial, counting from 0, as a task of an array.", low=0)
     study: str | None = option(None, "An Optuna storage URL; by default a journal file in `out`.")
