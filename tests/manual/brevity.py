@@ -1,11 +1,12 @@
 """Cuts all training short, whoever asks for it. An option is lowered after its real value is checked."""
 
 import math
+from dataclasses import replace
 
 from reverie.core import parts
 from reverie.core.options import Option
-from reverie.envs.source import EnvSource
 from reverie.experiment import seeds
+from reverie.experiment.recipe import Recipe
 from reverie.sweep import executors, plan
 
 MOST = {
@@ -49,7 +50,7 @@ def lowered(name, value):
 def cut_short(monkeypatch):
     real_validate = Option.validate
     real_coerce = parts.coerce
-    real_open = EnvSource.open
+    real_resolve = Recipe.resolve
     real_choose_seeds = seeds.choose_seeds
 
     def validate(option, name, value):
@@ -58,15 +59,16 @@ def cut_short(monkeypatch):
     def coerce(name, kind, value):
         return lowered(name, real_coerce(name, kind, value))
 
-    def open_env(source, default_slots=1, **options):
-        return real_open(source, lowered("num_envs", default_slots), **options)
+    def resolve(*given):
+        recipe = real_resolve(*given)
+        return replace(recipe, default_num_envs=lowered("num_envs", recipe.default_num_envs))
 
     def choose_seeds(given, first):
         return real_choose_seeds(given, first)[:SEEDS]
 
     monkeypatch.setattr(Option, "validate", validate)
     monkeypatch.setattr(parts, "coerce", coerce)
-    monkeypatch.setattr(EnvSource, "open", open_env)
+    monkeypatch.setattr(Recipe, "resolve", resolve)
     for module in (seeds, plan):
         monkeypatch.setattr(module, "choose_seeds", choose_seeds)
     for module in (seeds, executors):
