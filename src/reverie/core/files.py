@@ -45,6 +45,12 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", newline="")
 
 
+def is_taken(folder: Path) -> bool:
+    """Whether there is a file at that path, or a folder with something in it."""
+    with writing(folder):
+        return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+
+
 def check_replaceable(path: Path, start: bytes) -> None:
     """A slip of the hand must not cost a file that Reverie did not write. Its own begin with `start`."""
     with writing(path):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from reverie.core.errors import ReverieError, require, unknown
-from reverie.core.files import PARTIAL_PREFIX, user_path, writing
+from reverie.core.files import PARTIAL_PREFIX, is_taken, user_path, writing
 
 HUGGING_FACE = "hf://"
 SHIPPED = "hub://"
@@ -91,9 +91,8 @@ def parse_repository(address: str) -> tuple[str, str | None]:
 
 
 def check_free(folder: Path) -> None:
-    with writing(folder):
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise ReverieError(f"{folder} is not empty, and is never overwritten. Name another folder.")
+    if is_taken(folder):
+        raise ReverieError(f"{folder} is not empty, and is never overwritten. Name another folder.")
 
 
 @contextmanager

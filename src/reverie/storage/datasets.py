@@ -15,7 +15,7 @@ from gymnasium import Space
 
 from reverie.core import spaces
 from reverie.core.errors import ReverieError, require
-from reverie.core.files import PARTIAL_PREFIX, write_text, writing
+from reverie.core.files import PARTIAL_PREFIX, is_taken, write_text, writing
 from reverie.core.records import Spec
 from reverie.core.tree import Tree
 from reverie.storage.trajectories import Trajectory
@@ -126,8 +126,7 @@ def check_destination(path: Path | None, *, append: bool = False) -> None:
     require("pyarrow", "minari")
     if path is None:
         return
-    with writing(path):
-        taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
+    taken = is_taken(path)
     # A kill may have left the folder before its metadata.
     data = path / "data"
     is_dataset = (data / METADATA).is_file() or (data.is_dir() and not any(data.glob("[!.]*")))
