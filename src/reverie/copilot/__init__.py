@@ -1,0 +1,1 @@
+"""Answers to questions, from the manual and, if the user names one, a language model."""
