@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 
 from reverie.analysis.comparison import Comparison
 from reverie.analysis.statistics import Estimate
-from reverie.analysis.text import TITLES, printable
+from reverie.analysis.text import TITLES
+from reverie.core.terminal import printable
 
 STYLE: Any = {
     # A name with dollar signs is not a formula.

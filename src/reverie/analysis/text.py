@@ -5,6 +5,7 @@ import statistics
 from reverie.analysis.comparison import Comparison
 from reverie.analysis.statistics import METRICS, Estimate
 from reverie.analysis.tables import as_csv
+from reverie.core.terminal import printable
 
 TITLES = {"mean": "Mean", "median": "Median", "iqm": "IQM", "optimality_gap": "Optimality gap"}
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -17,11 +18,6 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 }
 LATEX_MARK = "% Written by reverie compare"
 Rows = list[list[str]]
-
-
-def printable(name: str) -> str:
-    """A control character in a name could steer a terminal, or break a line."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in name)
 
 
 def number(value: float) -> str:

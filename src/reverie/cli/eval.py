@@ -1,5 +1,7 @@
 """reverie eval RUN"""
 
+from collections.abc import Container
+from pathlib import Path
 from typing import Any
 
 from reverie import api
@@ -10,9 +12,12 @@ from reverie.core.imports import is_import_path
 from reverie.core.options import nest
 from reverie.envs.config import EnvConfig
 from reverie.envs.screen import render_without_screen
+from reverie.experiment.dry_run import UNKNOWN_ENV, check_env_name
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy_file import load_policy
+from reverie.experiment.recipe import choose_agent
 from reverie.experiment.scoring import metrics_of
+from reverie.monitor.video import check_video_path
 
 ACTING_OPTIONS = {
     "cvar": "For IQN: act on this worst share of the returns.",
@@ -29,13 +34,7 @@ OWN_OPTIONS = {
 
 
 def run(words: list[str]) -> Outcome:
-    operands, options = split(words, {"best"} | switches_of(api.EvaluationConfig, EnvConfig))
-    path, env = expect(operands, "RUN ENV", 1)
-    options = nest(options)
-    known = [*api.EvaluationConfig.fields, *EnvConfig.fields, *OWN_OPTIONS]
-    for name in options:
-        if name not in known:
-            raise unknown("option", name, known)
+    path, env, options = _parse(words)
     if coerce("best", bool, options.pop("best", False)):
         path = RunFolder(path).best
     record = api.EvaluationConfig(record=options.get("record", False)).record
@@ -67,6 +66,33 @@ def run(words: list[str]) -> Outcome:
     return Outcome(data, "\n".join(lines))
 
 
+def validate(words: list[str]) -> None:
+    _, env, options = _parse(words)
+    coerce("best", bool, options.get("best", False))
+    config = api.EvaluationConfig(**_among(api.EvaluationConfig.fields, options))
+    if config.video is not None:
+        check_video_path(Path(config.video))
+    for agent in ("iqn", "mpc"):
+        kind = choose_agent(agent).source
+        kind.Config(**_among(kind.acting_options, options))
+    check_env_name(options.get("env", env) or UNKNOWN_ENV, EnvConfig(**_among(EnvConfig.fields, options)))
+
+
 def describe(words: list[str]) -> str:
     own = describe_options("Evaluation", api.EvaluationConfig.fields | OWN_OPTIONS)
     return "\n".join([own, describe_options("Env", EnvConfig.fields)])
+
+
+def _parse(words: list[str]) -> tuple[Any, str | None, dict[str, Any]]:
+    operands, options = split(words, {"best"} | switches_of(api.EvaluationConfig, EnvConfig))
+    path, env = expect(operands, "RUN ENV", 1)
+    options = nest(options)
+    known = [*api.EvaluationConfig.fields, *EnvConfig.fields, *OWN_OPTIONS]
+    for name in options:
+        if name not in known:
+            raise unknown("option", name, known)
+    return path, env, options
+
+
+def _among(names: Container[str], options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name in names}

@@ -1,12 +1,14 @@
 """reverie export RUN"""
 
 from dataclasses import asdict
+from typing import Any
 
+from reverie.agents.iqn import IQNConfig
 from reverie.cli.arguments import Outcome, describe_options, expect, split
 from reverie.core.coercion import coerce
 from reverie.core.errors import unknown
 from reverie.core.options import nest
-from reverie.deploy.export import export
+from reverie.deploy.export import export, export_path
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy_file import load_policy
 
@@ -19,11 +21,7 @@ OPTIONS = {
 
 
 def run(words: list[str]) -> Outcome:
-    operands, options = split(words, {"with_mask", "best"})
-    (path,) = expect(operands, "RUN", 1)
-    options = nest(options)
-    for name in set(options) - set(OPTIONS):
-        raise unknown("option", name, OPTIONS)
+    path, options = _parse(words)
     if coerce("best", bool, options.pop("best", False)):
         path = RunFolder(path).best
     policy = load_policy(path, {"cvar": options.pop("cvar")} if "cvar" in options else {}, may_import=True)
@@ -35,5 +33,22 @@ def run(words: list[str]) -> Outcome:
     return Outcome(asdict(done) | {"path": str(done.path)}, "\n".join(lines))
 
 
+def validate(words: list[str]) -> None:
+    _, options = _parse(words)
+    export_path(options.get("out", "policy.onnx"))
+    for name in ("best", "with_mask"):
+        coerce(name, bool, options.get(name, False))
+    IQNConfig(cvar=options.get("cvar", 1))
+
+
 def describe(words: list[str]) -> str:
     return describe_options("Options", OPTIONS)
+
+
+def _parse(words: list[str]) -> tuple[Any, dict[str, Any]]:
+    operands, options = split(words, {"with_mask", "best"})
+    (path,) = expect(operands, "RUN", 1)
+    options = nest(options)
+    for name in set(options) - set(OPTIONS):
+        raise unknown("option", name, OPTIONS)
+    return path, options

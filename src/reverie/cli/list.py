@@ -31,6 +31,11 @@ MODULE_OF_EXTRA = {
 
 
 def run(words: list[str]) -> Outcome:
+    shown = _select(words)
+    return Outcome(shown, "\n\n".join(_as_text(name, entries) for name, entries in shown.items()))
+
+
+def _select(words: list[str]) -> dict[str, dict[str, Any]]:
     operands, options = split(words)
     (section,) = expect(operands, "SECTION", 0)
     for name in options:
@@ -38,8 +43,11 @@ def run(words: list[str]) -> Outcome:
     data = _catalog()
     if section is not None and section not in data:
         raise unknown("section", section, data)
-    shown = data if section is None else {section: data[section]}
-    return Outcome(shown, "\n\n".join(_as_text(name, entries) for name, entries in shown.items()))
+    return data if section is None else {section: data[section]}
+
+
+def validate(words: list[str]) -> None:
+    _select(words)
 
 
 def describe(words: list[str]) -> str:

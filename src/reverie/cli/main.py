@@ -27,6 +27,7 @@ COMMANDS = {
     "compare": ("SOURCE ...", "Compare agents over seeds and tasks, with intervals."),
     "export": ("RUN", "Write a policy as ONNX, for torch.export, or for Godot."),
     "hub": ("ACTION", "List, repeat, push and pull policies and benchmarks."),
+    "ask": ("QUESTION", "Answer a question from the manual."),
 }
 HELP_FLAGS = ("-h", "--help")
 

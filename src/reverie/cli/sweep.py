@@ -1,11 +1,16 @@
 """reverie sweep AGENT ENV"""
 
+from typing import Any
+
 from reverie.agents.configs import AgentConfig
 from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
 from reverie.envs.config import EnvConfig
+from reverie.experiment.dry_run import check_unread
 from reverie.experiment.run_config import RunConfig
 from reverie.sweep.config import SweepConfig
 from reverie.sweep.entry import run_sweep
+from reverie.sweep.plan import Plan
+from reverie.sweep.validation import check_choices
 
 OTHER_OPTIONS = {
     "vary.OPTION": "Choices or a range for any option of `reverie train`.",
@@ -22,11 +27,23 @@ Every other option is passed to each run: see `reverie train AGENT --help`."""
 
 
 def run(words: list[str]) -> Outcome:
-    operands, options = split(words, switches_of(SweepConfig, RunConfig, EnvConfig, AgentConfig))
-    agent, env = expect(operands, "AGENT ENV", 0)
-    named = {name: value for name, value in {"agent": agent, "env": env}.items() if value is not None}
-    return Outcome(run_sweep(**options | named))
+    return Outcome(run_sweep(**_parse(words)))
+
+
+def validate(words: list[str]) -> None:
+    options = _parse(words)
+    # The file may be what says what to vary.
+    file = {"seeds": 1} if "config" in options else {}
+    check_unread(options, lambda agent, env, rest: check_choices(Plan.resolve(agent, env, rest, file)))
 
 
 def describe(words: list[str]) -> str:
     return "\n".join([describe_options("Options", OTHER_OPTIONS | SweepConfig.fields), EXAMPLES])
+
+
+def _parse(words: list[str]) -> dict[str, Any]:
+    operands, options = split(words, switches_of(SweepConfig, RunConfig, EnvConfig, AgentConfig))
+    agent, env = expect(operands, "AGENT ENV", 0)
+    return options | {
+        name: value for name, value in {"agent": agent, "env": env}.items() if value is not None
+    }

@@ -9,6 +9,7 @@ from reverie.cli.arguments import Outcome, describe_options, expect, split, swit
 from reverie.core.options import Options
 from reverie.core.parts import PartOption
 from reverie.envs.config import EnvConfig
+from reverie.experiment.dry_run import check_training, check_unread
 from reverie.experiment.recipe import OTHER_OPTIONS, choose_agent
 from reverie.experiment.run_config import RunConfig
 
@@ -17,12 +18,14 @@ SCHEDULES = "\nA rate such as --lr also takes a schedule: linear:1e-3:0, or cosi
 
 
 def run(words: list[str]) -> Outcome:
-    operands, options = split(words, switches_of(RunConfig, EnvConfig, AgentConfig))
-    agent, env = expect(operands, "AGENT ENV", 0)
-    named = {name: value for name, value in {"agent": agent, "env": env}.items() if value is not None}
+    options = _parse(words)
     if "seeds" in options:
-        return Outcome({"runs": api.train_seeds(**options | named)})
-    return Outcome(api.train(**options | named).summary)
+        return Outcome({"runs": api.train_seeds(**options)})
+    return Outcome(api.train(**options).summary)
+
+
+def validate(words: list[str]) -> None:
+    check_unread(_parse(words), check_training)
 
 
 def describe(words: list[str]) -> str:
@@ -36,6 +39,14 @@ def describe(words: list[str]) -> str:
         return "\n".join([*sections, agents])
     agent = choose_agent(operands[0])
     return "\n".join([*sections, describe_options(agent.name, _with_parts(agent.source.Config)), SCHEDULES])
+
+
+def _parse(words: list[str]) -> dict[str, Any]:
+    operands, options = split(words, switches_of(RunConfig, EnvConfig, AgentConfig))
+    agent, env = expect(operands, "AGENT ENV", 0)
+    return options | {
+        name: value for name, value in {"agent": agent, "env": env}.items() if value is not None
+    }
 
 
 def _with_parts(config: type[Options]) -> dict[str, Any]:

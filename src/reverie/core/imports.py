@@ -15,6 +15,10 @@ OBJECT_PREFIX = "<object "
 _permitted: ContextVar[frozenset[str] | None] = ContextVar("permitted", default=None)
 
 
+class NotImported(ReverieError):
+    """A name was met where it may not be imported."""
+
+
 def is_import_path(name: object) -> bool:
     return isinstance(name, str) and ":" in name and not is_placeholder(name)
 
@@ -37,7 +41,7 @@ def permitting_only(paths: Iterable[str]) -> Iterator[None]:
 def check_permitted(kind: str, path: str) -> None:
     permitted = _permitted.get()
     if permitted is not None and path not in permitted:
-        raise ReverieError(f"The {kind} is '{path}', which loading never imports. Pass it as {kind}=...")
+        raise NotImported(f"The {kind} is '{path}', which loading never imports. Pass it as {kind}=...")
 
 
 def import_module(name: str) -> ModuleType:

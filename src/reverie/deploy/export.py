@@ -45,10 +45,8 @@ class Exported:
 
 def export(policy: Any, out: str | Path, *, with_mask: bool = False) -> Exported:
     """Write a policy, a run or its path as .onnx, as .pt2 for torch.export, or as .json for Godot."""
-    path = user_path(coerce("out", str, out))
+    path = export_path(out)
     suffix = path.suffix.lower()
-    if suffix not in WRITERS:
-        raise ReverieError(f"out must end in .onnx, .pt2 or .json, not '{path.name}'.")
     if suffix == ".json":
         check_replaceable(path, JSON_START)
     trained = as_policy(policy, "cpu")
@@ -73,6 +71,13 @@ def export(policy: Any, out: str | Path, *, with_mask: bool = False) -> Exported
         error=error,
         milliseconds=None if suffix == ".json" else _latency(run, *_rows((obs, mask), 1)),
     )
+
+
+def export_path(out: str | Path) -> Path:
+    path = user_path(coerce("out", str, out))
+    if path.suffix.lower() not in WRITERS:
+        raise ReverieError(f"out must end in .onnx, .pt2 or .json, not '{path.name}'.")
+    return path
 
 
 def _refuse_unexportable(policy: TrainedPolicy, obs: Tree, with_mask: bool) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from reverie.analysis.text import printable
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.imports import name_of
 from reverie.core.options import nest
+from reverie.core.terminal import printable
 from reverie.envs.config import EnvConfig
 from reverie.experiment.config_file import storable
 from reverie.experiment.recipe import OTHER_OPTIONS, Recipe, choose_agent, merge

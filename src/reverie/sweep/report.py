@@ -6,8 +6,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from reverie.analysis.text import aligned, number, printable
+from reverie.analysis.text import aligned, number
 from reverie.core.files import replacing
+from reverie.core.terminal import printable
 from reverie.experiment.config_file import storable, write_config
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.run_config import MACHINE_SETTINGS

@@ -8,7 +8,8 @@ from optuna.trial import FrozenTrial
 
 from reverie.analysis.caveats import grouped
 from reverie.analysis.tables import as_csv
-from reverie.analysis.text import number, printable
+from reverie.analysis.text import number
+from reverie.core.terminal import printable
 from reverie.experiment.config_file import storable
 from reverie.sweep.plan import Plan, Point, in_words
 from reverie.sweep.space import label

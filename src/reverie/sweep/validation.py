@@ -16,6 +16,7 @@ from reverie.core.seeding import forked
 from reverie.envs.config import EnvConfig
 from reverie.envs.source import EnvSource
 from reverie.experiment.building import make_agent
+from reverie.experiment.dry_run import check_recipe
 from reverie.experiment.launch import load_other_policy
 from reverie.experiment.recipe import Recipe
 from reverie.experiment.run_config import MACHINE_SETTINGS
@@ -34,6 +35,12 @@ def check_space(plan: Plan, is_known: bool) -> None:
             _check_point(plan, point)
     if not is_known:
         _check_agents_fit(plan)
+
+
+def check_choices(plan: Plan) -> None:
+    """Each choice, and each end of a range, without opening an env."""
+    for point in _one_at_a_time(plan):
+        check_recipe(plan.recipe(point))
 
 
 def _check_point(plan: Plan, point: Point) -> None:

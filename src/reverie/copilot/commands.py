@@ -1,0 +1,87 @@
+"""Finding the `reverie` commands in a model's text, and withholding the bad ones."""
+
+import re
+import shlex
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+from reverie.core.errors import ReverieError
+from reverie.core.terminal import printable
+
+# From the program's name to the end of its line, its inline code or its sentence, or to the next command.
+# It only looks ahead, since a sentence about the product may hold a command too.
+COMMAND = re.compile(
+    r"""
+    (?<![\w.-]) (?<!import\ ) (?<!from\ ) (?= (?P<command>
+        reverie [ ]+ (?:\\\n[ ]*)? [\w-]
+        (?: \\\n | (?! [ ]*&& | [ ]+\# | (?<=\w)[.,:!?] (?:[ ](?!-)|$) | \*\* ) [^`\n] )*
+    ))
+    """,
+    re.VERBOSE | re.MULTILINE | re.IGNORECASE,
+)
+# What precedes a command that stands alone, and not in a sentence.
+OPENING = re.compile(r"(?:^[ $>]*|`|&& *)$")
+
+
+@dataclass(frozen=True)
+class Parser:
+    """What the command line, a floor above, lends."""
+
+    commands: Container[str]
+    validate: Callable[[list[str]], None]
+    """Raises a `ReverieError` for words that the program would refuse."""
+
+
+@dataclass(frozen=True)
+class Screened:
+    text: str
+    commands: list[str]
+    withheld: list[str]
+    """The reasons."""
+
+
+def screen(text: str, parser: Parser) -> Screened:
+    """The text as it may be shown. It is made printable first, so that what is checked is what is seen."""
+    text = "\n".join(printable(line.expandtabs(4)).rstrip() for line in re.split(r"\r?\n", text))
+    commands: list[str] = []
+    withheld: list[str] = []
+
+    pieces: list[str] = []
+    done = 0
+    for match in COMMAND.finditer(text):
+        start, end = match.span("command")
+        command = re.sub(r" *\\\n *", " ", match["command"]).strip()
+        if start < done or not _is_meant_to_be_run(command, text[:start].rpartition("\n")[2], parser):
+            continue
+        reason = _fault_of(command, parser)
+        if reason is None:
+            commands.append(command)
+            pieces.append(text[done:end])
+        else:
+            withheld.append(reason)
+            pieces += [text[done:start], f"[command withheld: {reason}]"]
+        done = end
+    return Screened("".join([*pieces, text[done:]]), commands, withheld)
+
+
+def _is_meant_to_be_run(command: str, before: str, parser: Parser) -> bool:
+    """As opposed to a sentence about the product, or one that only names a command."""
+    program, name, *rest = command.split()
+    if name in parser.commands:
+        return bool(rest)
+    has_options = any(word.startswith("--") for word in [name, *rest])
+    return program == "reverie" and (has_options or OPENING.search(before) is not None)
+
+
+def _fault_of(command: str, parser: Parser) -> str | None:
+    if re.search(r"[;|&<>$]", command):
+        return "It has one of ; | & < > $, which a shell would act on."
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        return "It has an open quote, or ends in a backslash."
+    try:
+        parser.validate(words[1:])
+    except ReverieError as error:
+        return printable(str(error))
+    return None

@@ -1,0 +1,41 @@
+"""An answer for a terminal."""
+
+import textwrap
+
+from reverie.copilot.answer import Answer
+from reverie.copilot.manual import PAGES
+from reverie.core.terminal import printable
+
+NOT_COVERED = "The manual does not seem to cover this. Try other words, or see `reverie --help`."
+
+
+def for_terminal(answer: Answer) -> str:
+    parts: list[str] = []
+    if answer.fallback is not None:
+        parts.append(f"No answer from the model: {answer.fallback}. Here is what it was to answer from.")
+    if answer.answer is not None:
+        parts.append(answer.answer)
+    if answer.cut_short:
+        parts.append("The answer stops here, at --max-tokens.")
+    if answer.findings:
+        parts += ["The doctor finds:", *(_indented(finding) for finding in answer.findings)]
+    elif answer.findings is not None:
+        parts.append("The doctor finds nothing wrong with the run.")
+    return "\n\n".join([*parts, *_from_the_manual(answer)])
+
+
+def _from_the_manual(answer: Answer) -> list[str]:
+    if not answer.passages:
+        return [NOT_COVERED]
+    cited = [f"[{number}] {each.title} ({each.section})" for number, each in enumerate(answer.passages, 1)]
+    place = f"The pages are in {printable(str(PAGES))}"
+    if answer.answer is not None:
+        return ["\n".join(["A model wrote the answer, and may be wrong. It was given:", *cited]), place]
+    quoted = [
+        f"{title}\n\n{_indented(each.text)}" for title, each in zip(cited, answer.passages, strict=True)
+    ]
+    return [*quoted, place]
+
+
+def _indented(text: str) -> str:
+    return textwrap.indent("\n".join(map(printable, text.split("\n"))), "    ")
