@@ -46,7 +46,7 @@ def dying_at(steps):
 
 def metrics_of(run):
     with (run.path / "metrics.csv").open(newline="") as file:
-        return [row | {"seconds": ""} for row in csv.DictReader(file)]
+        return [row | {"seconds": "", "env_seconds": ""} for row in csv.DictReader(file)]
 
 
 def assert_same_run(resumed, whole):

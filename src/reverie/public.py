@@ -37,6 +37,7 @@ from reverie.core.schedules import Schedule
 from reverie.core.status import Status
 from reverie.deploy.export import Exported, export
 from reverie.deploy.publish import push
+from reverie.doctor import Finding, diagnose
 from reverie.envs.check import check_env
 from reverie.experiment.building import make_agent
 from reverie.experiment.events import Event
@@ -122,6 +123,7 @@ __all__ = [
     "Event",
     "Experiment",
     "Exported",
+    "Finding",
     "Flow",
     "Hindsight",
     "ILQRConfig",
@@ -181,6 +183,7 @@ __all__ = [
     "bootstrap",
     "check_env",
     "compare",
+    "diagnose",
     "evaluate",
     "export",
     "gae",

@@ -9,6 +9,7 @@ import torch
 
 import reverie as rv
 from reverie.experiment import tensor_file
+from reverie.monitor.recorder import CLOCK_COLUMNS
 
 COMMON = {
     "preset": "none",
@@ -55,10 +56,13 @@ def stop_at(steps):
 
 
 def rows(out):
-    """metrics.csv without its clock and its empty cells."""
+    """metrics.csv without its clocks and its empty cells."""
     with (Path(out) / "metrics.csv").open(newline="", encoding="utf-8") as file:
         table = list(csv.DictReader(file))
-    return [{name: float(cell) for name, cell in row.items() if cell and name != "seconds"} for row in table]
+    return [
+        {name: float(cell) for name, cell in row.items() if cell and name not in CLOCK_COLUMNS}
+        for row in table
+    ]
 
 
 def summary(out):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import reverie as rv
+from reverie.monitor.recorder import CLOCK_COLUMNS
 from tests.experiment.helpers import assert_same_run, rows, stop_at, train, train_words
 
 
@@ -35,7 +36,7 @@ def test_a_writer_gets_every_row_and_changes_nothing(tmp_path):
     writer = Kept()
     train(tmp_path / "logged", log_to=writer)
     opened, *sent, closed = writer.calls
-    by_step = {row["steps"]: {name: row[name] for name in row if name != "seconds"} for row in sent}
+    by_step = {row["steps"]: {name: row[name] for name in row if name not in CLOCK_COLUMNS} for row in sent}
     assert (opened, list(by_step.values()), closed) == ("rollout", rows(tmp_path / "logged"), "finished")
     assert_same_run(tmp_path / "logged", train(tmp_path / "plain").path)
 

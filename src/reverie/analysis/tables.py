@@ -28,6 +28,10 @@ NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
 GROUPED_OR_NOT = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
+class EmptyTableError(ReverieError):
+    """A table has its header, and nothing else."""
+
+
 @dataclass(frozen=True)
 class Dialect:
     """What a user may state where a file leaves it open."""
@@ -48,8 +52,9 @@ class Table:
         return ReverieError(f"{self.path}, line {line}: {cause}.")
 
     def numbers(self, columns: Sequence[str]) -> dict[tuple[int, str], float]:
-        """By line and column. All of them have one decimal mark, so any one may show which it is."""
-        cells = {(line, name): _compact(row[name]) for line, row in self.rows.items() for name in columns}
+        """The filled cells, by line and column. All have one decimal mark, so any one may show which."""
+        places = [(line, name) for line, row in self.rows.items() for name in columns if row.get(name)]
+        cells = {(line, name): _compact(self.rows[line][name]) for line, name in places}
         mark = {"point": ".", "comma": ","}.get(self.decimal) or self._decimal_mark(cells)
         group = re.escape(".,".replace(mark, ""))
         shape = re.compile(
@@ -118,7 +123,7 @@ def read_table(path: Path, required: Columns, optional: Columns, dialect: Dialec
     except csv.Error as error:
         raise table.fault(start + reader.line_num, f"it cannot be split into cells ({error})") from error
     if not table.rows:
-        raise ReverieError(f"{path} has a header, but no rows.")
+        raise EmptyTableError(f"{path} has a header, but no rows.")
     return table
 
 

@@ -7,6 +7,7 @@ from reverie.agents import AGENTS
 from reverie.cli.arguments import Outcome, expect, split
 from reverie.core.errors import install_hint, unknown
 from reverie.core.parts import PartOption
+from reverie.doctor.extras import MODULES_OF_EXTRA
 from reverie.envs.control_tasks import TASKS
 from reverie.envs.suites import SUITES
 from reverie.experiment.features import features_of
@@ -14,20 +15,6 @@ from reverie.experiment.presets import presets_of
 from reverie.experiment.recipe import choose_agent
 from reverie.flows import FLOWS
 from reverie.monitor.trackers import WRITERS
-
-MODULE_OF_EXTRA = {
-    "box2d": "Box2D",
-    "export": "onnxruntime",
-    "hub": "huggingface_hub",
-    "mlflow": "mlflow",
-    "wandb": "wandb",
-    "ray": "ray",
-    "sweep": "optuna",
-    "gp": "gpytorch",
-    "minari": "minari",
-    "mujoco": "mujoco",
-    "video": "imageio_ffmpeg",
-} | {suite.prefix: suite.module for suite in SUITES}
 
 
 def run(words: list[str]) -> Outcome:
@@ -65,7 +52,7 @@ def _catalog() -> dict[str, dict[str, Any]]:
         },
         "suites": {suite.prefix: _describe_suite(suite) for suite in SUITES},
         "presets": {name: list(presets_of(name)) for name in agents},
-        "extras": {extra: _state_of(extra, module) for extra, module in sorted(MODULE_OF_EXTRA.items())},
+        "extras": {extra: _state_of(extra, modules) for extra, modules in sorted(MODULES_OF_EXTRA.items())},
     }
 
 
@@ -75,8 +62,8 @@ def _describe_suite(suite: Any) -> str:
     return f"such as {suite.prefix}/{suite.example}{options}{missing}"
 
 
-def _state_of(extra: str, module: str) -> str:
-    return "installed" if importlib.util.find_spec(module) else f"missing. {install_hint(extra)}"
+def _state_of(extra: str, modules: tuple[str, ...]) -> str:
+    return "installed" if all(map(importlib.util.find_spec, modules)) else f"missing. {install_hint(extra)}"
 
 
 def _as_text(title: str, entries: dict[str, Any]) -> str:

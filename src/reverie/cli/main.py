@@ -23,6 +23,7 @@ COMMANDS = {
     "eval": ("RUN", "Score a run's policy, or film it."),
     "list": ("", "Show the agents, parts, presets and extras."),
     "check": ("ENV", "Say what is wrong with an env."),
+    "doctor": ("[RUN]", "Say what is wrong with a run; with no RUN, check the installation."),
     "sweep": ("AGENT ENV", "Try seeds, a grid or a search of settings, and keep the best."),
     "compare": ("SOURCE ...", "Compare agents over seeds and tasks, with intervals."),
     "export": ("RUN", "Write a policy as ONNX, for torch.export, or for Godot."),

@@ -1,5 +1,6 @@
 """Spaces as plain values, for stored files and for comparing two of them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,21 @@ def describe_spec(spec: Spec) -> dict[str, Any]:
         "frame_padding": spec.frame_padding,
         "num_envs": spec.num_envs,
     }
+
+
+def describe_actions(space: Space) -> dict[str, Any]:
+    """What an entropy is measured against: the logarithm of the number of choices, and the Box numbers."""
+    most_entropy = 0.0
+    numbers = 0
+    for _, leaf in spaces.leaves(space):
+        size = math.prod(spaces.shape_of(leaf))
+        if isinstance(leaf, Box):
+            numbers += size
+        elif isinstance(leaf, MultiBinary):
+            most_entropy += size * math.log(2)
+        else:
+            most_entropy += sum(map(math.log, spaces.categories(leaf)[0]))
+    return {"action_log_choices": most_entropy, "action_numbers": numbers}
 
 
 def rebuild_spec(plain: dict[str, Any], **changes: Any) -> Spec:

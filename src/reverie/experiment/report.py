@@ -6,6 +6,7 @@ from typing import Any
 
 from reverie.core.errors import ReverieError
 from reverie.core.imports import is_placeholder
+from reverie.core.space_format import describe_actions
 from reverie.experiment import provenance
 from reverie.experiment.config_file import flatten
 from reverie.experiment.runner import Runner
@@ -29,6 +30,7 @@ class Report:
             "status": status,
             "stopped_by": None,
             **{name: runner.settings[name] for name in ("agent", "env", "env_kwargs", "seed", "precision")},
+            **describe_actions(runner.flow.env.spec.action_space),
             **runner.status.state_dict(),
             "train_return": runner.recorder.recent_return,
             "eval_return": None,

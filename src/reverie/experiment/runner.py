@@ -218,6 +218,7 @@ class Runner:
         self.done_at["log"] = self.status.steps
         if self.deadline is not None:
             self.recorder.log_all(self.deadline.take_metrics())
+        self.recorder.log_all(self.flow.vitals.take_metrics() | self.flow.collector.take_metrics())
         self.recorder.close_row(self.status)
         for writer in self.writers:
             writer.update(self.recorder.rows)

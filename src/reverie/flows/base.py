@@ -20,6 +20,7 @@ from reverie.envs.wrappers import let_follow
 from reverie.flows.bonuses import Bonuses
 from reverie.flows.collector import Collector
 from reverie.flows.fixed_collector import FixedCollector
+from reverie.flows.vitals import Vitals
 from reverie.storage.hindsight import Hindsight
 from reverie.storage.replay import Replay
 from reverie.storage.trajectories import Trajectory, as_ticks, longest_share, share_out
@@ -53,6 +54,7 @@ class Flow:
             else Collector(env, agent, storage, status=self.status)
         )
         let_follow(env, self.status)
+        self.vitals = Vitals(agent.innermost, env.spec)
         self.learns_between_episodes = False
         self.demo_steps = 0
         self.starts_trained = False
@@ -113,7 +115,11 @@ class Flow:
     def collect(self) -> Step:
         """One tick of the real env."""
         self.agent.follow(self.status)
-        return self.collector.tick()
+        steps_before = self.status.steps
+        step = self.collector.tick()
+        if self.vitals.is_look_due(steps_before, self.status.steps):
+            self.vitals.see_actions(self.collector.pending.action, step)
+        return step
 
     def observe(self, step: Step) -> None:
         """Show one real tick to the agent's normalisers.
@@ -135,6 +141,7 @@ class Flow:
     def show(self, steps: Step) -> None:
         """Show real `[T, N]` steps, each of them once, to the normalisers and the bonuses."""
         self.agent.observe(steps)
+        self.vitals.see_steps(steps)
         if self.bonuses is not None:
             self.bonuses.explorer.observe(steps)
 

@@ -12,7 +12,7 @@ from reverie.core import masks, spaces, tree
 from reverie.core.errors import NonFiniteError, warn
 from reverie.core.finite import find_non_finite
 from reverie.core.protocols import Env, Policy, State, Stateful, Storage
-from reverie.core.records import Decision, Step
+from reverie.core.records import Decision, Metrics, Step
 from reverie.core.seeding import child_seed
 from reverie.core.status import Status
 from reverie.core.tree import Tree
@@ -56,6 +56,7 @@ class Collector:
         self._blank_obs = spaces.blank(spec.observation_space, spec.num_envs, spec.device)
         self._choices = masks.Choices(spec.action_space).to(spec.device)
         self._deciding = 0
+        self._env_seconds = 0.0
         self._idle_since: float | None = None
         self.in_episode = False
         """Whether the latest ready steps left an episode under way."""
@@ -79,7 +80,18 @@ class Collector:
             self._decide(self.step)
             if self.deadline is not None:
                 self.deadline.decided(self.status.steps)
-        return self._receive(self.env.step(self.pending.action))
+        return self._receive(self._step_env())
+
+    def _step_env(self) -> Step:
+        began = time.perf_counter()
+        step = self.env.step(self.pending.action)
+        self._env_seconds += time.perf_counter() - began
+        return step
+
+    def take_metrics(self) -> Metrics:
+        """The time in the env since the last call. Within a graph it cannot be told from the policy's."""
+        seconds, self._env_seconds = self._env_seconds, 0.0
+        return {"env_seconds": round(seconds, 6)} if seconds else {}
 
     def _decide(self, step: Step) -> None:
         decision, carry = self.policy.act(step, self.carry, explore=self.explore)

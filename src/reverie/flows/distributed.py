@@ -129,6 +129,7 @@ class Distributed(OnPolicy):
         running = self.agent.rewards.running
         running.copy_(self._running_returns.get(post.number, torch.zeros_like(running)))
         self.show(rollout.steps)
+        self.vitals.see_actions(rollout.decisions.action, rollout.steps)
         self._running_returns[post.number] = running.clone()
         worthwhile = delivery.is_whole or delivery.steps >= SMALLEST_LAST_ROLLOUT * self.config.rollout_steps
         if delivery.steps and (worthwhile or not status.updates):

@@ -75,7 +75,7 @@ class FixedCollector(Collector):
             self.pending, self.carry = held
             if self.deadline is not None:
                 self.deadline.decided(self.status.steps)
-        step = self.env.step(self.pending.action)
+        step = self._step_env()
         if self.deadline is not None:
             self.deadline.observed()
         return self.graphs.call(self._take, self.pending, self._with_sound_mask(step), stores=stores)

@@ -12,6 +12,8 @@ from reverie.core.status import COUNTERS, Status
 from reverie.flows.episodes import Episode
 
 RECENT_EPISODES = 20
+CLOCK_COLUMNS = ("seconds", "env_seconds")
+"""Those in which two runs with one seed differ."""
 Row = dict[str, float]
 
 

@@ -21,6 +21,7 @@ from reverie.core.imports import is_import_path, is_placeholder
 from reverie.experiment.events import Event
 from reverie.experiment.experiment import Run
 from reverie.experiment.recipe import choose_agent
+from reverie.monitor.recorder import CLOCK_COLUMNS
 from reverie.testing.tasks import Constant, Delayed, Match, Spot
 
 GOOD_RETURN = 0.9
@@ -197,4 +198,4 @@ def _differing(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) 
 
 def _metrics(folder: Path) -> list[dict[str, str]]:
     with (folder / "metrics.csv").open(encoding="utf-8", newline="") as file:
-        return [row | {"seconds": ""} for row in csv.DictReader(file)]
+        return [row | dict.fromkeys(CLOCK_COLUMNS, "") for row in csv.DictReader(file)]

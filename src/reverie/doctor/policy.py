@@ -1,0 +1,136 @@
+"""A policy that has stopped exploring, moves too far in one update, or sits at its bounds."""
+
+import math
+
+from reverie.analysis.text import number, printable
+from reverie.doctor.advice import Advice
+from reverie.doctor.progress import progress_of
+from reverie.doctor.records import Records
+from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Passed, Verdict
+
+FEWEST_ROWS = 4
+LEAST_ENTROPY_SHARE = 0.05
+# The entropy of a normal whose deviation is 2% of the half-range.
+LEAST_ENTROPY_OF_A_NUMBER = math.log(0.02 * math.sqrt(2 * math.pi * math.e))
+LARGE_KL = 0.1
+LARGE_KL_SHARE = 0.25
+HUGE_KL = 1.0
+MOST_SATURATION = 0.75
+
+
+def collapsed_entropy(run: Records) -> Verdict:
+    if not (run.series("entropy") or run.has("entropy_bonus") or run.has("temperature")):
+        raise NotApplicable(f"{printable(run.learner)} reports no entropy.")
+    entropy = run.needed("entropy", FEWEST_ROWS)
+    log_choices, numbers = run.actions()
+    least = LEAST_ENTROPY_SHARE * log_choices + LEAST_ENTROPY_OF_A_NUMBER * numbers
+    recent = entropy.recent
+    evidence = f"The entropy is {number(recent.median)} {recent.span}, and the floor is {number(least)}."
+    if recent.median >= least:
+        return Passed(evidence)
+    progress = progress_of(run)
+    if not progress.is_stuck:
+        return Passed(f"The entropy is low, but the run is not stuck. {progress.evidence}")
+    fell_at = next(step for step, value in zip(entropy.steps, entropy.values, strict=True) if value < least)
+    advice = Advice(run)
+    _advise_more_entropy(run, advice)
+    _advise_smaller_steps(run, advice)
+    return Finding(
+        "collapsed-entropy",
+        "The policy has stopped exploring, and is stuck.",
+        f"{evidence} It first lay below that at step {fell_at:,}. {progress.evidence}",
+        advice.text(),
+    )
+
+
+def large_policy_step(run: Records) -> Verdict:
+    if not run.series("kl") and run.learner == "a2c":
+        raise NotChecked("a2c does not measure how far an update moves its policy.")
+    if not (run.series("kl") or run.has("clip") or run.has("max_kl") or run.has("max_rho")):
+        raise NotApplicable(f"{printable(run.learner)} reports no kl.")
+    kl = run.needed("kl", FEWEST_ROWS)
+    peak, peak_step = max(zip(kl.values, kl.steps, strict=True))
+    large = sum(value > LARGE_KL for value in kl.values)
+    evidence = (
+        f"kl is above {LARGE_KL} in {large:,} of {len(kl):,} rows. "
+        f"Its median is {number(kl.median)}, and its peak {number(peak)} at step {peak_step:,}."
+    )
+    # One huge step can leave a policy so sure of itself that no later update moves it.
+    if peak <= HUGE_KL and large < LARGE_KL_SHARE * len(kl):
+        return Passed(evidence)
+    if kl.median <= HUGE_KL:
+        progress = progress_of(run)
+        if not progress.is_stuck:
+            return Passed(f"Some steps are large, but the run is not stuck. {progress.evidence}")
+        evidence += f" {progress.evidence}"
+    advice = Advice(run)
+    _advise_smaller_steps(run, advice)
+    if (run.number("epochs") or 0) > 4 and run.has("clip"):
+        advice.set("epochs", 4, "make fewer passes over each rollout")
+    if (run.number("clip") or 0) > 0.2:
+        advice.set("clip", 0.2, "hold each step closer to the old policy")
+    if run.number("actors"):
+        advice.set("queue_depth", 1, "keep the actors' policy nearer to the learner's")
+    return Finding("large-policy-step", "Single updates change the policy too much.", evidence, advice.text())
+
+
+def saturated_actions(run: Records) -> Verdict:
+    if not run.series("action_saturation"):
+        if run.learner == "bc":
+            raise NotApplicable("bc takes no real step.")
+        if not run.actions()[1]:
+            raise NotApplicable("The actions are choices, with no bounds to sit at.")
+        if run.series("reward_min") and run.series("return"):
+            raise NotChecked("metrics.csv has no action_saturation, as when the actions have no bounds.")
+    recent = run.needed("action_saturation", FEWEST_ROWS).recent
+    evidence = (
+        f"{recent.mean:.0%} of the actions lie within a tenth of their range from a bound {recent.span}."
+    )
+    if recent.mean <= MOST_SATURATION:
+        return Passed(evidence)
+    progress = progress_of(run)
+    if not progress.is_stuck:
+        return Passed(f"The actions sit at their bounds, but the run is not stuck. {progress.evidence}")
+    advice = Advice(run)
+    _advise_less_noise(run, advice)
+    _advise_smaller_steps(run, advice)
+    advice.set("normalize_obs", True, "keep large observations from driving the actor to its bounds")
+    advice.set("layer_norm", True, "keep the critics from favouring extreme actions")
+    if run.has("temperature"):
+        _advise_more_entropy(run, advice)
+    if run.has("planner"):
+        advice.scale_count("horizon", 2, "let the plans see what extreme actions lead to")
+    return Finding(
+        "saturated-actions",
+        "The actions are pinned at their bounds, and the run is stuck.",
+        f"{evidence} {progress.evidence}",
+        advice.text("Check that the action space's bounds are the ones that the task needs."),
+    )
+
+
+def _advise_smaller_steps(run: Records, advice: Advice) -> None:
+    if run.has("max_kl"):
+        # TRPO's lr is its critic's.
+        advice.scale("max_kl", 0.1, "take smaller steps")
+    else:
+        advice.scale("lr", 0.1, "take smaller steps")
+
+
+def _advise_more_entropy(run: Records, advice: Advice) -> None:
+    advice.scale("entropy_bonus", 3, "pay the policy for staying varied", least=0.01)
+    if run.setting("tune_temperature") is False:
+        advice.scale("temperature", 3, "pay the policy for staying varied", least=0.02)
+    elif (run.number("target_entropy") or 0) < 0:
+        advice.set("target_entropy", 0, "aim at a more varied policy")
+    else:
+        advice.set("entropy_share", 0.5, "aim at a more varied policy")
+
+
+def _advise_less_noise(run: Records, advice: Advice) -> None:
+    """Wide noise is clipped, and so piles up on the bounds too."""
+    if (run.number("noise.scale") or 0) > 1:
+        advice.set("noise.scale", 0.2, "keep the noise within the bounds")
+    if (run.number("distribution.log_std") or 0) > 0:
+        advice.set("distribution.log_std", -0.5, "start with noise that stays within the bounds")
+    if (run.number("entropy_bonus") or 0) > 0.01:
+        advice.scale("entropy_bonus", 0.1, "stop the policy's noise from growing")

@@ -1,0 +1,68 @@
+"""Whether a run's return shows that it is learning.
+
+A policy that has solved its task is sure of itself, and may rightly act at its bounds. Only the return
+tells it from one that is stuck.
+"""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+from reverie.analysis.text import number
+from reverie.doctor.records import Records, Series, as_number
+from reverie.doctor.verdicts import NotChecked
+
+FEWEST_ROWS = 4
+FIRST_SHARE = 0.05
+CLEAR_SHARE = 0.25
+CLEAR_DEVIATIONS = 3
+LOST_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class Progress:
+    is_stuck: bool
+    evidence: str
+
+
+def progress_of(run: Records) -> Progress:
+    if run.setting("reward_free"):
+        raise NotChecked("The return cannot tell whether a reward-free run is stuck.")
+    if run.summary.get("stopped_by") == "target_return":
+        return Progress(False, "The run reached its target_return.")
+    run.check_long_enough()
+    returns = run.needed("return", FEWEST_ROWS)
+    first = returns[: math.ceil(FIRST_SHARE * len(returns))]
+    recent = returns.recent
+    # Noise for exploring may hide how good the policy is.
+    now = max(recent.mean, *_latest_score(run), -math.inf)
+    best = _best_stretch(returns)
+    noise = CLEAR_DEVIATIONS * statistics.stdev(recent.values)
+    clear = CLEAR_SHARE * abs(first.mean)
+    began = f"{number(first.mean)} at step {first.steps[-1]:,}"
+    ended = f"{number(recent.mean)} {recent.span}"
+    gained = best.mean - first.mean
+    if gained > clear and best.mean - now > max(LOST_SHARE * gained, noise):
+        return Progress(True, f"The return rose from {began} to {number(best.mean)}, and fell to {ended}.")
+    evidence = f"The return was {began}, and {ended}."
+    if began_able(run):
+        return Progress(first.mean - now > clear, evidence)
+    return Progress(now - first.mean <= min(clear, noise), evidence)
+
+
+def began_able(run: Records) -> bool:
+    """Whether its very first episodes may have been good ones, so that there was nothing to gain."""
+    has_head_start = run.setting("init_from") or run.setting("demos")
+    has_teacher = run.setting("warmup_policy") not in (None, "random")
+    return bool(has_head_start or has_teacher or run.setting("model") == "known")
+
+
+def _latest_score(run: Records) -> list[float]:
+    final = as_number(run.summary.get("eval_return"))
+    return run.series("eval_return").values[-1:] if final is None else [final]
+
+
+def _best_stretch(returns: Series) -> Series:
+    width = max(len(returns) // 10, 2)
+    stretches = [returns[start : start + width] for start in range(0, len(returns) - width + 1, width)]
+    return max(stretches, key=lambda stretch: stretch.mean)

@@ -1,0 +1,110 @@
+"""What a run measures of its rewards, inputs and actions, for any agent. `reverie doctor` reads it."""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from reverie.agents.base import Agent
+from reverie.core import spaces, tree
+from reverie.core.protocols import State
+from reverie.core.records import Metrics, Spec, Step
+from reverie.core.state import attribute_state, load_attribute_state
+from reverie.core.tree import Tree
+from reverie.nets.actions import bounded
+
+# A prime, so that the looks seldom keep time with the episodes.
+TICKS_BETWEEN_LOOKS = 7
+MOST_OBSERVATIONS = 64
+# Wide enough to hold most actions that noise has pushed back from a bound.
+EDGE_SHARE = 0.1
+
+
+class Vitals:
+    """Its sums stay on the device until a row of metrics takes them, and it draws no random number."""
+
+    def __init__(self, learner: Agent, spec: Spec) -> None:
+        # A planner has neither: its model does its own scaling.
+        self._inputs = getattr(learner, "inputs", None)
+        self._rewards = getattr(learner, "rewards", None)
+        self._blank_obs = spaces.blank(spec.observation_space, 1, spec.device)
+        self._steps_between_looks = TICKS_BETWEEN_LOOKS * spec.num_envs
+        self._edges: dict[spaces.Path, Tensor] = {}
+        self._bounded_numbers = 0
+        for path, leaf in spaces.leaves(spec.action_space):
+            if isinstance(leaf, Box):
+                edges = _edges_of(leaf)
+                self._edges[path] = torch.as_tensor(edges, dtype=torch.float32, device=spec.device)
+                self._bounded_numbers += int(np.isfinite(edges[0]).sum())
+        self.reward_min = torch.full((), math.inf, device=spec.device)
+        self.reward_max = torch.full((), -math.inf, device=spec.device)
+        self.input_size = torch.zeros((), device=spec.device)
+        self.has_input_size = False
+        self.actions = torch.zeros((), dtype=torch.int64, device=spec.device)
+        self.numbers_at_edge = torch.zeros_like(self.actions)
+
+    def see_steps(self, steps: Step) -> None:
+        """Every real `[T, N]` step comes by once, so that not even a single rare reward is missed."""
+        earned = steps.ready & ~steps.first
+        self.reward_min.clamp_(max=torch.where(earned, steps.reward, math.inf).amin())
+        self.reward_max.clamp_(min=torch.where(earned, steps.reward, -math.inf).amax())
+        if self._inputs is not None and not self.has_input_size:
+            self.input_size.copy_(self._largest_input(steps))
+            self.has_input_size = True
+
+    def is_look_due(self, steps_before: int, steps_now: int) -> bool:
+        return steps_before // self._steps_between_looks != steps_now // self._steps_between_looks
+
+    def see_actions(self, action: Tree, steps: Step) -> None:
+        """`action` led to `steps`, which are one tick or a rollout."""
+        if not self._bounded_numbers:
+            return
+        taken = (steps.ready & ~steps.first).reshape(-1, 1)
+        self.actions += taken.sum()
+        for path, edges in self._edges.items():
+            numbers = spaces.at(action, path).reshape(len(taken), -1)
+            at_edge = (numbers < edges[0]) | (numbers > edges[1])
+            self.numbers_at_edge += (at_edge & taken).sum()
+
+    def take_metrics(self) -> Metrics:
+        """The range of the whole run's rewards; the others are since the last call."""
+        metrics: Metrics = {}
+        if math.isfinite(lowest := float(self.reward_min)):
+            metrics["reward_min"] = lowest
+            metrics["reward_max"] = float(self.reward_max)
+            if self._rewards is not None and self._rewards.normalize:
+                metrics["reward_scale"] = float(self._rewards.scale)
+        if self.has_input_size:
+            metrics["input_size"] = float(self.input_size)
+            self.has_input_size = False
+        if actions := int(self.actions):
+            metrics["action_saturation"] = int(self.numbers_at_edge) / (actions * self._bounded_numbers)
+            self.actions.zero_()
+            self.numbers_at_edge.zero_()
+        return metrics
+
+    def _largest_input(self, steps: Step) -> Tensor:
+        assert self._inputs is not None
+        stride = math.ceil(steps.ready.numel() / MOST_OBSERVATIONS)
+        obs, ready = tree.map_leaves(lambda leaf: leaf.flatten(0, 1)[::stride], (steps.obs, steps.ready))
+        # A row that was never written may hold a choice that lies outside its space.
+        inputs = self._inputs(tree.select(ready, obs, self._blank_obs), clean=True)
+        sizes = tree.flatten_rows(inputs).abs().amax(1)
+        return torch.where(ready, sizes, 0.0).amax()
+
+    def state_dict(self) -> State:
+        return attribute_state(self)
+
+    def load_state_dict(self, state: State) -> None:
+        load_attribute_state(self, state)
+
+
+def _edges_of(leaf: Box) -> np.ndarray:
+    """Below row 0 and above row 1, a number is at a bound. One that is fixed or unbounded never is."""
+    counts = bounded(leaf) & (leaf.high > leaf.low)
+    low = np.where(counts, leaf.low, 0).astype(float)
+    high = np.where(counts, leaf.high, 0).astype(float)
+    margin = np.where(counts, EDGE_SHARE * (high - low), -math.inf)
+    return np.stack([np.ravel(low + margin), np.ravel(high - margin)])
