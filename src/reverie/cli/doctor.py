@@ -10,10 +10,7 @@ from reverie.doctor.text import describe_installation, describe_run
 
 
 def run(words: list[str]) -> Outcome:
-    operands, options = split(words)
-    for name in options:
-        raise unknown("option", name, ["json"], "The run comes first, as in: reverie doctor runs/a")
-    (path,) = expect(operands, "RUN", 0)
+    path = _parse(words)
     if path is None:
         installation = check_installation()
         return Outcome(asdict(installation), describe_installation(installation))
@@ -21,5 +18,16 @@ def run(words: list[str]) -> Outcome:
     return Outcome(asdict(examination), describe_run(examination))
 
 
+def validate(words: list[str]) -> None:
+    _parse(words)
+
+
 def describe(words: list[str]) -> str:
     return f"\nIt looks for: {', '.join(CHECKS)}."
+
+
+def _parse(words: list[str]) -> str | None:
+    operands, options = split(words)
+    for name in options:
+        raise unknown("option", name, ["json"], "The run comes first, as in: reverie doctor runs/a")
+    return expect(operands, "RUN", 0)[0]

@@ -63,7 +63,10 @@ def _checked(question: str) -> str:
 
 
 def _findings_of(run: str) -> list[str]:
-    raise NotImplementedError
+    # It imports PyTorch, which a question without a run must not wait for.
+    from reverie.doctor import diagnose
+
+    return [str(finding) for finding in diagnose(run)]
 
 
 def _with_reply(found: Answer, config: AskConfig, parser: Parser) -> Answer:
