@@ -158,3 +158,6 @@ def test_it_installs_into_an_empty_environment_and_trains(tmp_path, source):
     assert helpers.summary(tmp_path / "run")["status"] == "finished"
     assert helpers.settings(tmp_path / "run")["preset"] == "CartPole-v1"
     assert json.loads(call(programs / "reverie", "eval", "run", "--json"))["episodes"] == 20
+    shipped = {page.name for page in (package / "copilot" / "pages").iterdir()}
+    assert shipped == {page.name for page in (ROOT / "docs").iterdir()}
+    assert "runs.md#resuming" in call(programs / "reverie", "ask", "how do I carry on after a crash?")

@@ -8,8 +8,10 @@ from reverie.cli.arguments import Outcome, describe_options, split
 from reverie.cli.suggestions import PARSER
 from reverie.copilot.answer import AskConfig, ask
 from reverie.copilot.text import for_terminal
+from reverie.core.errors import unknown
 
 VARIABLES = {"endpoint": "REVERIE_ENDPOINT", "model": "REVERIE_MODEL"}
+HINT = "Put the question in quotes, and a key in REVERIE_API_KEY."
 KEY = "\nA key is read from REVERIE_API_KEY. Without an endpoint, nothing leaves this machine."
 
 
@@ -30,6 +32,8 @@ def describe(words: list[str]) -> str:
 def _parse(words: list[str]) -> tuple[str, dict[str, Any]]:
     # A quoted question may start with an option's name, and is still a question.
     operands, options = split([f" {word}" if _is_sentence(word) else word for word in words])
+    for name in set(options) - set(AskConfig.fields):
+        raise unknown("option", name, AskConfig.fields, HINT)
     return " ".join(operands), options
 
 

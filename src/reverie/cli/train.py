@@ -44,9 +44,8 @@ def describe(words: list[str]) -> str:
 def _parse(words: list[str]) -> dict[str, Any]:
     operands, options = split(words, switches_of(RunConfig, EnvConfig, AgentConfig))
     agent, env = expect(operands, "AGENT ENV", 0)
-    return options | {
-        name: value for name, value in {"agent": agent, "env": env}.items() if value is not None
-    }
+    named = {name: value for name, value in {"agent": agent, "env": env}.items() if value is not None}
+    return options | named
 
 
 def _with_parts(config: type[Options]) -> dict[str, Any]:

@@ -94,5 +94,5 @@ def _with_reply(found: Answer, config: AskConfig, parser: Parser) -> Answer:
 def _prompt(found: Answer) -> str:
     parts = [f"[{number}] {each.title}\n{each.text}" for number, each in enumerate(found.passages, 1)]
     if found.findings is not None:
-        parts.append("\n".join(["Findings in the user's run:", *(found.findings or ["No fault."])]))
+        parts.append("\n".join(["Findings in the user's run:", *(found.findings or ["None."])]))
     return "\n\n".join([*parts, f"Question: {found.question}"])

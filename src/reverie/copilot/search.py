@@ -11,13 +11,17 @@ from reverie.copilot.words import stem, terms_for, words_of
 
 # BM25's k1 and b.
 SATURATION = 2.0
-LENGTH_EFFECT = 0.6
+LENGTH_EFFECT = 0.4
 # A word also matches those whose cosine with it is above this, and the more so the closer they are.
 LEAST_LIKENESS = 0.35
 # Beside the question's own words, which weigh 1.
 TERMS_WEIGHT = 0.8
 SECTION_WEIGHT = 10.0
 LINE_WEIGHT = 6.0
+# Added to the sections of pages that few questions are meant for. The many short ones of a reference would
+# otherwise crowd out the guides on one shared word.
+BIAS_OF_PAGE = {"api": -1.0, "options": -1.0, "benchmarks": -1.0}
+PAGE_WEIGHT = 0.0
 LEAST_SCORE = 0.0
 
 
@@ -79,6 +83,9 @@ class Index:
         scores += TERMS_WEIGHT * self.rarity[term_rows] @ self.presence[term_rows]
         scores += SECTION_WEIGHT * self.section_meanings @ meaning
         scores += LINE_WEIGHT * np.array([lines.max() for lines in line_scores])
+        scores += [BIAS_OF_PAGE.get(section.page, 0.0) for section in self.sections]
+        pg = np.array([s.page for s in self.sections])
+        scores += PAGE_WEIGHT * unit((pg[:, None] == pg).astype("f") @ self.section_meanings) @ meaning
         if scores.max() < LEAST_SCORE:
             return []
         matches = [

@@ -20,7 +20,7 @@ def for_terminal(answer: Answer) -> str:
     if answer.findings:
         parts += ["The doctor finds:", *(_indented(finding) for finding in answer.findings)]
     elif answer.findings is not None:
-        parts.append("The doctor finds nothing wrong with the run.")
+        parts.append("The doctor has no finding. `reverie doctor RUN` lists what it could not check.")
     return "\n\n".join([*parts, *_from_the_manual(answer)])
 
 

@@ -10,11 +10,14 @@ from Stemmer import Stemmer
 VOCABULARY = tomllib.loads(Path(__file__).with_name("vocabulary.toml").read_text(encoding="utf-8"))
 FILLERS = frozenset(VOCABULARY["fillers"].split())
 WORD = re.compile(r"[^\W_]+")
+NAME = re.compile(r"(?<=--)[a-z]+(?:-[a-z]+)+|\b[a-z]+(?:_[a-z]+)+")
 STEMMER = Stemmer("english")
 
 
 def words_of(text: str) -> list[str]:
-    return [word for word in WORD.findall(text.lower()) if word not in FILLERS]
+    """A name such as num_envs or --num-envs counts as its parts, and as a whole."""
+    names = [name.replace("-", "_") for name in NAME.findall(text.lower())]
+    return [word for word in WORD.findall(text.lower()) if word not in FILLERS] + names
 
 
 @cache

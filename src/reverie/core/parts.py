@@ -89,7 +89,7 @@ class Part:
                 return self.config_class(**self.options).record()
             return {name: plain(value) for name, value in self._keywords().items()}
         except ReverieError as error:
-            raise ReverieError(f"In the {self.kind} '{self.name}': {error}") from None
+            raise type(error)(f"In the {self.kind} '{self.name}': {error}") from None
 
     def as_table(self) -> dict[str, Any]:
         by_name = self.source is None or not is_placeholder(self.name)

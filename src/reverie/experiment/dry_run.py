@@ -6,7 +6,7 @@ from typing import Any
 from reverie.agents import AGENTS
 from reverie.core.devices import resolve_device
 from reverie.core.errors import ReverieError
-from reverie.core.imports import check_permitted, is_import_path
+from reverie.core.imports import NotImported, check_permitted, is_import_path
 from reverie.envs.config import EnvConfig
 from reverie.envs.source import EnvSource
 from reverie.experiment.recipe import Recipe
@@ -46,6 +46,8 @@ def check_unread(options: Mapping[str, Any], check: Callable[[Any, Any, dict[str
     for each in AGENTS if has_file and agent is None else [agent]:
         try:
             return check(each, env, rest)
+        except NotImported:
+            raise
         except ReverieError as error:
             errors.append(error)
     raise errors[0]
