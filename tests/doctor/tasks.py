@@ -87,3 +87,33 @@ class Faulty(Match):
         if self.fault == "nan":
             return obs, float("nan"), *rest
         raise RuntimeError(self.fault)
+
+
+class Cart(gymnasium.Env):
+    """A cart is paid for being near 0. Its wheels slip if it is pushed harder than `grip`."""
+
+    observation_space = Box(-np.inf, np.inf, (1,))
+    action_space = Box(-1.0, 1.0, (1,))
+
+    def __init__(self, grip=1.0):
+        self.grip = grip
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position = self.np_random.choice([-1, 1]) * self.np_random.uniform(0.8, 1.2, 1)
+        self.elapsed = 0
+        return self.position.astype(np.float32), {}
+
+    def step(self, action):
+        self.position = self.position + 0.2 * action * (np.abs(action) <= self.grip)
+        self.elapsed += 1
+        reward = -float(self.position[0] ** 2)
+        return self.position.astype(np.float32), reward, False, self.elapsed == 20, {}
+
+
+def perfect_grip(obs, action):
+    return obs + 0.2 * action
+
+
+def cart_reward(obs, action, next_obs):
+    return -next_obs[:, 0].square()

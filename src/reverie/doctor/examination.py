@@ -10,7 +10,7 @@ from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Verdict
 
 # Causes come before what they tend to cause.
 CHECKS: dict[str, Callable[[Records], Verdict]] = {
-    "failed": failure.failed,
+    "error": failure.failed,
     "non-finite": failure.non_finite,
     "no-reward": reward.no_reward,
     "badly-scaled-observations": observations.badly_scaled_observations,

@@ -22,7 +22,7 @@ def failed(run: Records) -> Verdict:
         advice.set("workers", 0, "get the env's own error in this process")
     start = "goes on from the last checkpoint" if run.folder.checkpoint_files() else "starts it again"
     mend = f"Mend what the error names; train.log has the warnings before it. `reverie resume RUN` {start}."
-    return Finding("failed", "The run ended in an error.", _error(run), advice.text(mend))
+    return Finding("error", "The run ended in an error.", _error(run), advice.text(mend))
 
 
 def non_finite(run: Records) -> Verdict:

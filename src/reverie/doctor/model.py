@@ -1,12 +1,14 @@
 """A model that promises the agent more than the env pays."""
 
+import statistics
+
 from reverie.analysis.text import number, printable
 from reverie.doctor.advice import Advice
 from reverie.doctor.records import Records
 from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Passed, Verdict
 
 FEWEST_AUDITS = 6
-LARGEST_GAP_SHARE = 0.25
+LARGEST_GAP_SHARE = 0.3
 
 
 def exploited_model(run: Records) -> Verdict:
@@ -17,7 +19,7 @@ def exploited_model(run: Records) -> Verdict:
     imagined = run.needed("imagined_return", FEWEST_AUDITS).recent
     real = run.needed("real_return", FEWEST_AUDITS)
     # Not the recent return, which is near 0 once a task of costs is solved.
-    scale = max(map(abs, real.values))
+    scale = statistics.fmean(map(abs, real.values))
     if not scale:
         raise NotChecked("No real step that the model was checked on has had a reward.")
     evidence = (

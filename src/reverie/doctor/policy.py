@@ -75,6 +75,8 @@ def large_policy_step(run: Records) -> Verdict:
 
 
 def saturated_actions(run: Records) -> Verdict:
+    if run.has("planner"):
+        raise NotApplicable("A planner searches afresh at every step, so a bound cannot trap it.")
     if not run.series("action_saturation"):
         if run.learner == "bc":
             raise NotApplicable("bc takes no real step.")
@@ -98,8 +100,6 @@ def saturated_actions(run: Records) -> Verdict:
     advice.set("layer_norm", True, "keep the critics from favouring extreme actions")
     if run.has("temperature"):
         _advise_more_entropy(run, advice)
-    if run.has("planner"):
-        advice.scale_count("horizon", 2, "let the plans see what extreme actions lead to")
     return Finding(
         "saturated-actions",
         "The actions are pinned at their bounds, and the run is stuck.",

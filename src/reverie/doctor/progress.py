@@ -13,6 +13,7 @@ from reverie.doctor.records import Records, Series, as_number
 from reverie.doctor.verdicts import NotChecked
 
 FEWEST_ROWS = 4
+FEWEST_EVALUATION_EPISODES = 5
 FIRST_SHARE = 0.05
 CLEAR_SHARE = 0.25
 CLEAR_DEVIATIONS = 3
@@ -35,7 +36,7 @@ def progress_of(run: Records) -> Progress:
     first = returns[: math.ceil(FIRST_SHARE * len(returns))]
     recent = returns.recent
     # Noise for exploring may hide how good the policy is.
-    now = max(recent.mean, *_latest_score(run), -math.inf)
+    now = max(recent.mean, _evaluated(run, since=recent.steps[0]))
     best = _best_stretch(returns)
     noise = CLEAR_DEVIATIONS * statistics.stdev(recent.values)
     clear = CLEAR_SHARE * abs(first.mean)
@@ -57,9 +58,14 @@ def began_able(run: Records) -> bool:
     return bool(has_head_start or has_teacher or run.setting("model") == "known")
 
 
-def _latest_score(run: Records) -> list[float]:
-    final = as_number(run.summary.get("eval_return"))
-    return run.series("eval_return").values[-1:] if final is None else [final]
+def _evaluated(run: Records, since: int) -> float:
+    """The final score, less what luck may have added; or else the mean of the recent evaluations."""
+    names = ("eval_return", "eval_std", "eval_episodes")
+    final, deviation, episodes = (as_number(run.summary.get(name)) for name in names)
+    if final is not None and deviation is not None and (episodes or 0) >= FEWEST_EVALUATION_EPISODES:
+        return final - CLEAR_DEVIATIONS * deviation / math.sqrt(episodes or 1)
+    scores = [row["eval_return"] for row in run.rows if "eval_return" in row and row["steps"] >= since]
+    return statistics.fmean(scores) if scores else -math.inf
 
 
 def _best_stretch(returns: Series) -> Series:

@@ -4,7 +4,6 @@ import math
 import statistics
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from reverie.analysis.sweeps import holds_sweep
