@@ -1,0 +1,149 @@
+"""Real runs, healthy and broken on purpose. Each is trained once, when a test first asks for it."""
+
+import re
+import shlex
+import warnings
+from contextlib import closing, nullcontext, suppress
+
+from gymnasium.spaces import Discrete
+
+import reverie as rv
+from reverie.cli.arguments import split
+from reverie.experiment.config_file import read_config
+from reverie.experiment.recipe import Recipe
+from tests.doctor import tasks
+
+TASKS = "tests.doctor.tasks:"
+SMALL = {"hidden": [32], "batch_size": 32, "num_envs": 8, "updates_per_step": 0.125}
+PLANNER = {
+    "steps": 1200,
+    "num_envs": 20,
+    "fit_every": 100,
+    "horizon": 8,
+    "planner": {"name": "cem", "candidates": 32, "iterations": 2},
+}
+KNOWN = {"model": {"name": "known", "dynamics": tasks.perfect_grip}, "reward_fn": tasks.cart_reward}
+UNSCALED = {"steps": 1024, "rollout_steps": 128, "num_envs": 4, "normalize_obs": False}
+
+# The finding, the agent, the env and the options.
+BROKEN = {
+    "zero-reward": ("no-reward", "ppo", TASKS + "Rare", {"steps": 1200}),
+    "endless": ("no-reward", "a2c", TASKS + "Rare", {"steps": 1200, "env_kwargs": {"length": 10**6}}),
+    "mountain-car": ("no-reward", "dqn", "MountainCar-v0", SMALL | {"steps": 1600, "max_episode_steps": 50}),
+    "sure-too-soon": (
+        "collapsed-entropy",
+        "a2c",
+        "CartPole-v1",
+        {"steps": 4000, "lr": 1.0, "activation": "relu"},
+    ),
+    "no-discount": (
+        "diverging-values",
+        "dqn",
+        TASKS + "Scaled",
+        SMALL | {"steps": 2400, "gamma": 1.0, "target_every": 4, "lr": 0.01},
+    ),
+    "no-clip": (
+        "large-policy-step",
+        "ppo",
+        "Pendulum-v1",
+        {"steps": 3000, "lr": 0.03, "clip": 1000, "epochs": 10},
+    ),
+    "pinned": (
+        "saturated-actions",
+        "ddpg",
+        TASKS + "Steer",
+        SMALL | {"steps": 1600, "lr": 0.3, "hidden": [32, 32], "noise.scale": 0.05},
+    ),
+    "wide-noise": ("saturated-actions", "ppo", TASKS + "Steer", {"steps": 1600, "distribution.log_std": 3}),
+    "huge": ("badly-scaled-observations", "ppo", TASKS + "Scaled", UNSCALED | {"env_kwargs": {"scale": 1e4}}),
+    "tiny": (
+        "badly-scaled-observations",
+        "ppo",
+        TASKS + "Scaled",
+        UNSCALED | {"env_kwargs": {"scale": 1e-4}},
+    ),
+    "dark": (
+        "badly-scaled-observations",
+        "ppo",
+        TASKS + "DividedTwice",
+        {"steps": 512, "rollout_steps": 64, "epochs": 1, "precision": "fp32"},
+    ),
+    "slipping": ("exploited-model", "mpc", TASKS + "Cart", PLANNER | KNOWN | {"env_kwargs": {"grip": 0.3}}),
+    "slow": ("slow-env", "a2c", TASKS + "Slow", {"steps": 200, "hidden": [8], "log_every": 40}),
+    "nan-loss": (
+        "non-finite",
+        "dqn",
+        "CartPole-v1",
+        SMALL | {"steps": 2000, "lr": 1e30, "layer_norm": False, "max_grad_norm": None},
+    ),
+    "nan-reward": ("non-finite", "ppo", TASKS + "Faulty", {"steps": 1000}),
+    "raises": (
+        "error",
+        "ppo",
+        TASKS + "Faulty",
+        {"steps": 1000, "env_kwargs": {"fault": "wheel\x1b[2J off"}},
+    ),
+}
+
+# The least final score that shows that it learned, the agent, the env and the options.
+HEALTHY = {
+    "ppo": (100, "ppo", "CartPole-v1", {"preset": "auto", "steps": 30_000}),
+    "dqn": (60, "dqn", "CartPole-v1", {"preset": "auto", "steps": 12_000}),
+    "sac": (-700, "sac", "Pendulum-v1", {"preset": "auto", "steps": 8000}),
+    "mpc": (-5, "mpc", TASKS + "Cart", PLANNER | {"model": "linear"}),
+    "dyna": (
+        -5,
+        "dyna",
+        TASKS + "Cart",
+        SMALL | {"steps": 1600, "model": "linear", "updates_per_step": 0.25, "rollouts": 128, "lr": 0.01},
+    ),
+    "solved": (
+        0.95,
+        "ppo",
+        "reverie.testing:Delayed",
+        {"steps": 6000, "rollout_steps": 128, "lr": 0.01, "env_kwargs": {"action_space": Discrete(2)}},
+    ),
+    "bang-bang": (
+        3,
+        "td3",
+        TASKS + "BangBang",
+        SMALL | {"steps": 3000, "gamma": 0.5, "lr": 0.01, "noise.scale": 0.05},
+    ),
+}
+
+
+class Runs:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def get(self, name, seed=0):
+        out = self.folder / f"{name}-{seed}"
+        if not out.exists():
+            _, agent, env, options = (BROKEN | HEALTHY)[name]
+            options = {"eval_episodes": 20 if name in HEALTHY else 0, "seed": seed} | options
+            with suppress(rv.ReverieError, RuntimeError) if name in BROKEN else nullcontext():
+                train(out, agent, env, **options)
+        return out
+
+
+def train(out, agent, env, **options):
+    with warnings.catch_warnings(action="ignore", category=rv.ReverieWarning):
+        return rv.train(agent, env, out=out, **{"preset": "none", "device": "cpu", "quiet": True} | options)
+
+
+def names(run):
+    return [finding.name for finding in rv.diagnose(run)]
+
+
+def changes_in(advice):
+    return re.findall(r"`(--[^`]+)`", advice)
+
+
+def follow(run, change, **parts):
+    """Build what `reverie train --config RUN/config.toml CHANGE` would. It raises if that is refused."""
+    operands, options = split(shlex.split(change))
+    assert not operands
+    recipe = Recipe.resolve(None, None, options | parts, read_config(run / "config.toml"))
+    with closing(rv.make_env(recipe.env, **recipe.env_config.env_kwargs)) as env:
+        rv.make_agent(recipe.agent.source, env.spec, **recipe.agent.options)
+    return recipe

@@ -1,0 +1,147 @@
+"""Each diagnosis fires on a run that was broken in that way, and none on a healthy one."""
+
+import re
+
+import pytest
+
+import reverie as rv
+from reverie.doctor.examination import CHECKS, examine
+from tests.doctor.runs import BROKEN, HEALTHY, KNOWN, PLANNER, SMALL, TASKS, changes_in, follow, names, train
+from tests.experiment.helpers import summary
+
+seeds = pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(each, marks=pytest.mark.long) for each in (1, 2, 3))]
+)
+# The option that undoes the damage. The others need a change to the env.
+CURES = {
+    "zero-reward": "--intrinsic rnd",
+    "endless": "--intrinsic rnd",
+    "mountain-car": "--intrinsic rnd",
+    "sure-too-soon": "--lr 0.1",
+    "no-discount": "--gamma 0.99",
+    "no-clip": "--clip 0.2",
+    "pinned": "--lr 0.03",
+    "wide-noise": "--distribution.log-std -0.5",
+    "huge": "--normalize-obs",
+    "tiny": "--normalize-obs",
+    "slipping": "--model ensemble",
+    "slow": "--workers 4",
+    "nan-loss": "--lr 1e+29",
+}
+
+
+def finding_of(runs, name, seed=0):
+    (finding,) = [each for each in rv.diagnose(runs.get(name, seed)) if each.name == BROKEN[name][0]]
+    return finding
+
+
+def test_every_check_has_a_broken_run():
+    assert {expected for expected, *_ in BROKEN.values()} == set(CHECKS)
+
+
+@seeds
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_run_gets_its_finding_with_evidence_and_a_cure(name, seed, runs):
+    finding = finding_of(runs, name, seed)
+    assert re.search(r"step \d|\d steps", finding.evidence)
+    changes = changes_in(finding.advice)
+    assert CURES[name] in changes if name in CURES else not changes
+    for change in changes:
+        follow(runs.get(name, seed), change)
+    assert str(finding) == f"{finding.summary} {finding.evidence} {finding.advice}"
+    assert str(finding).isprintable()
+
+
+@pytest.mark.parametrize("name", ["zero-reward", "mountain-car", "huge", "tiny", "dark", "slow", "raises"])
+def test_one_fault_gives_one_finding(name, runs):
+    assert names(runs.get(name)) == [BROKEN[name][0]]
+
+
+def test_the_evidence_has_the_runs_own_numbers(runs):
+    assert "was -1, and every episode returned -50." in finding_of(runs, "mountain-car").evidence
+    assert "was 0, and no episode has ended." in finding_of(runs, "endless").evidence
+    # 5% of ln 2.
+    assert "the floor is 0.03466." in finding_of(runs, "sure-too-soon").evidence
+    # A white pixel, divided by 255 twice.
+    assert "larger than 0.003922 " in finding_of(runs, "dark").evidence
+    assert "The env gave nan in its reward" in finding_of(runs, "nan-reward").evidence
+    assert r"RuntimeError: wheel\x1b[2J off" in finding_of(runs, "raises").evidence
+
+
+@seeds
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_run_passes_every_check_that_applies(name, seed, runs):
+    run = runs.get(name, seed)
+    assert summary(run)["eval_return"] > HEALTHY[name][0]
+    examination = examine(run)
+    assert (examination.findings, examination.not_checked) == ([], {})
+
+
+def test_a_solved_task_excuses_low_entropy_and_actions_at_the_bounds(runs):
+    assert "is low, but the run is not stuck" in examine(runs.get("solved")).passed["collapsed-entropy"]
+    assert "bounds, but the run is not stuck" in examine(runs.get("bang-bang")).passed["saturated-actions"]
+
+
+def test_a_run_that_starts_solved_has_nothing_to_gain(runs, tmp_path):
+    _, agent, env, options = HEALTHY["bang-bang"]
+    train(tmp_path, agent, env, **options | {"steps": 1200, "init_from": runs.get("bang-bang")})
+    assert "bounds, but the run is not stuck" in examine(tmp_path).passed["saturated-actions"]
+
+
+def test_a_policy_that_never_fails_is_not_said_to_lack_a_reward(tmp_path):
+    def balance(obs):
+        return int(obs[2] + obs[3] > 0)
+
+    options = {"steps": 1200, "warmup_steps": 1200, "max_episode_steps": 30, "eval_episodes": 0}
+    train(tmp_path, "dqn", "CartPole-v1", warmup_policy=balance, **options)
+    assert "head start" in examine(tmp_path).not_checked["no-reward"]
+
+
+@pytest.mark.parametrize("length", [4, 10**6])
+@pytest.mark.parametrize("agent", ["a2c", "dqn"])
+def test_a_single_reward_is_a_reward(agent, length, tmp_path):
+    options = {"num_envs": 1, "steps": 1100, "eval_episodes": 0, "hidden": [8]}
+    rare = {"pays_at": 501, "length": length}
+    train(tmp_path, agent, TASKS + "Rare", env_kwargs=rare, **options)
+    assert "no-reward" in examine(tmp_path).passed
+    assert names(tmp_path) == []
+
+
+def test_a_reward_free_run_needs_no_reward(tmp_path):
+    options = {"intrinsic": "rnd", "reward_free": True, "steps": 1200, "eval_episodes": 0}
+    train(tmp_path, "dqn", TASKS + "Rare", **SMALL | options)
+    examination = examine(tmp_path)
+    assert examination.findings == []
+    assert "no-reward" in examination.not_applicable
+    assert "diverging-values" in examination.passed
+
+
+@pytest.mark.parametrize("name", ["huge", "tiny"])
+def test_normalising_cures_the_scale(name, tmp_path):
+    _, agent, env, options = BROKEN[name]
+    train(tmp_path, agent, env, eval_episodes=0, **options | {"normalize_obs": True})
+    assert "badly-scaled-observations" in examine(tmp_path).passed
+
+
+def test_bytes_of_an_image_are_not_large_numbers(tmp_path):
+    train(tmp_path, "ppo", TASKS + "Pixels", eval_episodes=0, normalize_obs=False, **BROKEN["dark"][3])
+    assert examine(tmp_path).passed["badly-scaled-observations"].endswith("as large as 1.")
+
+
+def test_large_values_are_right_for_large_rewards(tmp_path):
+    options = {"normalize_reward": False, "gamma": 0.9, "lr": 0.1, "target_every": 8, "steps": 1600}
+    env_kwargs = {"action_space": rv.make_env("CartPole-v1").spec.action_space, "reward_scale": 400}
+    train(tmp_path, "dqn", "reverie.testing:Match", env_kwargs=env_kwargs, **SMALL | options)
+    # 100 a step, over 1 / (1 - 0.9) steps.
+    assert examine(tmp_path).passed["diverging-values"].endswith("more than 1,000.")
+
+
+def test_a_known_model_that_is_right_is_not_exploited(tmp_path):
+    train(tmp_path, "mpc", TASKS + "Cart", eval_episodes=0, **PLANNER | KNOWN)
+    assert "exploited-model" in examine(tmp_path).passed
+
+
+def test_a_learned_model_with_too_little_data_is_exploited(tmp_path):
+    options = {"model": {"name": "mlp", "fit_updates": 20, "trend": False}, "fit_limit": 2}
+    train(tmp_path, "mpc", TASKS + "Cart", eval_episodes=0, **PLANNER | options | {"steps": 2400})
+    assert names(tmp_path) == ["exploited-model"]

@@ -1,0 +1,109 @@
+"""Whatever the agent, its records can be read, and every change that is offered is one that it takes."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+
+import reverie as rv
+from reverie.agents import AGENTS
+from reverie.doctor.examination import CHECKS, examine
+from reverie.experiment.recipe import choose_agent
+from tests.doctor.runs import changes_in, follow, train
+
+SHRUNK = {
+    "hidden": [8],
+    "batch_size": 8,
+    "rollout_steps": 16,
+    "warmup_steps": 16,
+    "updates_per_step": 0.25,
+    "fit_every": 16,
+    "horizon": 2,
+    "rollouts": 4,
+    "model": {"hidden": [4], "fit_updates": 1},
+}
+CASES = {name: (name, {}) for name in AGENTS} | {
+    "dyna-dqn": ("dyna", {"learner": "dqn"}),
+    "dyna-ppo": ("dyna", {"learner": {"name": "ppo", "epochs": 5}, "iterations": 1}),
+    "me-trpo": ("me-trpo", {"iterations": 1}),
+    "fixed-temperature": ("sac", {"tune_temperature": False}),
+    "single-q": ("dqn", {"network": "single-q", "layer_norm": False, "gamma": 1.0, "normalize_obs": False}),
+    "bc": ("bc", {}),
+}
+DEMOS = {
+    "observations": np.zeros((9, 3), np.float32),
+    "actions": np.zeros((8, 1), np.float32),
+    "rewards": np.zeros(8),
+    "terminations": np.zeros(8, bool),
+    "truncations": np.arange(8) == 7,
+}
+ILL = {
+    "return": -5,
+    "reward_min": -1,
+    "reward_max": -1,
+    "entropy": -9,
+    "kl": 50,
+    "q": 1e9,
+    "value_loss": 1e18,
+    "input_size": 1e5,
+    "action_saturation": 1,
+    "imagined_return": 100,
+    "real_return": -1,
+    "env_seconds": 9,
+}
+
+
+def short_run(out, agent, given):
+    kind = choose_agent(agent).source
+    has_choices = given.get("learner") == "dqn" or not kind.can_use(
+        rv.make_env("Pendulum-v1").spec.action_space
+    )
+    options = {name: value for name, value in SHRUNK.items() if name in kind.Config.fields} | given
+    if "iterations" in given:
+        del options["updates_per_step"]
+    if agent == "bc":
+        options["demos"] = DEMOS
+    options |= {"steps": 128, "log_every": 16, "num_envs": 2, "max_episode_steps": 5, "eval_episodes": 0}
+    train(out, agent, "CartPole-v1" if has_choices else "Pendulum-v1", **options)
+
+
+def with_every_symptom(run, copy):
+    """The same columns, with the numbers of a long and very ill run."""
+    shutil.copytree(run, copy)
+    with (run / "metrics.csv").open(newline="") as file:
+        columns = next(csv.reader(file))
+    cells = {name: value for name, value in ILL.items() if name in columns}
+    with (copy / "metrics.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, ["steps", "seconds", "eval_return", *cells])
+        writer.writeheader()
+        writer.writerows({"steps": 1000 * row, "seconds": 10 * row} | cells for row in range(1, 11))
+        writer.writerow({"steps": 11_000, "eval_return": "nan"})
+    return copy
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_check_is_made_and_its_advice_is_taken(case, tmp_path):
+    agent, given = CASES[case]
+    short_run(tmp_path / "run", agent, given)
+    short = examine(tmp_path / "run")
+    assert short.findings == []
+    assert {*short.passed, *short.not_checked, *short.not_applicable} == set(CHECKS)
+
+    ill = with_every_symptom(tmp_path / "run", tmp_path / "ill")
+    examination = examine(ill)
+    assert list(examination.passed) == ["error"]
+    assert list(examination.not_checked) == (["large-policy-step"] if agent == "a2c" else [])
+    assert set(examination.not_applicable) == set(short.not_applicable)
+    for finding in examination.findings:
+        assert changes_in(finding.advice) or finding.name == "badly-scaled-observations"
+    for change in {change for finding in examination.findings for change in changes_in(finding.advice)}:
+        follow(ill, change)
+
+
+def test_the_parser_would_notice_an_option_that_the_agent_lacks(tmp_path):
+    short_run(tmp_path, *CASES["dyna-ppo"])
+    assert follow(tmp_path, "--learner.clip 0.1").agent.options["learner"]["clip"] == "0.1"
+    for change in ("--clip 0.1", "--learner.tau 0.1", "--real-share 0.5"):
+        with pytest.raises(rv.ReverieError):
+            follow(tmp_path, change)
