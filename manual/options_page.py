@@ -18,6 +18,7 @@ from reverie.analysis.comparison import CompareConfig
 from reverie.api import EvaluationConfig
 from reverie.cli import compare, export, sweep, train
 from reverie.cli import eval as evaluation
+from reverie.copilot.answer import AskConfig
 from reverie.core.options import Options
 from reverie.core.parts import Part, PartOption
 from reverie.deploy.publish import PushConfig
@@ -43,6 +44,7 @@ COMMANDS: dict[str, Mapping[str, Any]] = {
     "Options of compare": CompareConfig.fields | {"out": compare.OUT},
     "Options of export": export.OPTIONS,
     "Options of hub push": PushConfig.fields,
+    "Options of ask": AskConfig.fields,
 }
 # A class that is not named here is headed by the names of those that share it.
 SHARED = {

@@ -121,7 +121,7 @@ def test_a_page_is_split_at_its_headings(tmp_path):
 def test_a_long_table_is_cut_to_its_header_and_the_best_rows(tmp_path):
     rows = [f"| Tin {number} | {number} |" for number in range(300)]
     rows[250] = "| Copper kettle | 7 |"
-    best, *_ = Index(garden(tmp_path, "\n".join(rows)), {}).search("sizes of a copper kettle can in litres")
+    best, *_ = Index(garden(tmp_path, "\n".join(rows)), {}).search("sizes of a copper kettle")
     text = excerpt(best)
     assert len(text) <= LONGEST_PASSAGE
     assert text.count("| Can | Litres |\n|---|---|\n| ") == 1
@@ -165,7 +165,7 @@ assert not [event for event in events if event.startswith("socket.")]
         (["why", "--endpoint", "http://127.0.0.1/v1"], "needs the name of a model"),
         (["why", "--endpoint", "127.0.0.1:80", "--model", "small"], "http or https"),
         (["why", "--endpoint", "http://127.0.0.1:99999", "--model", "small"], "http or https"),
-        (["why", "--endpoint", "http://[", "--model", "small"], "http or https"),
+        (["why", "--endpoint", "http://127.0.0.1:port/v1", "--model", "small"], "http or https"),
         (["why", "--timeout", "0"], "above 0"),
         (["what", "is", "--gamma"], "in quotes"),
     ],

@@ -26,12 +26,14 @@ class Meanings:
         for each in documents:
             gists.append(directions(plain, [each.title + each.body, *each.questions]).sum(0))
             topics.append(directions(topical, [each.title + each.body, each.title + each.asked]).sum(0))
-            self.lines.append(directions(topical, [each.heading + line for line in each.blocks + each.questions]))
+            self.lines.append(
+                directions(topical, [each.heading + line for line in each.blocks + each.questions])
+            )
         self.gists = unit(np.array(gists))
         self.topics = unit(np.array(topics))
 
     def cosines(self, question: Words) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-        """With each section's gist, with its topic, and with the topics of its blocks and then its questions."""
+        """With each section's gist, its topic, and the topics of its blocks and then its questions."""
         gist, topic = (unit(vectors.sum(0)) for vectors in self._vectors(question))
         return self.gists @ gist, self.topics @ topic, [lines @ topic for lines in self.lines]
 

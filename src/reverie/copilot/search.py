@@ -1,5 +1,6 @@
 """Ranking the manual's sections for a question."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,8 +18,12 @@ PAIRS_WEIGHT = 0.2
 GIST_WEIGHT = 8.0
 TOPIC_WEIGHT = 6.0
 LINE_WEIGHT = 3.0
+OPTION_WEIGHT = 4.0
 # Their many short sections would otherwise crowd out the guides, on one shared word.
 HANDICAP_OF_PAGE = {"api": 1.5, "options": 1.5, "benchmarks": 1.5}
+# A question with words that the manual lacks is covered only if it has enough others, and scores well.
+LEAST_KNOWN_SHARE = 0.4
+LEAST_SCORE = 7.5
 
 
 @dataclass(frozen=True)
@@ -45,9 +50,19 @@ class Index:
         scores = self.keywords.by_words(words)
         scores += TERMS_WEIGHT * self.keywords.by_terms(words) + PAIRS_WEIGHT * self.keywords.by_pairs(words)
         scores += GIST_WEIGHT * gists + TOPIC_WEIGHT * topics + LINE_WEIGHT * best_lines
+        scores += OPTION_WEIGHT * self._by_options(question)
         scores -= [HANDICAP_OF_PAGE.get(section.page, 0) for section in self.sections]
+        known_share = np.mean([self.keywords.knows(word) for word in without_fillers(words)])
+        if known_share < 1 and (known_share < LEAST_KNOWN_SHARE or scores.max() < LEAST_SCORE):
+            return []
         matches = [
             Match(section, float(score), each[: len(section.blocks)].tolist())
             for section, score, each in zip(self.sections, scores, lines, strict=True)
         ]
         return sorted(matches, key=lambda match: -match.score)
+
+    def _by_options(self, question: str) -> np.ndarray:
+        """Whether a section has a table's row for an option that the question spells out."""
+        names = re.findall(r"(?<=--)[\w-]+|\b[a-z]+_\w+", question)
+        rows = tuple(f"| `{name.replace('-', '_')}` |" for name in names)
+        return np.array([any(block.text.startswith(rows) for block in each.blocks) for each in self.sections])

@@ -31,10 +31,8 @@ def _from_the_manual(answer: Answer) -> list[str]:
     place = f"The pages are in {printable(str(PAGES))}"
     if answer.answer is not None:
         return ["\n".join(["A model wrote the answer, and may be wrong. It was given:", *cited]), place]
-    quoted = [
-        f"{title}\n\n{_indented(each.text)}" for title, each in zip(cited, answer.passages, strict=True)
-    ]
-    return [*quoted, place]
+    texts = [_indented(each.text) for each in answer.passages]
+    return [*(f"{title}\n\n{text}" for title, text in zip(cited, texts, strict=True)), place]
 
 
 def _indented(text: str) -> str:
