@@ -54,7 +54,12 @@ BROKEN = {
         TASKS + "Steer",
         SMALL | {"steps": 1600, "lr": 0.3, "hidden": [32, 32], "noise.scale": 0.05},
     ),
-    "wide-noise": ("saturated-actions", "ppo", TASKS + "Steer", {"steps": 1600, "distribution.log_std": 3}),
+    "wide-noise": (
+        "saturated-actions",
+        "ppo",
+        "Pendulum-v1",
+        {"steps": 12_000, "distribution.log_std": 4, "max_episode_steps": 10, "log_every": 160, "epochs": 1},
+    ),
     "huge": ("badly-scaled-observations", "ppo", TASKS + "Scaled", UNSCALED | {"env_kwargs": {"scale": 1e4}}),
     "tiny": (
         "badly-scaled-observations",

@@ -141,7 +141,23 @@ def test_a_known_model_that_is_right_is_not_exploited(tmp_path):
     assert "exploited-model" in examine(tmp_path).passed
 
 
-def test_a_learned_model_with_too_little_data_is_exploited(tmp_path):
-    options = {"model": {"name": "mlp", "fit_updates": 20, "trend": False}, "fit_limit": 2}
-    train(tmp_path, "mpc", TASKS + "Cart", eval_episodes=0, **PLANNER | options | {"steps": 2400})
-    assert names(tmp_path) == ["exploited-model"]
+def test_a_learned_model_with_too_little_data_is_caught_being_exploited(tmp_path):
+    """Each fit errs in another way, so the run has good spells too."""
+
+    def stop_once_caught(event):
+        if "exploited-model" in names(tmp_path):
+            event.stop()
+
+    options = {"model": {"name": "mlp", "fit_updates": 20, "trend": False}, "fit_limit": 2, "steps": 4000}
+    run = train(
+        tmp_path, "mpc", TASKS + "Cart", callbacks=[stop_once_caught], eval_episodes=0, **PLANNER | options
+    )
+    assert run.summary["stopped_by"] == "callback"
+
+
+@pytest.mark.long
+def test_actors_that_wait_for_a_slow_env_are_the_bottleneck(tmp_path):
+    options = {"actors": 1, "num_envs": 2, "rollout_steps": 32, "steps": 320, "eval_episodes": 0}
+    train(tmp_path, "impala", TASKS + "Slow", **options)
+    (finding,) = rv.diagnose(tmp_path)
+    assert (finding.name, changes_in(finding.advice)) == ("slow-env", ["--actors 2"])

@@ -39,7 +39,7 @@ DEMOS = {
     "truncations": np.arange(8) == 7,
 }
 ILL = {
-    "return": -5,
+    "return": 50,
     "reward_min": -1,
     "reward_max": -1,
     "entropy": -9,

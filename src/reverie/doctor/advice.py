@@ -7,6 +7,9 @@ from reverie.core.errors import ReverieError
 from reverie.core.schedules import Schedule
 from reverie.doctor.records import Records
 
+# Only a file that was edited holds more than float32 does.
+LARGEST_SETTING = 1e38
+
 
 class Advice:
     def __init__(self, run: Records) -> None:
@@ -48,9 +51,11 @@ class Advice:
 
     def _schedule(self, option: str) -> Schedule | None:
         try:
-            return Schedule.parse(str(self.run.setting(option)))
+            schedule = Schedule.parse(str(self.run.setting(option)))
         except ReverieError:
             return None
+        is_sound = all(0 <= each < LARGEST_SETTING for each in (schedule.start, schedule.end))
+        return schedule if is_sound else None
 
 
 def _rounded(value: float) -> float:

@@ -4,11 +4,13 @@ import statistics
 
 from reverie.analysis.text import number, printable
 from reverie.doctor.advice import Advice
+from reverie.doctor.progress import progress_of
 from reverie.doctor.records import Records
 from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Passed, Verdict
 
 FEWEST_AUDITS = 6
 LARGEST_GAP_SHARE = 0.3
+STEADY_SHARE = 0.75
 
 
 def exploited_model(run: Records) -> Verdict:
@@ -22,18 +24,23 @@ def exploited_model(run: Records) -> Verdict:
     scale = statistics.fmean(map(abs, real.values))
     if not scale:
         raise NotChecked("No real step that the model was checked on has had a reward.")
+    paid = real[-len(imagined) :]
+    allowed = LARGEST_GAP_SHARE * scale
     evidence = (
         f"For the agent's own actions {imagined.span}, the model promised a return of "
-        f"{number(imagined.median)}, and the env paid {number(real.recent.median)}."
+        f"{number(imagined.mean)}, and the env paid {number(paid.mean)}."
     )
-    gaps = [promised - paid for promised, paid in zip(imagined.values, real.recent.values, strict=False)]
-    too_high = sum(gap > LARGEST_GAP_SHARE * scale for gap in gaps)
-    if 2 * too_high <= len(gaps):
+    if imagined.mean - paid.mean <= allowed:
         return Passed(evidence)
     run.check_long_enough()
-    evidence += (
-        f" In {too_high:,} of {len(gaps):,} rows the gap is above {number(LARGEST_GAP_SHARE * scale)}."
-    )
+    too_high = sum(each - its > allowed for each, its in zip(imagined.values, paid.values, strict=False))
+    evidence += f" In {too_high:,} of {len(imagined):,} rows the gap is above {number(allowed)}."
+    # In a noisy env, a few large gaps may be bad luck.
+    if too_high < STEADY_SHARE * len(imagined):
+        progress = progress_of(run)
+        if not progress.is_stuck:
+            return Passed(f"The model is at times too hopeful, but the run is not stuck. {progress.evidence}")
+        evidence += f" {progress.evidence}"
     return Finding("exploited-model", "The agent exploits the errors of its model.", evidence, _advice(run))
 
 

@@ -42,13 +42,17 @@ def progress_of(run: Records) -> Progress:
     clear = CLEAR_SHARE * abs(first.mean)
     began = f"{number(first.mean)} at step {first.steps[-1]:,}"
     ended = f"{number(recent.mean)} {recent.span}"
+    if now > recent.mean:
+        ended += f" (at least {number(now)} in evaluation)"
     gained = best.mean - first.mean
     if gained > clear and best.mean - now > max(LOST_SHARE * gained, noise):
         return Progress(True, f"The return rose from {began} to {number(best.mean)}, and fell to {ended}.")
     evidence = f"The return was {began}, and {ended}."
     if began_able(run):
         return Progress(first.mean - now > clear, evidence)
-    return Progress(now - first.mean <= min(clear, noise), evidence)
+    # A return that starts near 0 makes any gain look large, so the gain must also be more than luck.
+    enough = min(max(clear, _luck(first, recent)), noise)
+    return Progress(now - first.mean <= enough, evidence)
 
 
 def began_able(run: Records) -> bool:
@@ -66,6 +70,13 @@ def _evaluated(run: Records, since: int) -> float:
         return final - CLEAR_DEVIATIONS * deviation / math.sqrt(episodes or 1)
     scores = [row["eval_return"] for row in run.rows if "eval_return" in row and row["steps"] >= since]
     return statistics.fmean(scores) if scores else -math.inf
+
+
+def _luck(first: Series, recent: Series) -> float:
+    """Two standard errors of the difference between their means."""
+    variance = statistics.variance(recent.values)
+    first_variance = statistics.variance(first.values) if len(first) >= FEWEST_ROWS else variance
+    return 2 * math.sqrt(first_variance / len(first) + variance / len(recent))
 
 
 def _best_stretch(returns: Series) -> Series:
