@@ -12,9 +12,10 @@ from reverie.envs.source import EnvSource
 
 GOOD = [
     "--version",
+    "help train",
     "train AGENT --help",
     "train ppo CartPole-v1 --steps 1e5 --hidden 64 64 --no-normalize-obs --lr linear:1e-3:0 --json",
-    "train dyna Pendulum-v1 --model.members 3 --learner.tau 0.02 --seeds 0,3 --env-kwargs.g 9",
+    "train dyna Pendulum-v1 --model.members 3 --learner.tau 0.02 --seeds 0,3 --jobs 2 --env-kwargs.g 9",
     "train iqn atari/pong --env-kwargs.sticky 0.25",
     "train ppo bridge/11008",
     "train --config runs/a/config.toml --tau 0.1",

@@ -8,12 +8,12 @@ from reverie.copilot.commands import Parser
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.imports import NotImported, permitting_only
 
-OWN_WORDS = (*HELP_FLAGS, "help", "--version")
+OWN_WORDS = (*HELP_FLAGS, "--version")
 
 
 def validate(words: list[str]) -> None:
     """It opens no env and no file that the words name, and imports no module that they name."""
-    name, *rest = words
+    name, *rest = [*words[1:], "--help"] if words[0] == "help" else words
     if name in OWN_WORDS:
         return
     if name not in COMMANDS:

@@ -62,7 +62,8 @@ class Index:
         return sorted(matches, key=lambda match: -match.score)
 
     def _by_options(self, question: str) -> np.ndarray:
-        """Whether a section has a table's row for an option that the question spells out."""
+        """Whether a section of the option reference has a row for a name that the question spells out."""
         names = re.findall(r"(?<=--)[\w-]+|\b[a-z]+_\w+", question)
         rows = tuple(f"| `{name.replace('-', '_')}` |" for name in names)
-        return np.array([any(block.text.startswith(rows) for block in each.blocks) for each in self.sections])
+        has_row = [any(block.text.startswith(rows) for block in each.blocks) for each in self.sections]
+        return np.logical_and(has_row, [each.page == "options" for each in self.sections])

@@ -10,7 +10,7 @@ from reverie.core.imports import NotImported, check_permitted, is_import_path
 from reverie.envs.config import EnvConfig
 from reverie.envs.source import EnvSource
 from reverie.experiment.recipe import Recipe
-from reverie.experiment.seeds import choose_seeds
+from reverie.experiment.seeds import JOBS, choose_seeds
 
 UNKNOWN_ENV = "<the env that a file names>"
 
@@ -32,7 +32,9 @@ def check_recipe(recipe: Recipe) -> None:
 
 def check_training(agent: Any, env: Any, options: Mapping[str, Any]) -> None:
     options = dict(options)
-    choose_seeds(options.pop("seeds", 1), 0)
+    if "seeds" in options:
+        choose_seeds(options.pop("seeds"), 0)
+        JOBS.validate("jobs", options.pop("jobs", None))
     check_recipe(Recipe.resolve(agent, env, options, {}))
 
 
