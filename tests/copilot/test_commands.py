@@ -31,7 +31,7 @@ GOOD = [
     "hub list",
     "list presets",
     "doctor runs/a",
-    "ask 'what is a slot'",
+    "ask 'a slot, what is that?'",
 ]
 # The program itself refuses each of these, before it would start any work.
 BAD = {
@@ -175,3 +175,8 @@ def test_commands_are_found_wherever_they_stand(form, gap):
 def test_other_mentions_are_left_alone(text):
     result = screen(text, PARSER)
     assert (result.text, result.commands, result.withheld) == (text, [], [])
+
+
+def test_past_the_limit_commands_are_withheld_unchecked():
+    result = screen("reverie doctor runs/a\n" * 21, PARSER)
+    assert (len(result.commands), result.withheld) == (20, ["Only 20 are checked."])

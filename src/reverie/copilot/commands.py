@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from reverie.core.errors import ReverieError
 from reverie.core.terminal import printable
 
-# From the program's name to the end of its line, its inline code or its sentence, or to the next command.
-# It only looks ahead, since a sentence about the product may hold a command too.
+MOST_COMMANDS = 20
+START = re.compile(r"(?<![\w.-])(?<!import )(?<!from )reverie(?= +(?:\\\n *)?[\w-])", re.IGNORECASE)
+# To the end of the line, the inline code or the sentence, or to a comment or the next command.
 COMMAND = re.compile(
-    r"""
-    (?<![\w.-]) (?<!import\ ) (?<!from\ ) (?= (?P<command>
-        reverie [ ]+ (?:\\\n[ ]*)? [\w-]
-        (?: \\\n | (?! [ ]*&& | [ ]+\# | (?<=\w)[.,:!?] (?:[ ](?!-)|$) | \*\* ) [^`\n] )*
-    ))
-    """,
-    re.VERBOSE | re.MULTILINE | re.IGNORECASE,
+    r"""(?:
+        \\\n
+        | (?<=[ =]) (?: "[^"`\n]*" | '[^'`\n]*' )
+        | (?! && | (?<=[ ])\# | (?<=\w)[.,:!?] (?:[ ](?!-)|$) | \*\* ) [^`\n]
+    )*""",
+    re.VERBOSE | re.MULTILINE,
 )
 # What precedes a command that stands alone, and not in a sentence.
 OPENING = re.compile(r"(?:^[ $>]*|`|&& *)$")
@@ -45,22 +45,23 @@ def screen(text: str, parser: Parser) -> Screened:
     text = "\n".join(printable(line.expandtabs(4)).rstrip() for line in re.split(r"\r?\n", text))
     commands: list[str] = []
     withheld: list[str] = []
-
     pieces: list[str] = []
     done = 0
-    for match in COMMAND.finditer(text):
-        start, end = match.span("command")
-        command = re.sub(r" *\\\n *", " ", match["command"]).strip()
-        if start < done or not _is_meant_to_be_run(command, text[:start].rpartition("\n")[2], parser):
+    for start in [match.start() for match in START.finditer(text)]:
+        if start < done:
             continue
-        reason = _fault_of(command, parser)
+        written = next(COMMAND.finditer(text, start))[0].rstrip()
+        command = " ".join(line.strip() for line in written.split("\\\n"))
+        if not _is_meant_to_be_run(command, text[:start].rpartition("\n")[2], parser):
+            continue
+        is_one_too_many = len(commands) + len(withheld) >= MOST_COMMANDS
+        reason = f"Only {MOST_COMMANDS} are checked." if is_one_too_many else _fault_of(command, parser)
         if reason is None:
             commands.append(command)
-            pieces.append(text[done:end])
         else:
             withheld.append(reason)
-            pieces += [text[done:start], f"[command withheld: {reason}]"]
-        done = end
+        pieces += [text[done:start], written if reason is None else f"[command withheld: {reason}]"]
+        done = start + len(written)
     return Screened("".join([*pieces, text[done:]]), commands, withheld)
 
 
