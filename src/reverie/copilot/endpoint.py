@@ -57,6 +57,9 @@ class Endpoint:
             raise NoReply(f"could not connect to {host}") from None
         except httpx2.HTTPError as error:
             raise NoReply(f"the exchange with {host} broke off ({type(error).__name__})") from None
+        except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
+            cause = f"{type(error).__name__}; look at the proxy and certificate variables"
+            raise NoReply(f"the request could not be made ({cause})") from None
         reply = _read(body)
         return Reply(reply.text.replace(self._key, "[key]"), reply.is_cut_short) if self._key else reply
 
