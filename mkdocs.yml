@@ -32,6 +32,7 @@ nav:
       - quickstart.md
       - agents.md
       - from-sb3.md
+      - ask.md
   - Training:
       - training.md
       - runs.md

@@ -23,10 +23,12 @@ COMMANDS = {
     "eval": ("RUN [ENV]", "Score a run's policy, or film it."),
     "list": ("[SECTION]", "Show the agents, parts, presets and extras."),
     "check": ("ENV", "Say what is wrong with an env."),
+    "doctor": ("[RUN]", "Say what is wrong with a run; with no RUN, check the installation."),
     "sweep": ("AGENT ENV", "Try seeds, a grid or a search of settings, and keep the best."),
     "compare": ("SOURCE ...", "Compare agents over seeds and tasks, with intervals."),
     "export": ("RUN", "Write a policy as ONNX, for torch.export, or for Godot."),
     "hub": ("ACTION", "List, repeat, push and pull policies and benchmarks."),
+    "ask": ("QUESTION", "Answer a question from the manual."),
 }
 HELP_FLAGS = ("-h", "--help")
 

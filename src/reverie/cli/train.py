@@ -9,6 +9,7 @@ from reverie.cli.arguments import Outcome, describe_options, expect, split, swit
 from reverie.core.options import Options, nest
 from reverie.core.parts import PartOption
 from reverie.envs.config import EnvConfig
+from reverie.experiment.dry_run import check_training, check_unread
 from reverie.experiment.recipe import OTHER_OPTIONS, choose_agent
 from reverie.experiment.run_config import RunConfig
 from reverie.experiment.seeds import JOBS
@@ -22,12 +23,14 @@ PARTS = "Name a part before --help to see its options. --no-NAME turns a switch 
 
 
 def run(words: list[str]) -> Outcome:
-    operands, options = split(words, switches_of(RunConfig, EnvConfig, AgentConfig))
-    agent, env = expect(operands, "AGENT ENV", 0)
-    named = {name: value for name, value in {"agent": agent, "env": env}.items() if value is not None}
+    options = _parse(words)
     if "seeds" in options:
-        return Outcome({"runs": api.train_seeds(**options | named)})
-    return Outcome(api.train(**options | named).summary)
+        return Outcome({"runs": api.train_seeds(**options)})
+    return Outcome(api.train(**options).summary)
+
+
+def validate(words: list[str]) -> None:
+    check_unread(_parse(words), check_training)
 
 
 def describe(words: list[str]) -> str:
@@ -42,6 +45,13 @@ def describe(words: list[str]) -> str:
     agent = choose_agent(operands[0])
     own = describe_options(agent.name, _with_parts(agent.source.Config, nest(options)))
     return "\n".join([*sections, own, SCHEDULES, PARTS])
+
+
+def _parse(words: list[str]) -> dict[str, Any]:
+    operands, options = split(words, switches_of(RunConfig, EnvConfig, AgentConfig))
+    agent, env = expect(operands, "AGENT ENV", 0)
+    named = {name: value for name, value in {"agent": agent, "env": env}.items() if value is not None}
+    return options | named
 
 
 def _with_parts(config: type[Options], chosen: dict[str, Any]) -> dict[str, Any]:
