@@ -9,6 +9,7 @@ from gymnasium.spaces import Box
 
 import reverie as rv
 from reverie.agents.rollouts import RolloutRows
+from reverie.core.status import Status
 from reverie.flows.actor import Actor, Setup, Weights, pack, unpack
 from reverie.testing import Match
 from tests.agents.batches import rollout_of
@@ -37,7 +38,7 @@ def opened(agent, seed=0, open_env=OPEN_ENV):
 
 
 def collect(actor, agent, version=0, steps=16):
-    return unpack(actor.collect(pack(Weights(version=version, steps=0, state=agent.lasting_state())), steps))
+    return unpack(actor.collect(pack(Weights.of(agent, Status(updates=version))), steps))
 
 
 def test_an_actor_acts_with_the_weights_and_normalisers_that_it_was_sent(agent):
@@ -63,6 +64,22 @@ def test_a_rollout_stops_within_a_tick_of_its_quota(agent):
     with opened(agent) as actor:
         delivery = collect(actor, agent, steps=5)
     assert (delivery.steps, int(delivery.rollout.valid.sum()), delivery.is_whole) == (6, 6, False)
+
+
+def test_an_actors_env_follows_the_whole_runs_progress(agent):
+    def open_following():
+        env = OPEN_ENV()
+        env.follow = partial(setattr, env, "followed")
+        return env
+
+    run = Status(steps=484, episodes=90, updates=30, total_steps=1000, total_seconds=900.0)
+    run.seconds = 60.0
+    with opened(agent, open_env=open_following) as actor:
+        actor.collect(pack(Weights.of(agent, run)), 16)
+    status = actor.env.followed
+    # Each of two slots has taken 8 steps, in episodes of 5.
+    assert (status.progress, status.episodes, status.updates, status.total_seconds) == (0.5, 92, 30, 900.0)
+    assert status.seconds >= 60.0
 
 
 def test_the_seed_decides_an_actors_episodes_and_actions(agent):

@@ -41,10 +41,27 @@ class Setup:
 
 @dataclass(kw_only=True)
 class Weights:
-    version: int
-    """The learner's updates so far."""
-    steps: int
     state: dict[str, Any]
+    counters: dict[str, Any]
+    """The run's. Its updates so far are the version of the weights."""
+    total_steps: int | None
+    total_seconds: float | None
+
+    @classmethod
+    def of(cls, agent: Agent, status: Status) -> "Weights":
+        return cls(
+            state=agent.lasting_state(),
+            counters=status.state_dict(),
+            total_steps=status.total_steps,
+            total_seconds=status.total_seconds,
+        )
+
+    def load_into(self, agent: Agent, status: Status) -> None:
+        """An env's own schedules follow the status, so it gets the whole run's progress."""
+        agent.load_lasting_state(self.state)
+        status.load_state_dict(self.counters)
+        status.total_steps = self.total_steps
+        status.total_seconds = self.total_seconds
 
 
 @dataclass(kw_only=True)
@@ -103,16 +120,16 @@ class Actor:
     @_reporting()
     def collect(self, packed_weights: bytes, most_steps: int) -> bytes:
         weights: Weights = unpack(packed_weights)
-        self.agent.load_lasting_state(weights.state)
         status = self.status
-        status.steps = weights.steps
-        while not (is_whole := self.storage.full) and status.steps - weights.steps < most_steps:
+        weights.load_into(self.agent, status)
+        steps_before = status.steps
+        while not (is_whole := self.storage.full) and status.steps - steps_before < most_steps:
             self.collector.tick()
         cautions, self.warnings = self.warnings, []
         delivery = Delivery(
             rollout=self.storage.drain(),
-            version=weights.version,
-            steps=status.steps - weights.steps,
+            version=status.updates,
+            steps=status.steps - steps_before,
             is_whole=is_whole,
             episodes=self.collector.episodes.take_finished(),
             warnings=cautions,

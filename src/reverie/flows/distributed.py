@@ -101,9 +101,7 @@ class Distributed(OnPolicy):
             left = (status.total_steps or math.inf) - status.steps - fleet.reserved_steps
             if left <= 0:
                 return
-            weights = weights or pack(
-                Weights(version=status.updates, steps=status.steps, state=self.agent.lasting_state())
-            )
+            weights = weights or pack(Weights.of(self.agent, status))
             steps = int(min(left, self.config.rollout_steps))
             fleet.ask(post, weights, steps, overshoot=self.env.spec.num_envs - 1)
             self._bytes += len(weights)
