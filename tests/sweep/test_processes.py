@@ -1,5 +1,6 @@
 """Sweeps whose trials run in real processes, some of which are killed."""
 
+import atexit
 import json
 import os
 import signal
@@ -133,18 +134,17 @@ def test_failed_trials_are_recorded_and_retried_only_on_request():
     assert stamps("out/trials/0002") == before
 
 
-def test_a_study_that_is_out_of_reach_fails_no_trial():
+def test_a_study_that_is_out_of_reach_for_a_moment_fails_no_trial():
     options = {"vary": {X: "uniform:0:1"}, "trials": 1}
     job = job_of("out", **options)
     journal = job.folder.journal
 
     def hide_journal(event):
         if event.kind == "evaluation" and journal.exists():
-            journal.rename("hidden")
+            atexit.register(journal.rename("hidden").replace, journal)
 
     with pytest.raises(rv.ReverieError, match="Cannot use the study"):
         sweep("out", **options, callbacks=[hide_journal])
-    Path("hidden").replace(journal)
     study = Study(job.plan, job.folder, job.study_name)
     assert study.is_owed(study.trials()[0])
 

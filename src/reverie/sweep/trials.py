@@ -31,25 +31,16 @@ class Job:
     registered: dict[str, Any]
     cores: int = 1
 
-    def run_trial(self, index: int) -> None:
+    def run_trial(self, index: int) -> StudyError | None:
         """The study gets the outcome, so none is lost if the sweep's own process dies."""
         self._check_shared()
         with taking_turns(self.folder.trial(index)):
-            study = Study(self.plan, self.folder, self.study_name)
-            if not study.is_owed(study.trials().get(index)):
-                return
-            trial, point = study.take(index)
             try:
-                score = self._train_seeds(index, point, study, trial)
-            except StudyError:
-                raise
-            except Exception as error:
-                study.fail(trial, self._explain(error, self.folder.trial(index)))
-                return
-            if score is None:
-                study.prune(trial)
-            else:
-                study.finish(trial, score)
+                self._run_if_owed(index)
+            except StudyError as error:
+                # Raised, it would reach the sweep as a plain ReverieError, and count against the trial.
+                return error
+        return None
 
     def run_fresh(self, index: int, point: Point, seed: int) -> None:
         self._check_shared()
@@ -59,6 +50,23 @@ class Job:
                 self._train(point, seed, folder, self.callbacks)
             except Exception as error:
                 raise ReverieError(self._explain(error, folder, f"error-{seed}.txt")) from None
+
+    def _run_if_owed(self, index: int) -> None:
+        study = Study(self.plan, self.folder, self.study_name)
+        if not study.is_owed(study.trials().get(index)):
+            return
+        trial, point = study.take(index)
+        try:
+            score = self._train_seeds(index, point, study, trial)
+        except StudyError:
+            raise
+        except Exception as error:
+            study.fail(trial, self._explain(error, self.folder.trial(index)))
+            return
+        if score is None:
+            study.prune(trial)
+        else:
+            study.finish(trial, score)
 
     def _train_seeds(self, index: int, point: Point, study: Study, trial: optuna.Trial) -> float | None:
         """The mean of the seeds' final evaluations, or None if the first was pruned."""
