@@ -60,6 +60,19 @@ def test_a_local_ray_stays_on_loopback_and_leaves_nothing(monkeypatch):
     assert dict(os.environ) == variables
 
 
+def test_a_ray_that_cannot_start_is_named(tmp_path, monkeypatch):
+    # Ray's sockets lie there, and a socket's path has about 100 bytes at most.
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path / ("long" * 25)))
+    others = set(psutil.Process().children(recursive=True))
+    with (
+        pytest.raises(ReverieError, match=r"Ray could not start.*path length.*RAY_TMPDIR"),
+        connected(None, 1),
+    ):
+        pass
+    assert not ray.is_initialized()
+    assert not list(filter(is_alive, set(psutil.Process().children(recursive=True)) - others))
+
+
 def test_an_address_where_nothing_listens_is_refused():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))

@@ -19,6 +19,7 @@ CONNECT_SECONDS = 5.0
 EXIT_SECONDS = 5.0
 # Despite its name, the first one makes Ray take loopback for its own address on every system.
 LOOPBACK_VARIABLES = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+START_HINT = "It needs a short path that it can write to, which the variable RAY_TMPDIR can name."
 JOIN_HINT = (
     "Run this on a machine of the cluster, with the address that `ray start --head` printed; "
     "or set ray_address to none, and Ray starts on this machine."
@@ -60,15 +61,18 @@ def loopback_only() -> Iterator[None]:
 
 
 def _start(ray: ModuleType, cpus: int | None) -> None:
-    with loopback_only():
-        # A TPU that Ray detects, it looks up at a metadata address. "local" overrides RAY_ADDRESS.
-        ray.init(
-            "local",
-            num_cpus=cpus,
-            resources={"TPU": 0},
-            include_dashboard=False,
-            logging_level=logging.WARNING,
-        )
+    try:
+        with loopback_only():
+            # A TPU that Ray detects, it looks up at a metadata address. "local" overrides RAY_ADDRESS.
+            ray.init(
+                "local",
+                num_cpus=cpus,
+                resources={"TPU": 0},
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+            )
+    except OSError as error:
+        raise ReverieError(f"Ray could not start on this machine ({error}). {START_HINT}") from error
 
 
 def _join(ray: ModuleType, address: str) -> None:
