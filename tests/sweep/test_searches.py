@@ -184,6 +184,8 @@ def test_agents_and_envs_are_varied_and_compared():
     ("change", "message"),
     [
         ({"steps": 80}, "steps was 40 and is now 80"),
+        ({"checkpoint_every": 8}, "checkpoint_every was .* and is now 8"),
+        ({"checkpoint_seconds": 30}, "checkpoint_seconds was 180.0 and is now 30"),
         ({"seeds": 2}, r"seeds was \[0\] and is now \[0, 1\]"),
         ({"vary": {X: [1, 3]}}, "vary.env_kwargs.x was 1 2 and is now 1 3"),
         ({"vary": {X: [1, 2], "gamma": [0.1, 0.2]}}, "vary.gamma was unset"),

@@ -124,7 +124,7 @@ class Plan:
             **recipe.env_config.record(),
             **recipe.agent.source.Config(**recipe.agent.options).record(),
         }
-        left_out = {*self.axes, *MACHINE_SETTINGS, *UNRECORDED, "checkpoint_every", "checkpoint_seconds"}
+        left_out = {*self.axes, *MACHINE_SETTINGS, *UNRECORDED}
         kept = {name: value for name, value in dotted(storable(settings)).items() if name not in left_out}
         own = self.config.record()
         return {
