@@ -14,6 +14,7 @@ from PIL import Image
 
 import reverie as rv
 from reverie.core.seeding import child_seed
+from reverie.experiment.config_file import read_config
 from reverie.sweep.study import Study
 from tests.experiment.helpers import settings, summary
 from tests.sweep.helpers import HILL, TINY, column, job_of, stamps, sweep, sweep_here, table
@@ -124,6 +125,17 @@ def test_the_report_names_the_best_setting_and_the_option_that_matters():
     again = rv.train(config="out/best.toml", out="again")
     assert again.summary["eval_return"] == pytest.approx(height(0.25, 1), rel=1e-5)
     assert settings("again") == settings("out/trials/0003/seed-0")
+
+
+def test_the_best_file_keeps_what_was_varied_and_what_changes_learning():
+    options = {"agent": "impala", "vary": {"worker_restarts": [7, 8]}, "queue_depth": 2, "threads": 1}
+    job = job_of("out", **options)
+    for index in range(2):
+        job.run_trial(index)
+    rv.run_sweep(env=HILL, out="out", **TINY | options)
+    best = read_config("out/best.toml")
+    assert (best["worker_restarts"], best["actors"], best["queue_depth"]) == (7, 0, 2)
+    assert not {"seed", "device", "threads", "workers", "ray_address"} & set(best)
 
 
 def test_a_setting_that_failed_on_a_seed_is_not_the_best():

@@ -19,8 +19,8 @@ from reverie.sweep.plan import Plan, labels_of
 from reverie.sweep.results import Result, for_spreadsheet, ranked
 
 SHOWN_SETTINGS = 10
-# Without them, the best settings suit any machine. Precision changes what is learned, so it stays.
-NOT_OF_THE_BEST = {*MACHINE_SETTINGS, "seed"} - {"precision"}
+# Without them, the best settings suit any machine. Precision and policy lag change what is learned.
+NOT_OF_THE_BEST = {*MACHINE_SETTINGS, "seed"} - {"precision", "actors", "queue_depth"}
 
 
 class Report:
@@ -42,7 +42,8 @@ class Report:
         if self.best is not None:
             first = self.best.first
             settings = RunFolder(self.folder.trial(first.index) / f"seed-{first.seeds[0]}").read_config()
-            write_config(self.folder.best, {k: v for k, v in settings.items() if k not in NOT_OF_THE_BEST})
+            left_out = NOT_OF_THE_BEST - set(self.plan.axes)
+            write_config(self.folder.best, {k: v for k, v in settings.items() if k not in left_out})
 
     def fresh_returns(self) -> dict[int, float | None]:
         """By seed; None where the run has not finished."""
