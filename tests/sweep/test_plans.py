@@ -175,6 +175,19 @@ def test_a_mistake_is_refused_before_anything_is_written(line, message, capsys):
     assert not Path("out").exists()
 
 
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("ppo --seeds 2", "as in: reverie sweep"),
+        ("CartPole-v1 --vary.agent ppo a2c", "name the env with --env"),
+        ("impala CartPole-v1 --seeds 2 --actors 2 --record", "record needs the env in the learner's process"),
+        ("ppo CartPole-v1 --seeds 2 --eval-env CartPol-v1", "CartPol-v1"),
+    ],
+)
+def test_a_slip_in_the_agent_or_an_env_is_refused_before_any_trial(line, message, capsys):
+    assert message in refusal(["sweep", *line.split(), "--dry-run"], capsys)
+
+
 def test_an_agent_that_does_not_fit_the_env_is_refused():
     with pytest.raises(rv.ReverieError, match=r"With agent=sac"):
         rv.run_sweep(env=HILL, vary={"agent": ["ppo", "sac"]}, out="out")

@@ -52,7 +52,7 @@ class Plan:
         fixed = dotted(options | named)
         varied = {name: given for name, given in in_file.items() if name not in fixed} | varied
         axes = {name: parse_axis(name, varied[name]) for name in sorted(varied)}
-        _check_names(agent, axes, options, file)
+        _check_names(agent, env, axes, options, file)
         if not varied and "seeds" not in own:
             raise ReverieError(
                 "There is nothing to sweep. Add --seeds 5, say, or --vary.lr 1e-3 3e-4; "
@@ -170,18 +170,20 @@ def _take_varied(options: dict[str, Any], named: Mapping[str, Any]) -> dict[str,
                 f"{name} cannot be varied. Use seeds for seeds; in a file, write the rest above [vary]."
             )
         if name in fixed:
-            raise ReverieError(f"{name} is both set and varied. Leave out one of the two.")
+            hint = ", and name the env with --env" if name == "agent" and "env" not in fixed else ""
+            raise ReverieError(f"{name} is both set and varied. Leave out one of the two{hint}.")
     return varied
 
 
 def _check_names(
-    agent: Any, axes: Mapping[str, Axis], options: Mapping[str, Any], file: Mapping[str, Any]
+    agent: Any, env: Any, axes: Mapping[str, Axis], options: Mapping[str, Any], file: Mapping[str, Any]
 ) -> None:
     """A misspelt option may be one of the sweep's, which a recipe would not suggest."""
     if "agent" in axes:
         agent = axes["agent"].value(axes["agent"].probes()[0])
     agent = agent or file.get("agent")
-    if agent is None:
+    has_env = env is not None or "env" in axes or "env" in file
+    if agent is None or not has_env:
         raise ReverieError("Name an agent and an env, as in: reverie sweep ppo CartPole-v1 --seeds 5")
     chosen = choose_agent(agent)
     known = [*chosen.source.Config.names(), *RunConfig.fields, *EnvConfig.fields, *OTHER_OPTIONS]

@@ -15,6 +15,7 @@ from reverie.core.records import Spec
 from reverie.core.seeding import forked
 from reverie.envs.config import EnvConfig
 from reverie.envs.source import EnvSource
+from reverie.experiment.actor_envs import actor_env
 from reverie.experiment.building import make_agent
 from reverie.experiment.launch import load_other_policy
 from reverie.experiment.recipe import Recipe
@@ -39,7 +40,12 @@ def check_space(plan: Plan, is_known: bool) -> None:
 def _check_point(plan: Plan, point: Point) -> None:
     recipe = plan.recipe(point)
     # The trials may run on another machine, with other devices.
-    check_repeatable(replace(recipe, env_config=recipe.env_config.replace(device="cpu")))
+    on_cpu = replace(recipe, env_config=recipe.env_config.replace(device="cpu"))
+    check_repeatable(on_cpu)
+    # These two refuse what every trial would, and open nothing.
+    actor_env(on_cpu, EnvSource(on_cpu.env, on_cpu.env_config))
+    if isinstance(recipe.eval_env, str) and recipe.eval_env != recipe.env:
+        EnvSource(recipe.eval_env, EnvConfig(device="cpu"))
     if not recipe.run_config.eval_episodes:
         raise ReverieError("A sweep ranks runs by their final evaluation, so eval_episodes must not be 0.")
     ambiguous = [name for name, axis in plan.axes.items() if isinstance(axis, Choices) and axis.was_one_word]
