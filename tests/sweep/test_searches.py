@@ -14,6 +14,7 @@ from PIL import Image
 
 import reverie as rv
 from reverie.core.seeding import child_seed
+from reverie.experiment.config_file import read_config
 from reverie.sweep.study import Study
 from tests.experiment.helpers import settings, summary
 from tests.sweep.helpers import HILL, TINY, column, job_of, stamps, sweep, sweep_here, table
@@ -126,6 +127,17 @@ def test_the_report_names_the_best_setting_and_the_option_that_matters():
     assert settings("again") == settings("out/trials/0003/seed-0")
 
 
+def test_the_best_file_keeps_what_was_varied_and_what_changes_learning():
+    options = {"agent": "impala", "vary": {"worker_restarts": [7, 8]}, "queue_depth": 2, "threads": 1}
+    job = job_of("out", **options)
+    for index in range(2):
+        job.run_trial(index)
+    rv.run_sweep(env=HILL, out="out", **TINY | options)
+    best = read_config("out/best.toml")
+    assert (best["worker_restarts"], best["actors"], best["queue_depth"]) == (7, 0, 2)
+    assert not {"seed", "device", "threads", "workers", "ray_address"} & set(best)
+
+
 def test_a_setting_that_failed_on_a_seed_is_not_the_best():
     def fail_one(event):
         if Path("out/trials/0001").exists() and not Path("out/trials/0002").exists():
@@ -184,6 +196,8 @@ def test_agents_and_envs_are_varied_and_compared():
     ("change", "message"),
     [
         ({"steps": 80}, "steps was 40 and is now 80"),
+        ({"checkpoint_every": 8}, "checkpoint_every was .* and is now 8"),
+        ({"checkpoint_seconds": 30}, "checkpoint_seconds was 180.0 and is now 30"),
         ({"seeds": 2}, r"seeds was \[0\] and is now \[0, 1\]"),
         ({"vary": {X: [1, 3]}}, "vary.env_kwargs.x was 1 2 and is now 1 3"),
         ({"vary": {X: [1, 2], "gamma": [0.1, 0.2]}}, "vary.gamma was unset"),
