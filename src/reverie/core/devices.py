@@ -57,16 +57,25 @@ def has_bf16(device: torch.device) -> bool:
 @contextmanager
 def allowing_tf32(device: torch.device, allowed: bool) -> Iterator[None]:
     """TF32 keeps 10 bits of each factor in CUDA's matrix products and convolutions."""
+    if device.type != "cuda":
+        yield
+        return
     backends: Any = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv] if device.type == "cuda" else []
+    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
     before = [switch.fp32_precision for switch in switches]
-    for switch in switches:
-        switch.fp32_precision = "tf32" if allowed else "ieee"
+
+    def choose(products: str, convolutions: str, recurrences: str) -> None:
+        # The compiler and the exporter still read the older switches, which raise if the two kinds disagree.
+        backends.cuda.matmul.allow_tf32 = products == "tf32"
+        backends.cudnn.allow_tf32 = convolutions == "tf32"
+        for switch, precision in zip(switches, (products, convolutions, recurrences), strict=True):
+            switch.fp32_precision = precision
+
+    choose(*["tf32" if allowed else "ieee"] * len(switches))
     try:
         yield
     finally:
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision
+        choose(*before)
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,0 +1,34 @@
+"""PyTorch's switches for TF32 belong to the process, so they can be checked with no card."""
+
+import pytest
+import torch
+
+from reverie.core.devices import allowing_tf32
+
+CUDA = torch.device("cuda")
+
+
+def switches():
+    """The newer and the older kind. Reading an older one raises if the two disagree."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    newer = (matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
+    return newer, (matmul.allow_tf32, cudnn.allow_tf32, torch.get_float32_matmul_precision())
+
+
+def test_both_kinds_of_switch_follow_and_are_restored():
+    off = (("ieee",) * 3, (False, False, "highest"))
+    before = switches()
+    with allowing_tf32(CUDA, False):
+        assert switches() == off
+        with allowing_tf32(CUDA, True):
+            assert switches() == (("tf32",) * 3, (True, True, "high"))
+        assert switches() == off
+    assert switches() == before
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_callback_of_a_run_on_a_card_can_export(allowed):
+    layer, rows = torch.nn.Linear(2, 2), torch.ones(3, 2)
+    with allowing_tf32(CUDA, allowed):
+        program = torch.export.export(layer, (rows,))
+    torch.testing.assert_close(program.module()(rows), layer(rows))
