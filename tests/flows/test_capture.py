@@ -1,6 +1,8 @@
 """Training with fixed shapes and graphs, on the CPU. tests/flows/test_meta_device.py has the other half."""
 
+import random
 import warnings
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -10,6 +12,7 @@ from torch import nn
 
 import reverie as rv
 from reverie import testing
+from reverie.agents.capturing import lend_graphs
 from reverie.agents.rollouts import shuffled_to_size
 from reverie.core import tree
 from reverie.core.graphs import GRAPH_KINDS, layout
@@ -17,7 +20,7 @@ from reverie.experiment.building import make_flow
 from reverie.testing import Match
 from reverie.testing.pauses import Pauses
 from tests.agents.tasks import Gated
-from tests.stand_in_devices import as_if_on_a_card
+from tests.stand_in_devices import TapedGraph, as_if_on_a_card
 
 REPLAY = {"warmup_steps": 24, "updates_per_step": 0.25, "storage.capacity": 64}
 ROLLOUT = {"rollout_steps": 32, "epochs": 2}
@@ -164,6 +167,23 @@ def test_a_users_part_is_captured_only_on_request():
     flow = build("dqn", device="cuda", encoder=Counting, capture=True)
     trained(flow)
     assert flow.agent.network.encoder.calls < 20
+
+
+def jitter(batch):
+    """Its draw is Python's, so every replay would add the same number."""
+    return batch + random.random()
+
+
+def test_a_users_function_that_augments_is_captured_only_on_request(monkeypatch):
+    monkeypatch.setitem(GRAPH_KINDS, "meta", TapedGraph)
+    spec = replace(rv.make_env("CartPole-v1").spec, device=torch.device("meta"))
+    agent = rv.make_agent("dqn", spec, augment=jitter)
+    with pytest.warns(rv.ReverieWarning, match="skip the Python in .*jitter"):
+        lend_graphs(agent)
+    assert agent.graphs.is_idle
+    for options in [{"augment": jitter, "capture": True}, {"augment": "gaussian-noise"}]:
+        agent = rv.make_agent("dqn", spec, **options)
+        assert lend_graphs(agent) is agent.graphs
 
 
 def test_a_number_that_is_not_finite_stops_a_captured_tick(taped_graphs):

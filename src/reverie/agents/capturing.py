@@ -11,6 +11,7 @@ from reverie.core.errors import warn
 from reverie.core.graphs import GRAPH_KINDS, Capturing, Graphs
 from reverie.core.imports import is_built_in
 from reverie.core.records import Metrics, Transitions
+from reverie.explore.augment import Augment
 
 Update = TypeVar("Update", bound=Callable[..., Metrics])
 
@@ -56,9 +57,11 @@ def lend_graphs(agent: Any) -> Graphs:
 
 
 def _stranger_in(part: Any) -> str | None:
-    """The name of a class that is neither Reverie's nor PyTorch's."""
+    """The name of a class that is neither Reverie's nor PyTorch's, or of a function that augments."""
     for module in part.modules():
         kind = type(module)
         if not is_built_in(kind) and not kind.__module__.startswith(nn.__name__):
             return kind.__name__
+        if isinstance(module, Augment) and module.function_names:
+            return module.function_names[0]
     return None

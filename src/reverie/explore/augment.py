@@ -46,9 +46,14 @@ class Augment(Transient):
         super().__init__()
         self.keep_layout = keep_layout
         self._chains: list[list[Callable[[Tensor], Tensor]]] = [[] for _ in shapes]
+        self.function_names: list[str] = []
+        """Of the augmentations that are no modules, and so are not among its `parts`."""
         for member in choice.members:
             for index in _fitting_leaves(member, shapes):
-                self._chains[index].append(_build(member, shapes[index]))
+                built = _build(member, shapes[index])
+                self._chains[index].append(built)
+                if not isinstance(built, nn.Module):
+                    self.function_names.append(member.name)
         self.parts = nn.ModuleList(
             each for chain in self._chains for each in chain if isinstance(each, nn.Module)
         )
