@@ -1,6 +1,7 @@
 """The helper that captures functions: with taped graphs on the CPU, and with real ones on a card."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -101,6 +102,27 @@ def test_a_capture_that_breaks_leaves_the_other_graphs_and_the_generators_workin
     with pytest.warns(ReverieWarning, match="breaks_late is not captured"):
         draws = [graphs.call(function).item() for function in [draw] * 5 + [breaks_late] * 6 + [draw] * 3]
     assert len(set(draws)) == 14
+
+
+def test_another_librarys_error_in_a_capture_is_survived_but_the_functions_own_is_not(graphs):
+    class DriverError(Exception):
+        pass
+
+    def failing_in(calls):
+        count = itertools.count(1)
+
+        def launch(x):
+            if next(count) in calls:
+                raise DriverError("not while capturing")
+            return x + 1
+
+        one = torch.ones(1, device=graphs.device)
+        return [graphs.call(launch, one).item() for _ in range(6)]
+
+    with pytest.warns(ReverieWarning, match="launch is not captured .* not while capturing"):
+        assert failing_in({4}) == [2] * 6
+    with pytest.warns(ReverieWarning), pytest.raises(DriverError):
+        failing_in({4, 5})
 
 
 def test_a_copy_has_no_graphs(graphs):

@@ -114,7 +114,8 @@ class Graphs:
             return result
         try:
             recording.outputs = recording.graph.capture(run, self.generators)
-        except RuntimeError as error:
+        except Exception as error:
+            # Numba's driver errors are no RuntimeErrors. A fault of the function itself comes again below.
             self._give_up(function, _first_line(error))
             return run()
         recording.is_captured = True
