@@ -21,7 +21,7 @@ class CudaGraph:
     def rehearse(self, run: Callable[[], Any]) -> tuple[Any, str | None]:
         """Run for real, on the stream that will capture. Returns the result, and what is in the way."""
         before = torch.cuda.get_sync_debug_mode()
-        with self._aside(), warnings.catch_warnings(record=True) as caught:
+        with _aside(self.device), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
@@ -37,7 +37,7 @@ class CudaGraph:
         """Note what `run` launches, and launch nothing. Each replay fills the tensors that this returns."""
         for generator in generators:
             self._graph.register_generator_state(generator)
-        with self._aside(), _without_collection():
+        with _aside(self.device), _without_collection():
             try:
                 return _captured(self._graph, run)
             except Exception:
@@ -47,21 +47,22 @@ class CudaGraph:
     def replay(self) -> None:
         self._graph.replay()
 
-    @contextmanager
-    def _aside(self) -> Iterator[None]:
-        """The default stream cannot be captured."""
-        main, side = torch.cuda.current_stream(self.device), _side_stream(self.device)
-        side.wait_stream(main)
-        try:
-            with torch.cuda.stream(side):
-                yield
-        finally:
-            main.wait_stream(side)
+
+@contextmanager
+def _aside(device: torch.device, purpose: str = "capturing") -> Iterator[None]:
+    """The default stream cannot be captured."""
+    main, side = torch.cuda.current_stream(device), _side_stream(device, purpose)
+    side.wait_stream(main)
+    try:
+        with torch.cuda.stream(side):
+            yield
+    finally:
+        main.wait_stream(side)
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all graphs, since cuBLAS keeps a workspace for each stream."""
+def _side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
+    """One for all graphs of a purpose, since cuBLAS keeps a workspace for each stream."""
     return torch.cuda.Stream(device)
 
 
@@ -83,7 +84,9 @@ def _release(device: torch.device, generators: Sequence[torch.Generator]) -> Non
     graph = torch.cuda.CUDAGraph()
     for generator in generators:
         graph.register_generator_state(generator)
-    _captured(graph, lambda: torch.zeros(1, device=device))
+    # Freeing a graph frees its stream's cuBLAS workspace, which the other graphs use (PyTorch issue 193402).
+    with _aside(device, "releasing"):
+        _captured(graph, lambda: torch.zeros(1, device=device))
 
 
 @contextmanager
