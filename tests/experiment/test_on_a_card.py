@@ -83,6 +83,8 @@ def test_an_augmentation_is_captured(augment, tmp_path):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_model_is_fitted_and_imagined_in(model, tmp_path):
+    if model == "gp":
+        pytest.importorskip("gpytorch")
     table = {"name": model} | ({"fit_updates": 6} if model in ("ensemble", "mlp") else {})
     on_card(tmp_path, "dyna", "Pendulum-v1", model=table, steps=50)
 
@@ -168,6 +170,8 @@ def test_a_compiled_update_learns_the_same(tmp_path):
 
 
 def test_a_policy_on_a_card_is_exported(tmp_path):
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
     policy = on_card(tmp_path / "run").policy
     with warnings.catch_warnings(action="ignore"):
         rv.export(policy, tmp_path / "policy.onnx")
