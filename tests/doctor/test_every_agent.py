@@ -9,8 +9,11 @@ import pytest
 import reverie as rv
 from reverie.agents import AGENTS
 from reverie.doctor.examination import CHECKS, examine
+from reverie.experiment.config_file import read_config, write_config
+from reverie.experiment.folder import RunFolder
 from reverie.experiment.recipe import choose_agent
 from tests.doctor.runs import changes_in, follow, train
+from tests.experiment.helpers import summary
 
 SHRUNK = {
     "hidden": [8],
@@ -107,3 +110,24 @@ def test_the_parser_would_notice_an_option_that_the_agent_lacks(tmp_path):
     for change in ("--clip 0.1", "--learner.tau 0.1", "--real-share 0.5"):
         with pytest.raises(rv.ReverieError):
             follow(tmp_path, change)
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [
+        {"actors": 2, "queue_depth": 3},
+        {"workers": 2, "wait": "any"},
+        {"num_envs": 1, "train_between": "episodes"},
+    ],
+    ids=["actors", "workers", "episodes"],
+)
+def test_the_advice_suits_how_the_run_collects(machine, tmp_path):
+    short_run(tmp_path / "run", "impala", {})
+    ill = with_every_symptom(tmp_path / "run", tmp_path / "ill")
+    write_config(ill / "config.toml", read_config(ill / "config.toml") | machine)
+    RunFolder(ill).write_summary(summary(ill) | {"status": "failed", "error": "EnvLost: it died"})
+    changes = {change for finding in rv.diagnose(ill) for change in changes_in(finding.advice)}
+    assert ("--intrinsic rnd" in changes) == ("actors" not in machine)
+    assert ("--workers 4 --num-envs 4" in changes) == ("workers" in machine)
+    for change in changes:
+        follow(ill, change)

@@ -19,7 +19,8 @@ def failed(run: Records) -> Verdict:
         return Passed("The only error is a number that was not finite.")
     advice = Advice(run)
     if _ended_by(run, EnvLost) and run.number("workers"):
-        advice.set("workers", 0, "get the env's own error in this process")
+        words = "0 --wait all" if run.setting("wait") == "any" else "0"
+        advice.set("workers", words, "get the env's own error in this process")
     start = "goes on from the last checkpoint" if run.folder.checkpoint_files() else "starts it again"
     mend = f"Mend what the error names; train.log has the warnings before it. `reverie resume RUN` {start}."
     return Finding("error", "The run ended in an error.", _error(run), advice.text(mend))

@@ -21,8 +21,8 @@ MOST_SECONDS = 60
 MOST_AT_ONCE = 4
 LONGEST_DETAIL = 300
 SCREEN_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY")
-# Merely importing MLflow would otherwise call its makers.
-OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+# Some libraries have telemetry, which a mere check must not set off.
+OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "ORT_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "true"}
 MUJOCO_FIX = "Without a screen, run `apt-get install libosmesa6`, or on a GPU set MUJOCO_GL=egl."
 
 

@@ -122,7 +122,7 @@ def _advise_more_entropy(run: Records, advice: Advice) -> None:
         advice.scale("temperature", 3, "pay the policy for staying varied", least=0.02)
     elif (run.number("target_entropy") or 0) < 0:
         advice.set("target_entropy", 0, "aim at a more varied policy")
-    else:
+    elif (run.number("entropy_share") or 0) < 0.5:
         advice.set("entropy_share", 0.5, "aim at a more varied policy")
 
 

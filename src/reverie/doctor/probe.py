@@ -41,7 +41,8 @@ def pygame() -> str:
 
     with gymnasium.make("CartPole-v1", render_mode="rgb_array") as env:
         env.reset(seed=0)
-        return _described(env.render())
+        frame: object = env.render()
+    return _described(frame)
 
 
 def mujoco() -> str:

@@ -51,7 +51,7 @@ def _are_equal(values: list[float]) -> bool:
 
 def _advice(run: Records) -> str:
     advice = Advice(run)
-    if run.setting("intrinsic") is None:
+    if run.setting("intrinsic") is None and not run.number("actors"):
         advice.set("intrinsic", "rnd", "reward the agent for finding something new")
     if run.has("planner"):
         advice.scale_count("warmup_steps", 5, "try more random actions first", least=1000)

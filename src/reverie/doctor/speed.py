@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from reverie.analysis.text import number
-from reverie.core.imports import is_placeholder
+from reverie.core.imports import is_import_path, is_placeholder
 from reverie.doctor.advice import Advice
 from reverie.doctor.records import Records, Row
 from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Passed, Verdict
@@ -70,7 +70,7 @@ def _advice(run: Records) -> str:
         advice.set("workers", words, "step copies of the env in parallel")
         if workers:
             advice.set("wait", "any", "go on while one copy is slow to reset")
-        elif is_placeholder(env):
+        elif is_placeholder(env) or is_import_path(env):
             otherwise = f"Workers need an id, or a function that builds a Gymnasium env. {otherwise}"
     if not run.has("rollout_steps"):
         advice.scale("updates_per_step", 2, "learn more from each step")

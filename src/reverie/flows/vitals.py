@@ -14,6 +14,8 @@ from reverie.core.records import Metrics, Spec, Step
 from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.tree import Tree
 from reverie.nets.actions import bounded
+from reverie.nets.features import Inputs
+from reverie.nets.normalizers import Rewards
 
 # A prime, so that the looks seldom keep time with the episodes.
 TICKS_BETWEEN_LOOKS = 7
@@ -27,8 +29,9 @@ class Vitals:
 
     def __init__(self, learner: Agent, spec: Spec) -> None:
         # A planner has neither: its model does its own scaling.
-        self._inputs = getattr(learner, "inputs", None)
-        self._rewards = getattr(learner, "rewards", None)
+        inputs, rewards = getattr(learner, "inputs", None), getattr(learner, "rewards", None)
+        self._inputs = inputs if isinstance(inputs, Inputs) else None
+        self._rewards = rewards if isinstance(rewards, Rewards) else None
         self._blank_obs = spaces.blank(spec.observation_space, 1, spec.device)
         self._steps_between_looks = TICKS_BETWEEN_LOOKS * spec.num_envs
         self._edges: dict[spaces.Path, Tensor] = {}
