@@ -36,6 +36,7 @@ nav:
   - Training:
       - training.md
       - runs.md
+      - doctor.md
       - parts.md
       - model-based.md
       - exploration.md

@@ -18,7 +18,7 @@ def functions(names: str) -> dict[str, str]:
 SECTIONS = [
     Section(
         "Training and using a policy",
-        "See [Training](training.md) and [Runs](runs.md).",
+        "See [Training](training.md), [Runs](runs.md) and [The doctor](doctor.md).",
         {
             **functions("train train_seeds run_sweep resume load load_model evaluate"),
             "Run": "path policy summary",
@@ -26,6 +26,8 @@ SECTIONS = [
             "Evaluation": "returns lengths info mean std capped",
             "Event": "kind status metrics agent log save stop",
             "Status": "steps episodes updates seconds progress paused",
+            **functions("diagnose"),
+            "Finding": "name summary evidence advice",
             "ReverieError": "",
             "ReverieWarning": "",
         },
