@@ -164,6 +164,19 @@ def test_commands_are_found_wherever_they_stand(form, gap):
     )
 
 
+@pytest.mark.parametrize("form", ["Run `{}` now.", "1. Type:\n   ```sh\n   {}\n   ```", "~~~\n{}\n~~~"])
+@pytest.mark.parametrize("words", ["--seeds 1, 2, 3", "--hidden 64, 64 --speed 9", "--out a**b --speed 9"])
+def test_punctuation_in_code_hides_nothing_from_the_check(form, words):
+    result = screen(form.format(f"reverie train ppo CartPole-v1 {words}"), PARSER)
+    assert result.commands == []
+    assert result.text == form.format(f"[command withheld: {result.withheld[0]}]")
+
+
+def test_after_code_a_sentence_ends_a_command_again():
+    text = "```sh\nreverie list\n```\nWith `--best` off, type reverie eval runs/a, and wait."
+    assert screen(text, PARSER).commands == ["reverie eval runs/a"]
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -10,15 +10,16 @@ from reverie.core.terminal import printable
 
 MOST_COMMANDS = 20
 START = re.compile(r"(?<![\w.-])(?<!import )(?<!from )reverie(?= +(?:\\\n *)?[\w-])", re.IGNORECASE)
-# To the end of the line, the inline code or the sentence, or to a comment or the next command.
-COMMAND = re.compile(
-    r"""(?:
-        \\\n
-        | (?<=[ =]) (?: "[^"`\n]*" | '[^'`\n]*' )
-        | (?! && | (?<=[ ])\# | (?<=\w)[.,:!?] (?:[ ](?!-)|$) | \*\* ) [^`\n]
-    )*""",
-    re.VERBOSE | re.MULTILINE,
-)
+# To the end of the line or the inline code, or to a comment or the next command.
+PIECE = r"""(?:
+    \\\n
+    | (?<=[ =]) (?: "[^"`\n]*" | '[^'`\n]*' )
+    | (?! && | (?<=[ ])\# ) [^`\n]
+)"""
+END_OF_WORDS = r"(?<=\w)[.,:!?] (?:[ ](?!-)|$) | \*\*"
+COMMAND_IN_CODE = re.compile(f"{PIECE}*", re.VERBOSE)
+COMMAND_IN_PROSE = re.compile(f"(?: (?!{END_OF_WORDS}) {PIECE} )*", re.VERBOSE | re.MULTILINE)
+FENCE = re.compile(r"^ *(?:```|~~~)[^`\n]*\n", re.MULTILINE)
 # What precedes a command that stands alone, and not in a sentence.
 OPENING = re.compile(r"(?:^[ $>]*|`|&& *)$")
 
@@ -50,7 +51,9 @@ def screen(text: str, parser: Parser) -> Screened:
     for start in [match.start() for match in START.finditer(text)]:
         if start < done:
             continue
-        written = next(COMMAND.finditer(text, start))[0].rstrip()
+        # A reader copies code whole, so punctuation in it must not end the check.
+        pattern = COMMAND_IN_CODE if _ends_in_code(text[:start]) else COMMAND_IN_PROSE
+        written = next(pattern.finditer(text, start))[0].rstrip()
         command = " ".join(line.strip() for line in written.split("\\\n"))
         if not _is_meant_to_be_run(command, text[:start].rpartition("\n")[2], parser):
             continue
@@ -63,6 +66,11 @@ def screen(text: str, parser: Parser) -> Screened:
         pieces += [text[done:start], written if reason is None else f"[command withheld: {reason}]"]
         done = start + len(written)
     return Screened("".join([*pieces, text[done:]]), commands, withheld)
+
+
+def _ends_in_code(text: str) -> bool:
+    is_fenced = len(FENCE.findall(text)) % 2 == 1
+    return is_fenced or text.rpartition("\n")[2].count("`") % 2 == 1
 
 
 def _is_meant_to_be_run(command: str, before: str, parser: Parser) -> bool:
