@@ -182,6 +182,14 @@ def test_bad_input_gets_one_message(copy_of, tmp_path, capsys):
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("command", [["doctor"], ["ask", "why", "--run"], ["eval"], ["resume"], ["export"]])
+@pytest.mark.parametrize("inner", ["seed-3", "trials/0000/seed-3"])
+def test_a_folder_of_runs_is_answered_with_one_of_them(command, inner, runs, tmp_path, capsys):
+    run = shutil.copytree(runs.get("huge"), tmp_path / inner)
+    assert main([*command, str(tmp_path)]) == 2
+    assert f"is a folder of runs. Name one of them, such as {run}." in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("name", CHECKS)
 def test_the_manual_explains_each_finding(name):
     assert f"`{name}`" in (ROOT / "docs" / "doctor.md").read_text(encoding="utf-8")

@@ -63,7 +63,9 @@ class Records:
     def __init__(self, run: Any) -> None:
         self.folder = RunFolder(getattr(run, "path", run))
         if holds_sweep(self.folder.path):
-            raise ReverieError(f"{self.folder.path} is a sweep. Name one of the runs in its folder trials.")
+            raise ReverieError(
+                f"{self.folder.path} is a sweep. Name a run in it, such as trials/0000/seed-0."
+            )
         self.settings = flatten(self.folder.read_config())
         self.summary = self.folder.read_summary()
         self.status = str(self.summary.get("status", "unknown"))

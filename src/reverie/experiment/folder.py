@@ -15,6 +15,7 @@ import filelock
 from reverie.core.errors import ReverieError, warn
 from reverie.core.files import PARTIAL_PREFIX, user_path, write_text
 from reverie.core.protocols import State
+from reverie.core.terminal import printable
 from reverie.experiment import tensor_file
 from reverie.experiment.config_file import check_version, read_config
 
@@ -78,12 +79,20 @@ class RunFolder:
         if not self.path.is_dir():
             raise ReverieError(f"There is no run folder at {self.path}.")
         if not self.holds_run:
+            self.refuse_several_runs()
             raise ReverieError(f"{self.path} is not a run folder, or is damaged: it has no config.toml.")
         settings = read_config(self.config)
         for name in ("agent", "env"):
             if name not in settings:
                 raise ReverieError(f"{self.config} is damaged: it names no {name}.")
         return settings
+
+    def refuse_several_runs(self) -> None:
+        """The `out` of several seeds or of a sweep is easily taken for a run."""
+        for pattern in ("seed-*", "trials/*/seed-*"):
+            for config in sorted(self.path.glob(f"{pattern}/{self.config.name}")):
+                example = printable(str(config.parent))
+                raise ReverieError(f"{self.path} is a folder of runs. Name one of them, such as {example}.")
 
     def check_unlocked(self) -> None:
         if (self.path / LOCK_NAME).exists():

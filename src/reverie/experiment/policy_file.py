@@ -52,6 +52,7 @@ def find_policy(path: str | Path) -> Path:
     if not folder.path.exists():
         raise ReverieError(f"There is no run folder or policy file at {folder.path}.")
     if folder.path.is_dir() and not folder.policy.is_file():
+        folder.refuse_several_runs()
         cause = "it is not a run folder"
         if folder.holds_run:
             cause = "its run has not saved one yet, or it is damaged"
