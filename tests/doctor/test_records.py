@@ -13,7 +13,8 @@ import pytest
 import reverie as rv
 from reverie.cli.main import main
 from reverie.doctor.examination import CHECKS, examine
-from tests.doctor.runs import BROKEN, names, train
+from tests.doctor.runs import BROKEN, UNSCALED, names, train
+from tests.doctor.tasks import Scaled
 from tests.experiment.helpers import contents
 
 ROOT = Path(__file__).parents[2]
@@ -164,6 +165,17 @@ def test_the_printed_command_cures_the_run(runs, tmp_path, capsys):
     change = re.search(r"Try `(.+?)`", text)[1]
     assert main([*shlex.split(f"{command} {change}"), "--out", str(tmp_path)]) == 0
     assert names(tmp_path) == []
+
+
+def test_a_run_with_python_objects_is_offered_no_command_that_would_refuse_it(tmp_path, capsys):
+    train(tmp_path / "huge", "ppo", lambda: Scaled(1e4), eval_episodes=0, **UNSCALED)
+    assert main(["train", "--config", str(tmp_path / "huge" / "config.toml")]) == 2
+    assert main(["doctor", str(tmp_path / "huge")]) == 0
+    text = capsys.readouterr().out
+    assert "No command can give this run its env" in text
+    assert "reverie train" not in text
+    edit_summary(tmp_path / "huge", status="failed", error="RuntimeError: it broke")
+    assert "`reverie.resume(RUN, env=...)`" in rv.diagnose(tmp_path / "huge")[0].advice
 
 
 def test_bad_input_gets_one_message(copy_of, tmp_path, capsys):

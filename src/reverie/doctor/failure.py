@@ -22,7 +22,9 @@ def failed(run: Records) -> Verdict:
         words = "0 --wait all" if run.setting("wait") == "any" else "0"
         advice.set("workers", words, "get the env's own error in this process")
     start = "goes on from the last checkpoint" if run.folder.checkpoint_files() else "starts it again"
-    mend = f"Mend what the error names; train.log has the warnings before it. `reverie resume RUN` {start}."
+    arguments = "".join(f", {printable(name)}=..." for name in run.objects)
+    resume = f"reverie.resume(RUN{arguments})" if arguments else "reverie resume RUN"
+    mend = f"Mend what the error names; train.log has the warnings before it. `{resume}` {start}."
     return Finding("error", "The run ended in an error.", _error(run), advice.text(mend))
 
 

@@ -14,6 +14,7 @@ from reverie.doctor.verdicts import NotChecked
 from reverie.experiment import tensor_file
 from reverie.experiment.config_file import flatten
 from reverie.experiment.folder import RunFolder
+from reverie.experiment.stored_names import given_as_objects
 
 COLUMNS = (
     *("episodes", "updates", "seconds", "env_seconds", "wait_seconds"),
@@ -66,7 +67,9 @@ class Records:
             raise ReverieError(
                 f"{self.folder.path} is a sweep. Name a run in it, such as trials/0000/seed-0."
             )
-        self.settings = flatten(self.folder.read_config())
+        stored = self.folder.read_config()
+        self.settings = flatten(stored)
+        self.objects = given_as_objects(stored)
         self.summary = self.folder.read_summary()
         self.status = str(self.summary.get("status", "unknown"))
         self.rows: list[Row] = []

@@ -1,11 +1,13 @@
 """The doctor's reports, for a terminal."""
 
 import shlex
-from pathlib import Path
 
 from reverie.analysis.text import aligned, printable
 from reverie.doctor.examination import Examination
 from reverie.doctor.installation import Health, Installation
+from reverie.experiment.folder import RunFolder
+from reverie.experiment.run_config import ARRAYS
+from reverie.experiment.stored_names import given_as_objects
 
 # Nothing in the folder tells the two apart but the lock, and trying that could turn a resume away.
 STATUS_WORDS = {"running": "running or killed"}
@@ -20,8 +22,7 @@ def describe_run(examination: Examination) -> str:
     for finding in examination.findings:
         sections.append(f"{finding.name}: {finding.summary}\n  {finding.evidence}\n  {finding.advice}")
     if any("`--" in finding.advice for finding in examination.findings):
-        command = shlex.join(["reverie", "train", "--config", str(Path(examination.run, "config.toml"))])
-        sections.append(f"To train again with a change, add it to: {printable(command)}")
+        sections.append(printable(_how_to_train_again(RunFolder(examination.run))))
     if not examination.findings:
         gaps = ", but not every check could be made" if examination.not_checked else ""
         sections.append(f"No fault was found{gaps}.")
@@ -31,6 +32,17 @@ def describe_run(examination: Examination) -> str:
     if examination.not_applicable:
         sections.append(f"These do not apply to this run: {', '.join(examination.not_applicable)}.")
     return "\n\n".join(sections)
+
+
+def _how_to_train_again(folder: RunFolder) -> str:
+    settings = folder.read_config()
+    objects = given_as_objects(settings)
+    if settings.get("demos") == ARRAYS:
+        objects.append("demos")
+    if objects:
+        return f"No command can give this run its {' and '.join(objects)}, so change the Python call."
+    command = shlex.join(["reverie", "train", "--config", str(folder.config)])
+    return f"To train again with a change, add it to: {command}"
 
 
 def describe_installation(installation: Installation) -> str:

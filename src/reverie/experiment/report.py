@@ -5,12 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from reverie.core.errors import ReverieError
-from reverie.core.imports import is_placeholder
 from reverie.core.space_format import describe_actions
 from reverie.experiment import provenance
-from reverie.experiment.config_file import flatten
 from reverie.experiment.runner import Runner
 from reverie.experiment.scoring import metrics_of
+from reverie.experiment.stored_names import given_as_objects
 from reverie.flows.evaluation import Evaluation
 from reverie.monitor.curve import draw_curve
 from reverie.monitor.model_picture import draw_model
@@ -79,10 +78,8 @@ class Report:
 
     def _resume_command(self) -> str:
         path = str(self.folder.path)
-        settings = flatten(self.runner.settings)
-        objects = [name.partition(".")[0] for name, value in settings.items() if is_placeholder(value)]
-        if objects:
-            arguments = ", ".join(f"{name}=..." for name in dict.fromkeys(objects))
+        if objects := given_as_objects(self.runner.settings):
+            arguments = ", ".join(f"{name}=..." for name in objects)
             return f"reverie.resume({path!r}, {arguments})"
         return shlex.join(["reverie", "resume", f"./{path}" if path.startswith("-") else path])
 

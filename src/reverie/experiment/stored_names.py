@@ -50,6 +50,11 @@ def supply(
     return settings, imports
 
 
+def given_as_objects(settings: Mapping[str, Any]) -> list[str]:
+    """The options that a run got from Python, and that no command can give it again."""
+    return [name for name, value in settings.items() if _has_placeholder(value)]
+
+
 def refuse_placeholders(env_kwargs: Mapping[str, Any]) -> None:
     """An env would take the placeholder's text for the value itself."""
     for name, value in env_kwargs.items():
