@@ -148,6 +148,21 @@ def test_nothing_that_a_run_names_is_imported_or_steers_the_terminal(copy_of, tm
     assert "stranger" not in sys.modules
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("metrics.csv", "steps,kl\n10,\x1b[2J\n"),
+        ("config.toml", r'version = "\u001b[2J"'),
+        ("summary.json", r'{"version": "\u001b[2J"}'),
+    ],
+)
+def test_an_error_shows_a_files_control_characters_as_escapes(name, text, copy_of, capsys):
+    run = copy_of("huge")
+    (run / name).write_text(text)
+    assert main(["doctor", str(run)]) == 2
+    assert r"'\x1b[2J'" in capsys.readouterr().err
+
+
 def test_the_command_and_python_agree(runs, capsys):
     run = runs.get("huge")
     capsys.readouterr()

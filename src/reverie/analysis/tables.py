@@ -15,6 +15,7 @@ from typing import Any, Literal
 from bs4 import UnicodeDammit
 
 from reverie.core.errors import ReverieError
+from reverie.core.terminal import printable
 from reverie.monitor.writers import FORMULA_STARTS
 
 Decimal = Literal["auto", "point", "comma"]
@@ -49,7 +50,7 @@ class Table:
     """By the number of their line."""
 
     def fault(self, line: int, cause: str) -> ReverieError:
-        return ReverieError(f"{self.path}, line {line}: {cause}.")
+        return ReverieError(f"{self.path}, line {line}: {printable(cause)}.")
 
     def numbers(self, columns: Sequence[str]) -> dict[tuple[int, str], float]:
         """The filled cells, by line and column. All have one decimal mark, so any one may show which."""

@@ -42,7 +42,7 @@ def write_config(path: Path, settings: Mapping[str, Any]) -> None:
 def check_version(found: object, supported: int, path: Path) -> None:
     if not isinstance(found, int) or not 1 <= found <= supported:
         raise ReverieError(
-            f"{path} has format version {found}, and this Reverie reads up to {supported}. Upgrade Reverie."
+            f"{path} has format version {found!r}, and this Reverie reads up to {supported}. Upgrade Reverie."
         )
 
 
