@@ -13,6 +13,7 @@ import pytest
 import reverie as rv
 from reverie.cli.main import main
 from reverie.doctor.examination import CHECKS, examine
+from reverie.experiment.config_file import read_config, write_config
 from tests.doctor.runs import BROKEN, UNSCALED, names, train
 from tests.doctor.tasks import Scaled
 from tests.experiment.helpers import contents
@@ -81,6 +82,18 @@ def test_a_run_is_examined_while_it_trains(tmp_path):
     assert "collapsed-entropy" in [finding.name for finding in last.findings]
     early = [each for steps, each in seen.items() if steps < 1000]
     assert all("collapsed-entropy" in each.not_checked for each in early)
+
+
+def test_a_run_with_only_a_time_limit_gets_a_quarter_of_it(tmp_path):
+    def stop_early(event):
+        if event.status.steps >= 1200:
+            event.stop()
+
+    _, agent, env, _ = BROKEN["zero-reward"]
+    train(tmp_path, agent, env, seconds=36_000, log_every=100, callbacks=[stop_early], eval_episodes=0)
+    assert examine(tmp_path).not_checked["no-reward"].startswith("It takes 9,000 seconds to tell")
+    write_config(tmp_path / "config.toml", read_config(tmp_path / "config.toml") | {"seconds": 0.01})
+    assert names(tmp_path) == ["no-reward"]
 
 
 @pytest.mark.parametrize("torn", ["9", "9999,1,1,2.5,1e-"])

@@ -131,6 +131,11 @@ class Records:
         needed = max(FEWEST_STEPS, min(math.ceil(budget / 4), MOST_STEPS_OF_PATIENCE))
         if self.steps < needed:
             raise NotChecked(f"It takes {needed:,} steps to tell, and the metrics hold {self.steps:,}.")
+        if not budget and self.steps < MOST_STEPS_OF_PATIENCE:
+            wait = (self.number("seconds") or 0) / 4
+            spent = max(self.series("seconds").values, default=0)
+            if spent < wait:
+                raise NotChecked(f"It takes {wait:,.0f} seconds to tell, and the metrics hold {spent:,.0f}.")
 
     def actions(self) -> tuple[float, int]:
         """The logarithm of the number of choices in an action, and how many Box numbers it has."""
