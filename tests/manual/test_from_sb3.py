@@ -48,6 +48,21 @@ def test_the_agent_has_each_option_that_is_named(algorithm):
     assert named <= real
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "name"),
+    [
+        *[("PPO", "n_steps"), ("PPO", "ent_coef"), ("DQN", "n_steps"), ("DQN", "train_freq")],
+        *[("SAC", "gradient_steps"), ("TD3", "policy_delay"), ("TD3", "action_noise")],
+    ],
+)
+def test_its_name_is_answered_with_the_one_on_the_page(algorithm, name):
+    ((ours,),) = [ours for theirs, ours in rows_of(algorithm) if name in theirs]
+    option, _, formula = ours.partition(" = ")
+    with pytest.raises(rv.ReverieError, match=f"'{option}'") as caught:
+        rv.train(algorithm.lower(), "Pendulum-v1", **{name: 1})
+    assert formula.replace("n_envs", "num_envs") in str(caught.value)
+
+
 def test_each_of_its_calls_exists():
     homes = (sb3, sb3.PPO, callbacks, env_checker, env_util, evaluation, monitor, vec_env)
     calls = [re.search(r"(\w+)(\(|`)", row[0].partition("`")[2])[1] for row in ROWS if len(row) == 2]

@@ -35,6 +35,15 @@ USUAL_NAMES = {
     "net_arch": "hidden",
     "buffer_size": "storage.capacity",
     "learning_starts": "warmup_steps",
+    "ent_coef": "entropy_bonus",
+    "policy_delay": "actor_every",
+    "action_noise": "noise",
+}
+# Their values must be converted too.
+COUNTED_OTHERWISE = {
+    "n_steps": ("rollout_steps", "n_steps * num_envs"),
+    "train_freq": ("train_every", "train_freq * num_envs"),
+    "gradient_steps": ("updates_per_step", "gradient_steps / (train_freq * num_envs)"),
 }
 
 
@@ -88,12 +97,8 @@ class Recipe:
         refuse_placeholders(env_config.env_kwargs)
         known = [*choice.source.Config.names(), *RunConfig.fields, *EnvConfig.fields, *OTHER_OPTIONS]
         for name in settings:
-            if name not in known and USUAL_NAMES.get(name) in known:
-                raise ReverieError(
-                    f"Unknown option of {choice.name}: '{name}'. It is '{USUAL_NAMES[name]}' here."
-                )
             if name not in known:
-                raise unknown(f"option of {choice.name}:", name, known)
+                raise _unknown_option(choice.name, name, known)
         choice.source.Config(**settings)
         return cls(
             agent=Part("agent", choice.name, choice.source, settings),
@@ -131,6 +136,16 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
                 value = merge(old, value)
         merged[name] = value
     return merged
+
+
+def _unknown_option(agent: str, name: str, known: list[str]) -> ReverieError:
+    start = f"Unknown option of {agent}: '{name}'."
+    if USUAL_NAMES.get(name) in known:
+        return ReverieError(f"{start} It is '{USUAL_NAMES[name]}' here.")
+    ours, formula = COUNTED_OTHERWISE.get(name, ("", ""))
+    if ours in known:
+        return ReverieError(f"{start} Set '{ours}' to {formula}.")
+    return unknown(f"option of {agent}:", name, known)
 
 
 def _applicable(preset: dict[str, Any], given: Mapping[str, Any], config: type[Options]) -> dict[str, Any]:
