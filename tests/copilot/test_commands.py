@@ -172,6 +172,11 @@ def test_punctuation_in_code_hides_nothing_from_the_check(form, words):
     assert result.text == form.format(f"[command withheld: {result.withheld[0]}]")
 
 
+def test_in_a_sentence_a_list_of_numbers_is_checked_whole():
+    result = screen("Type reverie train ppo CartPole-v1 --hidden 64, 64 --speed 9, and wait.", PARSER)
+    assert (result.commands, result.text) == ([], f"Type [command withheld: {result.withheld[0]}], and wait.")
+
+
 def test_after_code_a_sentence_ends_a_command_again():
     text = "```sh\nreverie list\n```\nWith `--best` off, type reverie eval runs/a, and wait."
     assert screen(text, PARSER).commands == ["reverie eval runs/a"]

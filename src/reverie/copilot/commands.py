@@ -16,7 +16,8 @@ PIECE = r"""(?:
     | (?<=[ =]) (?: "[^"`\n]*" | '[^'`\n]*' )
     | (?! && | (?<=[ ])\# ) [^`\n]
 )"""
-END_OF_WORDS = r"(?<=\w)[.,:!?] (?:[ ](?!-)|$) | \*\*"
+# A comma between numbers lists them.
+END_OF_WORDS = r"(?! (?<=\d),[ ]\d ) (?<=\w)[.,:!?] (?:[ ](?!-)|$) | \*\*"
 COMMAND_IN_CODE = re.compile(f"{PIECE}*", re.VERBOSE)
 COMMAND_IN_PROSE = re.compile(f"(?: (?!{END_OF_WORDS}) {PIECE} )*", re.VERBOSE | re.MULTILINE)
 FENCE = re.compile(r"^ *(?:```|~~~)[^`\n]*\n", re.MULTILINE)
