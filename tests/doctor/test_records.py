@@ -13,7 +13,9 @@ import pytest
 import reverie as rv
 from reverie.cli.main import main
 from reverie.doctor.examination import CHECKS, examine
-from tests.doctor.runs import BROKEN, names, train
+from reverie.experiment.config_file import read_config, write_config
+from tests.doctor.runs import BROKEN, UNSCALED, names, train
+from tests.doctor.tasks import Scaled
 from tests.experiment.helpers import contents
 
 ROOT = Path(__file__).parents[2]
@@ -82,6 +84,18 @@ def test_a_run_is_examined_while_it_trains(tmp_path):
     assert all("collapsed-entropy" in each.not_checked for each in early)
 
 
+def test_a_run_with_only_a_time_limit_gets_a_quarter_of_it(tmp_path):
+    def stop_early(event):
+        if event.status.steps >= 1200:
+            event.stop()
+
+    _, agent, env, _ = BROKEN["zero-reward"]
+    train(tmp_path, agent, env, seconds=36_000, log_every=100, callbacks=[stop_early], eval_episodes=0)
+    assert examine(tmp_path).not_checked["no-reward"].startswith("It takes 9,000 seconds to tell")
+    write_config(tmp_path / "config.toml", read_config(tmp_path / "config.toml") | {"seconds": 0.01})
+    assert names(tmp_path) == ["no-reward"]
+
+
 @pytest.mark.parametrize("torn", ["9", "9999,1,1,2.5,1e-"])
 def test_a_row_that_a_kill_cut_short_is_left_out(torn, copy_of, capsys):
     run = copy_of("mountain-car")
@@ -147,6 +161,21 @@ def test_nothing_that_a_run_names_is_imported_or_steers_the_terminal(copy_of, tm
     assert "stranger" not in sys.modules
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("metrics.csv", "steps,kl\n10,\x1b[2J\n"),
+        ("config.toml", r'version = "\u001b[2J"'),
+        ("summary.json", r'{"version": "\u001b[2J"}'),
+    ],
+)
+def test_an_error_shows_a_files_control_characters_as_escapes(name, text, copy_of, capsys):
+    run = copy_of("huge")
+    (run / name).write_text(text)
+    assert main(["doctor", str(run)]) == 2
+    assert r"'\x1b[2J'" in capsys.readouterr().err
+
+
 def test_the_command_and_python_agree(runs, capsys):
     run = runs.get("huge")
     capsys.readouterr()
@@ -166,6 +195,17 @@ def test_the_printed_command_cures_the_run(runs, tmp_path, capsys):
     assert names(tmp_path) == []
 
 
+def test_a_run_with_python_objects_is_offered_no_command_that_would_refuse_it(tmp_path, capsys):
+    train(tmp_path / "huge", "ppo", lambda: Scaled(1e4), eval_episodes=0, **UNSCALED)
+    assert main(["train", "--config", str(tmp_path / "huge" / "config.toml")]) == 2
+    assert main(["doctor", str(tmp_path / "huge")]) == 0
+    text = capsys.readouterr().out
+    assert "No command can give this run its env" in text
+    assert "reverie train" not in text
+    edit_summary(tmp_path / "huge", status="failed", error="RuntimeError: it broke")
+    assert "`reverie.resume(RUN, env=...)`" in rv.diagnose(tmp_path / "huge")[0].advice
+
+
 def test_bad_input_gets_one_message(copy_of, tmp_path, capsys):
     run = copy_of("huge")
     (run / "metrics.csv").write_text("steps,kl\n10,0.5\n20,much\n")
@@ -180,6 +220,14 @@ def test_bad_input_gets_one_message(copy_of, tmp_path, capsys):
     for message, words in cases.items():
         assert main(["doctor", *words]) == 2
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [["doctor"], ["ask", "why", "--run"], ["eval"], ["resume"], ["export"]])
+@pytest.mark.parametrize("inner", ["seed-3", "trials/0000/seed-3"])
+def test_a_folder_of_runs_is_answered_with_one_of_them(command, inner, runs, tmp_path, capsys):
+    run = shutil.copytree(runs.get("huge"), tmp_path / inner)
+    assert main([*command, str(tmp_path)]) == 2
+    assert f"is a folder of runs. Name one of them, such as {run}." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", CHECKS)

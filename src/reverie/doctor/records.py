@@ -14,6 +14,7 @@ from reverie.doctor.verdicts import NotChecked
 from reverie.experiment import tensor_file
 from reverie.experiment.config_file import flatten
 from reverie.experiment.folder import RunFolder
+from reverie.experiment.stored_names import given_as_objects
 
 COLUMNS = (
     *("episodes", "updates", "seconds", "env_seconds", "wait_seconds"),
@@ -63,8 +64,12 @@ class Records:
     def __init__(self, run: Any) -> None:
         self.folder = RunFolder(getattr(run, "path", run))
         if holds_sweep(self.folder.path):
-            raise ReverieError(f"{self.folder.path} is a sweep. Name one of the runs in its folder trials.")
-        self.settings = flatten(self.folder.read_config())
+            raise ReverieError(
+                f"{self.folder.path} is a sweep. Name a run in it, such as trials/0000/seed-0."
+            )
+        stored = self.folder.read_config()
+        self.settings = flatten(stored)
+        self.objects = given_as_objects(stored)
         self.summary = self.folder.read_summary()
         self.status = str(self.summary.get("status", "unknown"))
         self.rows: list[Row] = []
@@ -126,6 +131,11 @@ class Records:
         needed = max(FEWEST_STEPS, min(math.ceil(budget / 4), MOST_STEPS_OF_PATIENCE))
         if self.steps < needed:
             raise NotChecked(f"It takes {needed:,} steps to tell, and the metrics hold {self.steps:,}.")
+        if not budget and self.steps < MOST_STEPS_OF_PATIENCE:
+            wait = (self.number("seconds") or 0) / 4
+            spent = max(self.series("seconds").values, default=0)
+            if spent < wait:
+                raise NotChecked(f"It takes {wait:,.0f} seconds to tell, and the metrics hold {spent:,.0f}.")
 
     def actions(self) -> tuple[float, int]:
         """The logarithm of the number of choices in an action, and how many Box numbers it has."""
