@@ -20,8 +20,8 @@ from examples import (
 from reverie import testing
 
 
-class Killed(Exception):
-    pass
+class Killed(BaseException):
+    """A run would save itself on an ordinary exception from a callback."""
 
 
 @pytest.fixture(autouse=True)

@@ -31,6 +31,8 @@ def test_a_local_ray_stays_on_loopback_and_leaves_nothing(monkeypatch):
     handler = signal.getsignal(signal.SIGTERM)
     me = psutil.Process()
     others = set(me.children(recursive=True))
+    # An earlier test's download may have left its connection open.
+    older_ends = {found.laddr for found in me.net_connections("inet")}
 
     class Busy:
         def pid(self):
@@ -52,8 +54,10 @@ def test_a_local_ray_stays_on_loopback_and_leaves_nothing(monkeypatch):
         started = set(me.children(recursive=True)) - others
         assert worker in started
         sockets = [found for process in [me, *started] for found in process.net_connections("inet")]
+        sockets = [found for found in sockets if found.laddr not in older_ends]
         assert any(found.status == psutil.CONN_LISTEN for found in sockets)
-        assert all(is_loopback(end) for found in sockets for end in (found.laddr, found.raddr) if end)
+        ends = [end for found in sockets for end in (found.laddr, found.raddr) if end]
+        assert [end for end in ends if not is_loopback(end)] == []
         assert not any(part.endswith("dashboard.py") for process in started for part in process.cmdline())
     assert not ray.is_initialized()
     assert not [process for process in started if is_alive(process)]
