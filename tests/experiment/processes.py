@@ -48,6 +48,8 @@ def _child(output, function, arguments, keywords):
     file = os.open(output, os.O_WRONLY | os.O_CREAT)
     os.dup2(file, 1)
     os.dup2(file, 2)
+    # The tests may themselves run under nohup.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:
         function(*arguments, **keywords)
     except KeyboardInterrupt:
@@ -57,6 +59,11 @@ def _child(output, function, arguments, keywords):
 def command(words, tripwire=0):
     os.environ["TRIPWIRE"] = str(int(tripwire))
     sys.exit(main(words))
+
+
+def command_under_nohup(words, tripwire):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    command(words, tripwire)
 
 
 def train_until_signal(out, agent, env, number, at, **options):
@@ -102,5 +109,7 @@ def command_into_closed_pipe(words):
 
 def command_in_terminal(words, terminal):
     os.environ.update(TERM="xterm", COLUMNS="120")
-    os.dup2(os.open(terminal, os.O_WRONLY), 1)
+    # As a session's leader it gets the terminal's SIGHUP.
+    os.setsid()
+    os.dup2(os.open(terminal, os.O_RDWR), 1)
     command(words)

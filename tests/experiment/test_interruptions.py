@@ -12,7 +12,7 @@ from tests.experiment.own_parts import Walk
 from tests.experiment.processes import in_process
 
 TRIPWIRE = "tests.experiment.own_parts:walk_with_tripwire"
-EXIT_STATUS = {signal.SIGKILL: -9, signal.SIGINT: 130, signal.SIGTERM: 143}
+EXIT_STATUS = {signal.SIGKILL: -9, signal.SIGINT: 130, signal.SIGTERM: 143, signal.SIGHUP: 129}
 QUICK = [
     ("ppo", "CartPole-v1", signal.SIGKILL),
     ("dqn", "gym/CartPole-v1", signal.SIGKILL),
@@ -48,7 +48,7 @@ def test_a_stopped_process_resumes_bit_for_bit(tmp_path, agent, env, number):
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_the_command_saves_and_prints_how_to_resume(tmp_path, number):
     out = tmp_path / "my run"
     ending = in_process(processes.command, train_words(out, env=TRIPWIRE), number)
@@ -63,10 +63,17 @@ def test_the_command_saves_and_prints_how_to_resume(tmp_path, number):
     assert_same_run(tmp_path / "whole", out)
 
 
-def test_sigterm_closes_the_env_of_an_evaluation(tmp_path):
+def test_under_nohup_a_hang_up_changes_nothing(tmp_path):
+    ending = in_process(processes.command_under_nohup, train_words(tmp_path, env=TRIPWIRE), signal.SIGHUP)
+    assert ending.status == 0, ending.output
+    assert summary(tmp_path)["status"] == "finished"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_closes_the_env_of_an_evaluation(tmp_path, number):
     train(tmp_path, env=TRIPWIRE, live=True, steps=8)
-    ending = in_process(processes.command, ["eval", str(tmp_path)], signal.SIGTERM)
-    assert ending.status == 143
+    ending = in_process(processes.command, ["eval", str(tmp_path)], number)
+    assert ending.status == EXIT_STATUS[number]
     assert ending.output.count("env closed") == 1
 
 

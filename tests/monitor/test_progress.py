@@ -35,6 +35,20 @@ def test_a_terminal_gets_a_live_bar_and_its_cursor_back_after_ctrl_c(tmp_path):
     assert "\x1b" not in (tmp_path / "train.log").read_text()
 
 
+def test_a_terminal_that_closes_costs_no_step(tmp_path):
+    screen, terminal = os.openpty()
+    words = helpers.train_words(tmp_path, env="tests.experiment.own_parts:walk_with_tripwire", steps=10**7)
+    with processes.started(processes.command_in_terminal, words, os.ttyname(terminal)) as process:
+        read_until(screen, "step [1-9]")
+        os.close(screen)
+        process.join(processes.PATIENCE)
+        assert process.exitcode == 129
+    os.close(terminal)
+    summary = helpers.summary(tmp_path)
+    assert (summary["status"], summary["stopped_by"]) == ("interrupted", "SIGHUP")
+    assert helpers.checkpoint_steps(tmp_path)[-1] == summary["steps"] > 0
+
+
 def test_anything_else_gets_plain_lines(tmp_path, capsys):
     def let_time_pass(event):
         if event.status.steps == 60:

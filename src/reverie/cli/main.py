@@ -5,16 +5,16 @@ import importlib
 import io
 import json
 import os
-import signal
 import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 
 from reverie import __version__
 from reverie.core.errors import ReverieError, unknown
+from reverie.core.stop_signals import handling_the_end
 
 # Each is imported only when it is called, since PyTorch alone takes over a second.
 COMMANDS = {
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A character that the console lacks must not end a run.
         sys.stdout.reconfigure(errors="replace")
     try:
-        with warnings.catch_warnings(), _unwinding_on_sigterm():
+        with warnings.catch_warnings(), _unwinding_at_a_signal():
             warnings.showwarning = _show_warning
             status = _dispatch(words)
         sys.stdout.flush()
@@ -70,17 +70,11 @@ def _printing_to_stderr() -> Iterator[None]:
         os.close(kept)
 
 
-@contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """By default SIGTERM ends Python on the spot, which would leave the env of `eval` or `check` open."""
+def _unwinding_at_a_signal() -> AbstractContextManager[None]:
+    """By default one ends Python on the spot, which would leave the env of `eval` or `check` open."""
     if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+        return nullcontext()
+    return handling_the_end(lambda number, _: sys.exit(128 + number))
 
 
 def _dispatch(words: list[str]) -> int:

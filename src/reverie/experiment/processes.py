@@ -15,6 +15,7 @@ from typing import IO, Any, cast
 import cloudpickle
 
 from reverie.core.errors import ReverieError
+from reverie.core.stop_signals import STOPPING
 
 # Only a pipe between these two processes carries pickles. What the call prints goes to standard error.
 CHILD = """
@@ -27,7 +28,7 @@ with answers:
     answers.write(answer(call))
 """
 SECONDS_TO_SAVE = 60
-STOP_STATUSES = [status for number in (signal.SIGINT, signal.SIGTERM) for status in (-number, 128 + number)]
+STOP_STATUSES = [status for number in STOPPING for status in (-number, 128 + number)]
 
 
 class Stopped(ReverieError):

@@ -24,8 +24,8 @@ class Journal:
     def say(self, message: str) -> None:
         self.note(message)
         if not self.quiet:
-            # A reader that has left, as `head` does, must not cost the run.
-            with suppress(BrokenPipeError):
+            # A reader that has left, as `head` does, or a closed terminal must not cost the run.
+            with suppress(OSError):
                 print(message, flush=True)
 
     def note(self, message: str) -> None:

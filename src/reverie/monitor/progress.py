@@ -1,6 +1,7 @@
 """A live bar in a terminal, and plain lines anywhere else."""
 
 import sys
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self
 
@@ -36,7 +37,8 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._draw()
-            self._bar.stop()
+            with suppress(OSError):
+                self._bar.stop()
         else:
             self.journal.say(self.describe())
 
@@ -68,6 +70,7 @@ class Progress:
         return "  ".join(parts)
 
     def _draw(self) -> None:
-        self._bar.update(
-            self._task, completed=self.status.progress, description=self.describe(), refresh=True
-        )
+        self._bar.update(self._task, completed=self.status.progress, description=self.describe())
+        # A terminal closes a moment before its signal comes, or under nohup with none.
+        with suppress(OSError):
+            self._bar.refresh()

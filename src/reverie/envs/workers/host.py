@@ -19,6 +19,7 @@ from reverie.core.errors import ReverieError
 from reverie.core.protocols import State
 from reverie.core.records import Spec
 from reverie.core.seeding import GlobalGenerators, child_seed
+from reverie.core.stop_signals import STOPPING
 from reverie.envs.simulators import Simulators
 from reverie.envs.workers import memory
 
@@ -109,7 +110,7 @@ def serve(connection: Any) -> None:
 
 def _tie_to_the_learner() -> None:
     """A signal to the whole job must leave the workers to the learner, which saves before it closes them."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOPPING:
         # SIG_IGN would be inherited by the programs that an env starts.
         signal.signal(number, lambda *_: None)
     if hasattr(signal, "pthread_sigmask"):

@@ -8,6 +8,7 @@ from multiprocessing.util import Finalize
 
 from reverie.core.errors import EnvLost, warn
 from reverie.core.status import Status
+from reverie.core.stop_signals import STOPPING
 from reverie.envs.workers.host import CLOSING_SECONDS
 from reverie.envs.workers.worker import Worker
 
@@ -15,7 +16,7 @@ STARTING_SECONDS = 120.0
 """What a new process gets on top of the timeout, to import and to build."""
 STOPPING_SECONDS = 5.0
 """How long a run that has been told to stop still waits for a worker."""
-SIGNALS = ("SIGINT", "SIGTERM")
+SIGNALS = [each.name for each in STOPPING]
 LONGEST_WAIT = 0.5
 QUICK_REPLY = 0.05
 
