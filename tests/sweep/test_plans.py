@@ -165,6 +165,8 @@ def test_a_slip_in_a_file_is_named(old, new, message, capsys):
         ("--seeds 2 --trials 5", "needs something to vary"),
         ("--seeds 2 --index 2", "index must be from 0 to 1"),
         ("--seeds 2 --eval-episodes 0", "eval_episodes must not be 0"),
+        ("--seeds 2 --init-from absent", "no run folder or policy file at"),
+        ("--vary.lr log:0.1:1 --prune-after 1e6", "none would be pruned"),
         ("--seeds 2 --live", "need copies of the env"),
         ("--seeds 2 --gpus 1", "Add --ray"),
         ("--seeds 2 --study study.db", "study must be a URL"),

@@ -19,6 +19,7 @@ from reverie.experiment.actor_envs import actor_env
 from reverie.experiment.building import make_agent
 from reverie.experiment.dry_run import check_recipe
 from reverie.experiment.launch import load_other_policy
+from reverie.experiment.policy_file import find_policy
 from reverie.experiment.recipe import Recipe
 from reverie.experiment.run_config import MACHINE_SETTINGS
 from reverie.experiment.seeds import check_repeatable
@@ -35,6 +36,7 @@ def check_space(plan: Plan, is_known: bool) -> None:
         with _naming(plan, point):
             _check_point(plan, point)
     if not is_known:
+        _check_head_starts(plan)
         _check_agents_fit(plan)
 
 
@@ -55,9 +57,26 @@ def _check_point(plan: Plan, point: Point) -> None:
         EnvSource(recipe.eval_env, EnvConfig(device="cpu"))
     if not recipe.run_config.eval_episodes:
         raise ReverieError("A sweep ranks runs by their final evaluation, so eval_episodes must not be 0.")
+    if plan.config.prune_after is not None and "steps" not in plan.axes:
+        _check_pruning(plan.config.prune_after, recipe.run_config.steps)
     ambiguous = [name for name, axis in plan.axes.items() if isinstance(axis, Choices) and axis.was_one_word]
     if ambiguous:
         _refuse_lists(recipe, ambiguous)
+
+
+def _check_pruning(after: int, steps: int | None) -> None:
+    if steps is not None and after >= steps:
+        raise ReverieError(
+            f"prune_after is {after:,}, but a run ends at {steps:,} steps, so none would be pruned."
+        )
+
+
+def _check_head_starts(plan: Plan) -> None:
+    for point in _one_at_a_time(plan):
+        source = plan.recipe(point).run_config.init_from
+        if source is not None:
+            with _naming(plan, point):
+                find_policy(source)
 
 
 def _check_agents_fit(plan: Plan) -> None:
