@@ -72,6 +72,7 @@ def test_commands_take_one_anothers_names(capsys):
     ("words", "message"),
     [
         ("--learning-rate 0.1", "It is 'lr' here"),
+        ("--target-kl 0.01", "trpo bounds each by 'max_kl'"),
         ("--buffer-size 100", "Unknown option of ppo: 'buffer_size'"),
         ("--jobs 2", "needs seeds"),
         ("--seeds 2 --jobs 0", "jobs must be at least 1"),
@@ -81,6 +82,12 @@ def test_a_name_from_elsewhere_is_explained(words, message, capsys):
     assert main(["train", "ppo", "CartPole-v1", *words.split()]) == 2
     assert message in capsys.readouterr().err
     assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize(("agent", "ours"), [("ppo", "entropy_bonus"), ("sac", "temperature")])
+def test_a_name_from_elsewhere_follows_the_agent(agent, ours, capsys):
+    assert main(["train", agent, "Pendulum-v1", "--ent-coef", "0.1"]) == 2
+    assert f"It is '{ours}' here" in capsys.readouterr().err
 
 
 def test_train_reads_options_as_they_were_meant(capsys):

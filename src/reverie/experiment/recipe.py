@@ -39,11 +39,19 @@ USUAL_NAMES = {
     "policy_delay": "actor_every",
     "action_noise": "noise",
 }
-# Their values must be converted too.
-COUNTED_OTHERWISE = {
-    "n_steps": ("rollout_steps", "n_steps * num_envs"),
-    "train_freq": ("train_every", "train_freq * num_envs"),
-    "gradient_steps": ("updates_per_step", "gradient_steps / (train_freq * num_envs)"),
+# Those that need more than a new name: the option that an agent must have, and the advice.
+USUAL_SETTINGS = {
+    "n_steps": ("rollout_steps", "Set 'rollout_steps' to n_steps * num_envs."),
+    "train_freq": ("train_every", "Set 'train_every' to train_freq * num_envs."),
+    "gradient_steps": (
+        "updates_per_step",
+        "Set 'updates_per_step' to gradient_steps / (train_freq * num_envs).",
+    ),
+    "ent_coef": (
+        "tune_temperature",
+        "It is 'temperature' here, which is tuned unless tune_temperature is off.",
+    ),
+    "target_kl": ("clip", "No update stops early here. The agent trpo bounds each by 'max_kl'."),
 }
 
 
@@ -142,9 +150,9 @@ def _unknown_option(agent: str, name: str, known: list[str]) -> ReverieError:
     start = f"Unknown option of {agent}: '{name}'."
     if USUAL_NAMES.get(name) in known:
         return ReverieError(f"{start} It is '{USUAL_NAMES[name]}' here.")
-    ours, formula = COUNTED_OTHERWISE.get(name, ("", ""))
+    ours, advice = USUAL_SETTINGS.get(name, ("", ""))
     if ours in known:
-        return ReverieError(f"{start} Set '{ours}' to {formula}.")
+        return ReverieError(f"{start} {advice}")
     return unknown(f"option of {agent}:", name, known)
 
 
