@@ -6,13 +6,13 @@ import gymnasium
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from gymnasium.wrappers import TransformObservation, TransformReward
+from gymnasium.wrappers import TransformReward
 
 import reverie as rv
 from reverie import testing
-from reverie.testing import Constant, Match
+from reverie.testing import Constant
 from tests.agents.tasks import Walk
-from tests.agents.test_parts import IMAGES, OBSERVATION_SPACES, differs, trained
+from tests.agents.test_parts import IMAGES, OBSERVATION_SPACES, differs, showing, trained
 from tests.agents.test_suite import MIXED, QUICK
 from tests.experiment.helpers import assert_same_weights, rows, train
 from tests.explore.test_bonuses import NAMES
@@ -82,13 +82,9 @@ def test_all_ten_together_resume_exactly(agent):
     testing.check_resume(agent, intrinsic=ALL, **QUICK[agent] | {"batch_size": 16})
 
 
-def showing(space):
-    return TransformObservation(Match(MIXED), lambda _: space.sample(), space)
-
-
 @pytest.mark.parametrize("space", [*OBSERVATION_SPACES, *IMAGES], ids=str)
 def test_every_network_of_every_bonus_learns_on_any_spaces(space):
-    env = rv.make_env(partial(showing, space), num_envs=2)
+    env = rv.make_env(partial(showing, space, MIXED), num_envs=2)
     agent = rv.make_agent("ppo", env.spec, intrinsic=ALL, rollout_steps=64, epochs=1)
     flow = rv.Experiment(env, agent).flow
     weights = {name: each for name, each in flow.bonuses.explorer.named_parameters() if each.requires_grad}

@@ -20,6 +20,7 @@ def exact_run(tmp_path_factory):
 def test_a_loaded_model_steps_as_the_real_env_does(exact_run):
     imagined, real = rv.load_model(exact_run.path).as_gymnasium(), Plant()
     real.reset(seed=0)
+    real.action_space.seed(0)
     real.state = imagined.reset(seed=0)[0].astype(float)
     for tick in range(1, 11):
         action = real.action_space.sample()
