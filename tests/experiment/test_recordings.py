@@ -15,9 +15,9 @@ import reverie as rv
 from reverie.cli.main import main
 from reverie.testing import Match, Pauses, Spot
 from tests.agents.tasks import Gated, Walk
-from tests.agents.test_parts import OBSERVATION_SPACES
+from tests.agents.test_parts import OBSERVATION_SPACES, showing
+from tests.agents.test_suite import MIXED
 from tests.experiment.helpers import assert_same_weights, contents, stop_at, tiny, train
-from tests.flows.test_intrinsic import showing
 
 
 def episodes(path):
@@ -75,7 +75,7 @@ def test_images_stay_exact(tmp_path):
 
 @pytest.mark.parametrize("space", OBSERVATION_SPACES, ids=str)
 def test_any_spaces_make_the_round_trip(space, tmp_path):
-    env = partial(showing, space)
+    env = partial(showing, space, MIXED)
     run = train(tmp_path / "run", env=env, steps=12, record=True)
     dataset = minari.MinariDataset(run.path / "recording" / "data")
     assert (dataset.observation_space, dataset.action_space) == (space, env().action_space)
