@@ -49,6 +49,17 @@ def policy_of(agent, observations=VECTOR, actions=None, frame_stack=1, **options
     return rv.TrainedPolicy(built, {})
 
 
+def varied_policy_of(agent, observations, actions):
+    """A random network often takes one choice everywhere, which any export would match."""
+    obs = batched(observations, samples(observations, 40))
+    for _ in range(200):
+        policy = policy_of(agent, observations, actions, center_images=True)
+        first_leaf = next(iter(flat(actions, policy.predict(obs)).values()))
+        if len(np.unique(first_leaf)) > 1:
+            return policy
+    pytest.fail("Every draw of the weights gave one action.")
+
+
 def samples(space, count):
     space.seed(count)
     return [space.sample() for _ in range(count)]
@@ -91,6 +102,11 @@ def test_every_agent(agent, tmp_path):
     )
 
 
+def test_keys_may_be_named_like_operations(tmp_path):
+    observations = Dict(view=Box(0, 1, (2, 2)), cat=VECTOR, linear=VECTOR)
+    assert_onnx_acts_alike(policy_of("td3", observations), tmp_path)
+
+
 def test_every_kind_of_space(tmp_path):
     assert_onnx_acts_alike(policy_of("ppo", EVERY_LEAF, EVERY_ACTION), tmp_path, with_mask=True)
 
@@ -112,7 +128,7 @@ def test_images_and_layouts(agent, observations, options, tmp_path):
 @pytest.mark.parametrize("observations", [*OBSERVATION_SPACES, *IMAGES], ids=str)
 @pytest.mark.parametrize("agent", [name for name in EXPORTABLE if name not in ("dyna", "mbpo", "me-trpo")])
 def test_every_agent_on_every_space(agent, observations, tmp_path):
-    assert_onnx_acts_alike(policy_of(agent, observations, usable_spaces(agent)[-1]), tmp_path)
+    assert_onnx_acts_alike(varied_policy_of(agent, observations, usable_spaces(agent)[-1]), tmp_path)
 
 
 def test_torch_export_takes_and_gives_dicts(tmp_path):

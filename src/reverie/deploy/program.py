@@ -124,6 +124,8 @@ def write_onnx(agent: Agent, obs: Tree, mask: np.ndarray | None, path: Path) -> 
             opset_version=OPSET,
             verbose=False,
         )
+    # An observation's key, such as "view", may also be the name of a value inside the graph.
+    require("onnx_ir.passes.common", "export").NameFixPass()(program.model)
     model = program.model_proto
     for node in model.graph.node:
         # Stack traces, with this machine's paths.
