@@ -143,7 +143,7 @@ def test_an_actors_warning_is_logged_and_its_nan_is_named(ray, tmp_path):
     with pytest.warns(rv.ReverieWarning, match="In an actor: the reward is odd"):
         train(tmp_path / "a", partial(Failing, "warn", 3), steps=32)
     assert "the reward is odd" in (tmp_path / "a" / "train.log").read_text()
-    with pytest.raises(NonFiniteError, match="In actor 0: The env gave NaN in its reward"):
+    with pytest.raises(NonFiniteError, match="In actor 0: The env gave nan in its reward"):
         train(tmp_path / "b", partial(Failing, "nan", 3))
 
 
