@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from reverie.nets.compression import expanded, relative_errors
+import reverie as rv
+from reverie.nets.compression import ValueRange, expanded, relative_errors
 from reverie.nets.optim import Adam
 
 KNEE = 0.02
@@ -33,3 +34,27 @@ def test_large_and_small_values_that_are_a_tenth_off_pull_alike():
 def test_a_wild_output_is_pulled_back():
     errors = relative_errors(torch.tensor([1e6, -1e6]), torch.zeros(2), KNEE)
     assert errors.tolist() == pytest.approx([1.0, -1.0])
+
+
+def test_values_are_held_to_the_geometric_sums_of_the_extreme_rewards():
+    held = ValueRange(gamma=0.9)
+    held.widen(torch.tensor([0.5, 2.0]))
+    values = torch.tensor([-1e6, -3.0, 7.0, 1e6])
+    torch.testing.assert_close(held(values), torch.tensor([0.0, 0.0, 7.0, 20.0]))
+    held.widen(torch.tensor([-1.0, 1.0]))
+    torch.testing.assert_close(held(values), torch.tensor([-10.0, -3.0, 7.0, 20.0]))
+
+
+def test_a_stray_output_of_the_target_network_gives_a_target_in_range():
+    env = rv.make_env("Pendulum-v1")
+    agent = rv.make_agent(
+        "sac", env.spec, value_knee=0.02, gamma=0.9, normalize_reward=False, warmup_steps=20
+    )
+    flow = rv.Experiment(env, agent).flow
+    while not flow.status.updates:
+        flow.advance()
+    for weight in agent.target.parameters():
+        weight.data.fill_(1.0)
+    # Pendulum pays from -16.3 to 0.
+    targets = agent.target_values(flow.sample(), torch.tensor(0.0))
+    assert -163 <= targets.min() <= targets.max() <= 0

@@ -12,7 +12,7 @@ from reverie.core.parts import Part, part
 from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
 from reverie.core.tree import Tree
 from reverie.nets.actions import ActionFeatures
-from reverie.nets.compression import expanded, relative_errors
+from reverie.nets.compression import ValueRange, expanded, relative_errors
 from reverie.nets.distributions import SquashedNormal
 from reverie.nets.layers import Target
 from reverie.nets.optim import Adam
@@ -43,6 +43,8 @@ class SAC(CriticLearner):
         self.network = network = self.build_network(self.distribution.inputs, self.actions.size)
         self.target = Target(network.critics)
         self.log_temperature = log_temperature(config)
+        if config.value_knee is not None:
+            self.value_range = ValueRange(config.gamma)
         actor_weights = [*network.actor.parameters(), *self.distribution.parameters(), self.log_temperature]
         self.actor_optimizer = Adam(actor_weights, config.lr, max_grad_norm=config.max_grad_norm)
         self.critic_optimizer = Adam(
@@ -95,11 +97,12 @@ class SAC(CriticLearner):
         with self.acting():
             action, log_prob = self.distribution.unit_sample(self.network.propose(following))
         output = self.target(following, action).amin(0).squeeze(1)
-        # With a knee, the temperature is in the units of the outputs, and means nothing in those of values.
         knee = self.config.value_knee
-        return self.returns(
-            batch, output - temperature * log_prob if knee is None else expanded(output, knee)
-        )
+        if knee is None:
+            return self.returns(batch, output - temperature * log_prob)
+        # With a knee, the temperature is in the units of the outputs, and means nothing in those of values.
+        self.value_range.widen(torch.where(batch.valid, self.rewards(batch.reward), 0.0))
+        return self.returns(batch, self.value_range(expanded(output, knee)))
 
     def value(self, obs: Tree) -> Tensor:
         """The likeliest action's value for raw observations, in the units of the rewards it learns from."""

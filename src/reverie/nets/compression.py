@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from reverie.nets.layers import Transient
+
 # Beyond this an output stands for a value that float32 could not square.
 LARGEST_OUTPUT = 20.0
 
@@ -21,3 +23,26 @@ def relative_errors(outputs: Tensor, targets: Tensor, knee: float) -> Tensor:
         values = expanded(outputs, knee)
         errors = (values - targets) / (values.square() + knee**2).sqrt()
     return errors + (outputs - outputs.detach())
+
+
+class ValueRange(Transient):
+    """Holds values to what the rewards so far could add up to.
+
+    A value is exponential in its output, so one stray target would otherwise raise the next without end.
+    """
+
+    lowest_reward: Tensor
+    highest_reward: Tensor
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.horizon = 1 / max(1 - gamma, 1e-9)
+        self.register_buffer("lowest_reward", torch.zeros(()))
+        self.register_buffer("highest_reward", torch.zeros(()))
+
+    def widen(self, rewards: Tensor) -> None:
+        self.lowest_reward.clamp_(max=rewards.min())
+        self.highest_reward.clamp_(min=rewards.max())
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.clamp(self.horizon * self.lowest_reward, self.horizon * self.highest_reward)
