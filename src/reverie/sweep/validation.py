@@ -36,7 +36,6 @@ def check_space(plan: Plan, is_known: bool) -> None:
         with _naming(plan, point):
             _check_point(plan, point)
     if not is_known:
-        _check_head_starts(plan)
         _check_agents_fit(plan)
 
 
@@ -71,20 +70,15 @@ def _check_pruning(after: int, steps: int | None) -> None:
         )
 
 
-def _check_head_starts(plan: Plan) -> None:
-    for point in _one_at_a_time(plan):
-        source = plan.recipe(point).run_config.init_from
-        if source is not None:
-            with _naming(plan, point):
-                find_policy(source)
-
-
 def _check_agents_fit(plan: Plan) -> None:
-    """Build the agent for each choice in turn. Each env is opened once, with one slot."""
+    """For each choice, find its `init_from` and build its agent. An env is opened once, with one slot."""
     opened: dict[str, tuple[EnvConfig, Spec | None]] = {}
     with warnings.catch_warnings(action="ignore"), forked(torch.device("cpu")):
         for point in _one_at_a_time(plan):
             recipe = plan.recipe(point)
+            if recipe.run_config.init_from is not None:
+                with _naming(plan, point):
+                    find_policy(recipe.run_config.init_from)
             if recipe.env_config.device not in ("auto", "cpu"):
                 continue
             config = recipe.env_config.replace(device="cpu", num_envs=None, workers=0, wait="all")
