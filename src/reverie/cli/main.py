@@ -6,7 +6,6 @@ import io
 import json
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
@@ -72,8 +71,6 @@ def _printing_to_stderr() -> Iterator[None]:
 
 def _unwinding_at_a_signal() -> AbstractContextManager[None]:
     """By default one ends Python on the spot, which would leave the env of `eval` or `check` open."""
-    if threading.current_thread() is not threading.main_thread():
-        return nullcontext()
     return handling_the_end(lambda number, _: sys.exit(128 + number))
 
 

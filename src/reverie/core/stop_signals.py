@@ -2,8 +2,9 @@
 
 import os
 import signal
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 # Windows has no SIGHUP.
@@ -12,8 +13,20 @@ STOPPING = [signal.SIGINT, *ENDING]
 
 
 @contextmanager
+def handling(number: int, handler: Any) -> Iterator[None]:
+    """Python lets only the main thread set handlers, so on any other this does nothing."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, signal.SIG_DFL if before is None else before)
+
+
+@contextmanager
 def handling_the_end(handler: Any) -> Iterator[None]:
-    """Only the main thread may call this."""
     terminals = [stream for stream in (1, 2) if os.isatty(stream)]
 
     def handle(number: int, frame: Any) -> None:
@@ -23,11 +36,9 @@ def handling_the_end(handler: Any) -> Iterator[None]:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         handler(number, frame)
 
-    # Under nohup the hang-up is ignored, and must stay so.
-    heard = [each for each in ENDING if each == signal.SIGTERM or signal.getsignal(each) != signal.SIG_IGN]
-    before = {number: signal.signal(number, handle) for number in heard}
-    try:
+    with ExitStack() as stack:
+        for number in ENDING:
+            # Under nohup the hang-up is ignored, and must stay so.
+            if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
+                stack.enter_context(handling(number, handle))
         yield
-    finally:
-        for number, old in before.items():
-            signal.signal(number, signal.SIG_DFL if old is None else old)

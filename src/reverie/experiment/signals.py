@@ -1,13 +1,12 @@
 """Ctrl-C, SIGTERM and SIGHUP ask a run to save and stop; SIGUSR1 asks it to save."""
 
 import signal
-import threading
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any, Self
+from typing import Self
 
 from reverie.core.status import Status
-from reverie.core.stop_signals import handling_the_end
+from reverie.core.stop_signals import handling, handling_the_end
 
 
 class Signals:
@@ -20,20 +19,14 @@ class Signals:
         self._restoring = ExitStack()
 
     def __enter__(self) -> Self:
-        # Python lets only the main thread set handlers.
-        if threading.current_thread() is threading.main_thread():
-            self._restoring.enter_context(handling_the_end(self._stop))
-            self._handle(signal.SIGINT, self._stop)
-            if hasattr(signal, "SIGUSR1"):
-                self._handle(signal.SIGUSR1, self.request_save)
+        self._restoring.enter_context(handling_the_end(self._stop))
+        self._restoring.enter_context(handling(signal.SIGINT, self._stop))
+        if hasattr(signal, "SIGUSR1"):
+            self._restoring.enter_context(handling(signal.SIGUSR1, self.request_save))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._restoring.close()
-
-    def _handle(self, number: int, handler: Any) -> None:
-        before = signal.signal(number, handler)
-        self._restoring.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
 
     def pass_on(self) -> None:
         """End the program as the signal would have, so that a loop over runs stops too."""
