@@ -1,0 +1,51 @@
+"""The envs that stored samples name. A resume replays their episodes, so they must never change."""
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete
+
+LENGTH = 9
+
+
+class Corridor(gymnasium.Env):
+    """Go left, stay or go right, to the right end. The mask forbids going further left than -0.5."""
+
+    observation_space = Box(-2.0, 2.0, (1,))
+    action_space = Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.integers(-2, 3) / 4
+        self.elapsed = 0
+        return self.observe(), self.info()
+
+    def step(self, action):
+        self.place += (int(action) - 1) / 4
+        self.elapsed += 1
+        return self.observe(), self.reward(), bool(self.place >= 1), self.elapsed == LENGTH, self.info()
+
+    def observe(self):
+        return np.array([self.place], np.float32)
+
+    def reward(self):
+        return float(self.place)
+
+    def info(self):
+        return {"action_mask": np.array([self.place > -0.5, 1, 1], np.int8)}
+
+
+class GoalCorridor(Corridor):
+    """Each step away from a goal costs 1."""
+
+    observation_space = Dict(achieved_goal=Box(-2.0, 2.0, (1,)), desired_goal=Box(-2.0, 2.0, (1,)))
+
+    def observe(self):
+        if not self.elapsed:
+            self.goal = np.array([self.np_random.integers(-2, 3) / 4], np.float32)
+        return {"achieved_goal": super().observe(), "desired_goal": self.goal}
+
+    def reward(self):
+        return float(self.compute_reward(super().observe(), self.goal, {}))
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -(achieved_goal != desired_goal).any(-1).astype(np.float32)
