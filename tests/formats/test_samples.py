@@ -1,25 +1,86 @@
-"""Runs stored in every format version still load, resume and serve as a config file."""
+"""Runs stored in every format version still load, resume with all their state, and serve as a config file."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from safetensors import safe_open
 
 import reverie as rv
-from reverie.experiment import config_file, folder, tensor_file
-from tests.experiment.helpers import rows, summary
+from reverie.agents import AGENTS
+from reverie.experiment import folder, tensor_file
+from reverie.experiment.migrations import MIGRATIONS, newest_version
+from reverie.experiment.runner import Runner
+from reverie.explore.intrinsic import BONUSES
+from reverie.models import MODELS
+from tests.experiment.helpers import checkpoints, rows, settings, summary
+from tests.formats.make_samples import SAMPLES
 
 HERE = Path(__file__).parent
-samples = pytest.mark.parametrize(
-    "sample", sorted(HERE.glob("v*/*")), ids=lambda path: f"{path.parent.name}-{path.name}"
+STORED = sorted(HERE.glob("v*/*"))
+samples = pytest.mark.parametrize("sample", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+CLOCK = "/flow/status/seconds"
+# What some samples are too old to hold, and may start afresh. Other new state needs a migration.
+MAY_BE_LACKING = re.compile(
+    r"/settings/.*|/flow/(vitals/.*|bonuses|demo_steps|starts_trained|collector/env/logs/\d+/idle)"
 )
 
 
-def test_the_newest_version_has_samples():
-    newest = max(config_file.VERSION, folder.SUMMARY_VERSION, *tensor_file.VERSIONS.values())
-    assert list(HERE.glob(f"v{newest}/*/config.toml"))
+def version_of(file):
+    with safe_open(file, framework="pt") as opened:
+        return json.loads(opened.metadata()[tensor_file.HEADER_KEY])["version"]
+
+
+def here_alone(sample):
+    """Actors take seconds to start, and a run may go on without them."""
+    return {"actors": 0} if settings(sample).get("actors") else {}
+
+
+def leaves(value, path=""):
+    """By path. A tensor of one number is that number."""
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    if isinstance(value, dict) and value:
+        return {at: leaf for key, item in value.items() for at, leaf in leaves(item, f"{path}/{key}").items()}
+    if isinstance(value, torch.Tensor | np.ndarray):
+        # As bytes, so that NaN equals NaN.
+        array = torch.as_tensor(value).detach().contiguous()
+        return {path: (array.dtype, array.shape, array.numpy().tobytes()) if array.ndim else array.item()}
+    return {path: value}
+
+
+def unequal_leaves(first, second):
+    first, second = leaves(first), leaves(second)
+    shared = first.keys() & second.keys()
+    unequal = {at for at in shared if first[at] != second[at] and repr(first[at]) != repr(second[at])}
+    return sorted((first.keys() ^ second.keys()) | unequal)
+
+
+def test_every_version_of_every_format_has_a_sample():
+    stored = {
+        "checkpoint": {version_of(checkpoints(sample)[-1]) for sample in STORED},
+        "policy": {version_of(sample / "policy.safetensors") for sample in STORED},
+        "config": {settings(sample)["version"] for sample in STORED},
+    }
+    assert stored == {kind: set(range(1, newest_version(kind) + 1)) for kind in MIGRATIONS}
+    assert {summary(sample)["version"] for sample in STORED} == set(range(1, folder.SUMMARY_VERSION + 1))
+
+
+def test_every_agent_model_and_family_of_bonuses_has_a_sample():
+    def chosen(kind):
+        return {settings(sample).get(kind, {}).get("name") for sample in STORED} - {None, "none"}
+
+    def modules(names):
+        return {BONUSES[name].partition(":")[0] for name in names}
+
+    assert {sample.name for sample in STORED} == set(SAMPLES)
+    assert {settings(sample)["agent"] for sample in STORED} == set(AGENTS)
+    assert chosen("model") == set(MODELS)
+    assert modules(chosen("intrinsic")) == modules(set(BONUSES) - {"none"})
 
 
 @samples
@@ -31,12 +92,32 @@ def test_a_stored_policy_acts_as_it_did(sample):
 
 
 @samples
-def test_a_stored_run_resumes(sample, tmp_path):
+def test_a_stored_run_resumes_with_all_of_its_state(sample, tmp_path, monkeypatch):
+    restore = Runner._restore
+    live = tmp_path / "live.safetensors"
+
+    def restore_and_save(runner, state):
+        restore(runner, state)
+        tensor_file.save(live, "checkpoint", runner._state())
+
+    monkeypatch.setattr(Runner, "_restore", restore_and_save)
     copy = shutil.copytree(sample, tmp_path / "run")
-    run = rv.resume(copy)
-    assert run.summary["resumed_from"] == summary(sample)["steps"]
+    run = rv.resume(copy, **here_alone(sample))
+
+    stored, restored = (tensor_file.load(file, "checkpoint") for file in (checkpoints(sample)[-1], live))
+    stored["settings"] |= here_alone(sample)
+    added = set(filter(MAY_BE_LACKING.fullmatch, leaves(restored).keys() - leaves(stored).keys()))
+    assert [at for at in unequal_leaves(stored, restored) if at not in {CLOCK, *added}] == []
+    assert leaves(restored)[CLOCK] >= leaves(stored)[CLOCK]
+    assert run.summary["resumed_from"] == summary(sample)["steps"] < 120
     assert (run.summary["status"], run.summary["steps"]) == ("finished", 120)
     assert rows(copy)[:3] == rows(sample)[:3]
+
+
+def test_leaves_are_compared_by_value():
+    first = {"count": 3, "flag": True, "nan": float("nan"), "rows": [torch.ones(2)], "old": {}}
+    second = {"count": torch.tensor(3), "flag": torch.tensor(True), "nan": torch.tensor(torch.nan)}
+    assert unequal_leaves(first, second | {"rows": [torch.zeros(2)], "new": 0}) == ["/new", "/old", "/rows/0"]
 
 
 def test_a_stored_entry_of_a_hub_is_pulled(tmp_path):
@@ -46,6 +127,8 @@ def test_a_stored_entry_of_a_hub_is_pulled(tmp_path):
 
 
 @samples
-def test_stored_settings_train(sample, tmp_path):
-    run = rv.train(config=sample / "config.toml", out=tmp_path)
-    assert (run.summary["agent"], run.summary["steps"]) == (sample.name, 120)
+def test_stored_settings_train(sample, tmp_path, monkeypatch):
+    # Demos are named from the repository's root.
+    monkeypatch.chdir(HERE.parent.parent)
+    run = rv.train(config=sample / "config.toml", out=tmp_path, **here_alone(sample))
+    assert (run.summary["agent"], run.summary["steps"]) == (SAMPLES[sample.name][0], 120)

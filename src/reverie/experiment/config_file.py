@@ -12,8 +12,8 @@ from reverie.core.coercion import coerce
 from reverie.core.errors import ReverieError
 from reverie.core.files import user_path, write_text
 from reverie.core.imports import OBJECT_PREFIX
+from reverie.experiment.migrations import migrate, newest_version
 
-VERSION = 1
 MAX_BYTES = 2**20
 # TOML has no null, and to an env the word "none" may be a value of its own.
 NONE = "<none>"
@@ -31,12 +31,15 @@ def read_config(path: str | Path) -> dict[str, Any]:
         raise ReverieError(f"{path} is not UTF-8 text, which TOML must be. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise ReverieError(f"{path} is not valid TOML: {error}. Write lines such as lr = 1e-4.") from error
-    check_version(settings.pop("version", VERSION), VERSION, path)
+    # A file that a user wrote has no version, and takes today's defaults.
+    if (version := settings.pop("version", None)) is not None:
+        check_version(version, newest_version("config"), path)
+        migrate("config", version, settings)
     return settings
 
 
 def write_config(path: Path, settings: Mapping[str, Any]) -> None:
-    write_text(path, tomli_w.dumps({"version": VERSION, **settings}))
+    write_text(path, tomli_w.dumps({"version": newest_version("config"), **settings}))
 
 
 def check_version(found: object, supported: int, path: Path) -> None:

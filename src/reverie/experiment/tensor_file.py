@@ -19,9 +19,9 @@ from torch import Tensor
 from reverie.core.errors import ReverieError
 from reverie.core.files import replacing
 from reverie.experiment.config_file import check_version
+from reverie.experiment.migrations import migrate, newest_version
 
 HEADER_KEY = "reverie"
-VERSIONS = {"checkpoint": 1, "policy": 1}
 
 
 class DamagedFileError(ReverieError):
@@ -31,7 +31,7 @@ class DamagedFileError(ReverieError):
 def save(path: Path, kind: str, state: Mapping[str, Any]) -> None:
     packer = _Packer()
     outline = packer.pack(state, "")
-    header = {"format": kind, "version": VERSIONS[kind], "state": outline}
+    header = {"format": kind, "version": newest_version(kind), "state": outline}
     header["checksum"] = _checksum(outline, packer.tensors)
     with replacing(path) as partial:
         try:
@@ -48,14 +48,17 @@ def load(path: Path, kind: str) -> dict[str, Any]:
             header = json.loads((file.metadata() or {})[HEADER_KEY])
             if header["format"] != kind:
                 raise ReverieError(f"{path} holds a {header['format']}, not a {kind}.")
-            check_version(header["version"], VERSIONS[kind], path)
+            check_version(header["version"], newest_version(kind), path)
             tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
         if header["checksum"] != _checksum(header["state"], tensors):
             raise ValueError("its checksum is wrong")
-        return _unpack(header["state"], tensors)
+        state: dict[str, Any] = _unpack(header["state"], tensors)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         cause = f"its header lacks {error}" if isinstance(error, KeyError) else error
         raise DamagedFileError(f"{path} is damaged, or is not a Reverie {kind}: {cause}.") from error
+    # Outside the block, since a run falls back from a damaged checkpoint and then deletes it.
+    migrate(kind, header["version"], state)
+    return state
 
 
 def _checksum(outline: Any, tensors: dict[str, Tensor]) -> int:
