@@ -3,6 +3,7 @@ from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
 from reverie.core.state import attribute_state, load_attribute_state
@@ -46,3 +47,29 @@ def test_plain_containers_are_saved_and_lists_of_weights_are_not():
     load_attribute_state(fresh, attribute_state(saved))
     assert (fresh.phase, fresh.seen, fresh.weights) == ("b", {1: [2.0, None]}, [])
     assert (list(fresh.recent), fresh.recent.maxlen) == ([1, 2], 2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "number"), [(torch.int64, 2**40), (torch.bool, True), (torch.float32, 0.5)]
+)
+def test_a_stored_number_fills_a_tensor_in_place(dtype, number):
+    counter = torch.zeros((), dtype=dtype)
+    restored = SimpleNamespace(counter=counter)
+    load_attribute_state(restored, {"counter": number})
+    assert restored.counter is counter
+    assert counter.item() == number
+
+
+@pytest.mark.parametrize(
+    ("tensor", "number"),
+    [
+        (torch.tensor(0), 2.5),
+        (torch.tensor(0), float("inf")),
+        (torch.tensor(False), 2),
+        (torch.zeros(2), 1.0),
+    ],
+)
+def test_a_number_replaces_a_tensor_that_cannot_hold_it(tensor, number):
+    restored = SimpleNamespace(best=tensor)
+    load_attribute_state(restored, {"best": number})
+    assert restored.best is number

@@ -8,7 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reverie.core.errors import ReverieError
+from reverie.core.imports import is_built_in
 from reverie.core.protocols import State, Stateful
+
+
+class UnknownKeyError(ReverieError):
+    """Stored state has a key that nothing takes."""
+
+    def __init__(self, key: str, owner: str = "") -> None:
+        super().__init__(key, owner)
+
+    def __str__(self) -> str:
+        key, owner = self.args
+        return (
+            f"Nothing takes the stored key '{key}'{f' of {owner}' if owner else ''}, so its value would be "
+            "lost. Use the parts and the release of Reverie that it was saved with."
+        )
 
 
 def attribute_state(owner: object, skip: Container[str] = ()) -> State:
@@ -40,7 +56,10 @@ def _is_plain(value: Any) -> bool:
 
 
 def load_attribute_state(owner: object, state: State) -> None:
+    """A user's class may first assign an attribute while it learns. Reverie's have theirs from the start."""
     for name, saved in state.items():
+        if not hasattr(owner, name) and is_built_in(type(owner)):
+            raise UnknownKeyError(name, type(owner).__name__)
         current: Any = getattr(owner, name, None)
         if isinstance(current, Stateful):
             current.load_state_dict(saved)
@@ -53,5 +72,19 @@ def load_attribute_state(owner: object, state: State) -> None:
             current.extend(saved)
         elif isinstance(current, Tensor) and isinstance(saved, Tensor) and current.shape == saved.shape:
             current.detach().copy_(saved)
+        elif isinstance(current, Tensor) and _can_hold(current, saved):
+            current.detach().fill_(saved)
         else:
             setattr(owner, name, saved.clone() if isinstance(saved, Tensor) else saved)
+
+
+def _can_hold(tensor: Tensor, number: Any) -> bool:
+    """A counter would cut off a fraction, and a flag a count."""
+    if tensor.ndim or type(number) not in (bool, int, float):
+        return False
+    if tensor.is_floating_point():
+        return True
+    if tensor.dtype == torch.bool:
+        return number in (0, 1)
+    limits = torch.iinfo(tensor.dtype)
+    return limits.min <= number <= limits.max and number == int(number)

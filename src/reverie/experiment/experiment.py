@@ -30,9 +30,11 @@ from reverie.experiment.events import Callback
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.head_start import give_head_start
 from reverie.experiment.policy import TrainedPolicy
+from reverie.experiment.policy_file import restore_policy
 from reverie.experiment.report import Report
 from reverie.experiment.run_config import CHANGEABLE_ON_RESUME, MACHINE_SETTINGS, UNRECORDED, RunConfig
 from reverie.experiment.runner import Runner, same_goal
+from reverie.experiment.taken_keys import refusing_unknown_keys
 from reverie.flows import FLOWS
 from reverie.flows.base import Flow
 from reverie.flows.evaluation import Cancelled
@@ -129,7 +131,7 @@ class Experiment:
                         f"{folder.path} is finished, so this needs more steps: {'; '.join(changed)}."
                     )
                 self.journal.say(f"{folder.path} is already finished. Resume it with more steps to go on.")
-                self.agent.load_lasting_state(tensor_file.load(folder.policy, "policy")["weights"])
+                restore_policy(self.agent, tensor_file.load(folder.policy, "policy"), folder.policy)
             else:
                 stack.enter_context(using_threads(self.threads))
                 stack.enter_context(forked(self.env.spec.device))
@@ -223,7 +225,8 @@ class Experiment:
             self.trackers,
         )
         with runner.signals, ExitStack() as stack:
-            runner.begin(checkpoint)
+            with refusing_unknown_keys(folder.checkpoints):
+                runner.begin(checkpoint)
             del checkpoint
             if self.config.record:
                 stack.enter_context(closing(self._start_recording(folder, resuming)))

@@ -9,8 +9,9 @@ from reverie.agents.base import Agent
 from reverie.core.devices import has_bf16, resolve_device
 from reverie.core.errors import NonFiniteError, ReverieError, unknown
 from reverie.core.finite import find_non_finite
-from reverie.core.imports import name_of, permitting_only
+from reverie.core.imports import is_built_in, name_of, permitting_only
 from reverie.core.options import as_table, nest
+from reverie.core.protocols import State
 from reverie.core.space_format import describe_spec, rebuild_spec
 from reverie.experiment import tensor_file
 from reverie.experiment.building import make_agent
@@ -19,6 +20,7 @@ from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.recipe import choose_agent, merge
 from reverie.experiment.stored_names import supply
+from reverie.experiment.taken_keys import check_taken, refusing_unknown_keys
 from reverie.hub.entries import fetch_policy, is_address, is_from_hub
 
 
@@ -33,7 +35,11 @@ def check_weights(agent: Agent, steps: int) -> None:
 
 def save_policy(path: Path, agent: Agent, settings: dict[str, Any], steps: int) -> None:
     check_weights(agent, steps)
-    state = {
+    tensor_file.save(path, "policy", _policy_state(agent, settings, steps))
+
+
+def _policy_state(agent: Agent, settings: dict[str, Any], steps: int) -> State:
+    return {
         "settings": settings,
         "agent_options": list(agent.config.fields),
         "training_parts": list(agent.training_parts),
@@ -41,7 +47,17 @@ def save_policy(path: Path, agent: Agent, settings: dict[str, Any], steps: int) 
         "steps": steps,
         "weights": agent.lasting_state(),
     }
-    tensor_file.save(path, "policy", state)
+
+
+def restore_policy(agent: Agent, state: State, file: Path) -> None:
+    """Give `agent` the weights in `state`, which was read from `file`."""
+    with fitting(file), refusing_unknown_keys(file):
+        agent.load_lasting_state(state["weights"])
+        restored = _policy_state(agent, state["settings"], state["steps"])
+        if not is_built_in(type(agent)):
+            # It may build some of its stateful attributes only when it learns, and act without them.
+            restored["weights"] = state["weights"]
+        check_taken(state, restored)
 
 
 def find_policy(path: str | Path) -> Path:
@@ -79,7 +95,8 @@ def load_policy(
     options, imports = supply(needed, unused, may_import=may_import)
     for name in imports:
         print(f"Importing {name}, which {file} names.")
-    spec = rebuild_spec(state["spec"], device=resolve_device(device))
+    with refusing_unknown_keys(file):
+        spec = rebuild_spec(state["spec"], device=resolve_device(device))
     # A file that Reverie did not write may name a part in a form that `supply` does not look for.
     with nullcontext() if may_import else permitting_only(_names_in(parts)):
         kind = choose_agent(options.pop("agent")).source
@@ -92,8 +109,7 @@ def load_policy(
             # It only acts, which is in fp32 anyway.
             options["precision"] = "fp32"
         agent = make_agent(kind, spec, **options)
-    with fitting(file):
-        agent.load_lasting_state(state["weights"])
+    restore_policy(agent, state, file)
     return TrainedPolicy(agent, settings, from_hub=is_from_hub(file))
 
 

@@ -17,6 +17,7 @@ from reverie.experiment.policy_file import check_weights, fitting, save_policy
 from reverie.experiment.run_config import RunConfig
 from reverie.experiment.scoring import Scorer, metrics_of
 from reverie.experiment.signals import Signals
+from reverie.experiment.taken_keys import check_taken
 from reverie.flows.base import Flow
 from reverie.flows.deadline import Deadline
 from reverie.flows.evaluation import Cancelled, Evaluation
@@ -247,6 +248,9 @@ class Runner:
         check_fit(rebuild_spec(state["spec"]), self.flow.env.spec, "the env")
         with fitting(self.folder.checkpoints):
             self.agent.load_state_dict(state["agent"])
+        if "actors_started" in state["flow"]:
+            # A run may go on without its actors. It keeps their count, so that later ones get new seeds.
+            vars(self.flow).setdefault("actors_started", 0)
         try:
             self.flow.load_state_dict(state["flow"])
         except KeyError as error:
@@ -256,13 +260,14 @@ class Runner:
             ) from error
         self.recorder.load_state_dict(state["recorder"])
         self.scorer.load_state_dict(state["scorer"])
-        self.done_at = dict(state["done_at"])
+        self.done_at = {duty: state["done_at"][duty] for duty in self.intervals}
         if self.deadline is not None:
             self.deadline.late = state["late_decisions"]
         if state["reached_target"] and same_goal(state["settings"], self.settings):
             self.status.stop_reason = "target_return"
         # Last, because replaying an episode may draw from them.
         self.generators.load_state_dict(state["generators"])
+        check_taken(state, self._state() | {"settings": state["settings"]})
         self._saved_at_second = self.status.seconds
 
 
