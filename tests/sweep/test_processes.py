@@ -72,7 +72,8 @@ def stop_in_second_trial(stop, line=STALLING):
 
 
 def terminate_trial(process):
-    (trial,) = psutil.Process(process.pid).children()
+    (server,) = psutil.Process(process.pid).children()
+    (trial,) = server.children()
     trial.terminate()
 
 

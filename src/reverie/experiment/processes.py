@@ -1,21 +1,24 @@
 """Calls in processes of their own, a few at a time. Unlike `multiprocessing`, it runs no script twice."""
 
+import json
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import IO, Any, cast
 
 import cloudpickle
 
 from reverie.core.errors import ReverieError
 from reverie.core.stop_signals import STOPPING
+from reverie.experiment.forks import Fork
 
 # Only a pipe between these two processes carries pickles. What the call prints goes to standard error.
 CHILD = """
@@ -27,8 +30,17 @@ from reverie.experiment.processes import answer
 with answers:
     answers.write(answer(call))
 """
+SERVER = f"""
+import json, sys
+sys.path[:], modules = json.loads(sys.argv.pop())
+from reverie.experiment.forks import serve
+serve(modules)
+{CHILD}"""
+# macOS's own libraries do not survive a fork, and Windows has none.
+CAN_FORK = sys.platform == "linux"
 SECONDS_TO_SAVE = 60
 STOP_STATUSES = [status for number in STOPPING for status in (-number, 128 + number)]
+Process = subprocess.Popen[bytes] | Fork
 
 
 class Stopped(ReverieError):
@@ -74,7 +86,7 @@ def call_apart(calls: Sequence[Callable[[], Any]], at_once: int) -> Generator[tu
 
     If the caller is stopped, the processes are asked to stop too, and waited for.
     """
-    started: list[subprocess.Popen[bytes]] = []
+    started: list[Process] = []
     lock = threading.Lock()
     stopping = False
 
@@ -83,11 +95,11 @@ def call_apart(calls: Sequence[Callable[[], Any]], at_once: int) -> Generator[tu
             if stopping:
                 return None
             message = pack(call)
-            process = _start()
+            process = _fork_or_start(server)
             started.append(process)
         return _converse(process, message)
 
-    with ThreadPoolExecutor(at_once) as threads:
+    with _server_for(calls) as server, ThreadPoolExecutor(at_once) as threads:
         try:
             futures = {threads.submit(run, call): number for number, call in enumerate(calls)}
             for future in as_completed(futures):
@@ -99,12 +111,45 @@ def call_apart(calls: Sequence[Callable[[], Any]], at_once: int) -> Generator[tu
                     process.terminate()
 
 
+@contextmanager
+def _server_for(calls: Sequence[Callable[[], Any]]) -> Iterator[socket.socket | None]:
+    """It lasts for these calls only, so it has the caller's present folder, variables and output."""
+    if not CAN_FORK or len(calls) < 2:
+        yield None
+        return
+    setup = json.dumps([[str(folder) for folder in sys.path], _modules_for(calls[0])])
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            server = subprocess.Popen([sys.executable, "-c", SERVER, setup], stdin=theirs.fileno(), stdout=2)
+        try:
+            # A default timeout that the user has set must not cut the imports short.
+            ours.settimeout(None)
+            yield ours if ours.recv(1) else None
+        finally:
+            server.kill()
+            server.wait()
+
+
+def _modules_for(call: Callable[[], Any]) -> list[str]:
+    """Only our own: a user's module may open a file or a connection, which forks would share."""
+    module = getattr(getattr(call, "func", call), "__module__", None) or ""
+    return ["reverie.public", module] if module.startswith("reverie.") else ["reverie.public"]
+
+
+def _fork_or_start(server: socket.socket | None) -> Process:
+    if server:
+        with suppress(OSError):
+            return Fork(server)
+    return _start()
+
+
 def _start(folder: str | None = None) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-c", CHILD]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=folder)
 
 
-def _converse(process: subprocess.Popen[bytes], message: bytes) -> Any:
+def _converse(process: Process, message: bytes) -> Any:
     requests, answers = cast(tuple[IO[bytes], IO[bytes]], (process.stdin, process.stdout))
     reply = b""
     with suppress(BrokenPipeError), process:
@@ -115,5 +160,7 @@ def _converse(process: subprocess.Popen[bytes], message: bytes) -> Any:
     if reply:
         return pickle.loads(reply)
     status = process.wait()
+    if status is None:
+        return Stopped("Its process ended, and the one that forked it was killed.")
     kind = Stopped if status in STOP_STATUSES else ReverieError
     return kind(f"Its process ended with the status {status}.")
