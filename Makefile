@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Each test process gets one thread, so that the processes do not fight over the cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: unity demo test test-long lint benchmark gpu-check
+.PHONY: unity peers demo test test-long lint benchmark gpu-check
 
 demo: .venv/demo-installed
 	@out=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -39,6 +39,14 @@ unity: .venv-unity/installed
 .venv-unity/installed: engines/unity/pyproject.toml
 	$(PYTHON) -m venv .venv-unity
 	.venv-unity/bin/python -m pip install --quiet --editable engines/unity
+	touch $@
+
+# SBX and RLtools, for the throughput benchmark. RLtools also needs a C++ compiler and libopenblas-dev.
+peers: .venv-peers/installed
+
+.venv-peers/installed: benchmarks/peers.txt constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
 	touch $@
 
 $(BIN)/python:

@@ -3,13 +3,17 @@
 Both sides compute in fp32. Reverie's clock covers all of rv.train with its checkpoint, but no evaluation.
 """
 
-from benchmarks import throughput
 from benchmarks.results import Arm
-from benchmarks.trials import PEER, REVERIE, run_arms
+from benchmarks.trials import PEER, REVERIE, pairs, run_arms, typical
 
 SEEDS = 2
 ENV = "PongNoFrameskip-v4"
-PLAIN = throughput.PLAIN | {
+PLAIN = {
+    "preset": "none",
+    "normalize_obs": False,
+    "normalize_reward": False,
+    "eval_episodes": 0,
+    "gamma": 0.99,
     "encoder": {"features": 512},
     "hidden": [],
     "clip_reward": True,
@@ -34,8 +38,6 @@ THEIRS = {
     "ppo": {"n_steps": 128, "n_epochs": 4},
 }
 
-report = throughput.report
-
 
 def measure(seeds: int = SEEDS) -> list[Arm]:
     arms = []
@@ -43,3 +45,12 @@ def measure(seeds: int = SEEDS) -> list[Arm]:
         arms.append(Arm(library=REVERIE, agent=agent, env=ENV, settings=shared | PLAIN | OURS[agent]))
         arms.append(Arm(library=PEER, agent=agent, env=ENV, settings=shared | THEIRS[agent]))
     return run_arms(arms, range(seeds))
+
+
+def report(arms: list[Arm]) -> str:
+    lines = ["| Agent | Threads | Reverie, by seed | Stable-Baselines3, by seed | Ratio |", "|---" * 5 + "|"]
+    for ours, peer in pairs(arms):
+        speeds = [" / ".join(f"{t.steps / t.seconds:,.0f}" for t in arm.trials) for arm in (ours, peer)]
+        ratio = typical(peer, "seconds") / typical(ours, "seconds")
+        lines.append(f"| {ours.agent} | {ours.settings['threads']} | {' | '.join(speeds)} | {ratio:.2f}x |")
+    return "\n".join(lines)
