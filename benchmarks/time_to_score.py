@@ -2,14 +2,25 @@
 
 Both sides evaluate on 20 new episodes and stop at the first mean that meets the target. Reverie's
 clock covers all of rv.train. The peer's leaves out its evaluations. Neither counts importing PyTorch.
+Reverie runs each seed twice: with a cache that a run of another seed has filled, and with an empty one.
 """
 
+import os
 import statistics
+import tempfile
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from unittest import mock
 
-from benchmarks.results import Arm
-from benchmarks.trials import PEER, REVERIE, pairs, per_seed, run_arms, typical
+from benchmarks.results import Arm, Trial
+from benchmarks.trials import PEER, REVERIE, per_seed, run_arms, run_trial, typical
+from reverie.hub.recorded import COLD
 
-SEEDS = 5
+SEEDS = 20
+# No preset may be tuned on these seeds.
+FIRST_SEED = 100
+FILLING_SEED = 99
 THREADS = 1
 ZOO = {
     ("ppo", "CartPole-v1", 475): {
@@ -43,13 +54,29 @@ ZOO = {
 }
 
 
-def measure(seeds: int = SEEDS) -> list[Arm]:
+def measure(seeds: int = SEEDS, peer_seeds: int | None = None) -> list[Arm]:
+    """With `peer_seeds`, the peer runs only the first so many seeds."""
     arms = []
     for (agent, env, target), zoo in ZOO.items():
         shared = {"target_return": target, "threads": THREADS}
         arms.append(Arm(library=REVERIE, agent=agent, env=env, settings=shared))
+        arms.append(Arm(library=REVERIE, agent=agent, env=env, settings=shared, label=COLD))
         arms.append(Arm(library=PEER, agent=agent, env=env, settings=shared | zoo))
-    return run_arms(arms, range(seeds))
+    ours = [arm for arm in arms if arm.library == REVERIE]
+    with tempfile.TemporaryDirectory() as warm:
+        run = partial(run_with_cache, warm)
+        untimed = [replace(arm, label="filling the cache", trials=[]) for arm in ours if arm.label != COLD]
+        run_arms(untimed, [FILLING_SEED], run)
+        for index in range(seeds):
+            run_arms(arms if index < (peer_seeds or seeds) else ours, [FIRST_SEED + index], run)
+    return arms
+
+
+def run_with_cache(warm: str, arm: Arm, seed: int) -> Trial:
+    with tempfile.TemporaryDirectory() as empty:
+        cache = empty if arm.label == COLD else warm
+        with mock.patch.dict(os.environ, REVERIE_CACHE=cache):
+            return run_trial(arm, seed)
 
 
 def report(arms: list[Arm]) -> str:
@@ -57,14 +84,48 @@ def report(arms: list[Arm]) -> str:
         "| Task | Library | Seconds by seed | Real steps by seed | Final return | Sooner |",
         "|---" * 6 + "|",
     ]
-    ratios = []
-    for ours, peer in pairs(arms):
-        ratios.append(typical(peer, "seconds") / typical(ours, "seconds"))
-        for arm, ratio in [(ours, f"{ratios[-1]:.1f}x"), (peer, "")]:
-            cells = [
-                per_seed(arm, "seconds", ".1f"),
-                per_seed(arm, "steps", ","),
-                per_seed(arm, "score", ".0f"),
-            ]
-            lines.append(f"| {arm.agent} {arm.env} | {arm.library} | {' | '.join(cells)} | {ratio} |")
-    return "\n".join([*lines, "", f"Geometric mean: {statistics.geometric_mean(ratios):.1f} times sooner."])
+    peers = {(arm.agent, arm.env): arm for arm in arms if arm.library == PEER}
+    ratios = defaultdict(list)
+    for arm in arms:
+        sooner = ""
+        if arm.library == REVERIE:
+            ratios[arm.label].append(typical(peers[arm.agent, arm.env], "seconds") / typical(arm, "seconds"))
+            sooner = f"{ratios[arm.label][-1]:.1f}x"
+        cells = [
+            f"{arm.agent} {arm.env}",
+            ", ".join(filter(None, [arm.library, arm.label])),
+            per_seed(arm, "seconds", ".1f"),
+            per_seed(arm, "steps", ","),
+            per_seed(arm, "score", ".0f"),
+            sooner,
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    warm = f"Geometric mean: {statistics.geometric_mean(ratios['']):.1f} times sooner"
+    if COLD not in ratios:
+        return "\n".join([*lines, "", f"{warm}."])
+    both = f"{warm} with a warm cache, and {statistics.geometric_mean(ratios[COLD]):.1f} with a cold one."
+    return "\n".join([*lines, "", both, _cost_of_a_cold_cache(arms), _seeds(arms), _misses(arms)])
+
+
+def _cost_of_a_cold_cache(arms: list[Arm]) -> str:
+    warm = {(arm.agent, arm.env): arm for arm in arms if arm.library == REVERIE and arm.label != COLD}
+    costs = []
+    for cold in (arm for arm in arms if arm.label == COLD):
+        trials = zip(cold.trials, warm[cold.agent, cold.env].trials, strict=True)
+        added = [slow.seconds - fast.seconds for slow, fast in trials]
+        costs.append(f"{statistics.median(added):.1f} ({max(added):.1f}) for {cold.agent}")
+    return f"Seconds that a cold cache adds, at the median (and at most): {', '.join(costs)}."
+
+
+def _seeds(arms: list[Arm]) -> str:
+    spans = {arm.library: f"{arm.trials[0].seed} to {arm.trials[-1].seed}" for arm in arms}
+    return f"Reverie ran seeds {spans[REVERIE]}, and Stable-Baselines3 {spans[PEER]}."
+
+
+def _misses(arms: list[Arm]) -> str:
+    missed = [
+        f"{' '.join(filter(None, [arm.library, arm.agent, arm.label]))} on {', '.join(seeds)}"
+        for arm in arms
+        if (seeds := [str(trial.seed) for trial in arm.trials if not trial.reached])
+    ]
+    return f"Missed the target: {'; '.join(missed)}." if missed else "Every seed reached its target."

@@ -20,7 +20,7 @@ def run_arms(
     for seed in seeds:
         for arm in arms:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                trial = process.submit(run or _run_trial, arm, seed).result()
+                trial = process.submit(run or run_trial, arm, seed).result()
             arm.trials.append(trial)
             missed = " MISSED" if trial.reached is False else ""
             print(
@@ -31,7 +31,7 @@ def run_arms(
     return arms
 
 
-def _run_trial(arm: Arm, seed: int) -> Trial:
+def run_trial(arm: Arm, seed: int) -> Trial:
     return importlib.import_module(MODULES[arm.library]).run_trial(arm, seed)
 
 

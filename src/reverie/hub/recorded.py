@@ -11,6 +11,8 @@ FOLDER = Path(__file__).with_name("benchmarks")
 # The others measure speed or memory, or need a harness of their own.
 REPEATABLE = ("time_to_score", "presets", "toolbox", "suites", "pong", "hopper", "sparse")
 OURS = "reverie"
+# The label of an arm that only times another again, with nothing compiled yet.
+COLD = "cold cache"
 Arm = dict[str, Any]
 
 
@@ -21,7 +23,7 @@ def arms(*, peers: bool = False) -> dict[str, Arm]:
         for arm in json.loads((FOLDER / f"{benchmark}.json").read_bytes())["arms"]:
             words = [arm["library"] * (arm["library"] != OURS), arm["agent"], arm["label"]]
             title = " ".join(filter(None, words))
-            if peers or arm["library"] == OURS:
+            if (peers or arm["library"] == OURS) and arm["label"] != COLD:
                 name = re.sub(r"[^a-z0-9]+", "-", f"{title} {arm['env']}".lower())
                 found[f"{benchmark}/{name}"] = arm | {"title": title}
     return found
