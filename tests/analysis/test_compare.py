@@ -5,6 +5,7 @@ from html.parser import HTMLParser
 
 import gymnasium
 import pytest
+from scipy import stats
 
 import reverie as rv
 from reverie.analysis.references import ATARI
@@ -40,7 +41,11 @@ def test_json_has_the_stated_shape(tmp_path, capsys):
     assert main(["compare", str(saved(tmp_path, TWO_TASKS)), "--normalize", "minmax", "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert list(printed["agents"]["a"]) == ["mean", "median", "iqm", "optimality_gap"]
-    assert printed["agents"]["a"]["mean"] == {"value": 0.75, "low": 0.5, "high": 1}
+    # Each task's normalised scores are 0.5 and 1.
+    margin = stats.t.ppf(0.975, 2) * 0.25 / 2**0.5
+    assert printed["agents"]["a"]["mean"] == pytest.approx(
+        {"value": 0.75, "low": 0.75 - margin, "high": 0.75 + margin}, rel=1e-4
+    )
     assert printed["improvement"][0]["value"] == (3.5 / 4 + 1) / 2
     assert "Too few seeds" in printed["warnings"][0]
 

@@ -3,8 +3,6 @@ import pytest
 from scipy import stats
 
 import reverie as rv
-from benchmarks import comparison, results
-from reverie.analysis.caveats import COVERAGE
 
 SCORES = np.random.default_rng(0).lognormal(size=(9, 4)).round(1)
 
@@ -31,19 +29,40 @@ def test_the_iqm_is_scipys_trimmed_mean(runs):
     assert rv.aggregate(scores)["iqm"].value == pytest.approx(stats.trim_mean(scores, 0.25, axis=None))
 
 
-def test_the_intervals_are_those_of_scipys_bootstrap_of_each_task():
-    def iqm(*tasks, axis):
-        return stats.trim_mean(np.concatenate(tasks, axis=axis), 0.25, axis=axis)
-
-    scores = SCORES + np.arange(4)
-    expected = stats.bootstrap(
-        scores.T, iqm, method="percentile", n_resamples=20_000, rng=0
-    ).confidence_interval
-    found = rv.aggregate(scores, resamples=20_000)["iqm"]
-    assert (found.low, found.high) == pytest.approx(tuple(expected), abs=0.02)
+def ends(estimate):
+    return estimate.low, estimate.high
 
 
-def test_the_bootstrap_never_mixes_tasks():
+@pytest.mark.parametrize("confidence", [0.5, 0.95, 0.999])
+@pytest.mark.parametrize("runs", [2, 3, 5, 20, 5000])
+def test_one_task_has_students_interval(runs, confidence):
+    scores = np.random.default_rng(0).normal(size=runs)
+    expected = stats.ttest_1samp(scores, 0).confidence_interval(confidence)
+    found = rv.aggregate(scores, confidence=confidence)
+    assert ends(found["mean"]) == ends(found["median"]) == pytest.approx(tuple(expected), rel=1e-4)
+
+
+def test_two_tasks_have_welchs_interval():
+    first, second = SCORES[:4, 0], 3 * SCORES[:, 1]
+    expected = stats.ttest_ind(first / 2, -second / 2, equal_var=False).confidence_interval()
+    assert ends(rv.aggregate({"a": first, "b": second})["mean"]) == pytest.approx(tuple(expected), rel=1e-4)
+
+
+def test_the_iqm_has_tukey_and_mclaughlins_interval_a_little_widened():
+    scores = SCORES[:, 0]
+    winsorised = np.array(stats.mstats.winsorize(scores, (0.25, 0.25)))
+    error = np.sqrt(9 * winsorised.var() / (5 * 4)) * (1 + 1 / 5**2)
+    expected = stats.t.interval(0.95, 4, stats.trim_mean(scores, 0.25), error)
+    assert ends(rv.aggregate(scores)["iqm"]) == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_median_of_tasks_far_apart_has_the_middle_tasks_interval():
+    found = rv.aggregate(SCORES[:, :3] + [-1000, 0, 1000], resamples=50_000)["median"]
+    expected = stats.ttest_1samp(SCORES[:, 1], 0).confidence_interval()
+    assert ends(found) == pytest.approx(tuple(expected), rel=0.03)
+
+
+def test_an_interval_never_mixes_tasks():
     mean = rv.aggregate([[0, 100]] * 5)["mean"]
     assert (mean.low, mean.high) == (50, 50)
 
@@ -61,7 +80,7 @@ def test_improvement_is_mann_whitneys_u():
     found = rv.probability_of_improvement(SCORES, baseline, resamples=5000)
     assert found.value == pytest.approx(chance(*SCORES.T, *baseline.T, axis=0))
     expected = stats.bootstrap([*SCORES.T, *baseline.T], chance, method="percentile", n_resamples=5000, rng=0)
-    assert (found.low, found.high) == pytest.approx(tuple(expected.confidence_interval), abs=0.015)
+    assert ends(found) == pytest.approx(tuple(expected.confidence_interval), abs=0.015)
     assert rv.probability_of_improvement([1, 1], [1]).value == 0.5
 
 
@@ -69,8 +88,12 @@ def test_a_profile_counts_the_runs_above_each_threshold():
     thresholds = [0.0, 0.5, 1.0, 3.0]
     profile = rv.performance_profile(SCORES, thresholds)
     assert profile.value == pytest.approx([(each < SCORES).mean() for each in thresholds])
-    share = rv.aggregate(SCORES > 1.0)["mean"]
-    assert (profile.low[2], profile.high[2]) == pytest.approx((share.low, share.high))
+    # Agresti and Coull's interval of 13 in 20, and a quarter of a run.
+    z = stats.norm.ppf(0.975)
+    share = (13 + z**2 / 2) / (20 + z**2)
+    margin = z * np.sqrt(share * (1 - share) / (20 + z**2)) + 0.25 / 20
+    single = rv.performance_profile(np.arange(20), [6.5])
+    assert (*single.low, *single.high) == pytest.approx((share - margin, share + margin))
 
 
 def test_a_curve_is_the_iqm_at_each_point():
@@ -80,15 +103,50 @@ def test_a_curve_is_the_iqm_at_each_point():
     assert curve.low == pytest.approx([iqm.low, -2 * iqm.high], rel=0.05)
 
 
-@pytest.mark.parametrize("tasks", [1, 3])
-def test_with_20_seeds_the_intervals_cover_the_truth(tasks):
-    assert min(comparison.coverage(20, 400, tasks).values()) >= 0.9
+NORMAL = (
+    stats.norm(),
+    {"mean": 0, "median": 0, "iqm": 0, "optimality_gap": stats.norm.cdf(1) + stats.norm.pdf(1)},
+)
+EXPONENTIAL = (
+    stats.expon(),
+    {"mean": 1, "median": 1, "iqm": 1 - 1.5 * np.log(0.75) - np.log(2), "optimality_gap": 1 / np.e},
+)
 
 
-def test_the_warning_gives_the_measured_coverage():
-    arms = [arm for arm in results.load("comparison") if arm.label == "coverage"]
-    measured = {arm.settings["seeds"]: arm.trials[0].measures["mean"] for arm in arms}
-    assert pytest.approx(measured, abs=0.0051) == COVERAGE
+@pytest.mark.parametrize(
+    ("source", "least"), [(NORMAL, 0.93), (EXPONENTIAL, 0.85)], ids=["normal", "exponential"]
+)
+@pytest.mark.parametrize(("runs", "tasks"), [(3, 1), (5, 1), (3, 4)])
+def test_the_intervals_cover_the_truth(runs, tasks, source, least):
+    distribution, truth = source
+    found = [
+        rv.aggregate(each, resamples=100) for each in distribution.rvs((1000, runs, tasks), random_state=0)
+    ]
+    for name, value in truth.items():
+        assert np.mean([each[name].low <= value <= each[name].high for each in found]) >= least, name
+
+
+def test_20_seeds_have_no_needless_width():
+    found = [rv.aggregate(each) for each in np.random.default_rng(0).normal(size=(500, 20))]
+    for name in NORMAL[1]:
+        needed = 2 * 1.96 * np.std([each[name].value for each in found])
+        assert np.mean([np.ptp(ends(each[name])) for each in found]) < 1.2 * needed, name
+
+
+@pytest.mark.parametrize(
+    ("runs", "tasks", "spread"), [(3, 1, 1), (5, 1, 1), (3, 4, 1), (20, 1, 1), (20, 1, 10)]
+)
+def test_equal_agents_seldom_differ(runs, tasks, spread):
+    pairs = np.random.default_rng(0).normal(size=(1000, 2, runs, tasks))
+    found = [rv.probability_of_improvement(first, spread * second) for first, second in pairs]
+    assert np.mean([not each.low <= 0.5 <= each.high for each in found]) <= 0.07
+
+
+@pytest.mark.parametrize("runs", [2, 3, 4, 5, 10])
+def test_agents_far_apart_differ_when_the_exact_test_says_so(runs):
+    better, worse = np.arange(runs) + 100, np.arange(runs)
+    is_significant = stats.mannwhitneyu(better, worse, method="exact").pvalue < 0.05
+    assert (rv.probability_of_improvement(better, worse).low > 0.5) == is_significant
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,7 @@ from reverie.core.errors import ReverieError
 from reverie.envs.atari.games import game_of
 from reverie.experiment.run_config import MACHINE_SETTINGS, RunConfig
 
-ENOUGH_SEEDS = 10
-# The share of 95% intervals that held the true mean of one task, by seeds. docs/benchmarks.md has the method.
-COVERAGE = {2: 0.51, 3: 0.76, 5: 0.84, 10: 0.9, 20: 0.92}
+ENOUGH_SEEDS = 3
 MOST_NAMED = 5
 PROTOCOL = ("sticky", "noop_max", "fire_reset", "life_loss", "max_frames", "full_action_space")
 SHAPE_THE_LEARNING = {"init_from", "demos", "init_parts", "actors", "queue_depth"}
@@ -71,11 +69,7 @@ def _of_seeds(arms: dict[Any, list[Score]]) -> Iterator[str]:
     if fewest == 1:
         yield "Too few seeds: with 1 seed on a task, the intervals show nothing of how its runs vary."
     elif fewest < ENOUGH_SEEDS:
-        seeds = max(count for count in COVERAGE if count <= fewest)
-        yield (
-            f"Too few seeds: some tasks have {fewest}. With {seeds} seeds on one task, a 95% interval holds "
-            f"the truth about {COVERAGE[seeds]:.0%} of the time. Use {ENOUGH_SEEDS} or more."
-        )
+        yield f"Too few seeds: with {fewest} on a task, the intervals say little. Use {ENOUGH_SEEDS} or more."
     most = {
         agent: max(len(arms[key]) for key in keys)
         for agent, keys in grouped(arms, lambda key: key[0]).items()

@@ -14,7 +14,7 @@ from reverie.analysis import statistics
 from reverie.analysis.caveats import caveats, grouped, named, refuse_faults
 from reverie.analysis.references import Span, spans_of
 from reverie.analysis.scores import BUDGET_TOLERANCE, Score, read_scores
-from reverie.analysis.statistics import Bootstrap, Estimate
+from reverie.analysis.statistics import Estimate, IntervalConfig
 from reverie.analysis.tables import Decimal, Dialect
 from reverie.core.errors import ReverieError, warn
 from reverie.core.options import option
@@ -26,12 +26,11 @@ THRESHOLDS = 81
 # A table does not say how many slots its runs had.
 TABLE_SLACK = 0.002
 CURVE_POINTS = 20
-CURVE_RESAMPLES = 500
 
 ByAgent = dict[str, dict[str, list[Score]]]
 
 
-class CompareConfig(Bootstrap):
+class CompareConfig(IntervalConfig):
     normalize: str = option(
         "none", "none, minmax, human (Atari), or a table of each env's low and high score."
     )
@@ -39,7 +38,7 @@ class CompareConfig(Bootstrap):
     at_steps: int | None = option(None, "Take each run's score at this budget.", low=1)
     decimal: Decimal = option("auto", "The decimal mark of the tables, where their numbers leave it open.")
     encoding: str | None = option(
-        None, "Of tables that are neither Unicode nor Western, such as cp1251 or gbk."
+        None, "Of every table, such as cp1251 or gbk; by default Unicode or Western."
     )
 
     def check(self) -> None:
@@ -161,7 +160,7 @@ def _shared_tasks(agents: ByAgent, warnings: list[str]) -> list[str]:
 def _statistics(
     config: CompareConfig, shared: ByAgent, spans: dict[str, Span], everything: ByAgent, warnings: list[str]
 ) -> Comparison:
-    options = {name: getattr(config, name) for name in Bootstrap.fields}
+    options = {name: getattr(config, name) for name in IntervalConfig.fields}
     normal = {
         name: {env: _normalised([each.score for each in runs], spans[env]) for env, runs in own.items()}
         for name, own in shared.items()
@@ -204,14 +203,14 @@ def _add_curves(comparison: Comparison, shared: ByAgent, spans: dict[str, Span])
     if start >= 1:
         return
     shares = np.linspace(start, 1, CURVE_POINTS)
-    config = comparison.config
-    options = {"resamples": CURVE_RESAMPLES, "confidence": config.confidence, "seed": config.seed}
     for name in comparison.agents:
         curves = {
             env: _normalised([_sampled(score, shares, budgets[env]) for score in runs], spans[env])
             for env, runs in shared[name].items()
         }
-        comparison.curves[name] = statistics.sample_efficiency(curves, **options)
+        comparison.curves[name] = statistics.sample_efficiency(
+            curves, confidence=comparison.config.confidence
+        )
     smallest = min(budgets.values())
     if max(budgets.values()) <= BUDGET_TOLERANCE * smallest:
         comparison.curve_points = (shares * smallest).round().tolist()

@@ -1,11 +1,12 @@
-"""Aggregates over tasks and seeds, with intervals from a stratified bootstrap (Agarwal et al. 2021)."""
+"""The aggregates of Agarwal et al. 2021 over tasks and seeds. Tasks are fixed, and seeds are the sample."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from reverie.analysis.intervals import normal_quantile, t_quantile, welch_margin, wilson_bound
 from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
 
@@ -13,10 +14,10 @@ METRICS = ("mean", "median", "iqm", "optimality_gap")
 NUMBERS_AT_ONCE = 2**20
 
 
-class Bootstrap(Options):
-    resamples: int = option(2000, "Draws of the bootstrap.", low=100, high=100_000)
+class IntervalConfig(Options):
+    resamples: int = option(2000, "Simulated draws for the median's interval.", low=100, high=100_000)
     confidence: float = option(0.95, "The level of the intervals.", above=0, high=0.999)
-    seed: int = option(0, "The bootstrap's draws derive from it.", low=0)
+    seed: int = option(0, "Those draws derive from it.", low=0)
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,16 @@ class Strata:
         self.counts = np.array([len(values) for values in tasks.values()])
         self.starts = self.counts.cumsum() - self.counts
         self.task = np.repeat(np.arange(len(tasks)), self.counts)
-        self.shares = 1 / (self.counts[self.task] * len(tasks))
-        """Each score's weight, where every task counts the same."""
 
-    def draw(self, generator: np.random.Generator, times: int) -> np.ndarray:
-        """`[times, scores]` places. Each task's seeds are drawn again from its own, with replacement."""
-        within = generator.random((times, len(self.scores))) * self.counts[self.task]
-        return self.starts[self.task] + within.astype(np.int64)
+    def means(self, values: np.ndarray) -> np.ndarray:
+        """Each task's, of a value for each score."""
+        return np.add.reduceat(values, self.starts, dtype=float) / self.counts
 
-    def task_means(self, rows: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(rows, self.starts, axis=1) / self.counts
+    def squared_errors(self, values: np.ndarray) -> np.ndarray:
+        """The estimated variance of each task's mean. One run shows none."""
+        # From the first value, so that equal values give exactly 0.
+        shifted = values - values[self.starts][self.task]
+        return self.means((shifted - self.means(shifted)[self.task]) ** 2) / np.maximum(self.counts - 1, 1)
 
 
 def aggregate(scores: Any, **options: Any) -> dict[str, Estimate]:
@@ -57,35 +58,84 @@ def aggregate(scores: Any, **options: Any) -> dict[str, Estimate]:
     Takes `resamples`, `confidence` and `seed`.
     """
     strata = Strata(scores)
-
-    def metrics(places: np.ndarray) -> np.ndarray:
-        rows = strata.scores[places]
-        means = strata.task_means(rows)
-        gap = 1 - strata.task_means(np.minimum(rows, 1)).mean(1)
-        return np.stack([means.mean(1), np.median(means, axis=1), interquartile_mean(rows), gap], axis=1)
-
-    found = _estimate(metrics, [strata], options)
-    return dict(zip(METRICS, map(Estimate, found.value, found.low, found.high), strict=True))
+    config = IntervalConfig(**options)
+    return {
+        "mean": _mean(strata, strata.scores, config.confidence),
+        "median": _median(strata, config),
+        "iqm": _interquartile_mean(strata, config.confidence),
+        "optimality_gap": _optimality_gap(strata, config.confidence),
+    }
 
 
-def interquartile_mean(rows: np.ndarray) -> np.ndarray:
-    cut = rows.shape[1] // 4
-    return np.sort(rows, axis=1)[:, cut : rows.shape[1] - cut].mean(1)
+def _mean(strata: Strata, values: np.ndarray, confidence: float) -> Estimate:
+    """Student's interval, with Welch and Satterthwaite's degrees of freedom."""
+    variances = strata.squared_errors(values) / len(strata.counts) ** 2
+    return _around(strata.means(values).mean(), welch_margin(variances, strata.counts, confidence))
+
+
+def _median(strata: Strata, config: IntervalConfig) -> Estimate:
+    """How far the median moves when each task's mean is off by its own Student's t."""
+    tasks = len(strata.counts)
+    if tasks <= 2:
+        return _mean(strata, strata.scores, config.confidence)
+    means = strata.means(strata.scores)
+    errors = np.sqrt(strata.squared_errors(strata.scores))
+    generator = np.random.default_rng(config.seed)
+    at_once = max(NUMBERS_AT_ONCE // tasks, 1)
+    value = np.median(means)
+    moves = []
+    for done in range(0, config.resamples, at_once):
+        shape = (2, min(at_once, config.resamples - done), tasks)
+        drawn = errors * generator.standard_t(np.maximum(strata.counts - 1, 1), shape)
+        # The true means may lie in another order than those seen, so it also moves from means near these.
+        once, twice = np.median(means + drawn.cumsum(0), axis=2)
+        moves.append(np.abs([once - value, twice - once]))
+    return _around(value, np.quantile(np.concatenate(moves, axis=1), config.confidence, axis=1).max())
+
+
+def _interquartile_mean(strata: Strata, confidence: float) -> Estimate:
+    """Tukey and McLaughlin's interval of a trimmed mean, with the winsorised variance within each task."""
+    total = len(strata.scores)
+    middle = np.sort(strata.scores)[total // 4 : total - total // 4]
+    kept = (len(middle) - 1) / (total - 1) if total > 1 else 1
+    errors = strata.squared_errors(strata.scores.clip(middle[0], middle[-1]))
+    variances = errors * strata.counts**2 / (total * len(middle) * kept)
+    # With few scores left it covers 93.5% of normal samples. This factor, from simulation, widens it.
+    widening = 1 + 1 / len(middle) ** 2 if len(middle) < total else 1
+    return _around(middle.mean(), widening * welch_margin(variances, strata.counts, confidence, kept))
+
+
+def _optimality_gap(strata: Strata, confidence: float) -> Estimate:
+    def shortfalls(shift: Any) -> np.ndarray:
+        return np.maximum(1 - strata.scores + shift, 0)
+
+    gap = _mean(strata, shortfalls(0), confidence)
+    # Runs above 1 all fall short by 0, which hides how they vary. So the upper margin is taken as a score
+    # interval's is: from the scores as they would lie at that end.
+    t = t_quantile(confidence, max((strata.counts - 1).sum(), 1))
+    margins = t * np.sqrt(strata.squared_errors(strata.scores) / len(strata.counts))
+    worse = _mean(strata, shortfalls(margins[strata.task]), confidence)
+    return Estimate(gap.value, max(gap.low, 0.0), max(gap.high, gap.value + worse.high - worse.value))
 
 
 def performance_profile(scores: Any, thresholds: Any, **options: Any) -> Estimate:
     """For each threshold, the share of the runs that score above it. Every task counts the same."""
     strata = Strata(scores)
-    order = strata.scores.argsort()
-    not_above = np.searchsorted(
-        strata.scores[order], _numbers(thresholds, "thresholds").ravel(), side="right"
-    )
-
-    def shares(places: np.ndarray) -> np.ndarray:
-        below = _running_totals((_times_drawn(places) * strata.shares)[:, order])
-        return (below[:, -1:] - below[:, not_above]).clip(0, 1)
-
-    return _estimate(shares, [strata], options)
+    z = normal_quantile(IntervalConfig(**options).confidence)
+    tasks = len(strata.counts)
+    # Agresti and Coull's interval, with its made-up runs shared out among the tasks.
+    runs = strata.counts + z**2 / tasks
+    points = []
+    for threshold in _numbers(thresholds, "thresholds").ravel():
+        above = strata.means(strata.scores > threshold)
+        shares = (above * strata.counts + z**2 / (2 * tasks)) / runs
+        margin = z * np.sqrt((shares * (1 - shares) / (runs - 1 + 1 / tasks)).sum()) / tasks
+        # A quarter of a run's weight corrects for continuity.
+        margin += 0.25 / strata.counts.sum()
+        value = above.mean()
+        low, high = np.clip([shares.mean() - margin, shares.mean() + margin], [0, value], [value, 1])
+        points.append(Estimate(float(value), float(low), float(high)))
+    return _as_curve(points)
 
 
 def probability_of_improvement(scores: Any, baseline: Any, **options: Any) -> Estimate:
@@ -93,19 +143,33 @@ def probability_of_improvement(scores: Any, baseline: Any, **options: Any) -> Es
     ours, theirs = Strata(scores), Strata(baseline)
     if ours.names != theirs.names:
         raise ReverieError("The two sets of scores must have the same tasks.")
+    z = normal_quantile(IntervalConfig(**options).confidence)
+    tasks = len(ours.counts)
+    wins = _shares_beaten(ours, theirs)
+    value = float(ours.means(wins).mean())
+    # Wilson's interval, on as many trials as make it the Mann-Whitney test at 0.5.
+    pairs = ours.counts * theirs.counts
+    trials = tasks**2 / ((ours.counts + theirs.counts + 1) / (3 * pairs)).sum()
+    # Where one agent varies far more than the other, DeLong's variance is the larger.
+    observed = (ours.squared_errors(wins) + theirs.squared_errors(_shares_beaten(theirs, ours))).sum()
+    if observed:
+        trials = min(trials, value * (1 - value) * tasks**2 / observed)
+    # Half of one pair's weight corrects for continuity.
+    half = 0.5 / (tasks * pairs.min())
+    low = wilson_bound(value - half, trials, -z) if value > half else 0
+    high = wilson_bound(value + half, trials, z) if value < 1 - half else 1
+    return Estimate(value, float(low), float(high))
+
+
+def _shares_beaten(ours: Strata, theirs: Strata) -> np.ndarray:
+    """For each of our runs, the share of theirs on its task that it beats."""
     # One key orders the scores by task and then by size, so that one search serves every task.
     values = np.unique(np.concatenate([ours.scores, theirs.scores]))
     our_keys, their_keys = (
         each.task * len(values) + values.searchsorted(each.scores) for each in (ours, theirs)
     )
-    beaten, reached = (their_keys.searchsorted(our_keys, side) for side in ("left", "right"))
-
-    def chance(our_places: np.ndarray, their_places: np.ndarray) -> np.ndarray:
-        totals = _running_totals(_times_drawn(their_places))
-        wins = (totals[:, beaten] + totals[:, reached]) / 2 - theirs.starts[ours.task]
-        return (wins / theirs.counts[ours.task] * _times_drawn(our_places) * ours.shares).sum(1)
-
-    return _estimate(chance, [ours, theirs], options)
+    places = (their_keys.searchsorted(our_keys, "left") + their_keys.searchsorted(our_keys, "right")) / 2
+    return (places - theirs.starts[ours.task]) / theirs.counts[ours.task]
 
 
 def sample_efficiency(curves: Any, **options: Any) -> Estimate:
@@ -118,40 +182,18 @@ def sample_efficiency(curves: Any, **options: Any) -> Estimate:
     tasks = {name: np.atleast_2d(_numbers(curves[name], "curves")) for name in sorted(curves, key=str)}
     if len({runs.shape[1] for runs in tasks.values()}) > 1:
         raise ReverieError("The curves of all tasks must have the same number of points.")
-    strata = Strata({name: runs[:, 0] for name, runs in tasks.items()})
-    points = np.concatenate(list(tasks.values())).T
-
-    def means(places: np.ndarray) -> np.ndarray:
-        return np.stack([interquartile_mean(point[places]) for point in points], axis=1)
-
-    return _estimate(means, [strata], options)
+    confidence = IntervalConfig(**options).confidence
+    count = next(iter(tasks.values())).shape[1]
+    points = [Strata({name: runs[:, point] for name, runs in tasks.items()}) for point in range(count)]
+    return _as_curve([_interquartile_mean(each, confidence) for each in points])
 
 
-def _estimate(
-    statistic: Callable[..., np.ndarray], samples: list[Strata], options: dict[str, Any]
-) -> Estimate:
-    config = Bootstrap(**options)
-    value = statistic(*[np.arange(len(each.scores))[None] for each in samples])[0]
-    drawn = np.concatenate([statistic(*places) for places in _draws(samples, config)])
-    low, high = np.quantile(drawn, [(1 - config.confidence) / 2, (1 + config.confidence) / 2], axis=0)
-    return Estimate(value.tolist(), low.tolist(), high.tolist())
+def _around(value: Any, margin: Any) -> Estimate:
+    return Estimate(float(value), float(value - margin), float(value + margin))
 
 
-def _draws(samples: list[Strata], config: Bootstrap) -> Iterator[list[np.ndarray]]:
-    generator = np.random.default_rng(config.seed)
-    at_once = max(NUMBERS_AT_ONCE // sum(len(each.scores) for each in samples), 1)
-    for done in range(0, config.resamples, at_once):
-        yield [each.draw(generator, min(at_once, config.resamples - done)) for each in samples]
-
-
-def _times_drawn(places: np.ndarray) -> np.ndarray:
-    offsets = places.shape[1] * np.arange(len(places))[:, None]
-    return np.bincount((places + offsets).ravel(), minlength=places.size).reshape(places.shape)
-
-
-def _running_totals(rows: np.ndarray) -> np.ndarray:
-    """Column k holds the sum of the first k."""
-    return np.pad(rows.cumsum(1), ((0, 0), (1, 0)))
+def _as_curve(points: list[Estimate]) -> Estimate:
+    return Estimate(*([getattr(each, name) for each in points] for name in ("value", "low", "high")))
 
 
 def _by_task(scores: Any) -> dict[Any, np.ndarray]:

@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from reverie.analysis.statistics import aggregate
 from reverie.analysis.text import aligned, number
 from reverie.core.files import replacing
 from reverie.core.terminal import printable
@@ -108,9 +109,10 @@ class Report:
         scored = [each for each in returns.values() if each is not None]
         if not scored:
             return f"{words}. That is likely too high, as it was picked for it."
-        spread = f" ± {number(statistics.stdev(scored))}" if len(scored) > 1 else ""
+        mean = aggregate(scored)["mean"]
+        bounds = f" The 95% interval is {number(mean.low)} to {number(mean.high)}." if len(scored) > 1 else ""
         seeds = str(len(scored)) if len(scored) == len(returns) else f"{len(scored)} of {len(returns)}"
-        return f"{words}, and {number(statistics.fmean(scored))}{spread} on fresh seeds ({seeds})."
+        return f"{words}, and {number(mean.value)} on fresh seeds ({seeds}).{bounds}"
 
 
 def _write(path: Path, data: bytes) -> None:
