@@ -26,7 +26,7 @@ CANNOT_RUN = {
 FIRST_WORK = {
     "train": ["reverie.api.launch", "reverie.api.launch_seeds"],
     "resume": ["reverie.experiment.launch.launch"],
-    "eval": ["reverie.cli.eval.load_policy"],
+    "eval": ["reverie.cli.eval.load_with_secrets"],
     "sweep": ["reverie.sweep.driver.Driver"],
     "hub": ["reverie.hub.entries.upload", "reverie.hub.entries.pull", "reverie.api.launch_seeds"],
 }

@@ -13,6 +13,7 @@ from reverie.analysis.sweeps import holds_sweep, runs_of_sweep
 from reverie.analysis.tables import Dialect, Table, read_table
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.files import user_path
+from reverie.core.sharing import shareable
 from reverie.experiment.config_file import flatten
 from reverie.experiment.folder import RunFolder
 
@@ -113,7 +114,7 @@ def _from_sweep(path: Path, warnings: list[str]) -> list[Score]:
 
 
 def _from_run(folder: RunFolder) -> Score:
-    settings = flatten(folder.read_config())
+    settings = flatten(shareable(folder.read_config()))
     summary = folder.read_summary()
     evaluations, training = _curves(folder.path / "metrics.csv")
     curve = evaluations or training

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reverie.core.errors import ReverieError
+from reverie.core.sharing import is_hidden, shareable
 from reverie.experiment.config_file import check_version
 from reverie.experiment.folder import RunFolder
 
@@ -32,8 +33,13 @@ def read_record(path: Path, *tables: str) -> dict[str, Any]:
 def runs_of_sweep(path: Path) -> Iterator[tuple[RunFolder, str]]:
     """Each run of its trials, and the words that tell its setting from the others."""
     read_record(path / SWEEP_FILE)
+    with_secrets: dict[str, int] = {}
     for file in sorted(path.glob(f"{TRIALS}/*/{TRIAL_FILE}")):
         labels: Mapping[str, Any] = read_record(file, "labels")["labels"]
-        words = "".join(f" {name}={each}" for name, each in labels.items() if name not in ("agent", "env"))
+        labels = {name: each for name, each in labels.items() if name not in ("agent", "env")}
+        words = "".join(f" {name}={each}" for name, each in shareable(labels).items())
+        if is_hidden(words):
+            # Settings that differ only in a secret must stay apart.
+            words += f" ({with_secrets.setdefault(repr(labels), len(with_secrets) + 1)})"
         for run in sorted(file.parent.glob("seed-*/")):
             yield RunFolder(run), words

@@ -14,7 +14,7 @@ from reverie.envs.config import EnvConfig
 from reverie.envs.screen import render_without_screen
 from reverie.experiment.dry_run import UNKNOWN_ENV, check_env_name
 from reverie.experiment.folder import RunFolder
-from reverie.experiment.policy_file import load_policy
+from reverie.experiment.own_secrets import load_with_secrets
 from reverie.experiment.recipe import choose_agent
 from reverie.experiment.scoring import metrics_of
 from reverie.monitor.video import check_video_path
@@ -44,7 +44,7 @@ def run(words: list[str]) -> Outcome:
     if "video" in options:
         render_without_screen()
     acting = {name: options.pop(name) for name in ACTING_OPTIONS if name in options}
-    policy = load_policy(path, acting, device=options.get("device", "cpu"), may_import=True)
+    policy = load_with_secrets(path, acting, device=options.get("device", "cpu"), may_import=True)
     env = options.pop("env", env)
     if env is None and is_import_path(policy.settings["env"]):
         env, options = api.training_task(policy, options, may_import=True)

@@ -10,7 +10,7 @@ from reverie.core.errors import unknown
 from reverie.core.options import nest
 from reverie.deploy.export import export, export_path
 from reverie.experiment.folder import RunFolder
-from reverie.experiment.policy_file import load_policy
+from reverie.experiment.own_secrets import load_with_secrets
 
 OPTIONS = {
     "out": "The file: .onnx, .pt2 for torch.export, or .json for Godot. [policy.onnx]",
@@ -24,7 +24,9 @@ def run(words: list[str]) -> Outcome:
     path, options = _parse(words)
     if coerce("best", bool, options.pop("best", False)):
         path = RunFolder(path).best
-    policy = load_policy(path, {"cvar": options.pop("cvar")} if "cvar" in options else {}, may_import=True)
+    policy = load_with_secrets(
+        path, {"cvar": options.pop("cvar")} if "cvar" in options else {}, may_import=True
+    )
     done = export(policy, options.pop("out", "policy.onnx"), **options)
     lines = [f"Wrote {done.path}: {', '.join(done.inputs)} -> {', '.join(done.outputs)}"]
     lines.append(f"It acts as predict does, to within {done.error:.1g}.")

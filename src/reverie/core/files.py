@@ -40,6 +40,13 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
 
 
+def usual_mode(path: Path) -> int:
+    """The mode of a new file at `path`, which is left empty. Reading the umask would mean setting it."""
+    path.unlink(missing_ok=True)
+    path.touch()
+    return path.stat().st_mode & 0o777
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", newline="")

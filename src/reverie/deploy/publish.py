@@ -12,11 +12,14 @@ from reverie import api
 from reverie.core.errors import ReverieError, warn
 from reverie.core.files import user_path
 from reverie.core.options import Options, option
+from reverie.core.sharing import shareable
+from reverie.experiment import tensor_file
+from reverie.experiment.config_file import write_config
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy_file import find_policy
 from reverie.hub import entries
 
-COPIED = ("policy.safetensors", "config.toml", "summary.json", "metrics.csv", "curve.png")
+COPIED = ("metrics.csv", "curve.png")
 
 
 class PushConfig(Options):
@@ -51,24 +54,36 @@ def _assemble(run: RunFolder, entry: Path, address: str, config: PushConfig) -> 
     for name in COPIED:
         if (run.path / name).is_file():
             shutil.copyfile(run.path / name, entry / name)
-    settings = run.read_config()
-    summary = run.read_summary()
+    own = run.read_config()
+    settings = shareable(own)
+    summary = shareable(run.read_summary(), own)
+    shared = RunFolder(entry)
+    write_config(shared.config, settings)
+    if summary:
+        shared.write_summary(summary)
+    _share_policy(run.policy, shared.policy)
     about = {name: settings[name] for name in ("agent", "env")}
     about |= {name: summary.get(name) for name in ("steps", "eval_return", "eval_std", "eval_episodes")}
     if config.video:
         try:
-            _film(entry, settings)
+            _film(run, entry, settings)
         except ReverieError as error:
             warn(f"The model card has no video: {error}")
     (entry / "README.md").write_text(_card(entry, about, summary, address), encoding="utf-8")
     entries.write_manifest(entry, about)
 
 
-def _film(entry: Path, settings: dict[str, Any]) -> None:
+def _share_policy(source: Path, destination: Path) -> None:
+    """Whatever wrote the file, it leaves without secrets."""
+    state = tensor_file.load(source, "policy")
+    tensor_file.save(destination, "policy", state | {"settings": shareable(state["settings"])})
+
+
+def _film(run: RunFolder, entry: Path, settings: dict[str, Any]) -> None:
     """A robot or an engine must not be woken by a push."""
     if settings.get("live") or str(settings["env"]).startswith("bridge/"):
         raise ReverieError("its env is live.")
-    api.evaluate(entry, episodes=1, video=entry / "replay.mp4")
+    api.evaluate(run.path, episodes=1, video=entry / "replay.mp4")
 
 
 def _card(entry: Path, about: dict[str, Any], summary: dict[str, Any], address: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from reverie.analysis.sweeps import holds_sweep
 from reverie.analysis.tables import Dialect, EmptyTableError, read_table
 from reverie.core.errors import ReverieError
+from reverie.core.sharing import shareable
 from reverie.core.space_format import describe_actions, rebuild
 from reverie.doctor.verdicts import NotChecked
 from reverie.experiment import tensor_file
@@ -68,9 +69,10 @@ class Records:
                 f"{self.folder.path} is a sweep. Name a run in it, such as trials/0000/seed-0."
             )
         stored = self.folder.read_config()
-        self.settings = flatten(stored)
+        # Findings are pasted into bug reports, and sent to a language model.
+        self.settings = flatten(shareable(stored))
         self.objects = given_as_objects(stored)
-        self.summary = self.folder.read_summary()
+        self.summary = shareable(self.folder.read_summary(), stored)
         self.status = str(self.summary.get("status", "unknown"))
         self.rows: list[Row] = []
         self.non_finite: list[tuple[int, str, str]] = []

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,16 @@ import filelock
 from reverie.core.errors import ReverieError, warn
 from reverie.core.files import PARTIAL_PREFIX, user_path, write_text
 from reverie.core.protocols import State
+from reverie.core.sharing import shareable
 from reverie.core.terminal import printable
 from reverie.experiment import tensor_file
 from reverie.experiment.config_file import check_version, read_config
 
 LOCK_NAME = ".lock"
 CHECKPOINTS_KEPT = 2
+CHECKPOINT_NAME = re.compile(r"step-([0-9]{12}|[1-9][0-9]{12,})\.safetensors")
+# safetensors has a temporary file of its own.
+PARTIAL_NAME = re.compile(rf"{re.escape(PARTIAL_PREFIX)}.+|\.tmp[A-Za-z0-9]{{6}}")
 SUMMARY_VERSION = 1
 
 
@@ -116,10 +120,10 @@ class RunFolder:
             lock.release()
 
     def remove_partial_files(self) -> None:
-        """Clear what a kill left of a save. safetensors has a temporary file of its own."""
-        for folder, pattern in itertools.product([self.path, self.checkpoints], [PARTIAL_PREFIX, ".tmp"]):
-            for file in folder.glob(f"{pattern}*"):
-                if file.is_file():
+        """Clear what a kill left of a save."""
+        for folder in (self.path, self.checkpoints):
+            for file in folder.glob(".*"):
+                if PARTIAL_NAME.fullmatch(file.name) and file.is_file():
                     file.unlink()
 
     def read_summary(self) -> dict[str, Any]:
@@ -132,15 +136,19 @@ class RunFolder:
         return summary
 
     def write_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
-        summary = {"version": SUMMARY_VERSION, **summary}
+        settings = None
+        # An error may quote any of the run's secrets.
+        if summary.get("error"):
+            with suppress(ReverieError):
+                settings = self.read_config()
+        summary = shareable({"version": SUMMARY_VERSION, **summary}, settings)
         write_text(self.summary, json.dumps(summary, indent=2) + "\n")
         return summary
 
     def checkpoint_files(self) -> list[Path]:
-        """Oldest first."""
-        return sorted(
-            self.checkpoints.glob("step-*.safetensors"), key=lambda file: (len(file.name), file.name)
-        )
+        """Oldest first. A file of any other name, such as a user's copy, is neither read nor pruned."""
+        files = [file for file in self.checkpoints.glob("step-*") if CHECKPOINT_NAME.fullmatch(file.name)]
+        return sorted(filter(Path.is_file, files), key=lambda file: (len(file.name), file.name))
 
     def save_checkpoint(self, steps: int, state: State) -> Path:
         _make_folder(self.checkpoints)

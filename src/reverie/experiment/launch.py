@@ -23,8 +23,8 @@ from reverie.experiment.building import make_agent, make_flow
 from reverie.experiment.config_file import flatten, storable
 from reverie.experiment.experiment import Experiment, Run, check_callbacks, check_out
 from reverie.experiment.folder import RunFolder
+from reverie.experiment.own_secrets import load_with_secrets
 from reverie.experiment.policy import TrainedPolicy
-from reverie.experiment.policy_file import load_policy
 from reverie.experiment.recipe import Recipe
 from reverie.experiment.run_config import CHANGEABLE_ON_RESUME
 from reverie.experiment.scoring import episodes_needed
@@ -170,7 +170,7 @@ def open_for_evaluation(source: EnvSource, episodes: int, copies: int = 1) -> En
 
 
 def load_other_policy(path: str) -> TrainedPolicy:
-    return load_policy(path, {})
+    return load_with_secrets(path, {})
 
 
 def relaunch(path: str | Path, given: dict[str, Any], callbacks: Any) -> Run:

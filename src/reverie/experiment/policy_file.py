@@ -12,6 +12,7 @@ from reverie.core.finite import find_non_finite
 from reverie.core.imports import is_built_in, name_of, permitting_only
 from reverie.core.options import as_table, nest
 from reverie.core.protocols import State
+from reverie.core.sharing import shareable
 from reverie.core.space_format import describe_spec, rebuild_spec
 from reverie.experiment import tensor_file
 from reverie.experiment.building import make_agent
@@ -35,7 +36,7 @@ def check_weights(agent: Agent, steps: int) -> None:
 
 def save_policy(path: Path, agent: Agent, settings: dict[str, Any], steps: int) -> None:
     check_weights(agent, steps)
-    tensor_file.save(path, "policy", _policy_state(agent, settings, steps))
+    tensor_file.save(path, "policy", _policy_state(agent, shareable(settings), steps))
 
 
 def _policy_state(agent: Agent, settings: dict[str, Any], steps: int) -> State:

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from reverie.core.coercion import coerce
 from reverie.core.errors import ReverieError
 from reverie.core.imports import is_import_path, is_placeholder
 from reverie.core.options import as_table
+from reverie.core.sharing import is_hidden
 from reverie.experiment.config_file import flatten, revived
 
 NAMED_AT_TOP = ("agent", "env", "eval_env")
@@ -27,7 +29,11 @@ def supply(
             continue
         if key == "env_kwargs":
             settings[key] = revived(value)
-            if _has_placeholder(value):
+            if is_hidden(value):
+                settings[key] |= coerce(key, dict[str, Any], given.pop(key, {}))
+                refuse_hidden({key: settings[key]})
+                refuse_placeholders(settings[key])
+            elif _has_placeholder(value):
                 settings[key] |= _required(given, argument, "an env option that a file cannot hold")
                 refuse_placeholders(settings[key])
             continue
@@ -37,6 +43,8 @@ def supply(
             name = value.get("name")
             settings[key], inner = supply(value, given, may_import=may_import, prefix=f"{argument}.")
             imports += inner
+        elif is_hidden(value):
+            settings[key] = _required(given, argument, "a secret, which a shared file does not hold")
         elif name is None and _has_placeholder(value):
             settings[key] = _required(given, argument, f"the Python {value}")
         if not is_placeholder(name) and not is_import_path(name):
@@ -62,6 +70,15 @@ def refuse_placeholders(env_kwargs: Mapping[str, Any]) -> None:
             raise ReverieError(
                 f"env_kwargs.{name} was a Python object, which a file cannot hold. "
                 f"Pass it again from Python, as env_kwargs={{'{name}': ...}}"
+            )
+
+
+def refuse_hidden(settings: Mapping[str, Any]) -> None:
+    for name, value in flatten(settings).items():
+        if is_hidden(value):
+            raise ReverieError(
+                f"{name} is a secret, which a shared file does not hold. "
+                f"Give your own, as --{name} VALUE or under that name from Python."
             )
 
 

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from reverie.core.errors import ReverieError
-from reverie.core.files import replacing
+from reverie.core.files import replacing, usual_mode
 from reverie.experiment.config_file import check_version
 from reverie.experiment.migrations import migrate, newest_version
 
@@ -34,12 +34,13 @@ def save(path: Path, kind: str, state: Mapping[str, Any]) -> None:
     header = {"format": kind, "version": newest_version(kind), "state": outline}
     header["checksum"] = _checksum(outline, packer.tensors)
     with replacing(path) as partial:
+        mode = usual_mode(partial)
         try:
             save_file(packer.tensors, partial, metadata={HEADER_KEY: json.dumps(header)})
         except SafetensorError as error:
             raise OSError(str(error)) from error
-        # safetensors makes its files private. A run's files should be as open as its folder.
-        partial.chmod(path.parent.stat().st_mode & 0o666)
+        # safetensors makes its files private. The umask decides, as for any file.
+        partial.chmod(mode)
 
 
 def load(path: Path, kind: str) -> dict[str, Any]:

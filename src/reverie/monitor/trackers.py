@@ -14,6 +14,7 @@ from reverie.core.files import write_text
 from reverie.core.options import Configurable, Options, option
 from reverie.core.parts import Part
 from reverie.core.seeding import forked
+from reverie.core.sharing import is_hidden, shareable
 from reverie.monitor.recorder import Row
 
 
@@ -24,7 +25,7 @@ class Writer(Configurable):
         self.config = config or self.Config()
 
     def open(self, folder: Path, settings: dict[str, Any]) -> None:
-        """A run starts, or goes on. The settings have dotted names."""
+        """A run starts, or goes on. The settings have dotted names, and no secrets."""
 
     def write(self, row: Row) -> None:
         """A row of metrics.csv. The one at the last step may come twice, the second time with more in it."""
@@ -47,7 +48,10 @@ class Wandb(Writer):
 
     def open(self, folder: Path, settings: dict[str, Any]) -> None:
         config = self.config
-        self.run = require("wandb", "wandb").init(
+        wandb = require("wandb", "wandb")
+        # It would also send the command line and the console's text, which the filter never sees.
+        discreet = {"x_disable_meta": True, "console": "off"} if is_hidden(settings) else {}
+        self.run = wandb.init(
             project=config.project,
             entity=config.entity,
             group=config.group,
@@ -56,6 +60,7 @@ class Wandb(Writer):
             resume="allow",
             reinit="create_new",
             dir=folder,
+            settings=wandb.Settings(**discreet),
         )
         self.run.config.update(settings, allow_val_change=True)
         # Its own step could not go back to a checkpoint.
@@ -130,7 +135,7 @@ class Trackers:
     def open(self, folder: Path, settings: dict[str, Any]) -> None:
         for name, writer in self.writers.items():
             try:
-                writer.open(folder, settings)
+                writer.open(folder, shareable(settings))
             except Exception as error:
                 raise ReverieError(
                     f"Could not start logging to {name}: {error} "

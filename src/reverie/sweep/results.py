@@ -9,6 +9,7 @@ from optuna.trial import FrozenTrial
 from reverie.analysis.caveats import grouped
 from reverie.analysis.tables import as_csv
 from reverie.analysis.text import number
+from reverie.core.sharing import shareable
 from reverie.core.terminal import printable
 from reverie.experiment.config_file import storable
 from reverie.sweep.plan import Plan, Point, in_words
@@ -24,6 +25,7 @@ class Result:
     """Of a pruned trial: its last evaluation."""
     point: Point
     values: dict[str, Any]
+    """For reports, so without secrets."""
     seeds: list[int]
     error: str | None
 
@@ -35,7 +37,7 @@ class Result:
             state=STATES.get(trial.state, "unfinished"),
             score=trial.value,
             point=trial.params,
-            values=plan.values(trial.params),
+            values=shareable(plan.values(trial.params)),
             seeds=plan.seeds_of(index),
             error=trial.user_attrs.get("error"),
         )

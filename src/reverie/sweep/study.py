@@ -13,6 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 from reverie.core.errors import ReverieError
 from reverie.core.files import writing
 from reverie.core.seeding import child_seed
+from reverie.core.sharing import shareable
 from reverie.sweep.addresses import scrubbed, without_secrets
 from reverie.sweep.folder import SweepFolder
 from reverie.sweep.plan import Plan, Point, span_of
@@ -87,7 +88,8 @@ class Study:
 
     def fail(self, trial: optuna.Trial, message: str) -> None:
         with self._reaching():
-            trial.set_user_attr("error", scrubbed(message, self.plan.config.study))
+            given = {"file": self.plan.file, "options": self.plan.options, "varied": trial.params}
+            trial.set_user_attr("error", shareable(scrubbed(message, self.plan.config.study), given))
             trial.study.tell(trial, state=TrialState.FAIL)
 
     def _id(self) -> int:

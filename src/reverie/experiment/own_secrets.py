@@ -1,0 +1,60 @@
+"""A policy file holds no secret. In its own run folder, it gets them back from `config.toml`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from reverie.core.errors import ReverieError
+from reverie.core.sharing import is_hidden, shareable
+from reverie.experiment import tensor_file
+from reverie.experiment.config_file import flatten
+from reverie.experiment.folder import RunFolder
+from reverie.experiment.policy import TrainedPolicy
+from reverie.experiment.policy_file import find_policy, load_policy
+from reverie.hub.entries import is_address, is_from_hub
+
+
+def load_with_secrets(path: str | Path, parts: dict[str, Any], **options: Any) -> TrainedPolicy:
+    """As `load_policy`."""
+    if is_address(path):
+        return load_policy(path, parts, **options)
+    file = find_policy(path)
+    own = _settings_with_secrets(file)
+    if own is None:
+        return load_policy(file, parts, **options)
+    state = tensor_file.load(file, "policy")
+    if state["settings"]["env"] != shareable(own)["env"]:
+        return load_policy(file, parts, **options)
+    settings = _restored(state["settings"], own)
+    unneeded = set(state["training_parts"]) - set(options.get("also", ()))
+    stored = flatten({name: state["settings"][name] for name in state["agent_options"]})
+    restored = flatten(settings)
+    of_parts = {
+        name: restored[name]
+        for name, value in stored.items()
+        if is_hidden(value) and not is_hidden(restored[name]) and not unneeded & set(name.split("."))
+    }
+    policy = load_policy(file, of_parts | parts, **options)
+    policy.settings = _restored(policy.settings, own)
+    return policy
+
+
+def _settings_with_secrets(file: Path) -> dict[str, Any] | None:
+    """None unless the file is a run's own: a stranger's that was put beside it must not get them."""
+    folder = RunFolder(file.parent)
+    if is_from_hub(file) or file not in (folder.policy, folder.best):
+        return None
+    try:
+        settings = folder.read_config()
+    except ReverieError:
+        # A policy needs no other file to act.
+        return None
+    return settings if is_hidden(shareable(settings)) else None
+
+
+def _restored(stored: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting comes back whole, and only if it agrees in all else, so a key goes to no other address."""
+    shared = shareable(own)
+    return {
+        name: own[name] if name in own and shared[name] == each else each for name, each in stored.items()
+    }
