@@ -20,6 +20,7 @@ from reverie.core.space_format import check_fit
 from reverie.envs.config import EnvConfig
 from reverie.envs.gym_wrappers import WithoutPauses
 from reverie.envs.source import EnvSource, is_instance
+from reverie.envs.typed_options import keeping_text
 from reverie.experiment.config_file import read_config
 from reverie.experiment.events import Callback
 from reverie.experiment.experiment import Run
@@ -33,8 +34,9 @@ from reverie.experiment.launch import (
     open_for_policy,
     relaunch,
 )
+from reverie.experiment.own_secrets import load_with_secrets
 from reverie.experiment.policy import TrainedPolicy
-from reverie.experiment.policy_file import find_policy, load_policy
+from reverie.experiment.policy_file import find_policy
 from reverie.experiment.recipe import Recipe, merge
 from reverie.experiment.run_config import RecordOption
 from reverie.experiment.seeds import launch_seeds
@@ -96,7 +98,7 @@ def load(path: str | Path, *, device: Any = "cpu", **parts: Any) -> TrainedPolic
 
     It runs no code that the file names, so pass parts of your own again, as `encoder=` and so on.
     """
-    return load_policy(path, parts, device=device)
+    return load_with_secrets(path, parts, device=device)
 
 
 def load_model(path: str | Path, *, device: Any = "cpu", **parts: Any) -> WorldModel:
@@ -104,7 +106,7 @@ def load_model(path: str | Path, *, device: Any = "cpu", **parts: Any) -> WorldM
 
     Pass functions and parts of your own again, as `reward_fn=`, `model=` and so on.
     """
-    policy = load_policy(path, parts, device=device, also=("reward_fn", "termination_fn"))
+    policy = load_with_secrets(path, parts, device=device, also=("reward_fn", "termination_fn"))
     if not isinstance(policy.agent, ModelBasedAgent):
         raise ReverieError(f"{path} has no model: its agent, {policy.settings['agent']}, is model-free.")
     world = policy.agent.world
@@ -159,6 +161,8 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
     env_options.setdefault("device", "cpu")
     if spec is not None:
         env_options["device"] = spec.device
+    if "env_kwargs" in env_options:
+        env_options["env_kwargs"] = keeping_text(env, env_options["env_kwargs"])
     env_config = EnvConfig(**env_options)
     with ExitStack() as stack:
         stack.enter_context(forked(resolve_device(env_config.device), child_seed(config.seed, "build")))

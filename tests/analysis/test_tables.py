@@ -128,3 +128,17 @@ def test_what_would_lose_or_add_a_score_is_refused(text, message, tmp_path):
 def test_another_code_page_can_be_named(tmp_path):
     table = saved(tmp_path, "agent,env,seed,score\nŁódź,E,0,1\n", "cp1250")
     assert read(table, encoding="cp1250") == [("Łódź", "E", "0", 1)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-7", "cp037"])
+@pytest.mark.parametrize("agent", ["PPO", "Größe"])
+def test_a_stated_encoding_holds_where_the_bytes_would_pass_for_utf_8(encoding, agent, tmp_path):
+    table = saved(tmp_path, f"agent,env,seed,score\n{agent},E,0,1\n", encoding)
+    assert read(table, encoding=encoding) == [(agent, "E", "0", 1)]
+
+
+def test_a_stated_encoding_takes_a_mark_and_has_no_fallback(tmp_path):
+    assert read(saved(tmp_path, CLEAN, "utf-8-sig"), encoding="utf-8") == EXPECTED
+    for encoding in ("utf-8", "hex"):
+        with pytest.raises(rv.ReverieError, match=f"is not {encoding} text"):
+            read(saved(tmp_path, CLEAN, "cp1252"), encoding=encoding)

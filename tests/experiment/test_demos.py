@@ -231,7 +231,7 @@ def test_bad_sources_are_named(tmp_path):
         "cartpole": "its observation space is Box",
         "hollow": "it is empty",
         "text.npz": "must be a NumPy .npz",
-        "pickled.npz": "damaged, or of another kind",
+        "pickled.npz": "its array .observations. holds Python objects",
         "spaceless": "does not state its spaces",
         "missing": "no such file",
     }

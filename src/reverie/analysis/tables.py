@@ -157,8 +157,12 @@ def _read_text(path: Path, encoding: str | None) -> str:
         raise ReverieError(f"Could not read {path}: {error.strerror}.") from error
     if zipfile.is_zipfile(path):
         raise ReverieError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
-    stated = [encoding] if encoding else []
-    return UnicodeDammit(data, user_encodings=[ENCODINGS[0], *stated, *ENCODINGS[1:]]).unicode_markup or ""
+    if not encoding:
+        return UnicodeDammit(data, user_encodings=ENCODINGS).unicode_markup or ""
+    try:
+        return data.decode(encoding).removeprefix("\N{BYTE ORDER MARK}")
+    except (UnicodeError, LookupError) as error:
+        raise ReverieError(f"{path} is not {encoding} text ({error}). Name its encoding, or none.") from error
 
 
 def _find_header(path: Path, lines: list[str], required: Columns) -> tuple[int, str]:

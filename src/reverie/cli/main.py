@@ -14,6 +14,7 @@ from pathlib import Path
 from reverie import __version__
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.stop_signals import handling_the_end
+from reverie.core.terminal import without_colours
 
 # Each is imported only when it is called, since PyTorch alone takes over a second.
 COMMANDS = {
@@ -118,4 +119,4 @@ def _overview() -> str:
 
 
 def _show_warning(message: object, *_: object, **__: object) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    print(f"warning: {without_colours(str(message))}", file=sys.stderr)

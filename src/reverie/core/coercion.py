@@ -1,9 +1,11 @@
 """Turning what a user typed, wrote in a file or passed from Python into a value of a declared type."""
 
+import inspect
 import json
 import math
 import numbers
 import os
+import re
 import tomllib
 import types
 import typing
@@ -16,6 +18,7 @@ from reverie.core.schedules import Schedule
 
 TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+TEXT_KINDS = {"str", "Path", "PathLike", "None"}
 
 
 class Typed(str):
@@ -56,6 +59,36 @@ def literal(value: Any) -> Any:
     except tomllib.TOMLDecodeError:
         return str(value)
     return parsed if isinstance(parsed, str | int | float | list | dict) else str(value)
+
+
+def as_declared(value: Any, parameter: inspect.Parameter | None) -> Any:
+    """A typed word as plain text, if that is what `parameter` takes. Anything else is left as it is."""
+    if not isinstance(value, Typed) or parameter is None:
+        return value
+    read = literal(value)
+    if isinstance(read, str):
+        return read
+    kind = parameter.annotation
+    if kind is parameter.empty or kind is Any:
+        # A default is a weaker sign than an annotation, so none, lists and tables keep their meaning.
+        is_text = isinstance(parameter.default, str) and isinstance(read, int | float)
+        return str(value) if is_text else value
+    kinds = _names_of_kinds(kind)
+    if read is None and ("None" in kinds or parameter.default is None):
+        return value
+    return str(value) if kinds - {"None"} and kinds <= TEXT_KINDS else value
+
+
+def _names_of_kinds(kind: Any) -> set[str]:
+    """The members of a union. Annotations may be text, and name what is imported only for type checkers."""
+    if typing.get_origin(kind) is Literal:
+        return {type(each).__name__.removesuffix("Type") for each in typing.get_args(kind)}
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        return set().union(*map(_names_of_kinds, typing.get_args(kind)))
+    if not isinstance(kind, str):
+        return {getattr(kind, "__name__", "").removesuffix("Type")}
+    text = re.sub(r"""Literal\[\s*['"][^]]*\]""", "str", kind).replace("Optional", "None")
+    return set(re.findall(r"\b(\w+)\b(?!\.)", text)) - {"Union"}
 
 
 def _word(value: Any) -> str:

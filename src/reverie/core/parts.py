@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from reverie.core.coercion import coerce, literal
+from reverie.core.coercion import as_declared, coerce, literal
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.imports import (
     OBJECT_PREFIX,
@@ -120,7 +120,7 @@ class Part:
         keywords = {name: p.default for name, p in declared.items() if _is_simple(p)}
         for name, value in self.options.items():
             if name in declared:
-                keywords[name] = coerce(name, declared[name].annotation, value)
+                keywords[name] = coerce(name, declared[name].annotation, as_declared(value, declared[name]))
             elif takes_any:
                 keywords[name] = literal(value)
             else:

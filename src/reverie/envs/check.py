@@ -13,12 +13,14 @@ from gymnasium.spaces import Box
 
 from reverie.core import spaces
 from reverie.core.errors import ReverieError
-from reverie.core.options import Options, option
+from reverie.core.options import Options, nest, option
 from reverie.core.records import Spec
 from reverie.core.seeding import forked
+from reverie.core.terminal import without_colours
 from reverie.envs import probes
 from reverie.envs.config import EnvConfig
 from reverie.envs.source import EnvSource, is_instance
+from reverie.envs.typed_options import keeping_text
 from reverie.nets.actions import bounded
 from reverie.nets.features import is_image
 
@@ -55,6 +57,9 @@ def check_env(env: Any, **options: Any) -> CheckReport:
 
     The report has `ok`, `errors`, `warnings` and `facts`.
     """
+    options = nest(options)
+    if "env_kwargs" in options:
+        options["env_kwargs"] = keeping_text(env, options["env_kwargs"])
     config = CheckConfig(**options)
     limited = EnvConfig(device="cpu", max_episode_steps=config.max_episode_steps)
     source = EnvSource(env, limited.replace(live=config.live, env_kwargs=config.env_kwargs))
@@ -90,7 +95,9 @@ def _reporting(report: CheckReport) -> Iterator[None]:
             report.errors.append(str(error))
         except Exception as error:
             report.errors.append(probes.describe_exception(error))
-    report.warnings += [str(each.message) for each in caught if issubclass(each.category, UserWarning)]
+    report.warnings += [
+        without_colours(str(each.message)) for each in caught if issubclass(each.category, UserWarning)
+    ]
 
 
 def _inspect_spaces(spec: Spec, report: CheckReport) -> None:

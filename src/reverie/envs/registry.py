@@ -12,6 +12,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from reverie.core.errors import ReverieError, install_hint, unknown
 from reverie.core.imports import import_module, import_object, is_import_path, is_placeholder, name_of
+from reverie.core.sharing import shareable
 from reverie.envs.control_tasks import TASKS, Task
 
 FORCE_GYMNASIUM = "gym/"
@@ -48,8 +49,18 @@ def native_twin(name: str, kwargs: dict[str, Any]) -> Task | None:
 
 
 def is_id(name: str) -> bool:
-    """Whether Gymnasium's registry builds it. Its own `module:Id-v0` names the module that registers it."""
-    return not is_import_path(name) or re.search(r"-v\d+$", name) is not None
+    """Whether Gymnasium's registry builds it. Its own `module:Id` names the module that registers it."""
+    if not is_import_path(name) or re.search(r"-v\d+$", name):
+        return True
+    module, _, attribute = name.removeprefix(FORCE_GYMNASIUM).partition(":")
+    is_factory = callable(getattr(import_module(module), attribute, None))
+    return not is_factory and _newest(attribute) is not None
+
+
+def find_constructor(name: str) -> Any:
+    """The class or function that gets the env's options."""
+    name = name.removeprefix(FORCE_GYMNASIUM)
+    return _entry_point(_registration(name)) if is_id(name) else import_object(name)
 
 
 def find_factory(name: str, kwargs: dict[str, Any]) -> Factory:
@@ -59,13 +70,8 @@ def find_factory(name: str, kwargs: dict[str, Any]) -> Factory:
     name = name.removeprefix(FORCE_GYMNASIUM)
     if not is_id(name):
         return bind(import_object(name), kwargs)
-    if is_import_path(name):
-        module, _, name = name.partition(":")
-        import_module(module)
-    if name not in gymnasium.registry and importlib.util.find_spec("ale_py"):
-        # It registers Gymnasium's Atari ids when it is imported.
-        import_module("ale_py")
-    spec = _find_spec(name)
+    spec = _registration(name)
+    name = spec.id
     own = {key: value for key, value in kwargs.items() if key not in KEYWORDS_OF_MAKE}
     _check_keywords(_entry_point(spec), own, name)
 
@@ -74,7 +80,8 @@ def find_factory(name: str, kwargs: dict[str, Any]) -> Factory:
             return gymnasium.make(spec.id, **{"disable_env_checker": True} | kwargs)
         except (TypeError, ValueError, KeyError, ImportError, gymnasium.error.Error) as error:
             cause = str(error).partition(" was raised from the environment creator")[0]
-            raise ReverieError(f"Could not build {name} with the options {kwargs}: {cause}") from error
+            message = f"Could not build {name} with the options {shareable(kwargs)}: {cause}"
+            raise ReverieError(shareable(message, kwargs)) from error
 
     return make
 
@@ -101,6 +108,23 @@ def bind(factory: Any, kwargs: dict[str, Any]) -> Factory:
         return factory(**passed, **kwargs)
 
     return make
+
+
+def _registration(name: str) -> Any:
+    if is_import_path(name):
+        module, _, name = name.partition(":")
+        import_module(module)
+        name = _newest(name) or name
+    if name not in gymnasium.registry and importlib.util.find_spec("ale_py"):
+        # It registers Gymnasium's Atari ids when it is imported.
+        import_module("ale_py")
+    return _find_spec(name)
+
+
+def _newest(name: str) -> str | None:
+    """The id that `gymnasium.make` takes a name with no version for."""
+    ids = [known for known in gymnasium.registry if re.sub(r"-v\d+$", "", known) == name]
+    return max(ids, key=lambda known: gymnasium.registry[known].version or 0, default=None)
 
 
 def _find_spec(name: str) -> Any:

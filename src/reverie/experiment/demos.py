@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from reverie.core import spaces
-from reverie.core.errors import ReverieError
+from reverie.core import masks, spaces
+from reverie.core.errors import ReverieError, warn
 from reverie.core.files import user_path
 from reverie.core.records import Spec
 from reverie.core.space_format import outline, rebuild_spec
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.run_config import ARRAYS
 from reverie.storage import datasets
-from reverie.storage.arrays import from_arrays
+from reverie.storage.arrays import NAMES, from_arrays
 from reverie.storage.conflicts import allow_what_was_taken, check_stacks
 from reverie.storage.trajectories import Trajectory, from_replay_state
 
@@ -66,8 +66,28 @@ def _read_npz(path: Path) -> dict[str, Any]:
     """The leaves of a Dict space are named as `observations/goal`."""
     if not zipfile.is_zipfile(path):
         raise ReverieError("a file must be a NumPy .npz. A dataset or a run is named by its folder")
+    arrays = {}
     with np.load(path, allow_pickle=False) as file:
-        return spaces.assemble([tuple(name.split("/")) for name in file], [file[name] for name in file])
+        for name in file:
+            try:
+                arrays[tuple(name.split("/"))] = file[name]
+            except ValueError as error:
+                if "allow_pickle" not in str(error):
+                    raise
+                _pass_over_objects(name, path)
+    return spaces.assemble(list(arrays), list(arrays.values())) if arrays else {}
+
+
+def _pass_over_objects(name: str, path: Path) -> None:
+    """Python objects are pickled, so reading them could run any code."""
+    column, _, key = name.partition("/")
+    column = column.strip().lower()
+    cause = "holds Python objects, which are never unpickled"
+    is_a_column = any(column in (own, *others) for own, others in NAMES.items())
+    if column == "infos" and not key:
+        warn(f"The array '{name}' of {path} {cause}. Save any masks as infos/{masks.KEY}.")
+    elif is_a_column and (column != "infos" or key.startswith(masks.KEY)):
+        raise ReverieError(f"its array '{name}' {cause}. Save it as an array of numbers")
 
 
 def _open_dataset(folder: Path, spec: Spec) -> Iterator[Mapping[str, Any]]:

@@ -12,10 +12,11 @@ from reverie.core.imports import name_of
 from reverie.core.options import Options, as_table, nest
 from reverie.core.parts import Part, PartOption
 from reverie.envs.config import EnvConfig
+from reverie.envs.typed_options import keeping_text
 from reverie.experiment.config_file import flatten, revived
 from reverie.experiment.presets import find_preset
 from reverie.experiment.run_config import RunConfig
-from reverie.experiment.stored_names import refuse_placeholders
+from reverie.experiment.stored_names import refuse_hidden, refuse_placeholders
 from reverie.flows import FLOWS
 
 OTHER_OPTIONS = {
@@ -82,13 +83,18 @@ class Recipe:
             raise ReverieError("Name an agent and an env, as in: reverie train ppo CartPole-v1")
         choice = choose_agent(agent)
         given = merge(merge(file, choice.options), nest(options))
+        if "env_kwargs" in given:
+            given["env_kwargs"] = keeping_text(env, given["env_kwargs"])
         where = EnvConfig(**{name: given[name] for name in ("env_kwargs", "device") if name in given})
-        preset_name, preset = find_preset(choice.name, env, str(given.pop("preset", "auto")), where)
-        preset = _applicable(nest(preset), given, choice.source.Config)
+        parent = _built_in_parent(choice)
+        preset_name, preset = find_preset(parent.name, env, str(given.pop("preset", "auto")), where)
+        preset = _inherited(nest(preset), choice.source, parent.source)
+        preset = _applicable(preset, given, choice.source.Config)
         changes = {name: value for name, value in flatten(preset).items() if not _overridden(name, given)}
         # An env that brings its own number of slots must not clash with a mere default.
         default_num_envs = preset.pop("num_envs", choice.source.default_num_envs)
         settings = merge(preset, given)
+        refuse_hidden(settings)
 
         if "seeds" in settings:
             raise ReverieError(
@@ -137,13 +143,18 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     for name, value in changes.items():
         old = merged.get(name)
         if name == "env_kwargs" and old is not None:
-            value = EnvConfig(env_kwargs=old).env_kwargs | EnvConfig(env_kwargs=value).env_kwargs
+            value = _env_options(old) | _env_options(value)
         elif old is not None and (_is_table(old) or _is_table(value)):
             old, value = nest(as_table(old)), nest(as_table(value))
             if "name" not in value or "name" not in old or name_of(value["name"]) == name_of(old["name"]):
                 value = merge(old, value)
         merged[name] = value
     return merged
+
+
+def _env_options(given: Any) -> dict[str, Any]:
+    """Typed words are not read yet: what they mean depends on the env."""
+    return dict(given) if isinstance(given, Mapping) else EnvConfig(env_kwargs=given).env_kwargs
 
 
 def _unknown_option(agent: str, name: str, known: list[str]) -> ReverieError:
@@ -154,6 +165,33 @@ def _unknown_option(agent: str, name: str, known: list[str]) -> ReverieError:
     if ours in known:
         return ReverieError(f"{start} {advice}")
     return unknown(f"option of {agent}:", name, known)
+
+
+def _built_in_parent(choice: Part) -> Part:
+    """The agent whose presets apply: the nearest built-in one among its classes, or else itself."""
+    if choice.name not in AGENTS:
+        for base in choice.source.__mro__:
+            if name_of(base) in AGENTS.values():
+                return choose_agent(base)
+    return choice
+
+
+def _inherited(preset: dict[str, Any], agent: Any, parent: Any) -> dict[str, Any]:
+    """The parent's preset, without what the subclass has a default of its own for, or no option."""
+    kinds = [(agent, parent), (agent.Config, parent.Config)]
+    added = [base for own, theirs in kinds for base in own.__mro__ if base not in theirs.__mro__]
+    declared = {name for base in added for name in vars(base)}
+    own = {name for name in ("steps", "num_envs") if f"default_{name}" in declared}
+    own |= {name for name in parent.Config.fields if name in declared or name not in agent.Config.fields}
+    kept = {name: value for name, value in preset.items() if name not in own}
+    for name in own & set(preset):
+        field = agent.Config.fields.get(name)
+        if isinstance(field, PartOption) and isinstance(theirs := parent.Config.fields[name], PartOption):
+            # Of the same part, the options that the subclass leaves open are still tuned.
+            default, tuned = nest(as_table(field.default)), nest(as_table(preset[name]))
+            if name_of(default["name"]) == name_of(tuned.get("name", as_table(theirs.default)["name"])):
+                kept[name] = merge(tuned, default)
+    return kept
 
 
 def _applicable(preset: dict[str, Any], given: Mapping[str, Any], config: type[Options]) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from reverie.core.terminal import without_colours
+
 
 class Journal:
     """Lines wait in memory until `open` names the file, since some come before the folder exists."""
@@ -54,8 +56,9 @@ class Journal:
             def log_and_show(
                 message: Warning | str, category: type[Warning], *details: Any, **more: Any
             ) -> None:
-                self.note(f"warning: {category.__name__}: {message}")
-                show(message, category, *details, **more)
+                text = without_colours(str(message))
+                self.note(f"warning: {category.__name__}: {text}")
+                show(message if text == str(message) else category(text), category, *details, **more)
 
             warnings.showwarning = log_and_show
             self._catching = True

@@ -11,6 +11,7 @@ from reverie.core.imports import name_of
 from reverie.core.options import nest
 from reverie.core.terminal import printable
 from reverie.envs.config import EnvConfig
+from reverie.envs.typed_options import declared_options
 from reverie.experiment.config_file import storable
 from reverie.experiment.recipe import OTHER_OPTIONS, Recipe, choose_agent, merge
 from reverie.experiment.run_config import MACHINE_SETTINGS, UNRECORDED, RunConfig
@@ -51,7 +52,11 @@ class Plan:
         varied = _take_varied(options, named)
         fixed = dotted(options | named)
         varied = {name: given for name, given in in_file.items() if name not in fixed} | varied
-        axes = {name: parse_axis(name, varied[name]) for name in sorted(varied)}
+        declared = {}
+        if any(name.startswith("env_kwargs.") for name in varied):
+            task = (file | options | named).get("env")
+            declared = {f"env_kwargs.{name}": each for name, each in declared_options(task).items()}
+        axes = {name: parse_axis(name, varied[name], declared.get(name)) for name in sorted(varied)}
         _check_names(agent, env, axes, options, file)
         if not varied and "seeds" not in own:
             raise ReverieError(

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from inspect import Parameter
 from typing import Any
 
-from reverie.core.coercion import Typed, coerce, literal
+from reverie.core.coercion import Typed, as_declared, coerce, literal
 from reverie.core.errors import ReverieError
 from reverie.core.imports import name_of
 from reverie.experiment.config_file import flatten, storable
@@ -106,16 +107,17 @@ def dotted(table: Any) -> dict[str, Any]:
     return named
 
 
-def parse_axis(name: str, given: Any) -> Axis:
+def parse_axis(name: str, given: Any, declared: Parameter | None = None) -> Axis:
+    """`declared` is the env's parameter, where one is varied."""
     try:
         if isinstance(given, str):
-            return _from_text(given.strip())
+            return _from_text(given.strip(), declared)
         if not isinstance(given, Iterable) or isinstance(given, set | frozenset):
             raise ReverieError(
                 f"{given!r} is neither a list nor a range. {SYNTAX} A fixed option goes above [vary]."
             )
         values = given.tolist() if hasattr(given, "tolist") else given
-        return _choices(_from_word(each) if isinstance(each, Typed) else each for each in values)
+        return _choices(_from_word(each, declared) if isinstance(each, Typed) else each for each in values)
     except ReverieError as error:
         raise ReverieError(f"vary.{name}: {error}") from None
 
@@ -131,7 +133,7 @@ def label(value: Any) -> str:
     return name_of(value) if callable(value) else str(storable(value))
 
 
-def _from_text(text: str) -> Axis:
+def _from_text(text: str, declared: Parameter | None) -> Axis:
     scale, colon, numbers = text.partition(":")
     scale = scale.strip().lower().replace("_", "-")
     if colon and scale in SCALES:
@@ -143,14 +145,14 @@ def _from_text(text: str) -> Axis:
     was_one_word = len(words) == 1
     if was_one_word:
         words = [word for word in words[0].split(",") if word]
-    return _choices(map(_from_word, words), was_one_word)
+    return _choices((_from_word(word, declared) for word in words), was_one_word)
 
 
-def _from_word(word: str) -> Any:
+def _from_word(word: str, declared: Parameter | None) -> Any:
     as_list = literal(Typed(f"[{word}]"))
     if isinstance(as_list, list) and len(as_list) > 1:
         return as_list
-    value = literal(Typed(word))
+    value = literal(as_declared(Typed(word), declared))
     # As typed, "none" is None to an option and a name to a part.
     return Typed("none") if value is None else value
 

@@ -20,6 +20,7 @@ from reverie.core.protocols import State
 from reverie.core.records import Spec
 from reverie.core.seeding import GlobalGenerators, child_seed
 from reverie.core.stop_signals import STOPPING
+from reverie.core.terminal import without_colours
 from reverie.envs.simulators import Simulators
 from reverie.envs.workers import memory
 
@@ -102,6 +103,8 @@ def serve(connection: Any) -> None:
     """Answer until the learner closes its end of the pipe."""
     _tie_to_the_learner()
     torch.set_num_threads(1)
+    format_warning = warnings.formatwarning
+    warnings.formatwarning = lambda *given, **named: without_colours(format_warning(*given, **named))
     with ExitStack() as closing, suppress(EOFError, ConnectionError):
         host = Host(closing)
         while True:
