@@ -1,3 +1,4 @@
+import json
 import logging
 import socket
 import threading
@@ -188,3 +189,37 @@ def test_a_bad_command_is_withheld_from_text_and_json(asked, printed):
     assert "Did you mean 'gamma'" in result["withheld"][0]
     assert result["withheld"][0] in text
     assert "--gama" not in text + str(result)
+
+
+def refusing(message):
+    return sending(json.dumps({"error": {"message": message}}).encode(), 400)
+
+
+def reasoning_model(request):
+    if "max_tokens" in request.body:
+        refusing("Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")(request)
+    elif "temperature" in request.body:
+        refusing("Unsupported value: 'temperature' does not support 0 with this model.")(request)
+    else:
+        request.send(completion("Yes."))
+
+
+def test_a_reasoning_model_is_asked_in_the_form_that_it_takes(asked):
+    with serving(reasoning_model) as served:
+        assert asked(QUESTION, *served.words, "--max-tokens", 77)["answer"] == "Yes."
+    assert served.requests[-1].body["max_completion_tokens"] == 77
+
+
+@pytest.mark.parametrize(
+    ("message", "shown", "requests"),
+    [
+        ("max_tokens is too large.", "max_tokens is too large.", 1),
+        ("Unsupported: max_tokens, temperature", "Unsupported: max_tokens, temperature", 2),
+        (f"Bad \x1b[2J{KEY}", r"Bad \x1b[2J[key]", 1),
+    ],
+)
+def test_a_refused_request_gives_the_servers_reason(asked, monkeypatch, message, shown, requests):
+    monkeypatch.setenv("REVERIE_API_KEY", KEY)
+    with serving(refusing(message)) as served:
+        assert asked(QUESTION, *served.words)["fallback"].endswith(f"status 400: {shown}")
+    assert len(served.requests) == requests

@@ -1,4 +1,4 @@
-"""One request to an OpenAI-compatible endpoint."""
+"""One question to an OpenAI-compatible endpoint."""
 
 import asyncio
 import ipaddress
@@ -12,11 +12,16 @@ from typing import Any
 import httpx2
 
 from reverie.core.errors import ReverieError
+from reverie.core.sharing import shareable
+from reverie.core.terminal import printable
 
 KEY_VARIABLE = "REVERIE_API_KEY"
 PATH = "/chat/completions"
 MOST_BYTES = 2**20
 LONGEST_REPLY = 16_000
+LONGEST_COMPLAINT = 300
+# OpenAI's reasoning models refuse these fields, and many local servers know no others. None leaves one out.
+REPLACEMENTS = {"max_tokens": "max_completion_tokens", "temperature": None}
 CAUSE_OF_STATUS = {
     401: f"it wants a key in {KEY_VARIABLE}, or another one",
     403: f"it does not allow this with the key in {KEY_VARIABLE}",
@@ -26,7 +31,11 @@ CAUSE_OF_STATUS = {
 
 
 class NoReply(Exception):
-    """Why the model gave no answer. It quotes nothing from the server, which could have echoed the key."""
+    """Why the model gave no answer. It never holds the key, which a server could echo."""
+
+
+class BadRequest(Exception):
+    """The server's own words on what is wrong with a request."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class Endpoint:
         host = self.url.netloc.decode()
         try:
             # A client's own timeouts are for each read, so a trickle would never trip them.
-            body = asyncio.run(asyncio.wait_for(self._post(request), self.timeout))
+            body = asyncio.run(asyncio.wait_for(self._negotiate(request), self.timeout))
         except TimeoutError:
             raise NoReply(f"the reply took over {self.timeout:g} seconds (--timeout)") from None
         except httpx2.ConnectError:
@@ -62,6 +71,23 @@ class Endpoint:
             raise NoReply(f"the request could not be made ({cause})") from None
         reply = _read(body)
         return Reply(reply.text.replace(self._key, "[key]"), reply.is_cut_short) if self._key else reply
+
+    async def _negotiate(self, request: dict[str, Any]) -> bytes:
+        """Ask again without each field that the model does not support."""
+        while True:
+            try:
+                return await self._post(request)
+            except BadRequest as error:
+                complaint = str(error)
+            refused = [name for name in REPLACEMENTS if name in request and name in complaint]
+            if not refused or not re.search(r"unsupported|not support", complaint, re.IGNORECASE):
+                complaint = complaint.replace(self._key, "[key]") if self._key else complaint
+                cause = printable(shareable(" ".join(complaint.split()))[:LONGEST_COMPLAINT])
+                raise NoReply("the endpoint answered with status 400" + (f": {cause}" if cause else ""))
+            for name in refused:
+                value = request.pop(name)
+                if replacement := REPLACEMENTS[name]:
+                    request[replacement] = value
 
     async def _post(self, request: dict[str, Any]) -> bytes:
         # Uncompressed, so that the limit on its size is one on memory.
@@ -80,6 +106,8 @@ class Endpoint:
                 body += piece
                 if len(body) > MOST_BYTES:
                     raise NoReply("the reply was larger than 1 MiB")
+            if response.status_code == httpx2.codes.BAD_REQUEST:
+                raise BadRequest(_complaint(bytes(body)))
             return bytes(body)
 
 
@@ -106,11 +134,21 @@ def _is_loopback(host: str) -> bool:
 
 
 def _check_status(response: httpx2.Response) -> None:
-    if response.is_success:
+    if response.is_success or response.status_code == httpx2.codes.BAD_REQUEST:
         return
     status = response.status_code
     cause = "a redirect, which is never followed" if response.is_redirect else CAUSE_OF_STATUS.get(status)
     raise NoReply(f"the endpoint answered with status {status}" + (f": {cause}" if cause else ""))
+
+
+def _complaint(body: bytes) -> str:
+    try:
+        reply = json.loads(body)
+        error = reply.get("error", reply)
+        message = error if isinstance(error, str) else error["message"]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return ""
+    return message if isinstance(message, str) and len(message) <= LONGEST_REPLY else ""
 
 
 def _read(body: bytes) -> Reply:
