@@ -32,3 +32,14 @@ def test_a_callback_of_a_run_on_a_card_can_export(allowed):
     with allowing_tf32(CUDA, allowed):
         program = torch.export.export(layer, (rows,))
     torch.testing.assert_close(program.module()(rows), layer(rows))
+
+
+@pytest.mark.parametrize("precision", ["high", "medium"])
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_users_own_precision_can_be_read_inside_and_comes_back(precision, allowed):
+    with allowing_tf32(CUDA, False):
+        torch.set_float32_matmul_precision(precision)
+        before = switches(), torch.backends.mkldnn.matmul.fp32_precision
+        with allowing_tf32(CUDA, allowed):
+            assert torch.get_float32_matmul_precision() == ("high" if allowed else "highest")
+        assert (switches(), torch.backends.mkldnn.matmul.fp32_precision) == before

@@ -61,17 +61,19 @@ def allowing_tf32(device: torch.device, allowed: bool) -> Iterator[None]:
         yield
         return
     backends: Any = torch.backends
-    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
     before = [switch.fp32_precision for switch in switches]
 
-    def choose(products: str, convolutions: str, recurrences: str) -> None:
+    def choose(products: str, convolutions: str, recurrences: str, on_cpu: str) -> None:
         # The compiler and the exporter still read the older switches, which raise if the two kinds disagree.
-        backends.cuda.matmul.allow_tf32 = products == "tf32"
+        lowered = "medium" if on_cpu == "bf16" else "high"
+        torch.set_float32_matmul_precision(lowered if products == "tf32" else "highest")
         backends.cudnn.allow_tf32 = convolutions == "tf32"
-        for switch, precision in zip(switches, (products, convolutions, recurrences), strict=True):
+        for switch, precision in zip(switches, (products, convolutions, recurrences, on_cpu), strict=True):
             switch.fp32_precision = precision
 
-    choose(*["tf32" if allowed else "ieee"] * len(switches))
+    on_cuda = "tf32" if allowed else "ieee"
+    choose(on_cuda, on_cuda, on_cuda, "ieee")
     try:
         yield
     finally:
