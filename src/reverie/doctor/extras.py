@@ -10,7 +10,7 @@ MODULES_OF_EXTRA: dict[str, tuple[str, ...]] = {suite.prefix: (suite.module,) fo
     "gp": ("gpytorch",),
     "hub": ("huggingface_hub",),
     "minari": ("minari", "pyarrow", "h5py"),
-    "mlflow": ("mlflow",),
+    "mlflow": ("mlflow", "alembic", "sqlalchemy"),
     "mujoco": ("mujoco",),
     "ray": ("ray",),
     "sweep": ("optuna", "sklearn"),
