@@ -1,6 +1,7 @@
 import ctypes.util
 import os
 import socket
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from reverie.envs.screen import render_without_screen
 from tests.stand_in_devices import TapedGraph
 
 render_without_screen()
+# Not the user's own cache. It is kept from one run to the next, which makes the next one quicker.
+os.environ.setdefault("REVERIE_CACHE", str(Path(__file__).parent.parent / ".pytest_cache" / "reverie"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,0 +1,58 @@
+"""Threads that take a share of large matrix products. A job is the same arithmetic whoever runs it."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from reverie.compile.machine import Machine
+
+# Looks at the board before a helper goes to sleep: about a millisecond.
+PATIENCE = 40_000
+
+
+class Helpers:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        """It owns the code that the threads run."""
+        self._board = np.zeros(4, np.int64)
+        self._help = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(machine.routine("help"))
+        self._alarms: list[threading.Event] = []
+        self._in_use = threading.Lock()
+
+    @contextmanager
+    def board(self) -> Iterator[int]:
+        """The board's address, or 0 while a program on another thread has it."""
+        if not self._in_use.acquire(blocking=False):
+            yield 0
+            return
+        try:
+            yield self._board.ctypes.data
+        finally:
+            self._in_use.release()
+
+    def wake(self, count: int) -> None:
+        while len(self._alarms) < count:
+            self._alarms.append(threading.Event())
+            threading.Thread(target=self._serve, args=(self._alarms[-1],), daemon=True).start()
+        for alarm in self._alarms[:count]:
+            if not alarm.is_set():
+                alarm.set()
+
+    def _serve(self, alarm: threading.Event) -> None:
+        while alarm.wait():
+            self._help(self._board.ctypes.data, PATIENCE)
+            alarm.clear()
+
+
+def helpers_of(machine: Machine) -> Helpers:
+    """One set for each process, since a forked one has none of its parent's threads."""
+    if os.getpid() not in _HELPERS:
+        _HELPERS[os.getpid()] = Helpers(machine)
+    return _HELPERS[os.getpid()]
+
+
+_HELPERS: dict[int, Helpers] = {}
