@@ -2,7 +2,9 @@
 
 import csv
 import io
+import struct
 import time
+from functools import cache
 from pathlib import Path
 
 from reverie.core.files import write_text, writing
@@ -10,6 +12,9 @@ from reverie.core.status import COUNTERS
 from reverie.monitor.recorder import Row
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+WORD = 0xFFFFFFFF
+CASTAGNOLI = 0x82F63B78
+CHECKSUM_MASK = 0xA282EAD8
 
 
 class CsvWriter:
@@ -68,7 +73,6 @@ class TensorBoardWriter:
     def _append(self, rows: list[Row], version: str | None = None) -> None:
         # The protocol buffers alone: PyTorch's SummaryWriter adds a thread and a slow import.
         from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
 
         events = [Event(wall_time=time.time(), file_version=version)] if version else []
         for row in rows:
@@ -78,6 +82,27 @@ class TensorBoardWriter:
                     event.summary.value.add(tag=name, simple_value=value)
             events.append(event)
         with writing(self.path), self.path.open("ab") as file:
-            records = RecordWriter(file)
-            for event in events:
-                records.write(event.SerializeToString())
+            file.write(b"".join(_framed(event.SerializeToString()) for event in events))
+
+
+def _framed(data: bytes) -> bytes:
+    """As a TFRecord. Importing TensorBoard's writer of these takes longer than a small run's learning."""
+    length = struct.pack("<Q", len(data))
+    return length + _masked_checksum(length) + data + _masked_checksum(data)
+
+
+def _masked_checksum(data: bytes) -> bytes:
+    table = _crc32c_table()
+    crc = WORD
+    for byte in data:
+        crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
+    crc ^= WORD
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + CHECKSUM_MASK) & WORD)
+
+
+@cache
+def _crc32c_table() -> list[int]:
+    table = list(range(256))
+    for _ in range(8):
+        table = [(entry >> 1) ^ (CASTAGNOLI if entry & 1 else 0) for entry in table]
+    return table
