@@ -70,12 +70,3 @@ class TapedGraph:
                 for old, new in zip(tensors_in(result), tensors_in(operation(*args, **kwargs)), strict=True):
                     if old is not new:
                         old.copy_(new)
-
-
-def as_if_on_a_card(env):
-    """A control env that computes with PyTorch, as on any device but the CPU."""
-    env.xp = torch
-    env._start_low = torch.as_tensor(env._start_low)
-    env._start_span = torch.as_tensor(env._start_span)
-    env.can_be_captured = True
-    return env

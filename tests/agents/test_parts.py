@@ -11,6 +11,7 @@ from torch import nn
 
 import reverie as rv
 from reverie.agents import MODEL_BASED, ONLINE
+from reverie.core.counters import Counters
 from reverie.experiment.head_start import give_head_start
 from reverie.testing import Match
 from reverie.testing.checks import usable_spaces
@@ -306,7 +307,7 @@ def test_a_users_encoder_keeps_its_weights_and_rests_while_acting(name, as_insta
 
 def test_the_target_gets_batch_norm_statistics():
     agent, _ = trained("dqn", encoder=Pretrained)
-    agent.follow(rv.Status(steps=10**6))
+    agent.follow(Counters(rv.Status(steps=10**6)))
     online, target = (network.encoder.layers[1] for network in (agent.network, agent.target.network))
     assert online.running_mean.abs().sum() > 0
     assert torch.equal(target.running_mean, online.running_mean)

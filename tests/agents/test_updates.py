@@ -47,15 +47,15 @@ def test_target_is_copied_on_each_crossing(tmp_path):
     copies = []
 
     class Watched(rv.DQN):
-        def follow(self, status):
+        def follow(self, counters):
             before = self.target.network.head.bias0.clone()
-            super().follow(status)
+            super().follow(counters)
             if not torch.equal(before, self.target.network.head.bias0):
                 assert torch.equal(self.target.network.head.bias0, self.network.head.bias0)
-                copies.append(status.steps)
+                copies.append(int(counters.steps))
 
     options = {"target_every": 501, "train_every": 10, "num_envs": 16, "updates_per_step": 0.02}
-    rv.train(Watched, "CartPole-v1", steps=2100, eval_episodes=0, out=tmp_path, **options)
+    rv.train(Watched, "CartPole-v1", preset="none", steps=2100, eval_episodes=0, out=tmp_path, **options)
     assert [steps // 501 for steps in copies] == [1, 2, 3, 4]
     assert all(steps % 501 < 16 for steps in copies)
 

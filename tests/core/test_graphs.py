@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 
+from reverie.compile.control import repeat
 from reverie.core.errors import ReverieWarning
 from reverie.core.graphs import Graphs
 
@@ -44,18 +45,19 @@ def test_each_shape_and_keyword_has_its_own_graph(graphs):
     assert [each.is_captured for each in graphs.recordings.values()] == [True] * 3
 
 
-def test_a_loops_state_stays_in_place_and_can_be_replaced(graphs):
-    def double(state):
-        return {"x": 2 * state["x"]}, state["x"] + 0
+def test_a_loop_is_python_whose_steps_are_graphs(graphs):
+    total = torch.ones(1, device=graphs.device)
 
-    state = {"x": torch.ones(1, device=graphs.device)}
-    for _ in range(7):
-        before = state["x"]
-        state, old = graphs.loop(double, state)
-    assert (state["x"].item(), old.item()) == (128, 64)
-    assert state["x"] is before
-    state, _ = graphs.loop(double, {"x": torch.full([1], 5.0, device=graphs.device)})
-    assert state["x"].item() == 10
+    def double():
+        total.mul_(2)
+
+    def doublings(count):
+        for _ in repeat(count):
+            graphs.call(double)
+
+    graphs.loop(doublings, torch.tensor(7))
+    assert total.item() == 128
+    assert [(key[0], each.is_captured) for key, each in graphs.recordings.items()] == [(double, True)]
 
 
 def test_replays_draw_the_random_numbers_that_plain_calls_would(graphs):
@@ -129,4 +131,4 @@ def test_a_copy_has_no_graphs(graphs):
     for _ in range(5):
         graphs.call(torch.neg, torch.ones(1, device=graphs.device))
     assert graphs.recordings
-    assert copy.deepcopy(graphs).is_idle
+    assert not copy.deepcopy(graphs).recordings

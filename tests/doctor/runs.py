@@ -75,6 +75,12 @@ BROKEN = {
     ),
     "slipping": ("exploited-model", "mpc", TASKS + "Cart", PLANNER | KNOWN | {"env_kwargs": {"grip": 0.3}}),
     "slow": ("slow-env", "a2c", TASKS + "Slow", {"steps": 200, "hidden": [8], "log_every": 40}),
+    "own-encoder": (
+        "not-compiled",
+        "ppo",
+        "CartPole-v1",
+        {"steps": 512, "encoder": "examples.own_encoder:FourierFeatures"},
+    ),
     "nan-loss": (
         "non-finite",
         "dqn",

@@ -26,6 +26,7 @@ CURES = {
     "tiny": "--normalize-obs",
     "slipping": "--model ensemble",
     "slow": "--workers 4",
+    "own-encoder": "--capture true",
     "nan-loss": "--lr 1e+29",
 }
 

@@ -8,6 +8,7 @@ import pytest
 
 import reverie as rv
 from reverie.agents import AGENTS
+from reverie.core.watch import USERS_CODE
 from reverie.doctor.examination import CHECKS, examine
 from reverie.experiment.config_file import read_config, write_config
 from reverie.experiment.folder import RunFolder
@@ -68,7 +69,7 @@ def short_run(out, agent, given):
     if agent == "bc":
         options["demos"] = DEMOS
     options |= {"steps": 128, "log_every": 16, "num_envs": 2, "max_episode_steps": 5, "eval_episodes": 0}
-    train(out, agent, "CartPole-v1" if has_choices else "Pendulum-v1", **options)
+    train(out, agent, "gym/CartPole-v1" if has_choices else "gym/Pendulum-v1", **options)
 
 
 def with_every_symptom(run, copy):
@@ -82,6 +83,7 @@ def with_every_symptom(run, copy):
         writer.writeheader()
         writer.writerows({"steps": 1000 * row, "seconds": 10 * row} | cells for row in range(1, 11))
         writer.writerow({"steps": 11_000, "eval_return": "nan"})
+    RunFolder(copy).write_summary(summary(run) | {"not_compiled": {"_step": f"it runs mine, {USERS_CODE}"}})
     return copy
 
 

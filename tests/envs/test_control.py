@@ -6,6 +6,8 @@ from gymnasium.spaces import Box
 from scipy import stats
 
 from reverie.api import make_env
+from reverie.core import tree
+from reverie.core.graphs import Graphs
 from reverie.envs.control import ControlEnv
 from reverie.envs.control_tasks import TASKS
 
@@ -19,10 +21,17 @@ WIDE_STATES = {
 }
 
 
-class TorchControlEnv(ControlEnv):
-    """Takes, on the CPU, the path that other devices take."""
+class CompiledControlEnv(ControlEnv):
+    """Steps as it does in training."""
 
-    xp = property(lambda self: torch, lambda self, value: None)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.graphs = Graphs(self.spec.device, capture=None)
+
+    def step(self, action):
+        step = self.graphs.loop(super().step, action)
+        assert self.graphs.outcomes == {"ControlEnv.step": None}
+        return tree.clone(step)
 
 
 @pytest.fixture(params=TASKS)
@@ -30,7 +39,7 @@ def name(request):
     return request.param
 
 
-@pytest.fixture(params=[ControlEnv, TorchControlEnv], ids=["numpy", "torch"])
+@pytest.fixture(params=[ControlEnv, CompiledControlEnv], ids=["eager", "compiled"])
 def build(request, name):
     limit = gymnasium.spec(name).max_episode_steps
     return lambda slots, limit=limit: request.param(TASKS[name](), slots, torch.device("cpu"), limit)

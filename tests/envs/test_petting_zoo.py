@@ -91,8 +91,8 @@ def test_a_resume_in_mid_game_is_exact(tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
 
 
-def test_ppo_learns_tic_tac_toe_by_self_play(tmp_path):
-    policy = rv.train("ppo", TIC_TAC_TOE, steps=20_000, eval_episodes=0, out=tmp_path).policy
+def wins_after_self_play(out, seed):
+    policy = rv.train("ppo", TIC_TAC_TOE, steps=20_000, eval_episodes=0, out=out, seed=seed).policy
     game = pettingzoo.make("aec", "classic/tictactoe-v3")
     generator = np.random.default_rng(0)
     wins = 0
@@ -108,8 +108,12 @@ def test_ppo_learns_tic_tac_toe_by_self_play(tmp_path):
                 game.step(policy.predict(obs, action_mask=obs["action_mask"]))
             else:
                 game.step(generator.choice(np.flatnonzero(obs["action_mask"])))
-    # A random player, taking each side in turn, wins 44% of its games.
-    assert wins >= 140
+    return wins
+
+
+def test_ppo_learns_tic_tac_toe_by_self_play(tmp_path):
+    """A random player, taking each side in turn, wins 88 of 200. About one seed in five stays near 130."""
+    assert np.median([wins_after_self_play(tmp_path / str(seed), seed) for seed in range(3)]) >= 140
 
 
 @pytest.mark.parametrize("dropped", [0, 3], ids=["observation", "truncation"])

@@ -6,6 +6,7 @@ import gymnasium
 import pytest
 
 import reverie as rv
+from reverie.core.graphs import Graphs
 from tests.experiment import helpers
 from tests.experiment.helpers import checkpoint_steps, stop_at, summary, train
 from tests.experiment.own_parts import OwnAgent, Walk
@@ -131,3 +132,21 @@ def test_nan_in_a_loss_stops_the_run_and_keeps_the_checkpoint(tmp_path):
     assert env.calls[-1] == "close"
     assert checkpoint_steps(tmp_path) == [50]
     assert all(weight.isfinite().all() for weight in helpers.weights(tmp_path).values())
+
+
+@pytest.mark.parametrize(
+    ("agent", "options"), [("ppo", {}), ("dqn", {}), ("mpc", {"train_between": "episodes"})]
+)
+def test_nothing_is_compiled_while_a_robot_holds_a_command(agent, options, tmp_path, monkeypatch):
+    robot, compile_step, compiled = Walk(), Graphs._compile, []
+
+    def noting(graphs, function, *rest):
+        steps = robot.calls.count("step")
+        compiled.append((steps > 0 and steps % 7 == 0, robot.calls[-1]))
+        compile_step(graphs, function, *rest)
+
+    monkeypatch.setattr(Graphs, "_compile", noting)
+    outcome = train(tmp_path, agent, robot, live=True, steps=119, **options).summary
+    assert set(compiled) == {(True, "step")}
+    assert outcome["compiled"]
+    assert agent != "mpc" or "MPC._plan" in outcome["compiled"]

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete
 
 import reverie as rv
 from reverie import testing
+from reverie.core.counters import Counters
 from tests.agents.batches import set_output, spec_of, step_of
 from tests.agents.test_parts import differs, trained
 
@@ -55,7 +56,7 @@ def test_drifting_noise_stands_still_in_an_idle_slot():
     collector = rv.Collector(env, actor("ornstein-uhlenbeck"))
     step = collector.tick()
     for _ in range(20):
-        before, deciding = collector.carry["drift"], step.ready & ~step.last
+        before, deciding = collector.carry["drift"].clone(), step.ready & ~step.last
         step = collector.tick()
         assert torch.equal((collector.carry["drift"] != before).all(1), deciding)
 
@@ -82,7 +83,7 @@ def test_noise_follows_its_schedule_and_is_off_in_predict(name, setting):
     agent = actor({"name": name, setting: "linear:0.5:0:100steps"})
     assert actions(agent).std() > 1
     assert rv.TrainedPolicy(agent, {}).predict([0.0]).tolist() == [5, 5]
-    agent.follow(rv.Status(steps=100))
+    agent.follow(Counters(rv.Status(steps=100)))
     assert actions(agent).std() < 1e-5
 
 

@@ -1,8 +1,7 @@
-"""Training with fixed shapes and graphs, on the CPU. tests/flows/test_meta_device.py has the other half."""
+"""Training with graphs, which the CPU replays as a GPU would. test_meta_device.py has the other half."""
 
 import random
 import warnings
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,15 +11,12 @@ from torch import nn
 
 import reverie as rv
 from reverie import testing
-from reverie.agents.capturing import lend_graphs
-from reverie.agents.rollouts import shuffled_to_size
+from reverie.agents.rollouts import shuffled
 from reverie.core import tree
-from reverie.core.graphs import GRAPH_KINDS, layout
 from reverie.experiment.building import make_flow
 from reverie.testing import Match
 from reverie.testing.pauses import Pauses
 from tests.agents.tasks import Gated
-from tests.stand_in_devices import TapedGraph, as_if_on_a_card
 
 REPLAY = {"warmup_steps": 24, "updates_per_step": 0.25, "storage.capacity": 64}
 ROLLOUT = {"rollout_steps": 32, "epochs": 2}
@@ -34,14 +30,15 @@ CAPTURED = {
     "td3": ("Pendulum-v1", REPLAY | {"noise": "ornstein-uhlenbeck"}),
     "dyna": ("Pendulum-v1", REPLAY | {"rollouts": 8, "horizon": 2, "model": {"fit_updates": 6}}),
 }
-OFF_POLICY = [agent for agent in CAPTURED if agent not in ("ppo", "pqn")]
+TICK = {"_decide", "_receive", "_store_latest", "_see_actions"}
+UPDATES = ("update", "_step_critics", "_step_actor", "_step")
 
 
 def build(agent, env=None, device="cpu", **options):
     task, usual = CAPTURED[agent]
     if env is None:
         env = rv.make_env(task, num_envs=4, max_episode_steps=11, device=device)
-        env = as_if_on_a_card(env) if device == "cpu" else env
+        env.draws_every_tick = True
     learner = rv.make_agent(agent, env.spec, **{"hidden": [8], "batch_size": 8} | usual | options)
     flow = make_flow("auto", env, learner)
     flow.status.total_steps = 160
@@ -70,22 +67,16 @@ def captured_names(flow):
     return {key[0].__name__ for key, recording in flow.graphs.recordings.items() if recording.is_captured}
 
 
-@pytest.mark.parametrize("agent", OFF_POLICY)
-def test_fixed_shapes_change_nothing_that_is_learned(agent):
-    assert_same(trained(build(agent, capture=True)), trained(build(agent, capture=False)))
-
-
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("agent", CAPTURED)
-def test_replays_learn_what_plain_calls_do(agent, device, taped_graphs, monkeypatch):
+def test_replays_learn_what_plain_calls_do(agent, device, taped_graphs):
     flow = build(agent, device=device, capture=True)
     with warnings.catch_warnings(action="error", category=rv.ReverieWarning):
         replayed = trained(flow)
-    expected = {"whole_tick", "_step"} if agent in ("ppo", "pqn", "dyna") else {"whole_tick", "_draw"}
-    assert captured_names(flow) >= expected
-    assert agent in ("ppo", "pqn") or captured_names(flow) & {"update", "_learn"}
-    monkeypatch.delitem(GRAPH_KINDS, device)
-    assert_same(replayed, trained(build(agent, device=device, capture=True)))
+    expected = {"_step"} if agent in ("ppo", "pqn", "dyna") else {"_draw"}
+    assert captured_names(flow) >= {*TICK, "_step_native_env", *expected}
+    assert agent in ("ppo", "pqn") or captured_names(flow) & {"update", "_step_critics"}
+    assert_same(replayed, trained(build(agent, device=device, capture=False)))
 
 
 @pytest.mark.parametrize("agent", CAPTURED)
@@ -97,15 +88,16 @@ def test_captured_functions_keep_their_shapes_and_addresses(agent, taped_graphs)
         lasting = [*flow.agent.parameters(), *flow.agent.innermost.buffers()]
         found = {"agent": tuple(lasting), "storage": flow.storage.table.columns["obs"]}
         for key, recording in flow.graphs.recordings.items():
-            if recording.is_captured:
+            # The decision is recorded again when the warm-up ends.
+            if recording.is_captured and key[0].__name__ != "_decide":
                 found[key] = (recording.inputs, recording.outputs)
         for key, tensors in found.items():
-            now = layout(tensors), [leaf.data_ptr() for leaf in tree.leaves(tensors)]
+            now = tree.layout(tensors), [leaf.data_ptr() for leaf in tree.leaves(tensors)]
             assert seen.setdefault(key, now) == now
 
     trained(flow, look)
     # A shape that varied would make a recording for each of its values.
-    updates = [key for key in flow.graphs.recordings if key[0].__name__ in ("update", "_learn", "_step")]
+    updates = [key for key in flow.graphs.recordings if key[0].__name__ in UPDATES]
     assert len(updates) == (2 if agent in ("td3", "dyna") else 1)
     assert len(seen) >= 4
 
@@ -130,14 +122,16 @@ def test_an_env_on_the_host_steps_between_two_graphs(task, pausing, taped_graphs
 
     captured = flow(True)
     assert_same(trained(captured), trained(flow(False)))
-    assert captured_names(captured) == {"_act", "_take", "_draw", "update"}
+    assert captured_names(captured) >= {*TICK, "_draw", "update"}
+    assert "_step_native_env" not in captured_names(captured)
 
 
 def test_a_bonus_and_an_augmentation_work_beside_graphs(taped_graphs):
     options = {"intrinsic": "ngu", "augment": "gaussian-noise"}
     flow = build("sac", capture=True, **options)
     assert_same(trained(flow), trained(build("sac", capture=False, **options)))
-    assert captured_names(flow) == {"whole_tick", "_draw", "update"}
+    assert captured_names(flow) >= {"_decide", "_step_native_env", "_receive", "_draw", "update"}
+    assert flow.graphs.outcomes["Collector._store_latest"] == "a bonus scores each tick"
 
 
 @pytest.mark.parametrize("agent", ["ppo", "td3", "rainbow"])
@@ -158,15 +152,12 @@ class Counting(nn.Module):
         return obs
 
 
-@pytest.mark.gpu
-def test_a_users_part_is_captured_only_on_request():
-    with pytest.warns(rv.ReverieWarning, match="skip the Python in Counting"):
-        flow = build("dqn", device="cuda", encoder=Counting)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_users_part_is_not_captured_unasked(device, taped_graphs):
+    flow = build("dqn", device=device, encoder=Counting)
     trained(flow)
     assert flow.agent.network.encoder.calls > 2 * flow.status.updates
-    flow = build("dqn", device="cuda", encoder=Counting, capture=True)
-    trained(flow)
-    assert flow.agent.network.encoder.calls < 20
+    assert "Counting.forward" in flow.graphs.outcomes["DQN.update"]
 
 
 def jitter(batch):
@@ -174,16 +165,14 @@ def jitter(batch):
     return batch + random.random()
 
 
-def test_a_users_function_that_augments_is_captured_only_on_request(monkeypatch):
-    monkeypatch.setitem(GRAPH_KINDS, "meta", TapedGraph)
-    spec = replace(rv.make_env("CartPole-v1").spec, device=torch.device("meta"))
-    agent = rv.make_agent("dqn", spec, augment=jitter)
-    with pytest.warns(rv.ReverieWarning, match="skip the Python in .*jitter"):
-        lend_graphs(agent)
-    assert agent.graphs.is_idle
+def test_a_users_function_that_augments_is_captured_only_on_request(taped_graphs):
+    flow = build("dqn", augment=jitter)
+    trained(flow)
+    assert "jitter" in flow.graphs.outcomes["DQN.update"]
     for options in [{"augment": jitter, "capture": True}, {"augment": "gaussian-noise"}]:
-        agent = rv.make_agent("dqn", spec, **options)
-        assert lend_graphs(agent) is agent.graphs
+        flow = build("dqn", **options)
+        trained(flow)
+        assert "update" in captured_names(flow)
 
 
 def test_a_number_that_is_not_finite_stops_a_captured_tick(taped_graphs):
@@ -197,12 +186,9 @@ def test_a_number_that_is_not_finite_stops_a_captured_tick(taped_graphs):
 
 
 @pytest.mark.parametrize(("count", "parts"), [(64, 4), (70, 4), (75, 5), (5, 1)])
-def test_fixed_minibatches_use_the_rows_as_evenly_as_they_can(count, parts):
-    minibatches = list(shuffled_to_size(count, 1, 16, torch.device("cpu")))
+def test_minibatches_use_the_rows_as_evenly_as_they_can(count, parts):
+    minibatches = list(shuffled(torch.tensor(count), 80, 1, 16))
     assert [len(each) for each in minibatches] == [16] * parts
     uses = torch.cat(minibatches).bincount(minlength=count)
+    assert len(uses) == count
     assert uses.max() - uses.min() <= 1
-
-
-def test_ppo_learns_with_fixed_minibatches():
-    testing.check_learning("ppo", capture=True, device="cpu")

@@ -4,7 +4,7 @@ import torch
 
 from reverie.api import make_env
 from reverie.core.errors import ReverieWarning
-from reverie.flows.evaluation import Cancelled, run_episodes
+from reverie.flows.evaluation import Cancelled, Evaluator, run_episodes
 from reverie.nets.random_policy import RandomPolicy
 from reverie.testing import Pauses
 from tests.envs.toy_envs import Announcer, Counter, counters
@@ -54,5 +54,5 @@ def test_a_score_depends_on_its_seed_alone_and_draws_no_training_randomness():
 def test_an_evaluation_can_be_cancelled():
     robot = Counter(100)
     with pytest.raises(Cancelled):
-        run_episodes(Announcer(), make_env(robot), 1, seed=0, cancelled=lambda: len(robot.actions) == 4)
+        Evaluator(Announcer(), make_env(robot)).run(1, seed=0, cancelled=lambda: len(robot.actions) == 4)
     assert len(robot.actions) == 4

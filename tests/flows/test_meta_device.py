@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
-from torch.fx.experimental import _config as shape_rules
 
 import reverie as rv
+from reverie.agents import rollouts
 from reverie.core import spaces, tree
-from reverie.core.records import Decision, Rollout, Step
+from reverie.core.records import Decision, Step
 from reverie.envs.control import ControlEnv
 from reverie.envs.control_tasks import TASKS
 from reverie.experiment.building import make_flow
@@ -65,11 +65,15 @@ def on_meta(agent, pixels=False, **options):
 
 
 def tick(flow):
+    """The steps of a tick, without the reads by the host that lie between them."""
     collector = flow.collector
-    state = (flow.env.step(collector.pending.action), (collector.pending, collector.carry))
-    (step, (decision, _)), report = collector.whole_tick(state, variant="decides", stores=True)
-    assert report.shape == (4,)
-    return step, decision
+    collector._hand_over(flow.env.step(collector.pending.action))
+    assert collector._decide().is_meta
+    collector._step_native_env()
+    assert collector._receive().shape == (4,)
+    collector.episodes._note_ends(collector.step.last)
+    collector._store_latest()
+    return collector.step, collector.pending
 
 
 def test_the_guard_catches_a_stray_tensor_and_a_read():
@@ -98,7 +102,7 @@ def test_an_off_policy_agent_ticks_samples_and_updates(agent, pixels):
     with OnlyMeta():
         with torch.no_grad():
             tick(flow)
-            flow.status.steps = 1000
+            flow.collector.policy.is_over = True
             step, _ = tick(flow)
         flow.show(tree.map_leaves(lambda leaf: leaf[None], step))
         # Two, so that TD3's actor has its turn. Taking the next batch hands the errors to the priorities.
@@ -114,19 +118,19 @@ def test_an_on_policy_agent_ticks_and_updates(agent, pixels, monkeypatch):
     step_of_agent = flow.agent._step
     steps_taken = []
 
-    def strict_step(minibatch):
+    def counted_step(minibatch):
         steps_taken.append(tree.count_rows(minibatch["obs"]))
-        with shape_rules.patch(meta_nonzero_assume_all_nonzero=False):
-            return step_of_agent(minibatch)
+        return step_of_agent(minibatch)
 
-    monkeypatch.setattr(flow.agent, "_step", strict_step)
+    monkeypatch.setattr(flow.agent, "_step", counted_step)
+    # How many rounds a loop takes is all that the host may ask, and only outside the steps.
+    monkeypatch.setattr(rollouts, "repeat", lambda count: range(2))
     with OnlyMeta():
         with torch.no_grad():
-            steps, decisions = tree.map_leaves(lambda leaf: leaf.expand(4, *leaf.shape).clone(), tick(flow))
-        flow.show(steps)
-        # Which of a rollout's rows are valid is all that the host may ask, and only outside the steps.
-        with shape_rules.patch(meta_nonzero_assume_all_nonzero=True):
-            metrics = flow.agent.update(Rollout(steps=steps, decisions=decisions, valid=steps.ready))
+            tick(flow)
+        rollout = flow.storage.drain_padded()
+        flow.show(rollout.steps)
+        metrics = flow.agent.update(rollout)
     assert steps_taken == [8] * 4
     assert all(value.is_meta for value in metrics.values())
 

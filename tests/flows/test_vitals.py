@@ -64,8 +64,8 @@ def test_random_actions_are_at_an_edge_a_fifth_of_the_time(capture, tmp_path, ta
 
 @pytest.mark.parametrize("agent", ["ppo", "sac"])
 def test_measuring_changes_nothing_that_is_learned(agent, tmp_path, monkeypatch):
-    train(tmp_path / "measured", agent, "Pendulum-v1", augment="gaussian-noise")
+    train(tmp_path / "measured", agent, "Pendulum-v1", augment="gaussian-noise", capture=True)
     monkeypatch.setattr(Vitals, "see_steps", lambda *_: None)
     monkeypatch.setattr(Vitals, "see_actions", lambda *_: None)
-    train(tmp_path / "plain", agent, "Pendulum-v1", augment="gaussian-noise")
+    train(tmp_path / "plain", agent, "Pendulum-v1", augment="gaussian-noise", capture=True)
     assert_same_weights(tmp_path / "measured", tmp_path / "plain")

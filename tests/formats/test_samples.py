@@ -12,6 +12,8 @@ from safetensors import safe_open
 
 import reverie as rv
 from reverie.agents import AGENTS
+from reverie.agents.base import Agent
+from reverie.core.state import load_attribute_state
 from reverie.experiment import folder, tensor_file
 from reverie.experiment.migrations import MIGRATIONS, newest_version
 from reverie.experiment.runner import Runner
@@ -86,9 +88,23 @@ def test_every_agent_model_and_family_of_bonuses_has_a_sample():
 @samples
 def test_a_stored_policy_acts_as_it_did(sample):
     expected = json.loads((sample / "expected.json").read_text())
-    np.testing.assert_allclose(
-        rv.load(sample).predict(expected["observations"]), expected["actions"], atol=1e-5
-    )
+    policy = rv.load(sample)
+    if isinstance(policy.agent, rv.MPC):
+        # Its decisions are compiled, and a search magnifies the rounding of nearly equal returns.
+        np.testing.assert_allclose(policy.predict(expected["observations"]), expected["actions"], atol=1e-3)
+        policy = rv.load(sample, capture=False)
+    np.testing.assert_allclose(policy.predict(expected["observations"]), expected["actions"], atol=1e-5)
+
+
+@samples
+def test_no_stored_attribute_of_an_agent_has_been_renamed(sample, monkeypatch):
+    """An agent takes any attribute, as a callback may have set it. The samples had no such callback."""
+    monkeypatch.setattr(Agent, "set_extra_state", load_attribute_state)
+    assert rv.load(sample).agent.get_extra_state().keys() >= stored_attributes(sample)
+
+
+def stored_attributes(sample):
+    return tensor_file.load(sample / "policy.safetensors", "policy")["weights"]["_extra_state"].keys()
 
 
 @samples

@@ -29,13 +29,13 @@ def add_key(file, kind, path, key="stray"):
     ("name", "path"),
     [
         *(("ppg", path) for path in ("", "spec", "recorder", "recorder/recent/0", "scorer", "done_at")),
-        *(("ppg", path) for path in ("generators", "agent", "agent/_extra_state", "flow", "flow/status")),
+        *(("ppg", path) for path in ("generators", "agent", "flow", "flow/status")),
         *(("ppg", f"flow/{path}") for path in ("vitals", "storage", "collector", "collector/episodes")),
         *(("ppg", f"flow/collector/{path}") for path in ("step", "pending", "env")),
         *(("td3", f"flow/{path}") for path in ("bonuses", "bonuses/explorer/_extra_state", "storage")),
         ("daac", "flow/bonuses/novelty"),
         ("rainbow", "flow/storage"),
-        *(("mbpo", path) for path in ("agent/learner._extra_state", "agent/world.model._extra_state")),
+        ("mbpo", "agent/world.model._extra_state"),
         *(("mbpo", path) for path in ("flow/modeller", "flow/imagined")),
     ],
 )
@@ -48,9 +48,7 @@ def test_a_checkpoint_is_refused_and_left_as_it_is(name, path, tmp_path):
     assert contents(run / "checkpoints") == before
 
 
-@pytest.mark.parametrize(
-    "path", ["", "spec", "weights", "weights/_extra_state", "weights/world.model._extra_state"]
-)
+@pytest.mark.parametrize("path", ["", "spec", "weights", "weights/world.model._extra_state"])
 def test_a_policy_file_is_refused(path, tmp_path):
     run = copy_of("mbpo", tmp_path)
     add_key(run / "policy.safetensors", "policy", path)
@@ -83,3 +81,12 @@ def test_attributes_that_a_users_parts_assign_late_are_restored(tmp_path):
     run = rv.resume(cut, agent=LateAgent, flow=LateFlow)
     assert run.policy.agent.rounds == rv.load(cut, agent=LateAgent).agent.rounds == whole["updates"]
     assert tensor_file.load(checkpoints(cut)[-1], "checkpoint")["flow"]["seen"][0] == 0
+
+
+def test_what_a_callback_notes_on_the_agent_is_taken_up(tmp_path):
+    def note(event):
+        event.agent.best_so_far = 3
+
+    train(tmp_path, callbacks=[note, stop_at(40)])
+    assert rv.load(tmp_path).agent.best_so_far == 3
+    assert rv.resume(tmp_path).policy.agent.best_so_far == 3

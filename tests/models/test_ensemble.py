@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 import reverie as rv
 from reverie.core import tree
 from reverie.models.ensemble import Ensemble, EnsembleConfig
+from reverie.models.splits import listed
 from tests.models.plants import Plant, transitions
 
 
@@ -160,3 +161,9 @@ def test_the_only_reward_or_ending_is_never_held_out(field):
         held_out, _ = model.split(data)
         assert held_out.any()
         assert not held_out[row]
+
+
+def test_a_members_list_has_each_row_as_often_as_it_counts():
+    pool, sizes = listed(torch.tensor([[2.0, 0.0, 1.0], [0.0, 1.0, 0.0]]))
+    assert sizes.tolist() == [[3], [1]]
+    assert pool.tolist() == [[0, 0, 2, 2], [1, 1, 1, 1]]

@@ -1,13 +1,13 @@
 """Advantage actor-critic, the synchronous form of Mnih et al. 2016."""
 
 from torch import Tensor
-from torch.nn import functional
 
 from reverie.agents.policy_gradient import PolicyGradient, PolicyGradientConfig
 from reverie.agents.rollouts import RolloutRows
 from reverie.core.options import option
 from reverie.core.records import Metrics, Spec
 from reverie.core.schedules import Schedule
+from reverie.core.tree import Tree
 from reverie.nets.optim import Adam
 
 
@@ -34,13 +34,8 @@ class A2C(PolicyGradient):
         self.optimizer = Adam(self.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=1e-5)
 
     def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
-        distribution = self.distribution
-        for batch in rows.minibatches(columns, 1, self.config.batch_size or len(rows.ends)):
-            params, value = self.network(self.inputs(batch["obs"]))
-            params = distribution.obeying(params, batch["mask"])
-            policy_loss = -(distribution.log_prob(params, batch["sample"]) * batch["advantage"]).mean()
-            value_loss = functional.mse_loss(value, batch["target"])
-            loss = policy_loss + self.config.value_weight * value_loss
-            self.optimizer.minimize(self.with_entropy_bonus(loss, params))
-        entropy = distribution.entropy(params.detach()).mean()
-        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+        params, losses = rows.descend(self._step, columns, 1, self.config.batch_size)
+        return losses | {"entropy": self.distribution.entropy(params).detach().mean()}
+
+    def _step(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Metrics]:
+        return self.plain_gradient_step(minibatch, self.optimizer, self.config.value_weight)

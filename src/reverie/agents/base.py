@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from reverie.agents.configs import AgentConfig
 from reverie.core import spaces
+from reverie.core.counters import Counters
 from reverie.core.devices import allowing_tf32, has_bf16
 from reverie.core.errors import ReverieError, warn
 from reverie.core.graphs import Capturing
@@ -20,7 +21,6 @@ from reverie.core.parts import Part
 from reverie.core.protocols import State
 from reverie.core.records import Decision, Metrics, Spec, Step
 from reverie.core.state import attribute_state, load_attribute_state
-from reverie.core.status import Status
 from reverie.core.tree import Tree
 from reverie.explore.augment import Augment, usual_augmentation
 from reverie.nets.distributions import DISTRIBUTIONS, Distribution, build_distribution
@@ -54,8 +54,8 @@ class Agent(Configurable, Capturing, nn.Module):
     """The parts that it can act without, so that `load` does not ask for them."""
     image_encoder: ClassVar[str] = "nature"
     """What `encoder="auto"` takes for an image."""
-    act_can_be_captured: ClassVar[bool] = True
-    """Whether `act` keeps to the rules of a CUDA graph, if its parts do."""
+    takes_padded_rollouts: ClassVar[bool] = False
+    """Whether its rollouts are to have fixed shapes, at the price of rows that are not valid."""
     default_steps: ClassVar[int] = 100_000
     default_num_envs: ClassVar[int] = 1
     inputs: Inputs
@@ -174,10 +174,10 @@ class Agent(Configurable, Capturing, nn.Module):
         self.inputs.observe(steps)
         self.rewards.observe(steps)
 
-    def follow(self, status: Status) -> None:
+    def follow(self, counters: Counters) -> None:
         """Bring what depends on the run's progress up to date."""
         for rate in self._changing_rates:
-            rate.follow(status)
+            rate.follow(counters)
 
     def learning(self) -> AbstractContextManager[None]:
         """Training mode, for updates only. At other times augmentations, dropout and batch norm rest."""
@@ -245,4 +245,5 @@ class Agent(Configurable, Capturing, nn.Module):
         return attribute_state(self, skip=("training",))
 
     def set_extra_state(self, state: State) -> None:
-        load_attribute_state(self, state)
+        # A callback may have noted something on the agent.
+        load_attribute_state(self, state, is_open=True)

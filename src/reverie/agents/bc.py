@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from reverie.agents.base import Agent
+from reverie.agents.capturing import captured
 from reverie.agents.configs import AgentConfig
 from reverie.core.errors import ReverieError
 from reverie.core.masks import mask_of
@@ -65,6 +66,7 @@ class BC(Agent):
     def observe(self, steps: Step) -> None:
         self.inputs.observe(steps)
 
+    @captured
     def update(self, batch: Transitions) -> Metrics:
         params = self.policy(batch.obs, batch.action_mask)
         loss = -self.distribution.log_prob(params, self.distribution.sample_of(batch.action)).mean()

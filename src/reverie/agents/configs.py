@@ -20,7 +20,7 @@ from reverie.storage.rollout import RolloutStorage
 
 class DeviceConfig(Options):
     capture: bool | None = option(
-        None, "Replay ticks and updates as CUDA graphs; by default unless a part is your own."
+        None, "Run steps as native code or CUDA graphs; by default those with no Python of yours."
     )
     compile: bool = option(False, "Pass the update through torch.compile, which takes a minute to start.")
     storage_device: Literal["auto", "cpu"] = option(

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from reverie.agents.policy_gradient import InvarianceConfig, PolicyGradient
 from reverie.agents.rollouts import RolloutRows
+from reverie.core import tree
 from reverie.core.losses import clipped_surrogate
 from reverie.core.options import option
 from reverie.core.records import Metrics, Spec
@@ -56,19 +57,16 @@ class DAAC(PolicyGradient):
     def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
         config = self.config
         targets = {"target": columns.pop("target")}
-        for minibatch in rows.minibatches(columns, config.epochs, config.batch_size):
-            metrics = self._step_actor(**minibatch)
-        for minibatch in rows.minibatches(targets, config.value_epochs, config.batch_size):
-            value_loss = self._step_critic(minibatch["obs"], minibatch["target"])
+        metrics = rows.descend(self._step_actor, columns, config.epochs, config.batch_size)
+        value_loss = rows.descend(self._step_critic, targets, config.value_epochs, config.batch_size)
         return metrics | {"value_loss": value_loss}
 
-    def _step_actor(
-        self, obs: Tree, mask: Tensor | None, sample: Tensor, log_prob: Tensor, advantage: Tensor
-    ) -> Metrics:
+    def _step_actor(self, minibatch: dict[str, Tree]) -> Metrics:
         config, distribution = self.config, self.distribution
+        obs, mask, sample, advantage = (minibatch[name] for name in ("obs", "mask", "sample", "advantage"))
         params, features = self.network.policy_and_features(self.inputs(obs, clean=config.invariance > 0))
         params = distribution.obeying(params, mask)
-        log_ratio = distribution.log_prob(params, sample) - log_prob
+        log_ratio = distribution.log_prob(params, sample) - minibatch["log_prob"]
         predicted = self.advantage_head(
             torch.cat([features, self.actions(distribution.action(sample))], dim=1)
         )
@@ -81,16 +79,17 @@ class DAAC(PolicyGradient):
             losses["invariance_loss"] = self.policy_drift(params, self.policy(self.inputs(obs), mask))
             loss = loss + config.invariance * losses["invariance_loss"]
         self.actor_optimizer.minimize(self.with_entropy_bonus(loss, params))
-        return self.policy_metrics(params, log_ratio) | losses
+        return self.policy_metrics(params, log_ratio) | tree.map_leaves(Tensor.detach, losses)
 
-    def _step_critic(self, obs: Tree, target: Tensor) -> Tensor:
+    def _step_critic(self, minibatch: dict[str, Tree]) -> Tensor:
+        obs, target = minibatch["obs"], minibatch["target"]
         invariance = self.config.invariance
         value = self.network.value(self.inputs(obs, clean=invariance > 0))
         loss = value_loss = functional.mse_loss(value, target)
         if invariance:
             loss = loss + 0.5 * invariance * functional.mse_loss(self.value(obs), value.detach())
         self.critic_optimizer.minimize(loss)
-        return value_loss
+        return value_loss.detach()
 
 
 class DrDAACConfig(DAACConfig):

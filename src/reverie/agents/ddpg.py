@@ -1,15 +1,17 @@
 """Deep deterministic policy gradient (Lillicrap et al. 2016), with the switches that make TD3 and DrQ-v2."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from reverie.agents.capturing import captured
+from reverie.agents.capturing import captured, graphs_for
 from reverie.agents.configs import CriticConfig
 from reverie.agents.critics import CriticLearner, critic_loss
 from reverie.core import spaces
+from reverie.core.metrics import metrics_when
 from reverie.core.options import option
 from reverie.core.parts import Part
 from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
@@ -54,7 +56,7 @@ class DDPG(CriticLearner):
         self.critic_optimizer = Adam(
             network.critics.parameters(), config.lr, max_grad_norm=config.max_grad_norm
         )
-        self.updates = 0
+        self.updates = torch.tensor(0)
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         units = self._best_action(self.inputs(step.obs))
@@ -64,10 +66,13 @@ class DDPG(CriticLearner):
 
     def update(self, batch: Transitions) -> Metrics:
         self.updates += 1
-        return self._learn(batch, with_actor=self.updates % self.config.actor_every == 0)
+        metrics, seen = self._step_critics(batch)
+        step_actor = partial(graphs_for(self, batch).update, self._step_actor, *seen)
+        return metrics | metrics_when(self.updates % self.config.actor_every == 0, step_actor)
 
     @captured
-    def _learn(self, batch: Transitions, *, with_actor: bool) -> Metrics:
+    def _step_critics(self, batch: Transitions) -> tuple[Metrics, tuple[Tree, Tensor]]:
+        """Also returns the inputs and their features, for the actor."""
         critics = self.network.critics
         obs = self.inputs(batch.obs)
         target = self.target_values(batch)
@@ -75,10 +80,7 @@ class DDPG(CriticLearner):
         loss = critic_loss(batch, critics.score(features, self.actions(batch.action)).squeeze(2) - target)
         self.critic_optimizer.minimize(loss)
         metrics = {"critic_loss": loss.detach(), "q": target.mean(), **self.noise.metrics()}
-        if with_actor:
-            metrics["actor_loss"] = self._step_actor(obs, features.detach())
-            self.target.follow(self.config.tau)
-        return metrics
+        return metrics, (obs, features.detach())
 
     @torch.no_grad()
     def target_values(self, batch: Transitions) -> Tensor:
@@ -94,7 +96,7 @@ class DDPG(CriticLearner):
         inputs = self.inputs(obs)
         return self.network.critics(inputs, self._best_action(inputs)).amin(0).squeeze(1)
 
-    def _step_actor(self, obs: Tree, features: Tensor) -> Tensor:
+    def _step_actor(self, obs: Tree, features: Tensor) -> Metrics:
         network = self.network
         proposals = _proposals(network, obs, features)
         if self.config.cautious_actor:
@@ -105,7 +107,8 @@ class DDPG(CriticLearner):
             values = network.critics.score(features, paired)[: network.actor_count]
         loss = -values.mean()
         self.actor_optimizer.minimize(loss)
-        return loss.detach()
+        self.target.follow(self.config.tau)
+        return {"actor_loss": loss.detach()}
 
     def _best_action(self, inputs: Tree) -> Tensor:
         if self.network.actor_count == 1:

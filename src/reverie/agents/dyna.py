@@ -15,12 +15,12 @@ from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
 from reverie.agents.sac import SACConfig
 from reverie.agents.trpo import TRPOConfig
 from reverie.core import spaces
+from reverie.core.counters import Counters
 from reverie.core.errors import ReverieError
 from reverie.core.options import option
 from reverie.core.parts import Part, part
 from reverie.core.records import Decision, Metrics, Spec, Step
 from reverie.core.schedules import Schedule
-from reverie.core.status import Status
 from reverie.core.tree import Tree
 from reverie.nets.distributions import Gaussian
 
@@ -164,9 +164,9 @@ class Dyna(ModelBasedAgent):
             if isinstance(module, Gaussian):
                 module.log_std.data.clamp_(min=math.log(self.config.least_noise))
 
-    def follow(self, status: Status) -> None:
-        super().follow(status)
-        self.learner.follow(status)
+    def follow(self, counters: Counters) -> None:
+        super().follow(counters)
+        self.learner.follow(counters)
 
     def in_precision(self) -> AbstractContextManager[Any]:
         return self.learner.in_precision()

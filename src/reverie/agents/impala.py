@@ -2,17 +2,16 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from reverie.agents.configs import OnPolicyConfig
 from reverie.agents.policy_gradient import PolicyGradient, PolicyGradientConfig
-from reverie.agents.rollouts import RolloutRows, rows_at_once
-from reverie.core import tree
+from reverie.agents.rollouts import RolloutRows
 from reverie.core.errors import ReverieError
 from reverie.core.options import option
 from reverie.core.records import Metrics, Rollout, Spec
 from reverie.core.returns import vtrace
 from reverie.core.schedules import Schedule
+from reverie.core.tree import Tree
 from reverie.nets.optim import Adam
 
 # No momentum, as in the paper's RMSProp. It would add to the actors' lag, and the policy would overshoot.
@@ -75,9 +74,9 @@ class IMPALA(PolicyGradient):
         )
 
     def update(self, batch: Rollout) -> Metrics:
-        if not batch.valid.any():
+        rows = RolloutRows(batch, self.graphs)
+        if not rows.size:
             return {}
-        rows = RolloutRows(batch)
         with self.acting():
             columns = self.corrected(rows, batch.decisions.extras)
         return self.improve(rows, columns)
@@ -102,40 +101,29 @@ class IMPALA(PolicyGradient):
         columns = rows.at_ends(
             {"sample": extras["sample"], "log_ratio": log_ratio, "target": target, "advantage": advantage}
         )
-        if config.normalize_advantage and len(rows.ends) > 1:
+        if config.normalize_advantage:
+            advantage = columns["advantage"]
             rho = columns["log_ratio"].exp().clamp(max=config.max_rho)
-            columns["advantage"] = _standardized(columns["advantage"], rho)
+            # The mean is taken off under the weights. Without them it would pull towards the actor's policy.
+            centred = advantage - rho * rows.mean(advantage) / rows.mean(rho).clamp(min=1e-8)
+            columns["advantage"] = rows.scaled_to_one(centred, advantage)
         return columns
 
     def _scores(self, rows: RolloutRows, sample: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's value and its decision's log-probability, `[T, N]`, in one pass through the encoder."""
-        valid = rows.valid
-        needed = (valid | valid.roll(-1, dims=0)).flatten().nonzero().squeeze(1)
-        # The decision on a row's observation lies in the next row.
-        following = sample.roll(-1, dims=0).flatten(0, 1)
-        scores = torch.zeros(valid.numel(), 2, device=valid.device)
-        for chosen in needed.split(rows_at_once(rows.obs)):
-            obs, mask, taken = tree.take((rows.obs, rows.mask, following), chosen)
+
+        def score(obs: Tree, mask: Tensor | None, taken: Tensor) -> Tensor:
             params, value = self.network(self.inputs(obs))
             log_prob = self.distribution.log_prob(self.distribution.obeying(params, mask), taken)
-            scores.index_copy_(0, chosen, torch.stack([value, log_prob], dim=1))
-        value, log_prob = scores.view(*valid.shape, 2).unbind(2)
+            return torch.stack([value, log_prob], dim=1)
+
+        # The decision on a row's observation lies in the next row.
+        value, log_prob = rows.values(score, sample.roll(-1, dims=0).flatten(0, 1), width=(2,)).unbind(2)
         return value, log_prob.roll(1, dims=0)
 
     def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
-        distribution = self.distribution
-        for batch in rows.minibatches(columns, 1, self.config.batch_size or len(rows.ends)):
-            params, value = self.network(self.inputs(batch["obs"]))
-            params = distribution.obeying(params, batch["mask"])
-            policy_loss = -(distribution.log_prob(params, batch["sample"]) * batch["advantage"]).mean()
-            value_loss = functional.mse_loss(value, batch["target"])
-            loss = policy_loss + self.config.value_weight * value_loss
-            self.optimizer.minimize(self.with_entropy_bonus(loss, params))
-        losses: Metrics = {"policy_loss": policy_loss, "value_loss": value_loss}
+        params, losses = rows.descend(self._step, columns, 1, self.config.batch_size)
         return losses | self.policy_metrics(params, columns["log_ratio"])
 
-
-def _standardized(advantage: Tensor, rho: Tensor) -> Tensor:
-    """The mean is taken off under the weights. Without them it would pull towards the actor's policy."""
-    centred = advantage - rho * advantage.sum() / rho.sum().clamp(min=1e-8)
-    return centred / (centred.std() + 1e-8)
+    def _step(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Metrics]:
+        return self.plain_gradient_step(minibatch, self.optimizer, self.config.value_weight)

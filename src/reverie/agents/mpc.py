@@ -5,8 +5,10 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from gymnasium.spaces import Box
+from torch import Tensor
 
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
+from reverie.compile.control import needs_python
 from reverie.core import tree
 from reverie.core.errors import ReverieError
 from reverie.core.masks import mask_of
@@ -43,8 +45,7 @@ class MPC(ModelBasedAgent):
     Config: ClassVar[Any] = MPCConfig
     config: MPCConfig
     flow = "planning"
-    acting_options = ("planner", "horizon", "particles", "gamma")
-    act_can_be_captured = False
+    acting_options = ("planner", "horizon", "particles", "gamma", "capture")
     default_steps = 1000
 
     def __init__(self, spec: Spec, config: MPCConfig | None = None) -> None:
@@ -67,20 +68,24 @@ class MPC(ModelBasedAgent):
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         """Without `explore`, the planner's noise is always the same, and so is its answer."""
+        needs_python("a planner's decision is compiled by itself")
         lookahead, device = self.planner.lookahead, self.spec.device
-        shifted = torch.cat([carry["plan"][:, 1:], carry["plan"][:, -1:]], dim=1)
-        guess = torch.where(step.first.view(-1, 1, 1), 0.0, shifted)
-        state = self.world.encode(step.obs)
         room = ROLLOUTS_AT_ONCE.get(device.type, ROLLOUTS_AT_ONCE_ELSEWHERE)
         slots_at_once = max(room // (self.planner.rollouts * lookahead.copies), 1)
         mask = mask_of(step)
         plans = []
-        for slots in torch.arange(len(guess), device=device).split(slots_at_once):
-            noise = nullcontext() if explore else forked(device, FIXED_SEED)
-            with noise, lookahead.obeying(tree.take(mask, slots)), torch.no_grad():
-                plans.append(self.planner.plan(*tree.take((state, guess), slots)))
+        for slots in torch.arange(len(step.first), device=device).split(slots_at_once):
+            given = tree.take((step.obs, step.first, mask, carry["plan"]), slots)
+            with nullcontext() if explore else forked(device, FIXED_SEED), torch.no_grad():
+                plans.append(self.graphs.loop(self._plan, *given).clone())
         plan = torch.cat(plans)
         return Decision(lookahead.action(plan[:, 0], mask)), {"plan": plan}
+
+    def _plan(self, obs: Tree, first: Tensor, mask: Tensor | None, last_plan: Tensor) -> Tensor:
+        shifted = torch.cat([last_plan[:, 1:], last_plan[:, -1:]], dim=1)
+        guess = torch.where(first.view(-1, 1, 1), 0.0, shifted)
+        with self.planner.lookahead.obeying(mask):
+            return self.planner.plan(self.world.encode(obs), guess)
 
 
 class PETSConfig(MPCConfig):

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from torch import Tensor
+from torch.nn import functional
 
 from reverie.agents.base import Agent
 from reverie.agents.configs import OnPolicyConfig
@@ -18,7 +19,7 @@ from reverie.core.tree import Tree
 from reverie.nets.distributions import DISTRIBUTIONS
 from reverie.nets.layers import Activation
 from reverie.nets.networks import ACTOR_CRITICS, ActorCritic
-from reverie.nets.optim import Rate
+from reverie.nets.optim import Adam, Rate
 
 
 class PolicyGradientConfig(OnPolicyConfig):
@@ -64,6 +65,7 @@ class PolicyGradient(Agent):
 
     Config: ClassVar[Any] = PolicyGradientConfig
     can_share_encoder: ClassVar[bool] = False
+    takes_padded_rollouts = True
     default_steps = 200_000
     default_num_envs = 8
 
@@ -95,21 +97,36 @@ class PolicyGradient(Agent):
         return self.network.value(self.inputs(obs))
 
     def update(self, batch: Rollout) -> Metrics:
-        rows = RolloutRows(batch)
-        if not len(rows.ends):
+        rows = RolloutRows(batch, self.graphs)
+        if not rows.size:
             return {}
-        config = self.config
+        # By itself, for the agents whose `improve` cannot be recorded whole.
+        return self.improve(rows, dict(rows.graphs_for_columns.loop(self._columns, batch)))
+
+    def _columns(self, batch: Rollout) -> dict[str, Tensor]:
+        config, rows = self.config, RolloutRows(batch)
         with self.acting():
             advantage, target = rows.advantages(
                 self.value, self.rewards, config.gamma, config.gae_lambda, config.normalize_advantage
             )
-        return self.improve(
-            rows, {"advantage": advantage, "target": target} | rows.at_ends(batch.decisions.extras)
-        )
+        return {"advantage": advantage, "target": target} | rows.at_ends(batch.decisions.extras)
 
     def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
         """`columns` has each transition's `advantage`, value `target`, `sample` and its `log_prob`."""
         raise NotImplementedError
+
+    def plain_gradient_step(
+        self, minibatch: dict[str, Tree], optimizer: Adam, value_weight: float
+    ) -> tuple[Tensor, Metrics]:
+        """The step of A2C and IMPALA. Returns the policy's parameters, and the losses."""
+        params, value = self.network(self.inputs(minibatch["obs"]))
+        params = self.distribution.obeying(params, minibatch["mask"])
+        policy_loss = -(
+            self.distribution.log_prob(params, minibatch["sample"]) * minibatch["advantage"]
+        ).mean()
+        value_loss = functional.mse_loss(value, minibatch["target"])
+        optimizer.minimize(self.with_entropy_bonus(policy_loss + value_weight * value_loss, params))
+        return params.detach(), {"policy_loss": policy_loss.detach(), "value_loss": value_loss.detach()}
 
     def with_entropy_bonus(self, loss: Tensor, params: Tensor) -> Tensor:
         if self.config.entropy_bonus.is_zero:

@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from reverie.agents.policy_gradient import ClippingConfig, PolicyGradient
-from reverie.agents.rollouts import RolloutRows, rows_at_once, shuffled
+from reverie.agents.rollouts import RolloutRows, minibatch_size, rows_at_once, shuffled
+from reverie.compile.control import needs_python
 from reverie.core import tree
 from reverie.core.devices import check_fits
+from reverie.core.graphs import EAGER
 from reverie.core.losses import clipped_surrogate
 from reverie.core.options import option
 from reverie.core.records import Metrics, Spec
@@ -73,31 +75,24 @@ class PPG(PolicyGradient):
         self.auxiliary_optimizer = Adam(self.parameters(), config.lr, **options)
 
     def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
+        needs_python("PPG keeps its rollouts in a list")
         config = self.config
-        for minibatch in rows.minibatches(columns, config.epochs, config.batch_size):
-            metrics = self._step(**minibatch)
+        metrics = dict(rows.descend(self._step, columns, config.epochs, config.batch_size))
         if config.auxiliary_epochs:
-            self._keep(rows.at_starts() | {"target": columns["target"]})
+            self._keep(rows.without_repeats(rows.at_starts() | {"target": columns["target"]}))
         if len(self.kept.rollouts) >= config.phase_rollouts:
             metrics |= self._auxiliary_phase(self.kept.take_all())
         return metrics
 
-    def _step(
-        self,
-        obs: Tree,
-        mask: Tensor | None,
-        sample: Tensor,
-        log_prob: Tensor,
-        advantage: Tensor,
-        target: Tensor,
-    ) -> Metrics:
-        params, value = self.network(self.inputs(obs))
-        params = self.distribution.obeying(params, mask)
-        log_ratio = self.distribution.log_prob(params, sample) - log_prob
-        policy_loss = clipped_surrogate(log_ratio, advantage, self.clip.value)
-        value_loss = functional.mse_loss(value, target)
+    def _step(self, minibatch: dict[str, Tree]) -> Metrics:
+        params, value = self.network(self.inputs(minibatch["obs"]))
+        params = self.distribution.obeying(params, minibatch["mask"])
+        log_ratio = self.distribution.log_prob(params, minibatch["sample"]) - minibatch["log_prob"]
+        policy_loss = clipped_surrogate(log_ratio, minibatch["advantage"], self.clip.value)
+        value_loss = functional.mse_loss(value, minibatch["target"])
         self.optimizer.minimize(self.with_entropy_bonus(policy_loss + 0.5 * value_loss, params))
-        return self.policy_metrics(params, log_ratio) | {"policy_loss": policy_loss, "value_loss": value_loss}
+        losses = {"policy_loss": policy_loss.detach(), "value_loss": value_loss.detach()}
+        return self.policy_metrics(params, log_ratio) | losses
 
     def _keep(self, rollout: dict[str, Tree]) -> None:
         if not self.kept.rollouts:
@@ -107,20 +102,28 @@ class PPG(PolicyGradient):
         self.kept.rollouts.append(rollout)
 
     def _auxiliary_phase(self, kept: dict[str, Tree]) -> Metrics:
-        config, distribution = self.config, self.distribution
+        config = self.config
         kept["before"] = self._describe_policy(kept["obs"], kept["mask"])
+        rows = len(kept["target"])
+        size = minibatch_size(rows, config.batch_size)
+        # Each new shape would be recorded.
+        graphs = self.graphs if size == config.batch_size else EAGER
         for chosen in shuffled(
-            len(kept["target"]), config.auxiliary_epochs, config.batch_size, self.spec.device
+            torch.tensor(rows, device=self.spec.device), rows, config.auxiliary_epochs, size
         ):
-            batch = tree.take(kept, chosen)
-            inputs = self.inputs(batch["obs"])
-            params, features = self.network.policy_and_features(inputs)
-            after = distribution.describe(distribution.obeying(params, batch["mask"]))
-            drift = distribution.kl(batch["before"], after).mean()
-            head_loss = functional.mse_loss(self.value_head(features).squeeze(1), batch["target"])
-            critic_loss = functional.mse_loss(self.network.value(inputs), batch["target"])
-            self.auxiliary_optimizer.minimize(0.5 * (head_loss + critic_loss) + config.clone_weight * drift)
-        return {"auxiliary_value_loss": head_loss, "auxiliary_kl": drift}
+            metrics = graphs.update(self._auxiliary_step, tree.take(kept, chosen))
+        return metrics
+
+    def _auxiliary_step(self, batch: dict[str, Tree]) -> Metrics:
+        distribution = self.distribution
+        inputs = self.inputs(batch["obs"])
+        params, features = self.network.policy_and_features(inputs)
+        after = distribution.describe(distribution.obeying(params, batch["mask"]))
+        drift = distribution.kl(batch["before"], after).mean()
+        head_loss = functional.mse_loss(self.value_head(features).squeeze(1), batch["target"])
+        critic_loss = functional.mse_loss(self.network.value(inputs), batch["target"])
+        self.auxiliary_optimizer.minimize(0.5 * (head_loss + critic_loss) + self.config.clone_weight * drift)
+        return {"auxiliary_value_loss": head_loss.detach(), "auxiliary_kl": drift.detach()}
 
     @torch.no_grad()
     def _describe_policy(self, obs: Tree, mask: Tensor | None) -> Tree:

@@ -36,9 +36,7 @@ class PPO(PolicyGradient):
 
     def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
         config = self.config
-        fixed_size = min(config.batch_size, config.rollout_steps) if self.graphs.fixed_shapes else None
-        for minibatch in rows.minibatches(columns, config.epochs, config.batch_size, fixed_size):
-            params, log_ratio, losses = self.graphs.update(self._step, minibatch)
+        params, log_ratio, losses = rows.descend(self._step, columns, config.epochs, config.batch_size)
         return self.policy_metrics(params, log_ratio) | losses
 
     def _step(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Tensor, Metrics]:

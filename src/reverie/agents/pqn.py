@@ -41,6 +41,7 @@ class PQN(Agent):
     config: PQNConfig
     action_spaces = (Discrete,)
     joint_actions = False
+    takes_padded_rollouts = True
     default_steps = 200_000
     default_num_envs = 16
 
@@ -78,8 +79,8 @@ class PQN(Agent):
 
     def update(self, batch: Rollout) -> Metrics:
         config = self.config
-        rows = RolloutRows(batch)
-        if not len(rows.ends):
+        rows = RolloutRows(batch, self.graphs)
+        if not rows.size:
             return {}
         with torch.no_grad(), self.acting():
             rewards = self.rewards(batch.steps.reward)
@@ -88,9 +89,7 @@ class PQN(Agent):
                 rewards, batch.steps.cont, best, batch.valid, config.gamma, config.q_lambda
             )
         columns = rows.at_ends({"index": self.chooser.index(batch.decisions.action), "target": targets})
-        fixed_size = min(config.batch_size, config.rollout_steps) if self.graphs.fixed_shapes else None
-        for minibatch in rows.minibatches(columns, config.epochs, config.batch_size, fixed_size):
-            loss, q = self.graphs.update(self._step, minibatch)
+        loss, q = rows.descend(self._step, columns, config.epochs, config.batch_size)
         return {"q_loss": loss, "q": q.mean(), **self.noise.metrics()}
 
     def _step(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Tensor]:

@@ -7,9 +7,9 @@ from torch import nn
 
 from reverie.agents.base import Agent
 from reverie.agents.configs import QLearningConfig
+from reverie.core.counters import Counters
 from reverie.core.errors import ReverieError
 from reverie.core.records import Spec
-from reverie.core.status import Status
 from reverie.core.tree import Tree
 from reverie.explore.noise import build_noise
 from reverie.nets.action_values import Chooser, QNetwork
@@ -42,6 +42,6 @@ class QLearner(Agent):
     def initial(self, n: int) -> Tree:
         return self.noise.initial(n)
 
-    def follow(self, status: Status) -> None:
-        super().follow(status)
-        self.target.copy_on_crossing(status.steps, self.config.target_every)
+    def follow(self, counters: Counters) -> None:
+        super().follow(counters)
+        self.target.copy_on_crossing(counters.steps, self.config.target_every)

@@ -1,30 +1,41 @@
 """A rollout's transitions as rows that can be shuffled into minibatches."""
 
-import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from reverie.compile.control import pick, repeat
 from reverie.core import masks, tree
-from reverie.core.records import Rollout
+from reverie.core.graphs import EAGER, Graphs
+from reverie.core.records import PaddedRollout, Rollout
 from reverie.core.returns import gae
 from reverie.core.tree import Tree
 
 # Rows that are valued in one pass. More would only push a convolution's activations out of the cache.
 NUMBERS_AT_ONCE = 2**21
 NUMBERS_AT_ONCE_ON_A_CARD = 2**26
+# The last pass is filled up with repeats, which several passes keep to a small share.
+FEWEST_PASSES = 4
 
 
 class RolloutRows:
-    def __init__(self, rollout: Rollout) -> None:
+    """A column has `size` rows, whatever the rollout holds: its `count` transitions, and then repeats."""
+
+    def __init__(self, rollout: Rollout, graphs: Graphs = EAGER) -> None:
         self.steps = rollout.steps
         self.valid = rollout.valid
         self.obs = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), rollout.steps.obs)
         mask = masks.mask_of(rollout.steps)
         self.mask = None if mask is None else masks.or_all(mask.flatten(0, 1))
-        self.ends = self.valid.flatten().nonzero().squeeze(1)
+        self.size = rollout.most_transitions
+        self.count = self.valid.sum()
+        self.ends = self._places_of(self.valid, self.size)
         self.starts = self.ends - self.valid.shape[1]
+        self._graphs = graphs
+        self.graphs_for_columns = graphs if isinstance(rollout, PaddedRollout) else EAGER
+        """Without padding their shapes vary, and each new shape would be recorded."""
 
     def at_ends(self, rows: Tree) -> Tree:
         """Of `[T, N, ...]` rows, those that end a transition. The decisions lie there."""
@@ -34,16 +45,31 @@ class RolloutRows:
         """The `obs` and the `mask` that each transition was decided on."""
         return tree.take({"obs": self.obs, "mask": self.mask}, self.starts)
 
-    def values(self, value_of: Callable[[Tree, Tensor | None], Tensor]) -> Tensor:
+    def without_repeats(self, columns: Tree) -> Tree:
+        count = int(self.count)
+        return tree.map_leaves(lambda column: column[:count], columns)
+
+    def mean(self, column: Tensor) -> Tensor:
+        return (
+            torch.where(torch.arange(self.size, device=column.device) < self.count, column, 0.0).sum()
+            / self.count
+        )
+
+    def scaled_to_one(self, centred: Tensor, otherwise: Tensor) -> Tensor:
+        """`centred` over its standard deviation. A single transition has none, and keeps `otherwise`."""
+        variance = self.mean((centred - self.mean(centred)).square()) * self.count / (self.count - 1)
+        return torch.where(self.count > 1, centred / (variance.sqrt() + 1e-8), otherwise)
+
+    def values(self, value_of: Callable[..., Tensor], *more: Tensor, width: tuple[int, ...] = ()) -> Tensor:
         """`[T, N]` values of the observations and masks that start or end a transition, and 0 elsewhere."""
-        needed = (self.valid | self.valid.roll(-1, dims=0)).flatten().nonzero().squeeze(1)
-        size = rows_at_once(self.obs)
-        if not needed.is_cpu:
-            # cuDNN makes a plan for each new shape, so the parts have one size.
-            size = min(size, self.valid.numel())
-            needed = _cycled(needed, math.ceil(len(needed) / size) * size)
-        values = torch.cat([value_of(*tree.take((self.obs, self.mask), rows)) for rows in needed.split(size)])
-        return values.new_zeros(self.valid.numel()).index_copy_(0, needed, values).view(self.valid.shape)
+        is_needed = self.valid | self.valid.roll(-1, dims=0)
+        size = min(rows_at_once(self.obs), max(self.size // FEWEST_PASSES, 32))
+        needed = self._places_of(is_needed, -(-is_needed.numel() // size) * size).view(-1, size)
+        values = torch.zeros(is_needed.numel(), *width, device=needed.device)
+        for number in repeat((is_needed.sum() + size - 1) // size):
+            rows = pick(needed, number)
+            values.index_copy_(0, rows, value_of(*tree.take((self.obs, self.mask, *more), rows)).float())
+        return values.view(*self.valid.shape, *width)
 
     @torch.no_grad()
     def advantages(
@@ -59,18 +85,45 @@ class RolloutRows:
         rewards = scaled(self.steps.reward)
         advantage = self.at_ends(gae(rewards, self.steps.cont, values, self.valid, gamma, gae_lambda))
         target = advantage + values.take(self.starts)
-        if standardize and len(advantage) > 1:
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        if standardize:
+            advantage = self.scaled_to_one(advantage - self.mean(advantage), advantage)
         return advantage, target
 
-    def minibatches(
-        self, columns: dict[str, Tensor], epochs: int, batch_size: int, fixed_size: int | None = None
-    ) -> Iterator[dict[str, Tree]]:
-        """`columns` have a row a transition. Each minibatch also gets its `obs` and `mask`."""
-        shuffle = shuffled if fixed_size is None else shuffled_to_size
-        for chosen in shuffle(len(self.ends), epochs, fixed_size or batch_size, self.ends.device):
-            seen = tree.take({"obs": self.obs, "mask": self.mask}, self.starts.index_select(0, chosen))
-            yield seen | tree.take(columns, chosen)
+    def descend(
+        self,
+        step: Callable[[dict[str, Tree]], Any],
+        columns: dict[str, Tensor],
+        epochs: int,
+        batch_size: int | None,
+    ) -> Any:
+        """The last result of `step` on shuffled minibatches of the columns, with `obs` and `mask`."""
+        size = minibatch_size(self.size, batch_size)
+        graphs = self._graphs if size == batch_size else self.graphs_for_columns
+        rows = ({"obs": self.obs, "mask": self.mask}, self.starts, self.count, columns)
+        return self.graphs_for_columns.loop(
+            _descend, *rows, step=step, graphs=graphs, epochs=epochs, size=size
+        )
+
+    def _places_of(self, marks: Tensor, size: int) -> Tensor:
+        return tree.marked_first(torch.arange(marks.numel(), device=marks.device), marks.flatten(), size)
+
+
+def _descend(
+    seen: dict[str, Tree],
+    starts: Tensor,
+    count: Tensor,
+    columns: dict[str, Tensor],
+    *,
+    step: Callable[[dict[str, Tree]], Any],
+    graphs: Graphs,
+    epochs: int,
+    size: int,
+) -> Any:
+    for chosen in shuffled(count, len(starts), epochs, size):
+        result = graphs.update(
+            step, tree.take(seen, starts.index_select(0, chosen)) | tree.take(columns, chosen)
+        )
+    return result
 
 
 def rows_at_once(obs: Tree) -> int:
@@ -81,19 +134,19 @@ def rows_at_once(obs: Tree) -> int:
     return min(max(NUMBERS_AT_ONCE // row_size, 64), 4096)
 
 
-def shuffled(count: int, epochs: int, batch_size: int, device: torch.device) -> Iterator[Tensor]:
-    """The row numbers of each minibatch. They are even, so that none is a remainder of a row or two."""
-    parts = max(round(count / batch_size), 1)
-    for _ in range(epochs):
-        yield from torch.randperm(count, device=device).tensor_split(parts)
+def minibatch_size(rows: int, batch_size: int | None) -> int:
+    """Rows that make only one minibatch are taken whole."""
+    return rows if batch_size is None or round(rows / batch_size) <= 1 else batch_size
 
 
-def shuffled_to_size(count: int, epochs: int, batch_size: int, device: torch.device) -> Iterator[Tensor]:
-    """Minibatches of exactly that size. To fill them, each pass repeats or leaves out a few random rows."""
-    parts = max(round(count / batch_size), 1)
-    for _ in range(epochs):
-        yield from _cycled(torch.randperm(count, device=device), parts * batch_size).split(batch_size)
+def shuffled(count: Tensor, most: int, epochs: int, size: int) -> Iterator[Tensor]:
+    """Row numbers below `count`, which is at most `most`, in minibatches of exactly `size`.
 
-
-def _cycled(rows: Tensor, length: int) -> Tensor:
-    return rows.repeat(math.ceil(length / len(rows)))[:length]
+    To fill them, each pass repeats or leaves out a few random rows.
+    """
+    parts = (count / size).round().long().clamp(min=1)
+    for _ in repeat(epochs):
+        order = torch.randperm(most, device=count.device)
+        minibatches = tree.marked_first(order, order < count, -(-most // size) * size).view(-1, size)
+        for number in repeat(parts):
+            yield pick(minibatches, number)

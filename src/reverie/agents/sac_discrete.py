@@ -4,6 +4,7 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
+from reverie.agents.capturing import captured
 from reverie.agents.configs import SoftConfig
 from reverie.agents.critics import CriticLearner, critic_loss, log_temperature
 from reverie.core.masks import mask_of, masked
@@ -59,6 +60,7 @@ class SACDiscrete(CriticLearner):
             scores, carry = self.noise(drawn, step, carry)
         return self.chooser.best(scores, step), carry
 
+    @captured
     def update(self, batch: Transitions) -> Metrics:
         critics = self.network.critics
         obs = self.inputs(batch.obs)

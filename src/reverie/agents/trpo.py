@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from reverie.agents.policy_gradient import PolicyGradient, PolicyGradientConfig
 from reverie.agents.rollouts import RolloutRows
+from reverie.compile.control import needs_python
 from reverie.core import tree
 from reverie.core.devices import in_fp32
 from reverie.core.options import option
@@ -47,9 +48,10 @@ class TRPO(PolicyGradient):
         self.optimizer = Adam(self.network.critic_weights(), config.lr, max_grad_norm=config.max_grad_norm)
 
     def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
+        needs_python("TRPO's line search runs in PyTorch")
         config = self.config
-        target = columns.pop("target")
-        seen = rows.at_starts()
+        targets = {"target": columns.pop("target")}
+        seen, columns = rows.without_repeats((rows.at_starts(), columns))
         inputs = self.inputs(seen["obs"])
         with torch.no_grad():
             # The one pass in training mode, for an encoder that keeps statistics.
@@ -57,10 +59,14 @@ class TRPO(PolicyGradient):
         # The line search compares passes, so they must be free of dropout and of bf16's rounding.
         with self.acting(), in_fp32(self.spec.device):
             metrics = self._step_policy(inputs, seen["mask"], **columns)
-        for minibatch in rows.minibatches({"target": target}, config.epochs, config.batch_size):
-            value_loss = functional.mse_loss(self.value(minibatch["obs"]), minibatch["target"])
-            self.optimizer.minimize(value_loss)
-        return metrics | {"value_loss": value_loss.detach()}
+        return metrics | {
+            "value_loss": rows.descend(self._step_critic, targets, config.epochs, config.batch_size)
+        }
+
+    def _step_critic(self, minibatch: dict[str, Tree]) -> Tensor:
+        loss = functional.mse_loss(self.value(minibatch["obs"]), minibatch["target"])
+        self.optimizer.minimize(loss)
+        return loss.detach()
 
     def _step_policy(
         self, inputs: Tree, mask: Tensor | None, advantage: Tensor, sample: Tensor, log_prob: Tensor

@@ -1,6 +1,5 @@
 """One CUDA graph: a rehearsal that looks for what would break it, the capture, and its replays."""
 
-import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from reverie.core.devices import without_collection
 
 WAITING = "called a synchronizing CUDA operation"
 
@@ -37,7 +38,8 @@ class CudaGraph:
         """Note what `run` launches, and launch nothing. Each replay fills the tensors that this returns."""
         for generator in generators:
             self._graph.register_generator_state(generator)
-        with _aside(self.device), _without_collection():
+        # Freeing an older graph would break a capture that is under way.
+        with _aside(self.device), without_collection():
             try:
                 return _captured(self._graph, run)
             except Exception:
@@ -87,15 +89,3 @@ def _release(device: torch.device, generators: Sequence[torch.Generator]) -> Non
     # Freeing a graph frees its stream's cuBLAS workspace, which the other graphs use (PyTorch issue 193402).
     with _aside(device, "releasing"):
         _captured(graph, lambda: torch.zeros(1, device=device))
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Freeing an older graph would break a capture that is under way."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -1,5 +1,6 @@
 """Choosing a device and a number of threads, and asking how much memory is free."""
 
+import gc
 import importlib.util
 import os
 import re
@@ -116,6 +117,17 @@ def using_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def keep_freed_memory() -> None:

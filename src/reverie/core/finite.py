@@ -2,7 +2,16 @@
 
 import math
 
-from reverie.core.tree import Tree, named_leaves
+import torch
+from torch import Tensor
+
+from reverie.core.tree import Tree, leaves, named_leaves
+
+
+def all_finite(tree: Tree) -> Tensor:
+    """As a tensor, so that the host need not wait. Zero times a number is 0 only if that is finite."""
+    sums = [(leaf * 0).sum() for leaf in leaves(tree) if leaf.is_floating_point()]
+    return sum(sums, leaves(tree)[0].new_zeros((), dtype=torch.float32)) == 0
 
 
 def find_non_finite(tree: Tree, name: str) -> tuple[str, int, float] | None:

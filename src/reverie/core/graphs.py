@@ -1,108 +1,203 @@
-"""The one helper that turns a function of tensors into a CUDA graph.
+"""The one helper that records a function of tensors and replays it: as native code, or as a CUDA graph.
 
-A replay runs none of the function's Python. So the function must read nothing back from the device, change
-its state only in tensors and in place, and take whatever else steers it as a keyword.
+A replay runs none of the function's Python. So the function must read no value of a tensor, and change its
+state only in tensors and in place. It is recorded again when a keyword, a shape or an attribute changes.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from reverie.compile import control
 from reverie.core import tree
 from reverie.core.cuda_graph import CudaGraph
+from reverie.core.devices import without_collection
 from reverie.core.errors import warn
 from reverie.core.tree import Tree
+from reverie.core.watch import Watch
 
 # The calls before it are real ones, so capturing changes no result. They let libraries set themselves up.
 REHEARSED_CALL = 3
 GRAPH_KINDS: dict[str, Any] = {"cuda": CudaGraph}
+# Past this many recordings of one function, making them costs more than they save.
+MOST_RECORDINGS = 32
+KEEPS_CHANGING = "keeps changing"
+Function = Callable[..., Any]
 
 
-@dataclass
 class Recording:
     """Of one function, for one layout of its tensors and one value of each keyword."""
 
-    calls: int = 0
-    inputs: Tree = None
-    outputs: Tree = None
-    graph: Any = None
-    is_captured: bool = False
+    def __init__(self, watch: Watch) -> None:
+        self.watch = watch
+        self.inputs: tuple[Tree, ...] = ()
+        self.obstacle: str | None = None
+        self.program: Any = None
+        self.graph: Any = None
+        self.outputs: Tree = None
+        self.calls = 0
+        self.is_captured = False
 
 
 class Graphs:
-    """What a call returns is good until that function's next call."""
+    """What a call returns is good until that function's next call.
+
+    With `capture=None`, a function that runs a user's Python is not recorded.
+    """
 
     def __init__(
-        self, device: torch.device | None = None, *, capture: bool = False, compile: bool = False
+        self, device: torch.device | None = None, *, capture: bool | None = False, compile: bool = False
     ) -> None:
         self.device = device
-        self.fixed_shapes = capture
-        """Whether callers keep their shapes fixed. That also helps a device that has no graphs."""
         self.compile = compile
         self.generators: Sequence[torch.Generator] = ()
         """Those that captured functions draw from, beside the device's default one."""
-        self.recordings: dict[Hashable, Recording] = {}
-        self.failed: set[Callable[..., Any]] = set()
-        self._graph_kind = GRAPH_KINDS.get(device.type) if capture and device is not None else None
-        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self.recordings: dict[tuple[Any, ...], Recording] = {}
+        self.outcomes: dict[str, str | None] = {}
+        """For each function that was tried: None if it is replayed, or else why not."""
+        kind = None if capture is False or device is None else device.type
+        self._graph_kind = GRAPH_KINDS.get(kind or "")
+        self._is_native = kind == "cpu" and self._graph_kind is None
+        self._trusts_users = capture is True
+        self._counts: dict[Function, int] = {}
+        self._compiled: dict[Function, Function] = {}
+        self._is_inside = False
+        self.is_busy: Tensor | None = None
+        """For a run in real time. While it holds, a function that has no recording yet runs as written."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A graph is bound to its tensors' addresses, so a copy of its owner must do without."""
+        """A recording is bound to its tensors' addresses, so a copy of its owner must do without."""
         return Graphs, ()
 
-    @property
-    def is_idle(self) -> bool:
-        return self._graph_kind is None and not self.compile
+    def call(self, function: Function, *tensors: Tree, **keywords: Hashable) -> Any:
+        """For a step that is the same operations every time."""
+        return self._call(function, function, tensors, keywords, branches=False)
 
-    def call(self, function: Callable[..., Any], *tensors: Tree, **keywords: Hashable) -> Any:
-        return self._call(function, function, tensors, keywords)
-
-    def update(self, function: Callable[..., Any], *tensors: Tree, **keywords: Hashable) -> Any:
+    def update(self, function: Function, *tensors: Tree, **keywords: Hashable) -> Any:
         """As `call`, for a step of learning, which `compile` applies to."""
         run = partial(self._run_compiled, function) if self.compile else function
-        return self._call(function, run, tensors, keywords)
+        return self._call(function, run, tensors, keywords, branches=False)
 
-    def loop(self, function: Callable[..., Any], state: Tree, *tensors: Tree, **keywords: Hashable) -> Any:
-        """For a function that returns its first argument's next value, and a result.
+    def loop(self, function: Function, *tensors: Tree, **keywords: Hashable) -> Any:
+        """For a function with the branches and loops of `compile.control`, and steps in between.
 
-        The state then stays where it is. No tensor of the old one may move to another place in the new.
+        Native code takes it whole. Otherwise it is Python, and each of its steps is tried alone.
         """
-        return self._call(function, function, (state, *tensors), keywords, loops=True)
+        while True:
+            try:
+                return self._call(function, function, tensors, keywords, branches=True)
+            except control.Restart:
+                continue
 
-    def release(self) -> None:
-        self.recordings.clear()
-        self._compiled.clear()
+    def release(self, *owners: object) -> None:
+        """Drop the recordings of these objects' methods, or else all."""
+        for function in list(self._counts):
+            if not owners or any(getattr(function, "__self__", None) is owner for owner in owners):
+                del self._counts[function]
+        self.recordings = {key: each for key, each in self.recordings.items() if key[0] in self._counts}
+        if not owners:
+            self._compiled.clear()
 
     def _call(
         self,
-        function: Callable[..., Any],
-        run: Callable[..., Any],
+        function: Function,
+        run: Function,
         tensors: tuple[Tree, ...],
-        keywords: dict[str, Hashable],
-        loops: bool = False,
+        keywords: dict[str, Any],
+        branches: bool,
     ) -> Any:
-        if self._graph_kind is None or function in self.failed:
+        if control.is_recording():
+            # A step is fused by itself, so that it rounds the same whether or not it is inside another.
+            with control.apart():
+                return run(*tensors, **keywords)
+        if not self._is_native and (self._graph_kind is None or branches or self._is_inside):
             return run(*tensors, **keywords)
-        key = (function, layout(tensors), *keywords.items())
-        recording = self.recordings.get(key) or self.recordings.setdefault(key, Recording())
+        modes = (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"))
+        key = (function, tree.layout(tensors), modes, *keywords.items())
+        recording = self.recordings.get(key)
+        change = "the shape of its input" if recording is None else recording.watch.find_change()
+        if recording is None or change is not None:
+            if self.is_busy:
+                return run(*tensors, **keywords)
+            recording = self._start_recording(function, key, change)
+        if recording.obstacle is None and self._is_native and recording.program is None:
+            self._compile(function, recording, partial(run, **keywords), tensors)
+        if recording.obstacle is not None:
+            return run(*tensors, **keywords)
+        if self._is_native:
+            tree.overwrite(recording.inputs, tensors)
+            return recording.program.run()
+        self._is_inside = True
+        try:
+            return self._replay(function, recording, partial(run, **keywords), tensors, keywords)
+        finally:
+            self._is_inside = False
+
+    def _start_recording(self, function: Function, key: tuple[Any, ...], change: str | None) -> Recording:
+        recording = Recording(Watch(self._trusts_users))
+        self.recordings.pop(key, None)
+        self._counts[function] = self._counts.get(function, 0) + 1
+        if self._counts[function] <= MOST_RECORDINGS:
+            self.recordings[key] = recording
+        elif self._counts[function] == MOST_RECORDINGS + 1:
+            self._give_up(function, recording, f"{change} {KEEPS_CHANGING}")
+        else:
+            recording.obstacle = "it was given up"
+        return recording
+
+    def _compile(
+        self, function: Function, recording: Recording, run: Function, tensors: tuple[Tree, ...]
+    ) -> None:
+        from reverie.compile.program import Program
+
+        def watched() -> Any:
+            with recording.watch.watching():
+                return run(*recording.inputs)
+
+        # The arguments and results outlast this call, whatever mode it was made in.
+        with torch.inference_mode(False), torch.set_grad_enabled(False):
+            recording.inputs = tree.clone(tensors)
+        try:
+            # Compiling makes many small objects, and a full collection would take as long as it does.
+            with without_collection():
+                recording.program = Program(watched)
+        except Exception as error:
+            # A fault of the function itself comes again when it is run as written.
+            recording.inputs = ()
+            self._give_up(function, recording, _first_line(error))
+        else:
+            self.outcomes[function.__qualname__] = None
+        recording.watch.remember()
+
+    def _replay(
+        self,
+        function: Function,
+        recording: Recording,
+        run: Function,
+        tensors: tuple[Tree, ...],
+        keywords: Any,
+    ) -> Any:
         recording.calls += 1
         if recording.calls == 1:
-            return run(*tensors, **keywords)
-        if recording.inputs is None:
+            with control.noting_obstacles() as obstacles, recording.watch.watching():
+                result = function(*tensors, **keywords)
+            recording.watch.remember()
+            if obstacles:
+                self._give_up(function, recording, obstacles[0])
+            return result
+        if recording.calls == 2:
             recording.inputs = tree.clone(tensors)
         else:
-            tree.map_leaves(_overwrite, recording.inputs, tensors)
+            tree.overwrite(recording.inputs, tensors)
         if not recording.is_captured:
-            body = partial(_looped, run) if loops else run
-            return self._prepare(function, recording, partial(body, *recording.inputs, **keywords))
+            return self._capture(function, recording, partial(run, *recording.inputs))
         recording.graph.replay()
         return recording.outputs
 
-    def _prepare(self, function: Callable[..., Any], recording: Recording, run: Callable[[], Any]) -> Any:
+    def _capture(self, function: Function, recording: Recording, run: Callable[[], Any]) -> Any:
         if recording.calls < REHEARSED_CALL:
             return run()
         if recording.graph is None:
@@ -110,23 +205,28 @@ class Graphs:
             recording.graph = self._graph_kind(self.device)
             result, obstacle = recording.graph.rehearse(run)
             if obstacle is not None:
-                self._give_up(function, obstacle)
+                self._give_up(function, recording, obstacle, is_a_surprise=True)
             return result
         try:
             recording.outputs = recording.graph.capture(run, self.generators)
         except Exception as error:
             # Numba's driver errors are no RuntimeErrors. A fault of the function itself comes again below.
-            self._give_up(function, _first_line(error))
+            self._give_up(function, recording, _first_line(error), is_a_surprise=True)
             return run()
         recording.is_captured = True
+        self.outcomes[function.__qualname__] = None
         recording.graph.replay()
         return recording.outputs
 
-    def _give_up(self, function: Callable[..., Any], cause: str) -> None:
-        self.failed.add(function)
-        warn(f"{function.__qualname__} is not captured as a graph, and so runs more slowly: {cause}.")
+    def _give_up(
+        self, function: Function, recording: Recording, cause: str, is_a_surprise: bool = False
+    ) -> None:
+        recording.obstacle = self.outcomes[function.__qualname__] = cause
+        if is_a_surprise:
+            warn(f"{function.__qualname__} is not captured as a graph, and so runs more slowly: {cause}.")
 
-    def _run_compiled(self, function: Callable[..., Any], *tensors: Tree, **keywords: Hashable) -> Any:
+    def _run_compiled(self, function: Function, *tensors: Tree, **keywords: Hashable) -> Any:
+        control.needs_python("compile=true hands it to torch.compile")
         from torch._dynamo.exc import TorchDynamoException
 
         if function not in self._compiled:
@@ -139,33 +239,13 @@ class Graphs:
             return function(*tensors, **keywords)
 
 
+EAGER = Graphs()
+
+
 class Capturing:
     """A part with a step to capture. A flow lends it the run's graphs; until then it runs as written."""
 
-    graphs = Graphs()
-
-
-def layout(node: Tree) -> Hashable:
-    """A tree's structure, shapes and types."""
-    if isinstance(node, Tensor):
-        return node.shape, node.dtype
-    if isinstance(node, tuple):
-        return tuple(map(layout, node))
-    if node is None:
-        return None
-    children = node if isinstance(node, dict) else vars(node)
-    return frozenset((name, layout(child)) for name, child in children.items())
-
-
-def _overwrite(old: Tensor, new: Tensor) -> Tensor:
-    return old if old is new else old.copy_(new)
-
-
-def _looped(function: Callable[..., Any], state: Tree, *tensors: Tree, **keywords: Hashable) -> Any:
-    following, result = function(state, *tensors, **keywords)
-    if layout(following) == layout(state):
-        following = tree.map_leaves(_overwrite, state, following)
-    return following, result
+    graphs = EAGER
 
 
 def _first_line(error: Exception) -> str:

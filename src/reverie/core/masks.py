@@ -98,15 +98,21 @@ class Choices(nn.Module):
 
     def checked(self, mask: Any, deciding: Tensor) -> Tensor:
         """The mask as bools. Where no decision is due, a component that allows nothing allows all."""
-        if not isinstance(mask, Tensor) or mask.shape != (len(deciding), self.width):
-            found = tuple(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
-            raise ReverieError(
-                f"The {KEY} must be a tensor of shape {(len(deciding), self.width)}, not {found}."
-            )
-        mask = mask != 0
-        stuck = self.highest(mask.float()) == 0
-        if (stuck.any(1) & deciding).any():
+        self.check_shape(mask, len(deciding))
+        mask, is_stuck = self.mended(mask, deciding)
+        if is_stuck:
             raise ReverieError(
                 f"An {KEY} allows no action in a state that is not final. Allow one, or end the episode."
             )
-        return mask | stuck
+        return mask
+
+    def check_shape(self, mask: Any, rows: int) -> None:
+        if not isinstance(mask, Tensor) or mask.shape != (rows, self.width):
+            found = tuple(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
+            raise ReverieError(f"The {KEY} must be a tensor of shape {(rows, self.width)}, not {found}.")
+
+    def mended(self, mask: Tensor, deciding: Tensor) -> tuple[Tensor, Tensor]:
+        """What `checked` gives, and whether it would refuse."""
+        mask = mask != 0
+        stuck = self.highest(mask.float()) == 0
+        return mask | stuck, (stuck.any(1) & deciding).any()

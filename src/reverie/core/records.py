@@ -79,6 +79,21 @@ class Rollout:
     valid: Tensor
     """Whether rows k-1 and k make a transition. Never true in row 0."""
 
+    @property
+    def most_transitions(self) -> int:
+        return int(self.valid.sum())
+
+
+@dataclass(kw_only=True)
+class PaddedRollout(Rollout):
+    """Has all the rows that its storage has room for, so that its shapes never vary."""
+
+    @property
+    def most_transitions(self) -> int:
+        """The storage has two rows a decision, and the tick that fills it may bring one a slot more."""
+        rows, slots = self.valid.shape
+        return (rows // 2 + 1) * slots - 1
+
 
 @dataclass(kw_only=True)
 class Moves:
@@ -145,5 +160,5 @@ class Prediction:
     """The chance that the episode goes on."""
 
 
-for _record in (Step, Decision, Rollout, Moves, Transitions, Prediction):
+for _record in (Step, Decision, Rollout, PaddedRollout, Moves, Transitions, Prediction):
     register_dataclass(_record)

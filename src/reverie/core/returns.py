@@ -7,6 +7,8 @@ With d = gamma * cont, terms that a zero d multiplies are dropped by selection.
 import torch
 from torch import Tensor
 
+from reverie.compile.control import is_recording, scan
+
 
 def bootstrap(reward: Tensor, discount: Tensor, value: Tensor) -> Tensor:
     """reward + discount * value, where a terminal value may be NaN."""
@@ -15,6 +17,10 @@ def bootstrap(reward: Tensor, discount: Tensor, value: Tensor) -> Tensor:
 
 def discounted_sums(terms: Tensor, discounts: Tensor) -> Tensor:
     """Solve x[k] = terms[k] + discounts[k] * x[k + 1] along the first axis, in log T passes."""
+    if is_recording():
+        # Compiled code pays nothing for a call, so it takes the rows one by one.
+        backwards = (terms.flip(0), discounts.flip(0))
+        return scan(_add_row, torch.zeros_like(terms[0]), backwards, len(terms)).flip(0)
     sums = terms.clone()
     discounts = discounts.clone()
     reach = 1
@@ -23,6 +29,11 @@ def discounted_sums(terms: Tensor, discounts: Tensor) -> Tensor:
         discounts[:-reach] = discounts[:-reach] * discounts[reach:]
         reach *= 2
     return sums
+
+
+def _add_row(following: Tensor, row: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    total = bootstrap(*row, following)
+    return total, total
 
 
 def gae(reward: Tensor, cont: Tensor, value: Tensor, valid: Tensor, gamma: float, lam: float) -> Tensor:

@@ -2,10 +2,15 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.status import COUNTERS, Status
+
+if TYPE_CHECKING:
+    from reverie.core.counters import Counters
 
 SHAPES = ("constant", "linear", "cosine", "exponential")
 UNITS = ("%", *COUNTERS)
@@ -66,12 +71,22 @@ class Schedule:
         """The value at this point of the run."""
         if not self.changes:
             return self.start
-        passed = 100 * status.progress if self.unit == "%" else getattr(status, self.unit)
-        share = min(passed / self.until, 1.0)
+        return self._after(min(self._passed(status), 1.0), math.cos)
+
+    def as_tensor(self, counters: "Counters") -> Any:
+        """The same value, from the run's counters as tensors."""
+        if not self.changes:
+            return self.start
+        return self._after(self._passed(counters).clamp(max=1.0), lambda angle: angle.cos())
+
+    def _passed(self, status: Any) -> Any:
+        return (100 * status.progress if self.unit == "%" else getattr(status, self.unit)) / self.until
+
+    def _after(self, share: Any, cos: Callable[[Any], Any]) -> Any:
         if self.shape == "exponential":
             return self.start * (self.end / self.start) ** share
         if self.shape == "cosine":
-            share = (1 - math.cos(math.pi * share)) / 2
+            share = (1 - cos(math.pi * share)) / 2
         return self.start * (1 - share) + self.end * share
 
     def __str__(self) -> str:

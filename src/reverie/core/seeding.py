@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from reverie.compile.control import needs_python
+
 
 def child_seed(seed: int, *keys: int | str) -> int:
     """An independent seed for each path of keys. It has 31 bits, which every simulator accepts."""
@@ -53,6 +55,7 @@ class GlobalGenerators:
 @contextmanager
 def forked(device: torch.device, seed: int | None = None) -> Iterator[GlobalGenerators]:
     """Run a block, seeded or not, and leave the global generators as they were."""
+    needs_python("it swaps the random generators")
     generators = GlobalGenerators(device)
     before = generators.state_dict()
     if seed is not None:

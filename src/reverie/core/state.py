@@ -55,10 +55,10 @@ def _is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number | np.bool_)
 
 
-def load_attribute_state(owner: object, state: State) -> None:
-    """A user's class may first assign an attribute while it learns. Reverie's have theirs from the start."""
+def load_attribute_state(owner: object, state: State, is_open: bool = False) -> None:
+    """Reverie's classes have their attributes from the start, unless one `is_open` to users' own."""
     for name, saved in state.items():
-        if not hasattr(owner, name) and is_built_in(type(owner)):
+        if not hasattr(owner, name) and is_built_in(type(owner)) and not is_open:
             raise UnknownKeyError(name, type(owner).__name__)
         current: Any = getattr(owner, name, None)
         if isinstance(current, Stateful):

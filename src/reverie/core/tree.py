@@ -1,6 +1,6 @@
 """Trees of tensors: a tensor, or dicts and dataclasses of trees."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -51,12 +51,36 @@ def take(tree: T, rows: Tensor) -> T:
     return map_leaves(lambda leaf: leaf.index_select(0, rows), tree)
 
 
+def marked_first(values: Tensor, marks: Tensor, size: int) -> Tensor:
+    """The marked values in order, and then over again until there are `size`. At least one is marked."""
+    ranks = marks.cumsum(0)
+    packed = values.new_zeros(len(values) + 1).index_copy_(0, torch.where(marks, ranks, 0), values)
+    return packed.index_select(0, torch.arange(size, device=values.device) % ranks[-1] + 1)
+
+
 def concatenate(first: T, *others: T) -> T:
     return map_leaves(lambda *leaves: torch.cat(leaves), first, *others)
 
 
 def clone(tree: T) -> T:
     return map_leaves(torch.clone, tree)
+
+
+def overwrite(tree: T, values: T) -> None:
+    """Copy the values into the tree's own tensors."""
+    map_leaves(lambda old, new: old if old is new else old.copy_(new), tree, values)
+
+
+def layout(tree: Tree) -> Hashable:
+    """A tree's structure, shapes and types."""
+    if isinstance(tree, Tensor):
+        return tree.shape, tree.dtype
+    if isinstance(tree, tuple):
+        return tuple(map(layout, tree))
+    if tree is None:
+        return None
+    children = tree if isinstance(tree, dict) else vars(tree)
+    return frozenset([(name, layout(child)) for name, child in children.items()])
 
 
 def to_device(tree: T, device: torch.device) -> T:

@@ -20,6 +20,7 @@ CHECKS: dict[str, Callable[[Records], Verdict]] = {
     "collapsed-entropy": policy.collapsed_entropy,
     "saturated-actions": policy.saturated_actions,
     "slow-env": speed.slow_env,
+    "not-compiled": speed.not_compiled,
 }
 
 

@@ -1,9 +1,11 @@
-"""A run that spends its time waiting for the env."""
+"""A run that spends its time waiting for the env, or calling PyTorch."""
 
 from itertools import pairwise
 
 from reverie.analysis.text import number
+from reverie.core.graphs import KEEPS_CHANGING
 from reverie.core.imports import is_import_path, is_placeholder
+from reverie.core.watch import USERS_CODE
 from reverie.doctor.advice import Advice
 from reverie.doctor.records import Records, Row
 from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Passed, Verdict
@@ -22,7 +24,7 @@ def slow_env(run: Records) -> Verdict:
         raise NotApplicable("The env runs in real time.")
     column = "wait_seconds" if run.number("actors") else "env_seconds"
     if not run.series(column) and run.series("reward_min"):
-        raise NotChecked("The env was not timed, as when it steps within a CUDA graph.")
+        raise NotApplicable("A native env steps within the learner's own code.")
     run.needed(column, 2)
     # That leaves out the first row, which holds the start of the env and of the libraries.
     pairs = [(before, row) for before, row in pairwise(run.rows) if column in row]
@@ -41,6 +43,30 @@ def slow_env(run: Records) -> Verdict:
     if seconds < FEWEST_SECONDS:
         raise NotChecked(f"It takes {FEWEST_SECONDS} seconds of training to tell.")
     return Finding("slow-env", "The env is the bottleneck: the learner mostly waits.", evidence, _advice(run))
+
+
+def not_compiled(run: Records) -> Verdict:
+    causes = run.summary.get("not_compiled")
+    if run.setting("capture") is False:
+        raise NotApplicable("capture is false, so nothing is compiled.")
+    if not isinstance(causes, dict) or run.status == "running":
+        raise NotChecked(
+            "summary.json does not say what was compiled: the run is under way, or older than that."
+        )
+    distinct = sorted(set(map(str, causes.values())))
+    avoidable = [cause for cause in distinct if USERS_CODE in cause or KEEPS_CHANGING in cause]
+    evidence = (
+        f"Up to step {run.steps:,}, PyTorch ran {', '.join(causes)}. The causes: {'; '.join(distinct)}."
+    )
+    if not avoidable:
+        return Passed(evidence if causes else "Every step that was tried is compiled.")
+    advice = Advice(run)
+    otherwise = "A number that a callback changes should be a tensor that it changes in place."
+    if any(USERS_CODE in cause for cause in avoidable):
+        advice.set("capture", "true", "compile your own parts too")
+        otherwise = "That is safe if they keep all their state in tensors, and change those in place."
+    summary = "Some steps are not compiled, which makes small networks several times slower."
+    return Finding("not-compiled", summary, evidence, advice.text(otherwise))
 
 
 def _growth(counter: str, before: Row, row: Row) -> float:

@@ -42,6 +42,12 @@ class GymSlots:
         self.simulators.tick()
         return self.arrays.step()
 
+    def step_in_place(self, action: Tree) -> Step:
+        """As `step`, for the CPU. It gives the same `Step` again, and so copies nothing."""
+        self.arrays.put_actions_again(action)
+        self.simulators.tick()
+        return self.arrays.shared_step()
+
     def close(self) -> None:
         self.simulators.close()
 

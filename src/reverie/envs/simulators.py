@@ -54,6 +54,7 @@ class Simulators:
         self.logs = [EpisodeLog() for _ in envs]
         starts = range(first * seats, (first + len(envs)) * seats, seats)
         self._slots = [slice(start, start + seats) for start in starts]
+        self._actions = [arrays.actions[slots] for slots in self._slots]
         self.worlds: list[World] = []
         for env, start in zip(envs, starts, strict=True):
             kind = world_kind(env) or GymWorld
@@ -109,7 +110,7 @@ class Simulators:
         if not log.idle:
             log.length += 1
             if not self.live and log.length <= MAX_REPLAYED_STEPS:
-                log.actions += self.arrays.actions[self._slots[index]].tobytes()
+                log.actions += self._actions[index].tobytes()
         self._note(index, self.worlds[index].advance())
 
     def _note(self, index: int, over: bool) -> None:
@@ -127,7 +128,7 @@ class Simulators:
             return f"an episode of over {MAX_REPLAYED_STEPS:,} steps is not replayed"
         self._begin(index, saved.number)
         log = self.logs[index]
-        actions = self.arrays.actions[self._slots[index]]
+        actions = self._actions[index]
         for records in np.frombuffer(saved.actions, actions.dtype).reshape(-1, len(actions)):
             self._wait_out_pause(index, MAX_REPLAYED_STEPS)
             if not log.over:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box, Discrete
 
 from reverie.core import spaces
 from reverie.core.records import Spec
@@ -20,15 +21,32 @@ class SlotArrays(StepArrays):
         self.episode = place(np.full(spec.num_envs, -1))
         """In a simulator's first slot: the number of its latest episode, which decides the seed."""
         self._action_paths = [path for path, _ in leaves]
-        self._columns = self.actions.dtype.names or ()
+        self._columns = [self.actions[name] for name in self.actions.dtype.names or ()]
+        space = spec.action_space
+        self._is_choice = isinstance(space, Discrete)
+        self._is_plain = isinstance(space, Box) and space.dtype == np.float32 and space.shape != ()
+        self._source: Tree = None
+        self._source_arrays: list[np.ndarray] = []
 
     def put_actions(self, action: Tree, slots: np.ndarray | slice = slice(None)) -> None:
-        for column, path in zip(self._columns, self._action_paths, strict=True):
-            rows = self.actions[column]
-            rows[slots] = spaces.at(action, path).numpy(force=True).reshape(rows.shape)[slots]
+        for rows, given in zip(self._columns, self._arrays_of(action), strict=True):
+            rows[slots] = given.reshape(rows.shape)[slots]
+
+    def put_actions_again(self, action: Tree) -> None:
+        """For a caller that changes its tensors in place. NumPy's views of them are then made only once."""
+        if action is not self._source:
+            self._source, self._source_arrays = action, self._arrays_of(action)
+        for rows, given in zip(self._columns, self._source_arrays, strict=False):
+            rows[...] = given if given.shape == rows.shape else given.reshape(rows.shape)
 
     def action_of(self, slot: int) -> Any:
         """As a Gymnasium env takes it."""
-        record = self.actions[slot]
-        action = spaces.assemble(self._action_paths, [record[column] for column in self._columns])
+        if self._is_plain:
+            return self._columns[0][slot].copy()
+        if self._is_choice:
+            return self._columns[0].item(slot)
+        action = spaces.assemble(self._action_paths, [rows[slot] for rows in self._columns])
         return spaces.from_arrays(self.spec.action_space, action)
+
+    def _arrays_of(self, action: Tree) -> list[np.ndarray]:
+        return [spaces.at(action, path).numpy(force=True) for path in self._action_paths]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete, MultiDiscrete
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from reverie.core import masks, spaces
 from reverie.core.devices import upload
@@ -43,8 +44,14 @@ class StepArrays:
         self._choices = sum(masks.choice_counts(spec.action_space)) if action_masks else 0
         self._mask = place(np.ones((spec.num_envs, self._choices), bool))
         self._gives_masks = place(np.zeros(1, bool))
+        self._shared: Step | None = None
+        self._plain_layouts = _plain_layouts(spec.observation_space)
+        self._hashed: dict[int, list[Any]] = {}
 
     def put_observation(self, slots: Slots, obs: Any) -> None:
+        if type(obs) is np.ndarray and type(slots) is int and (obs.shape, obs.dtype) in self._plain_layouts:
+            self.leaves[0][2][slots] = obs
+            return
         arrays = spaces.to_arrays(self.spec.observation_space, obs)
         for path, leaf, rows in self.leaves:
             value = spaces.at(arrays, path)
@@ -67,12 +74,13 @@ class StepArrays:
     ) -> None:
         self.put_observation(slot, obs)
         self.reward[slot] = number(reward, "reward")
-        self.cont[slot] = not terminated
+        self.cont[slot] = 0.0 if terminated else 1.0
         self.first[slot] = False
         self.last[slot] = bool(terminated or truncated)
         for key, values in self.info.items():
             values[slot] = number(info.get(key, math.nan), f"info[{key!r}]")
-        self.put_mask(slot, info.get(masks.KEY))
+        if self._choices:
+            self.put_mask(slot, info.get(masks.KEY))
 
     def put_mask(self, slot: int, given: Any) -> None:
         """A result that comes without a mask allows everything."""
@@ -83,21 +91,33 @@ class StepArrays:
 
     def fingerprint(self, slot: int, previous: int) -> int:
         """Extend a running hash with a slot's observation, reward and end flags."""
-        for array in [*(rows for _, _, rows in self.leaves), self.reward, self.cont, self.last]:
-            previous = zlib.crc32(array[slot : slot + 1].data, previous)
+        if slot not in self._hashed:
+            arrays = [*(rows for _, _, rows in self.leaves), self.reward, self.cont, self.last]
+            self._hashed[slot] = [array[slot : slot + 1] for array in arrays]
+        for row in self._hashed[slot]:
+            previous = zlib.crc32(row, previous)
         return previous
 
     def step(self) -> Step:
+        return self._step_of(self._tensor)
+
+    def shared_step(self) -> Step:
+        """On the arrays' own memory."""
+        if self._shared is None or (self._gives_masks[0] and masks.KEY not in self._shared.info):
+            self._shared = self._step_of(torch.from_numpy)
+        return self._shared
+
+    def _step_of(self, convert: Callable[[np.ndarray], torch.Tensor]) -> Step:
         paths = [path for path, _, _ in self.leaves]
         info = self.info | {masks.KEY: self._mask} if self._gives_masks[0] else self.info
         return Step(
-            obs=spaces.assemble(paths, [self._tensor(rows) for _, _, rows in self.leaves]),
-            reward=self._tensor(self.reward),
-            cont=self._tensor(self.cont),
-            first=self._tensor(self.first),
-            last=self._tensor(self.last),
-            ready=self._tensor(self.ready),
-            info={key: self._tensor(values) for key, values in info.items()},
+            obs=spaces.assemble(paths, [convert(rows) for _, _, rows in self.leaves]),
+            reward=convert(self.reward),
+            cont=convert(self.cont),
+            first=convert(self.first),
+            last=convert(self.last),
+            ready=convert(self.ready),
+            info={key: convert(values) for key, values in info.items()},
         )
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
@@ -108,7 +128,17 @@ class StepArrays:
         )
 
 
+def _plain_layouts(space: Space) -> set[tuple[tuple[int, ...], np.dtype]]:
+    """The shapes and types of observations that need no check, which costs more than a small network does."""
+    if not isinstance(space, Box):
+        return set()
+    held = spaces.array_dtype(space)
+    return {(space.shape, held), (space.shape, np.dtype(np.float64) if held.kind == "f" else held)}
+
+
 def number(value: Any, name: str) -> float:
+    if isinstance(value, float):
+        return value
     try:
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError):

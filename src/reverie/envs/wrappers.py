@@ -41,6 +41,13 @@ def can_restore(env: Env) -> bool:
     return can_restore(env.env) if isinstance(env, Wrapper) else isinstance(env, Stateful)
 
 
+def is_unrepeatable(env: Env) -> bool:
+    """Whether it may be a real system, which no checkpoint can bring back."""
+    if isinstance(env, Wrapper):
+        return is_unrepeatable(env.env)
+    return not can_restore(env) or getattr(env, "live", False)
+
+
 def push_frame(stack: Tree, frame: Tree, first: Tensor, padding: str) -> Tree:
     """Drop each slot's oldest frame and add `frame`. Where `first` holds, padding replaces the past."""
 

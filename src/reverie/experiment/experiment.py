@@ -112,6 +112,7 @@ class Experiment:
                 stack.callback(self.eval_env.close)
             stack.callback(self.flow.close)
             stack.callback(self.flow.graphs.release)
+            stack.callback(setattr, self.flow.graphs, "is_busy", None)
             stack.enter_context(refusing_overflow())
             stack.enter_context(self.journal.catching_warnings())
             check_out(self.config)

@@ -23,9 +23,18 @@ class OldDefault:
     """False for an option of the run, the env or the flow."""
 
 
+def _with_one_tick(checkpoint: State) -> None:
+    """Version 1 showed ticks to the normalisers several at a time, and summed all metrics in the recorder."""
+    flow = checkpoint["flow"]
+    checkpoint["unobserved_ticks"] = flow.pop("_unseen", [])
+    flow["row_sums"] = {}
+    if "_rollouts" in flow:
+        flow.setdefault("actors_started", 0)
+
+
 # For each format: from a version to the function that rewrites its state, in place, as the next version's.
 MIGRATIONS: dict[str, dict[int, Callable[[State], None]]] = {
-    "checkpoint": {},
+    "checkpoint": {1: _with_one_tick},
     "policy": {},
     "config": {},
 }

@@ -7,10 +7,12 @@ import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 
 from reverie.agents.base import Agent
+from reverie.agents.capturing import lend_graphs
 from reverie.core import masks, spaces, tree
 from reverie.core.devices import in_fp32
 from reverie.core.errors import NonFiniteError, ReverieError
 from reverie.core.finite import find_non_finite
+from reverie.core.graphs import EAGER
 from reverie.core.records import Decision, Step
 from reverie.core.tree import Tree
 from reverie.envs.wrappers import push_frame
@@ -22,6 +24,7 @@ class TrainedPolicy:
     def __init__(self, agent: Agent, settings: dict[str, Any], *, from_hub: bool = False) -> None:
         self.from_hub = from_hub
         self.agent = agent.eval()
+        self.graphs = lend_graphs(agent) if agent.graphs is EAGER else agent.graphs
         self.spec = agent.spec
         self.settings = settings
         """The settings of the run that it came from."""

@@ -134,7 +134,7 @@ def _server_for(calls: Sequence[Callable[[], Any]]) -> Iterator[socket.socket | 
 def _modules_for(call: Callable[[], Any]) -> list[str]:
     """Only our own: a user's module may open a file or a connection, which forks would share."""
     module = getattr(getattr(call, "func", call), "__module__", None) or ""
-    return ["reverie.public", module] if module.startswith("reverie.") else ["reverie.public"]
+    return ["reverie.public", "reverie.compile.program", *([module] if module.startswith("reverie.") else [])]
 
 
 def _fork_or_start(server: socket.socket | None) -> Process:

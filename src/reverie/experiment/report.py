@@ -25,6 +25,7 @@ class Report:
 
     def write(self, status: str, **outcome: Any) -> dict[str, Any]:
         runner = self.runner
+        outcomes = runner.flow.graphs.outcomes
         summary = {
             "status": status,
             "stopped_by": None,
@@ -36,6 +37,8 @@ class Report:
             "eval_source": runner.scorer.source,
             "best_return": runner.scorer.best,
             "resumed_from": self.resumed_from,
+            "compiled": sorted(name for name, cause in outcomes.items() if cause is None),
+            "not_compiled": {name: cause for name, cause in sorted(outcomes.items()) if cause is not None},
         }
         if runner.deadline is not None:
             summary["late_decisions"] = runner.deadline.late

@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from reverie.core import tree
 from reverie.core.errors import ReverieError, warn
+from reverie.core.imports import is_built_in
 from reverie.core.protocols import Env, State
-from reverie.core.records import Metrics
+from reverie.core.records import Metrics, Step
 from reverie.core.seeding import GlobalGenerators, child_seed, forked
 from reverie.core.space_format import check_fit, describe_spec, rebuild_spec
 from reverie.core.status import next_multiple
-from reverie.envs.wrappers import let_follow
+from reverie.envs.wrappers import is_unrepeatable, let_follow
 from reverie.experiment.events import Callback, Event
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy_file import check_weights, fitting, save_policy
@@ -28,6 +30,8 @@ from reverie.monitor.trackers import Trackers
 from reverie.monitor.writers import CsvWriter, TensorBoardWriter
 
 LONG_EPISODE = 2000
+# The progress bar moves between cycles.
+SECONDS_IN_A_CYCLE = 0.05
 
 
 class Runner:
@@ -65,9 +69,14 @@ class Runner:
         self.done_at = dict.fromkeys(self.intervals, 0)
         self._saved_at_second = 0.0
         self._has_warned = False
+        self._unobserved_ticks: list[State] = []
+        """Those that a migrated checkpoint still owes the normalisers."""
         flow.learns_between_episodes = config.train_between == "episodes"
         self.deadline = None if config.control_period is None else Deadline(config.control_period)
         flow.collector.deadline = self.deadline
+        if settings.get("live") or (self.deadline is not None and is_unrepeatable(flow.env)):
+            # A robot must not hold its last command while a step is compiled.
+            flow.graphs.is_busy = flow.collector.in_episode
 
     def begin(self, checkpoint: State | None) -> None:
         self.status.total_steps = self.config.steps
@@ -83,11 +92,15 @@ class Runner:
     def train(self) -> str:
         """Run cycles until something ends the run, and say what did."""
         status = self.status
+        while self._unobserved_ticks:
+            self.flow.observe(tree.to_device(Step(**self._unobserved_ticks.pop(0)), self.device))
         with Progress(status, self.recorder, self.journal) as progress:
             self._do_duties()
             while not (reason := self._reason_to_stop()):
                 status.pause_at = min(status.total_steps or math.inf, *map(self._due_at, self.intervals))
-                self.agent.follow(status)
+                if not self._watches_each_cycle():
+                    status.let_cycle_last(SECONDS_IN_A_CYCLE)
+                self.agent.follow(self.flow.collector.counters)
                 self._after_cycle(self.flow.advance())
                 self._do_duties()
                 progress.refresh()
@@ -128,6 +141,16 @@ class Runner:
         if (score is not None and self.scorer.is_new_best(score)) or self.scorer.best is None:
             save_policy(self.folder.best, self.agent, self.settings, self.status.steps)
         return score
+
+    def _watches_each_cycle(self) -> bool:
+        """If so, a cycle ends with the first bout of learning. Otherwise it may run on to the next duty."""
+        has_target = self.config.target_return is not None and self.scorer.env is None
+        return (
+            bool(self.callbacks)
+            or has_target
+            or self.flow.learns_between_episodes
+            or not is_built_in(type(self.flow))
+        )
 
     def _reason_to_stop(self) -> str | None:
         status = self.status
@@ -225,7 +248,7 @@ class Runner:
         if self.deadline is not None:
             self.recorder.log_all(self.deadline.take_metrics())
         self.recorder.log_all(self.flow.vitals.take_metrics() | self.flow.collector.take_metrics())
-        self.recorder.close_row(self.status)
+        self.recorder.close_row(self.status, self.flow.row_sums.take_means())
         for writer in self.writers:
             writer.update(self.recorder.rows)
         self.trackers.write(self.recorder.rows[-1])
@@ -236,6 +259,7 @@ class Runner:
             "spec": describe_spec(self.agent.spec),
             "agent": self.agent.state_dict(),
             "flow": self.flow.state_dict(),
+            "unobserved_ticks": self._unobserved_ticks,
             "recorder": self.recorder.state_dict(),
             "scorer": self.scorer.state_dict(),
             "done_at": self.done_at,
@@ -248,9 +272,6 @@ class Runner:
         check_fit(rebuild_spec(state["spec"]), self.flow.env.spec, "the env")
         with fitting(self.folder.checkpoints):
             self.agent.load_state_dict(state["agent"])
-        if "actors_started" in state["flow"]:
-            # A run may go on without its actors. It keeps their count, so that later ones get new seeds.
-            vars(self.flow).setdefault("actors_started", 0)
         try:
             self.flow.load_state_dict(state["flow"])
         except KeyError as error:
@@ -258,6 +279,7 @@ class Runner:
                 f"The checkpoint of {self.folder.path} lacks {error}: it was saved with another kind of "
                 f"env, flow or storage. Resume with those that it was trained with ({self.settings['env']})."
             ) from error
+        self._unobserved_ticks = state["unobserved_ticks"]
         self.recorder.load_state_dict(state["recorder"])
         self.scorer.load_state_dict(state["scorer"])
         self.done_at = {duty: state["done_at"][duty] for duty in self.intervals}

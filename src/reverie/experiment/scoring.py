@@ -6,7 +6,7 @@ from collections.abc import Callable
 from reverie.core.protocols import Env, Policy, State
 from reverie.core.seeding import child_seed
 from reverie.experiment.run_config import RunConfig
-from reverie.flows.evaluation import Evaluation, run_episodes
+from reverie.flows.evaluation import Evaluation, Evaluator
 from reverie.monitor.recorder import RECENT_EPISODES, Recorder
 
 FEWEST_EPISODES_FOR_TARGET = 20
@@ -14,7 +14,7 @@ FEWEST_EPISODES_FOR_TARGET = 20
 
 class Scorer:
     def __init__(self, policy: Policy, env: Env | None, config: RunConfig, recorder: Recorder) -> None:
-        self.policy = policy
+        self._evaluator = None if env is None else Evaluator(policy, env, max_steps=config.eval_max_steps)
         self.env = env
         self.config = config
         self.recorder = recorder
@@ -26,16 +26,14 @@ class Scorer:
 
     def score(self, occasion: int | str, cancelled: Callable[[], bool]) -> Evaluation | None:
         """Each occasion (a step count, or "final") has seeds of its own."""
-        if self.env is None:
+        if self._evaluator is None:
             return Evaluation.of(list(self.recorder.recent)) if self.recorder.recent else None
         config = self.config
         episodes = config.eval_episodes if occasion == "final" else episodes_needed(config)
         if not episodes:
             return None
         seed = child_seed(config.seed, "evaluation", occasion)
-        return run_episodes(
-            self.policy, self.env, episodes, seed, max_steps=config.eval_max_steps, cancelled=cancelled
-        )
+        return self._evaluator.run(episodes, seed, cancelled)
 
     def meets_target(self, score: Evaluation) -> bool:
         target = self.config.target_return

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from reverie.agents.base import Agent
+from reverie.agents.capturing import lend_graphs
 from reverie.agents.impala import ActorsConfig
 from reverie.core.errors import EnvLost, ReverieError
 from reverie.core.protocols import Env
@@ -113,6 +114,7 @@ class Actor:
         let_follow(env, self.status)
         self.storage = config.storage.build(env.spec, config.rollout_steps)
         self.collector = Collector(env, self.agent, self.storage, status=self.status)
+        self.collector.run_on(lend_graphs(self.agent))
         self.collector.seed = child_seed(seed, "env")
         # The learner gave the same ones when it opened the env.
         self.warnings.clear()

@@ -1,17 +1,21 @@
 """What every flow has."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from reverie.agents.base import Agent
 from reverie.agents.capturing import lend_graphs
 from reverie.agents.configs import AgentConfig
+from reverie.compile.control import is_recording, needs_python, on_host, when
 from reverie.core import tree
 from reverie.core.errors import NonFiniteError, ReverieError
+from reverie.core.graphs import EAGER
+from reverie.core.metrics import MetricSums
 from reverie.core.protocols import Env, State, Storage
 from reverie.core.records import Metrics, Step, Transitions
 from reverie.core.state import attribute_state, load_attribute_state
@@ -19,15 +23,13 @@ from reverie.core.status import Status
 from reverie.envs.wrappers import let_follow
 from reverie.flows.bonuses import Bonuses
 from reverie.flows.collector import Collector
-from reverie.flows.fixed_collector import FixedCollector
 from reverie.flows.vitals import Vitals
 from reverie.storage.hindsight import Hindsight
 from reverie.storage.replay import Replay
 from reverie.storage.trajectories import Trajectory, as_ticks, longest_share, share_out
 
 Config = TypeVar("Config")
-UNSEEN_SHARE = 1 / 16
-MOST_UNSEEN_ROWS = 256
+WITH_BONUSES = "a bonus runs in PyTorch"
 
 
 class Flow:
@@ -48,11 +50,9 @@ class Flow:
         self.storage: Any = storage
         self.status = Status()
         self.graphs = lend_graphs(agent)
-        self.collector = (
-            FixedCollector(env, agent, storage, status=self.status, graphs=self.graphs)
-            if self.graphs.fixed_shapes
-            else Collector(env, agent, storage, status=self.status)
-        )
+        self.collector = Collector(env, agent, storage, status=self.status)
+        self.collector.run_on(self.graphs)
+        self._counters = self.collector.counters
         let_follow(env, self.status)
         self.vitals = Vitals(agent.innermost, env.spec)
         self.learns_between_episodes = False
@@ -67,7 +67,11 @@ class Flow:
         elif getattr(config, "reward_free", False):
             raise ReverieError("reward_free needs a bonus to learn from. Name one, as in --intrinsic rnd.")
         self._closed = False
-        self._unseen: list[Step] = []
+        self.row_sums = MetricSums(env.spec.device)
+        """What the cycles of `_run_cycle` have learned since the last row of metrics."""
+        self._cycle_sums = MetricSums(env.spec.device)
+        self._update_sums = MetricSums(env.spec.device)
+        self._has_learned = torch.tensor(False)
 
     def advance(self) -> Metrics | None:
         """Run one cycle, and return what it measured. Stop collecting once `status.paused` holds."""
@@ -75,13 +79,12 @@ class Flow:
 
     def finish(self) -> Metrics | None:
         """Learn from what is left once the budget is spent. It runs after the last checkpoint."""
-        self._show_unseen()
         return None
 
     @property
     def must_act(self) -> bool:
         """Whether learning has to wait, because an episode is under way and `train_between` is "episodes"."""
-        return self.learns_between_episodes and self.collector.in_episode
+        return self.learns_between_episodes and bool(self.collector.in_episode)
 
     def prepare_for_bonuses(self, collector: Collector) -> None:
         """Have a collector's storage keep, and later show, what the bonuses need."""
@@ -114,62 +117,79 @@ class Flow:
 
     def collect(self) -> Step:
         """One tick of the real env."""
-        self.agent.follow(self.status)
-        steps_before = self.status.steps
-        step = self.collector.tick()
-        if self.vitals.is_look_due(steps_before, self.status.steps):
-            self.vitals.see_actions(self.collector.pending.action, step)
-        return step
+        self.collector.prepare()
+        with torch.no_grad():
+            self.graphs.loop(self._collect)
+        return self.collector.latest()
+
+    def _collect(self) -> None:
+        self._follow()
+        self.collector.advance()
+        self.graphs.call(self._see_actions)
+
+    def _see_actions(self) -> None:
+        self.vitals.see_actions(self.collector.pending.action, self.collector.step)
+
+    def _follow(self) -> None:
+        """Bring the agent's schedules up to date."""
+        self.graphs.loop(self.agent.follow, counters=self._counters)
 
     def observe(self, step: Step) -> None:
-        """Show one real tick to the agent's normalisers.
+        """Show one real tick to the agent's normalisers."""
+        self.graphs.loop(self._show_tick, replace(step, info={}))
 
-        Once a tick is too small a share of the run to move them, several are shown at once, for speed.
-        """
-        if not step.ready.any():
-            return
-        self._unseen.append(tree.clone(replace(step, info={})))
-        rows = len(self._unseen) * len(step.ready)
-        if rows >= min(self.status.steps * UNSEEN_SHARE, MOST_UNSEEN_ROWS):
-            self._show_unseen()
-
-    def _show_unseen(self) -> None:
-        if self._unseen:
-            self.show(tree.map_leaves(lambda *ticks: torch.stack(ticks), *self._unseen))
-            self._unseen.clear()
+    def _show_tick(self, step: Step) -> None:
+        when(step.ready.any(), lambda: self.show(tree.map_leaves(lambda leaf: leaf.unsqueeze(0), step)))
 
     def show(self, steps: Step) -> None:
         """Show real `[T, N]` steps, each of them once, to the normalisers and the bonuses."""
-        self.agent.observe(steps)
-        self.vitals.see_steps(steps)
+        # Rollouts and demos vary in length, and each length would be recorded.
+        graphs = self.graphs if len(steps.ready) == 1 else EAGER
+        graphs.call(self.agent.observe, steps)
+        self.vitals.see_steps(steps, graphs)
         if self.bonuses is not None:
+            needs_python(WITH_BONUSES)
             self.bonuses.explorer.observe(steps)
 
     def learn(self, batches: Iterable[Any]) -> Metrics:
         """Update the agent on each batch, and return the mean of its metrics."""
-        agent = self.agent
-        totals: dict[str, Any] = {}
-        # An agent need not report every metric in every update: a delayed actor has no loss in between.
-        counts: dict[str, int] = {}
+        agent, sums = self.agent, self._update_sums
+        sums.clear()
         with agent.learning(), agent.in_precision(), torch.enable_grad():
             for batch in batches:
-                agent.follow(self.status)
-                for name, value in self._update(batch).items():
-                    value = value.detach() if isinstance(value, torch.Tensor) else value
-                    # A new tensor from the start, since the next replay overwrites a graph's results.
-                    totals[name] = totals.get(name, 0) + value
-                    counts[name] = counts.get(name, 0) + 1
-                self.status.updates += 1
-        return self.checked({name: float(total) / counts[name] for name, total in totals.items()})
+                self._follow()
+                sums.add(self._update(batch))
+                self._counters.updates += 1
+        if not is_recording():
+            return self.checked(sums.means())
+        when(~sums.is_finite(), lambda: on_host(lambda: self.checked(sums.means())))
+        return sums.means()
 
     def _update(self, batch: Any) -> Metrics:
         if self.bonuses is None:
             return self.agent.update(batch) or {}
+        needs_python(WITH_BONUSES)
         rewarded, metrics = self.bonuses.added_to(batch)
         metrics |= self.agent.update(rewarded) or {}
         if isinstance(batch, Transitions):
             batch.error = rewarded.error
         return metrics
+
+    def _run_cycle(self, cycle: Callable[[], object]) -> Metrics | None:
+        """For a cycle that may hold many bouts of learning. Returns the mean of what it reports."""
+        self._has_learned.fill_(False)
+        self._cycle_sums.clear()
+        cycle()
+        return self._cycle_sums.means() if self._has_learned else None
+
+    def _report(self, metrics: Metrics) -> None:
+        """A row gets the mean over the bouts, and so does not depend on where the clock ended a cycle."""
+        self._cycle_sums.add(metrics)
+        self.row_sums.add(metrics)
+        self._has_learned.fill_(True)
+
+    def _is_cycle_over(self) -> Tensor:
+        return self._counters.paused | (self._has_learned & self._counters.has_had_its_time)
 
     def checked(self, metrics: Metrics) -> Metrics:
         """Stop the run on a loss that is not finite, before the agent acts on broken weights."""
@@ -188,13 +208,10 @@ class Flow:
             self.env.close()
 
     def state_dict(self) -> State:
-        return attribute_state(self, skip=("env", "agent", "learns_between_episodes")) | {
-            "_unseen": [vars(step) for step in self._unseen]
-        }
+        return attribute_state(self, skip=("env", "agent", "learns_between_episodes"))
 
     def load_state_dict(self, state: State) -> None:
         load_attribute_state(self, state)
-        self._unseen = [tree.to_device(Step(**step), self.env.spec.device) for step in state["_unseen"]]
 
 
 def config_of(agent: Agent, kind: type[Config], flow: str) -> Config:

@@ -8,17 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reverie.compile.control import Restart, is_recording, lasting, needs_python, on_host, when
 from reverie.core import masks, spaces, tree
+from reverie.core.counters import Counters
 from reverie.core.errors import NonFiniteError, warn
-from reverie.core.finite import find_non_finite
+from reverie.core.finite import all_finite, find_non_finite
+from reverie.core.graphs import EAGER, Graphs
 from reverie.core.protocols import Env, Policy, State, Stateful, Storage
 from reverie.core.records import Decision, Metrics, Step
 from reverie.core.seeding import child_seed
 from reverie.core.status import Status
-from reverie.core.tree import Tree
+from reverie.envs.gym_slots import GymSlots
 from reverie.envs.wrappers import can_restore
 from reverie.flows.deadline import Deadline
 from reverie.flows.episodes import EpisodeTotals
+from reverie.flows.warmup import Warmup
 
 LONG_PAUSE_SECONDS = 60
 
@@ -29,6 +33,8 @@ class Collector:
     A decision is held until its slot's next ready step, however many idle ticks that takes.
     What an idle slot shows is replaced by blanks before anything else sees it.
     """
+
+    # A tick has fixed shapes and keeps its state in tensors that change in place, so it can be recorded.
 
     def __init__(
         self,
@@ -42,147 +48,212 @@ class Collector:
         self.env = env
         self.storage: Any = storage
         self.status = Status() if status is None else status
+        self.counters = Counters(self.status)
+        self.graphs = EAGER
         self.explore = explore
         spec = env.spec
         self.episodes = EpisodeTotals(spec)
         self.seed: int | None = None
-        self.step: Step | None = None
+        self.step: Any = None
+        """The latest one, or None before the env's first reset."""
         self.use(policy)
         self.deadline: Deadline | None = None
         self.novelty: Callable[[Step], dict[str, Tensor]] | None = None
         """Scores each tick, for the storage to keep among the extras."""
         self.recording: Storage | None = None
         self.pending = Decision(spaces.blank(spec.action_space, spec.num_envs, spec.device))
+        self.in_episode = torch.tensor(False)
+        """Whether the latest ready steps left an episode under way."""
         self._blank_obs = spaces.blank(spec.observation_space, spec.num_envs, spec.device)
         self._choices = masks.Choices(spec.action_space).to(spec.device)
-        self._deciding = 0
+        self._is_native = getattr(env, "can_be_captured", False)
+        self._shares_step = type(env) is GymSlots and spec.device.type == "cpu"
+        self._arrived: Any = None
+        """The env's latest step, as it came."""
+        self._has_arrived = torch.tensor(False)
+        self._other_info: dict[str, Any] = {}
+        self._deciding = torch.tensor(0)
+        self._ready_ticks = torch.tensor(0)
+        self._idle_since = (-1, 0.0)
         self._env_seconds = 0.0
-        self._idle_since: float | None = None
-        self.in_episode = False
-        """Whether the latest ready steps left an episode under way."""
 
     def use(self, policy: Policy) -> None:
         """Let another policy decide from now on, with a fresh memory."""
         self.policy = policy
-        self.carry = tree.to_device(policy.initial(self.env.spec.num_envs), self.env.spec.device)
+        self.carry = tree.clone(tree.to_device(policy.initial(self.env.spec.num_envs), self.env.spec.device))
 
-    @torch.no_grad()
+    def forget(self) -> None:
+        """Be as a new collector is, but in the tensors that recordings know."""
+        spec = self.env.spec
+        self.episodes.take_finished()
+        fresh = tree.to_device(self.policy.initial(spec.num_envs), spec.device)
+        if tree.layout(fresh) == tree.layout(self.carry):
+            tree.overwrite(self.carry, fresh)
+        else:
+            self.carry = tree.clone(fresh)
+
+    def run_on(self, graphs: Graphs) -> None:
+        self.graphs = graphs
+        if self.env.spec.device.type != "cpu" and graphs is not EAGER:
+            graphs.generators = [*graphs.generators, *getattr(self.env, "generators", ())]
+
     def reset(self, seed: int) -> Step:
         """Start new episodes from this seed."""
-        self.seed = seed
-        return self._receive(self.env.reset(seed))
+        self.begin(seed)
+        return self.tick()
 
-    @torch.no_grad()
     def tick(self) -> Step:
         """Advance every slot by one tick. The first tick is the env's reset."""
-        if self.step is None:
-            return self.reset(int(torch.randint(2**31, ())) if self.seed is None else self.seed)
-        if self._deciding:
-            self._decide(self.step)
-            if self.deadline is not None:
-                self.deadline.decided(self.status.steps)
-        return self._receive(self._step_env())
+        self.prepare()
+        self.advance()
+        return self.latest()
 
-    def _step_env(self) -> Step:
-        began = time.perf_counter()
-        step = self.env.step(self.pending.action)
-        self._env_seconds += time.perf_counter() - began
+    @torch.no_grad()
+    def advance(self) -> None:
+        """A tick, once `prepare` has been called."""
+        self.graphs.loop(self._tick)
+
+    @torch.no_grad()
+    def begin(self, seed: int) -> None:
+        """Reset the env. The next tick takes in its first step."""
+        self.seed = seed
+        self._deciding.zero_()
+        self._hand_over(self.env.reset(seed))
+        self._has_arrived.fill_(True)
+        self.in_episode.fill_(True)
+        if self.deadline is not None:
+            self.deadline.observed()
+
+    def prepare(self) -> None:
+        """The part of a tick that only Python can do. It comes once before a recorded loop of ticks."""
+        if is_recording():
+            return
+        if self.step is None:
+            self.begin(int(torch.randint(2**31, ())) if self.seed is None else self.seed)
+        if isinstance(self.policy, Warmup):
+            self.policy.look_at_clock()
+
+    def latest(self) -> Step:
+        return self.step if is_recording() else self._copy_of_step()
+
+    def _copy_of_step(self) -> Step:
+        """Python may keep what it is given."""
+        step = tree.clone(self.step)
+        step.info |= self._other_info
         return step
 
     def take_metrics(self) -> Metrics:
-        """The time in the env since the last call. Within a graph it cannot be told from the policy's."""
+        """The time in the env since the last call. That of a native env cannot be told from the policy's."""
         seconds, self._env_seconds = self._env_seconds, 0.0
         return {"env_seconds": round(seconds, 6)} if seconds else {}
 
-    def _decide(self, step: Step) -> None:
-        decision, carry = self.policy.act(step, self.carry, explore=self.explore)
-        if self._deciding < len(step.ready):
-            decision, carry = self._where_wanted(step, (decision, carry), (self.pending, self.carry))
-        self._check_action(decision.action)
-        self.pending = decision
-        self.carry = carry
+    def _tick(self) -> None:
+        when(self._deciding > 0, self._choose)
+        self.graphs.loop(self._step_and_store)
 
-    def _where_wanted(
-        self, step: Step, new: tuple[Decision, Tree], old: tuple[Decision, Tree]
-    ) -> tuple[Decision, Tree]:
-        """A slot that takes no action keeps its old decision and memory."""
-        pending, carry = old
-        held = {name: pending.extras.get(name, value) for name, value in new[0].extras.items()}
-        return tree.select(step.ready & ~step.last, new, (Decision(pending.action, held), carry))
-
-    def _check_action(self, action: Tree, sent: bool = False) -> None:
-        if fault := find_non_finite(action, "action"):
-            raise NonFiniteError(
-                f"The policy chose {fault[2]} as the {fault[0]} of slot {fault[1]} at step "
-                f"{self.status.steps:,}.{'' if sent else ' It was not sent to the env.'}"
-            )
-
-    def _check_step(self, step: Step) -> None:
-        if fault := find_non_finite({"observation": step.obs, "reward": step.reward, "cont": step.cont}, ""):
-            raise NonFiniteError(
-                f"The env gave {fault[2]} in its {fault[0]} in slot {fault[1]} at step {self.status.steps:,}."
-            )
-
-    def _receive(self, step: Step) -> Step:
+    def _choose(self) -> None:
+        is_finite = self.graphs.call(self._decide).cpu()
+        self._deciding.zero_()
+        when(~is_finite, lambda: on_host(self._refuse_action))
         if self.deadline is not None:
-            self.deadline.observed()
-        ready, first, last = _count_flags(step)
-        if ready < len(step.ready):
-            step = self._blank_idle_slots(step)
-            ready, first, last = _count_flags(step)
-        self._check_step(step)
-        self.step = step = self._with_sound_mask(step)
-        self.episodes.add(step)
-        if first:
-            self.episodes.restart(step.first)
-        self._count(step, ready, first, last)
-        if ready and self.storage is not None:
-            self.store(self.pending, step)
-        return step
+            on_host(self._note_decision)
 
-    def _count(self, step: Step, ready: int, first: int, last: int) -> None:
-        """The host's share of a tick, given how many slots have each flag."""
-        self._deciding = ready - last
-        self.status.steps += ready - first
-        self.status.episodes += last
-        if ready:
-            self.in_episode = ready > last
-            self._idle_since = None
+    def _decide(self) -> Tensor:
+        """A slot that takes no action keeps its old decision and memory. Returns whether all is finite."""
+        decision, carry = self.policy.act(self.latest(), self.carry, explore=self.explore)
+        if decision.extras.keys() != self.pending.extras.keys():
+            with lasting():
+                extras = {name: torch.zeros_like(value) for name, value in decision.extras.items()}
+            held = {name: self.pending.extras.get(name, zeros) for name, zeros in extras.items()}
+            self.pending = Decision(self.pending.action, held)
+        new, old = (decision, carry), (self.pending, self.carry)
+        wanted = self.step.ready & ~self.step.last
+        if tree.layout(new) == tree.layout(old):
+            tree.overwrite(old, tree.select(wanted, new, old))
         else:
-            self._warn_of_long_pause()
-        if last:
-            self.episodes.finish(step.last)
-        if ready and self.recording is not None:
-            self.recording.add(self.pending, step)
+            needs_python("the policy changes the shape or type of its actions or its carry")
+            self.pending, self.carry = tree.clone(new) if wanted.all() else tree.select(wanted, new, old)
+        return all_finite(self.pending.action)
 
-    def store(self, decision: Decision, step: Step) -> None:
-        if self.novelty is not None:
-            decision = Decision(decision.action, decision.extras | self.novelty(step))
-        self.storage.add(decision, step)
+    def _step_and_store(self) -> None:
+        when(~self._has_arrived, self._step_env)
+        self._has_arrived.fill_(False)
+        ready, first, last, is_sound = self.graphs.call(self._receive).cpu()
+        when(is_sound == 0, lambda: on_host(self._refuse_step))
+        self._deciding.copy_(ready - last)
+        self.counters.steps += ready - first
+        self.counters.episodes += last
+        when(last > 0, lambda: self.episodes.finish(self.graphs, self.step.last, last))
+        when(ready > 0, lambda: self._keep(ready > last))
+        when(ready == 0, lambda: on_host(self._warn_of_long_pause))
 
-    def _warn_of_long_pause(self) -> None:
-        now = time.monotonic()
-        if self._idle_since is None:
-            self._idle_since = now
-        elif now - self._idle_since >= LONG_PAUSE_SECONDS:
-            self._idle_since = float("inf")
-            warn(
-                f"No slot has been ready for {LONG_PAUSE_SECONDS} s, and the wait goes on. The env is "
-                "paused, has no engine, or gives None for every observation."
-            )
+    def _step_env(self) -> None:
+        if self._is_native:
+            self.graphs.call(self._step_native_env)
+        else:
+            on_host(self._step_host_env)
+        if self.deadline is not None:
+            on_host(self.deadline.observed)
 
-    def _with_sound_mask(self, step: Step) -> Step:
+    def _step_native_env(self) -> None:
+        tree.overwrite(self._arrived, self.env.step(self.pending.action))
+
+    def _step_host_env(self) -> None:
+        began = time.perf_counter()
+        if self._shares_step:
+            step = self.env.step_in_place(self.pending.action)  # type: ignore[attr-defined]
+        else:
+            with torch.no_grad():
+                step = self.env.step(tree.clone(self.pending.action))
+        self._env_seconds += time.perf_counter() - began
+        if step is not self._arrived and self._hand_over(step):
+            self._has_arrived.fill_(True)
+            raise Restart
+
+    def _hand_over(self, step: Step) -> bool:
+        """Put a step where the tick reads it. Returns whether that took new tensors, as a first mask does."""
+        known = (*self.env.spec.info_keys, masks.KEY)
+        self._other_info.clear()
+        self._other_info.update((key, value) for key, value in step.info.items() if key not in known)
+        step = replace(step, info=self._with_mask({key: step.info[key] for key in known if key in step.info}))
+        layout = tree.layout(step)
+        shared = self.env.arrays.shared_step() if self._shares_step else None  # type: ignore[attr-defined]
+        if shared is not None and tree.layout(shared) == layout:
+            place = shared
+        elif tree.layout(self._arrived) == layout:
+            place = self._arrived
+            tree.overwrite(place, step)
+        else:
+            place = tree.clone(step)
+        if place is self._arrived and self.step is not None:
+            return False
+        self._arrived, self.step = place, tree.clone(step)
+        if (mask := masks.mask_of(step)) is not None:
+            self.step.info[masks.KEY] = mask != 0
+        return True
+
+    def _with_mask(self, info: dict[str, Tensor]) -> dict[str, Tensor]:
         """Once an env has given a mask, every step has one, so that a storage never keeps a stale one."""
-        given = masks.mask_of(step)
-        earlier = None if self.step is None else masks.mask_of(self.step)
-        info = {key: value for key, value in step.info.items() if key != masks.KEY}
+        given = info.pop(masks.KEY, None)
+        earlier = None if self.step is None else masks.mask_of(self._arrived)
         if given is not None and self._choices.width:
-            info[masks.KEY] = self._choices.checked(given, step.ready & ~step.last)
+            self._choices.check_shape(given, self.env.spec.num_envs)
+            info[masks.KEY] = given
         elif earlier is not None:
             info[masks.KEY] = torch.ones_like(earlier)
-        elif given is None:
-            return step
-        return replace(step, info=info)
+        return info
+
+    def _receive(self) -> Tensor:
+        """Returns how many slots are ready, first and last, and whether the step can be used."""
+        step = self._blank_idle_slots(self._arrived)
+        is_sound = all_finite((step.obs, step.reward, step.cont))
+        if (mask := masks.mask_of(step)) is not None:
+            mask, is_stuck = self._choices.mended(mask, step.ready & ~step.last)
+            step.info = step.info | {masks.KEY: mask}
+            is_sound = is_sound & ~is_stuck
+        tree.overwrite(self.step, step)
+        self.episodes.add(step)
+        return torch.stack([step.ready.sum(), step.first.sum(), step.last.sum(), is_sound.long()])
 
     def _blank_idle_slots(self, step: Step) -> Step:
         ready = step.ready
@@ -196,12 +267,65 @@ class Collector:
             info=step.info,
         )
 
+    def _keep(self, in_episode: Tensor) -> None:
+        self.in_episode.copy_(in_episode)
+        self._ready_ticks += 1
+        if self.recording is not None:
+            on_host(self._record)
+        if self.storage is not None:
+            self.graphs.call(self._store_latest)
+
+    def _store_latest(self) -> None:
+        self.store(tree.clone(self.pending), self.latest())
+
+    def store(self, decision: Decision, step: Step) -> None:
+        if self.novelty is not None:
+            needs_python("a bonus scores each tick")
+            decision = Decision(decision.action, decision.extras | self.novelty(step))
+        self.storage.add(decision, step)
+
+    def _record(self) -> None:
+        assert self.recording is not None
+        self.recording.add(self.pending, self.step)
+
+    def _note_decision(self) -> None:
+        assert self.deadline is not None
+        self.deadline.decided(self.status.steps)
+
+    def _refuse_action(self) -> None:
+        # The slots are still owed a decision.
+        self._deciding.copy_((self.step.ready & ~self.step.last).sum())
+        path, slot, value = find_non_finite(self.pending.action, "action") or ("action", 0, torch.nan)
+        raise NonFiniteError(
+            f"The policy chose {value} as the {path} of slot {slot} at step {self.status.steps:,}. "
+            "It was not sent to the env."
+        )
+
+    def _refuse_step(self) -> None:
+        step = self.step
+        if fault := find_non_finite({"observation": step.obs, "reward": step.reward, "cont": step.cont}, ""):
+            raise NonFiniteError(
+                f"The env gave {fault[2]} in its {fault[0]} in slot {fault[1]} at step {self.status.steps:,}."
+            )
+        self._choices.checked(masks.mask_of(self._arrived), step.ready & ~step.last)
+
+    def _warn_of_long_pause(self) -> None:
+        now, ticks = time.monotonic(), int(self._ready_ticks)
+        if ticks != self._idle_since[0]:
+            self._idle_since = (ticks, now)
+        elif now - self._idle_since[1] >= LONG_PAUSE_SECONDS:
+            self._idle_since = (ticks, float("inf"))
+            warn(
+                f"No slot has been ready for {LONG_PAUSE_SECONDS} s, and the wait goes on. The env is "
+                "paused, has no engine, or gives None for every observation."
+            )
+
     def state_dict(self) -> State:
         restorable = self.step is not None and can_restore(self.env)
         return {
             "seed": self.seed,
-            "step": None if self.step is None else vars(self.step),
-            "in_episode": self.in_episode,
+            "step": None if self.step is None else vars(self.latest()),
+            "in_episode": bool(self.in_episode),
             "carry": self.carry,
             "pending": vars(self.pending),
             "episodes": self.episodes.state_dict(),
@@ -211,8 +335,8 @@ class Collector:
     def load_state_dict(self, state: State) -> None:
         device = self.env.spec.device
         self.seed = state["seed"]
-        self.carry = tree.to_device(state["carry"], device)
-        self.pending = tree.to_device(Decision(**state["pending"]), device)
+        self.carry = tree.clone(tree.to_device(state["carry"], device))
+        self.pending = tree.clone(tree.to_device(Decision(**state["pending"]), device))
         self.episodes.load_state_dict(state["episodes"])
         self.step = None
         if state["step"] is None:
@@ -224,10 +348,7 @@ class Collector:
             self.seed = child_seed(state["seed"], "resume")
             return
         self.env.load_state_dict(state["env"])
-        self.step = tree.to_device(Step(**state["step"]), device)
-        self._deciding = int((self.step.ready & ~self.step.last).sum())
-        self.in_episode = state["in_episode"]
-
-
-def _count_flags(step: Step) -> list[int]:
-    return torch.stack([step.ready, step.first, step.last]).sum(1).tolist()
+        self._hand_over(tree.to_device(Step(**state["step"]), device))
+        self._has_arrived.fill_(False)
+        self._deciding.copy_((self.step.ready & ~self.step.last).sum())
+        self.in_episode.fill_(state["in_episode"])

@@ -43,7 +43,6 @@ class Distributed(OnPolicy):
             )
         require("ray", "ray")
         super().__init__(env, agent)
-        self.actors_started = 0
         self._setup = _packed_setup(agent, open_env)
         self._fleet: Fleet | None = None
         self._exits = ExitStack()
@@ -56,7 +55,7 @@ class Distributed(OnPolicy):
         while not self.status.paused:
             self._ask_for_rollouts(fleet)
             if (received := fleet.receive()) is not None:
-                return self._learn_from(fleet, *received)
+                return self._learn_from_actor(fleet, *received)
         return None
 
     def finish(self) -> Metrics | None:
@@ -106,7 +105,7 @@ class Distributed(OnPolicy):
             fleet.ask(post, weights, steps, overshoot=self.env.spec.num_envs - 1)
             self._bytes += len(weights)
 
-    def _learn_from(self, fleet: Fleet, post: Post, packed: bytes) -> Metrics:
+    def _learn_from_actor(self, fleet: Fleet, post: Post, packed: bytes) -> Metrics:
         status = self.status
         delivery: Delivery = unpack(packed)
         self._count(delivery)
@@ -137,7 +136,7 @@ class Distributed(OnPolicy):
     def _count(self, delivery: Delivery) -> None:
         self.status.steps += delivery.steps
         self.status.episodes += len(delivery.episodes)
-        self.collector.episodes.finished += delivery.episodes
+        self.collector.episodes.finished.extend(delivery.episodes)
         for message in delivery.warnings:
             if message not in self._warnings:
                 self._warnings.add(message)

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from reverie.agents.base import Agent
 from reverie.agents.configs import OffPolicyConfig
 from reverie.agents.dyna import Dyna, DynaConfig
@@ -25,6 +28,8 @@ class DynaFlow(OffPolicy):
         self.modeller = Modeller(agent, self.storage, self.status)
         if self.bonuses is not None:
             self.bonuses.real_source = self.storage.sample_evenly
+        self._fit_at = torch.tensor(0)
+        self._has_imagined = False
         # The longest first, so that a replay that will not fit is refused before any real step.
         self._make_room(round(max(self.dyna.horizon.start, self.dyna.horizon.end)))
 
@@ -33,24 +38,29 @@ class DynaFlow(OffPolicy):
 
     def advance(self) -> Metrics | None:
         if self.demo_steps and not self.modeller.fits:
-            return self.pay(0)
+            return self._run_cycle(self.prepare_to_learn)
         return super().advance()
 
-    def learn_from_demos(self, updates: int) -> Metrics:
-        return self._imagine() | super().learn_from_demos(updates)
+    def learn_from_demos(self, updates: int) -> None:
+        self._report(self._imagine())
+        super().learn_from_demos(updates)
 
-    def pay(self, updates: int) -> Metrics:
-        metrics: Metrics = {}
+    def needs_preparing(self) -> Tensor:
+        return self._counters.steps >= self._fit_at
+
+    def prepare_to_learn(self) -> None:
         if self.modeller.due:
-            metrics = self.checked(self.modeller.fit()) | self._imagine()
-        return metrics | super().pay(updates)
+            self._report(self.checked(self.modeller.fit()) | self._imagine())
 
     def finish(self) -> Metrics | None:
-        return (super().finish() or {}) | self.modeller.audit()
+        metrics = super().finish() or {}
+        audit = self.modeller.audit()
+        self._report(audit)
+        return metrics | audit
 
     def sources(self) -> list[tuple[Any, int]]:
         size = self.config.batch_size
-        real = round(size * self.dyna.real_share) if len(self.imagined) else size
+        real = round(size * self.dyna.real_share) if self._has_imagined else size
         return [
             (storage, rows) for storage, rows in [(self.storage, real), (self.imagined, size - real)] if rows
         ]
@@ -58,13 +68,21 @@ class DynaFlow(OffPolicy):
     def load_state_dict(self, state: State) -> None:
         self._make_room(state["horizon"])
         super().load_state_dict(state)
+        self._catch_up()
 
     def _imagine(self) -> Metrics:
         horizon = round(self.dyna.horizon(self.status))
         if horizon != self.horizon:
             self._make_room(horizon)
         self._imagination.env.action_mask = self.modeller.legality
-        return {"model_diverged": self._imagination.play(), "horizon": horizon}
+        diverged = self._imagination.play()
+        self._catch_up()
+        return {"model_diverged": diverged, "horizon": horizon}
+
+    def _catch_up(self) -> None:
+        """Tell the recorded loop what Python has done."""
+        self._fit_at.fill_(self.modeller.due_at)
+        self._has_imagined = len(self.imagined) > 0
 
     def _make_room(self, horizon: int) -> None:
         """An empty imagined replay that holds `keep_fits` episodes of this length for each slot."""
@@ -73,6 +91,8 @@ class DynaFlow(OffPolicy):
             capacity = spec.num_envs * (horizon + 1) * self.dyna.keep_fits
             return (self.prioritized if self.config.prioritized else Replay)(spec, capacity=capacity)
 
+        # They hold the replay that is given up.
+        self.graphs.release()
         self.horizon = horizon
         self._imagination = Imagination(self.agent, self.modeller, horizon, build)
         self.prepare_for_bonuses(self._imagination.collector)

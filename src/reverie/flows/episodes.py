@@ -5,9 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from reverie.compile.control import on_host, when
 from reverie.core.devices import widest_float
+from reverie.core.graphs import Graphs
 from reverie.core.protocols import State
 from reverie.core.records import Spec, Step
+
+WAITING_EPISODES = 256
 
 
 @dataclass
@@ -26,31 +30,58 @@ class EpisodeTotals:
         self.total = torch.zeros(spec.num_envs, dtype=widest_float(spec.device), device=spec.device)
         self.length = torch.zeros(spec.num_envs, dtype=torch.int64, device=spec.device)
         self.info = {key: torch.full_like(self.total, torch.nan) for key in spec.info_keys}
-        self.finished: list[Episode] = []
+        # A row for each episode that has ended: its slot, total, length and infos. Row 0 is a spare.
+        self._ended = self.total.new_zeros(1 + WAITING_EPISODES + spec.num_envs, 3 + len(self.info))
+        self._cursor = torch.zeros((), dtype=torch.int64, device=spec.device)
+        self.waiting = torch.tensor(0)
+        """How many of those rows are filled."""
+        self._finished: list[Episode] = []
 
-    def restart(self, first: Tensor) -> None:
-        self.total.masked_fill_(first, 0)
-        self.length.masked_fill_(first, 0)
-        for values in self.info.values():
-            values.masked_fill_(first, torch.nan)
+    @property
+    def finished(self) -> list[Episode]:
+        self._make_room()
+        return self._finished
 
     def add(self, step: Step) -> None:
-        """Count a step whose idle slots have no reward. A `first` slot is restarted afterwards."""
-        self.total += step.reward
-        self.length += step.ready
+        """Count a step whose idle slots have no reward."""
+        self.total.copy_(torch.where(step.first, 0.0, self.total + step.reward))
+        self.length.copy_(torch.where(step.first, 0, self.length + step.ready))
         for key, values in self.info.items():
             reported = step.info[key].to(values.dtype)
-            values.copy_(torch.where(step.ready & ~reported.isnan(), reported, values))
+            latest = torch.where(step.ready & ~reported.isnan(), reported, values)
+            values.copy_(torch.where(step.first, torch.nan, latest))
 
-    def finish(self, slots: Tensor) -> None:
-        chosen = slots.nonzero().squeeze(1)
-        columns = [column[chosen].tolist() for column in (self.total, self.length, *self.info.values())]
-        for slot, total, length, *info in zip(chosen.tolist(), *columns, strict=True):
-            self.finished.append(Episode(slot, total, length, dict(zip(self.info, info, strict=True))))
+    def finish(self, graphs: Graphs, slots: Tensor, count: Tensor) -> None:
+        """End the episodes of the `count` slots that are marked."""
+        graphs.call(self._note_ends, slots)
+        self.waiting += count
+        when(self.waiting >= WAITING_EPISODES, lambda: on_host(self._make_room))
 
     def take_finished(self) -> list[Episode]:
-        finished, self.finished = self.finished, []
+        finished, self._finished = self.finished, []
         return finished
+
+    def _note_ends(self, slots: Tensor) -> None:
+        ranks = slots.cumsum(0)
+        columns = (
+            torch.arange(len(slots), device=slots.device),
+            self.total,
+            self.length,
+            *self.info.values(),
+        )
+        rows = torch.stack([column.to(self.total.dtype) for column in columns], dim=1)
+        self._ended.index_copy_(0, torch.where(slots, self._cursor + ranks, 0), rows)
+        self._cursor += ranks[-1]
+
+    def _make_room(self) -> None:
+        if not (count := int(self.waiting)):
+            return
+        for slot, total, length, *info in self._ended[1 : 1 + count].tolist():
+            self._finished.append(
+                Episode(int(slot), total, int(length), dict(zip(self.info, info, strict=True)))
+            )
+        self.waiting.zero_()
+        self._cursor.zero_()
 
     def state_dict(self) -> State:
         return {"total": self.total, "length": self.length, "info": self.info}

@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from reverie.compile.control import keep_fresh, until
 from reverie.core.devices import allowing_tf32
 from reverie.core.errors import warn
+from reverie.core.graphs import EAGER
 from reverie.core.protocols import Env, Policy
 from reverie.core.seeding import child_seed, forked
 from reverie.flows.collector import Collector
@@ -46,6 +49,107 @@ class Evaluation:
         return cls([each.total for each in episodes], [each.length for each in episodes], capped, info)
 
 
+class Evaluator:
+    """Plays a policy in an env. It can be used again, and its loop is then not recorded again."""
+
+    def __init__(
+        self, policy: Policy, env: Env, *, max_steps: int | None = None, explore: bool = False
+    ) -> None:
+        self.collector = Collector(env, policy, explore=explore)
+        self.collector.run_on(getattr(policy, "graphs", EAGER))
+        self.cap = max_steps or env.spec.max_episode_steps or DEFAULT_MAX_STEPS
+        self._ticks = torch.tensor(0)
+        self._cancelled: Callable[[], bool] = bool
+        self._is_cancelled = torch.tensor(False)
+
+    def run(
+        self,
+        episodes: int,
+        seed: int,
+        cancelled: Callable[[], bool] = lambda: False,
+        recording: Recording | None = None,
+    ) -> Evaluation:
+        """Each slot plays a fixed share of the episodes, so that short ones are not over-counted.
+
+        It draws nothing from the caller's random generators.
+        """
+        collector = self.collector
+        spec = collector.env.spec
+        owed = [len(range(slot, episodes, spec.num_envs)) for slot in range(spec.num_envs)]
+        played: list[Episode] = []
+        capped = 0
+        with forked(spec.device, child_seed(seed, "policy")), allowing_tf32(spec.device, False):
+            collector.forget()
+            self._cancelled = cancelled
+            self._is_cancelled.fill_(False)
+            collector.recording = recording
+            # Only a reset of every slot frees one that has reached the cap, so that takes another round.
+            while any(owed):
+                playing = {slot for slot, count in enumerate(owed) if count}
+                if recording is not None:
+                    recording.slots = playing
+                collector.begin(child_seed(seed, "env", len(played)))
+                capped += self._play_round(owed, playing, played)
+        if capped:
+            warn(
+                f"Evaluation stopped episodes at its cap of {self.cap:,} steps, and counts their return "
+                "so far. Raise eval_max_steps (max_steps in evaluate) to let them finish."
+            )
+        return Evaluation.of(sorted(played, key=lambda episode: episode.slot), capped)
+
+    def _play_round(self, owed: list[int], playing: set[int], played: list[Episode]) -> int:
+        """Play until each slot has paid what it owes or reached the cap. Returns how many reached it."""
+        collector = self.collector
+        totals = collector.episodes
+        self._ticks.zero_()
+        capped = 0
+        watch = None
+        while playing:
+            if self._cancelled():
+                raise Cancelled
+            collector.graphs.loop(self._play)
+            if self._ticks % STALLED_TICKS == 0:
+                before, watch = (
+                    watch,
+                    (len(played), totals.length[sorted(playing)].tolist(), collector.status.steps),
+                )
+                # A world that pauses as a whole is waited for. Slots that idle while others play are not.
+                if before is not None and before[:2] == watch[:2] and before[2] < watch[2]:
+                    _hand_over(owed, playing)
+                    break
+            ended = [(episode, False) for episode in totals.take_finished()]
+            if (at_cap := self._at_cap()).any():
+                totals.finish(EAGER, at_cap, at_cap.sum().cpu())
+                ended += [(episode, True) for episode in totals.take_finished()]
+            for episode, stuck in ended:
+                if episode.slot in playing:
+                    played.append(episode)
+                    owed[episode.slot] -= 1
+                    capped += stuck
+                    if stuck or not owed[episode.slot]:
+                        playing.remove(episode.slot)
+        return capped
+
+    def _play(self) -> None:
+        for _ in until(lambda: self.collector.graphs.loop(self._needs_a_look)):
+            self.collector.advance()
+            self._ticks += 1
+
+    def _needs_a_look(self) -> Tensor:
+        collector = self.collector
+        keep_fresh(self._ask_whether_cancelled)
+        has_ended = (collector.episodes.waiting > 0) | self._at_cap().any().cpu()
+        return has_ended | (self._ticks % STALLED_TICKS == 0) | self._is_cancelled
+
+    def _ask_whether_cancelled(self) -> None:
+        if self._cancelled():
+            self._is_cancelled.fill_(True)
+
+    def _at_cap(self) -> Tensor:
+        step = self.collector.step
+        return (self.collector.episodes.length == self.cap) & step.ready & ~step.last
+
+
 def run_episodes(
     policy: Policy,
     env: Env,
@@ -54,74 +158,13 @@ def run_episodes(
     *,
     max_steps: int | None = None,
     explore: bool = False,
-    cancelled: Callable[[], bool] = lambda: False,
     recording: Recording | None = None,
 ) -> Evaluation:
-    """Each slot plays a fixed share of the episodes, so that short ones are not over-counted.
-
-    It draws nothing from the caller's random generators.
-    """
-    slots = env.spec.num_envs
-    cap = max_steps or env.spec.max_episode_steps or DEFAULT_MAX_STEPS
-    owed = [len(range(slot, episodes, slots)) for slot in range(slots)]
-    played: list[Episode] = []
-    capped = 0
-    with forked(env.spec.device, child_seed(seed, "policy")), allowing_tf32(env.spec.device, False):
-        collector = Collector(env, policy, explore=explore)
-        collector.recording = recording
-        # Only a reset of every slot frees one that has reached the cap, so that takes another round.
-        while any(owed):
-            playing = {slot for slot, count in enumerate(owed) if count}
-            if recording is not None:
-                recording.slots = playing
-            collector.reset(child_seed(seed, "env", len(played)))
-            capped += _play_round(collector, owed, playing, played, cap, cancelled)
-    if capped:
-        warn(
-            f"Evaluation stopped episodes at its cap of {cap:,} steps, and counts their return so far. "
-            "Raise eval_max_steps (max_steps in evaluate) to let them finish."
-        )
-    return Evaluation.of(sorted(played, key=lambda episode: episode.slot), capped)
-
-
-def _play_round(
-    collector: Collector,
-    owed: list[int],
-    playing: set[int],
-    played: list[Episode],
-    cap: int,
-    cancelled: Callable[[], bool],
-) -> int:
-    """Play until each slot has paid what it owes or reached the cap. Returns how many reached it."""
-    totals = collector.episodes
-    capped = ticks = 0
-    watch = None
-    while playing:
-        if cancelled():
-            raise Cancelled
-        step = collector.tick()
-        ticks += 1
-        if ticks % STALLED_TICKS == 0:
-            before, watch = (
-                watch,
-                (len(played), totals.length[sorted(playing)].tolist(), collector.status.steps),
-            )
-            # A world that pauses as a whole is waited for. Slots that idle while others play are not.
-            if before is not None and before[:2] == watch[:2] and before[2] < watch[2]:
-                _hand_over(owed, playing)
-                break
-        ended = [(episode, False) for episode in totals.take_finished()]
-        if ticks >= cap:
-            totals.finish(torch.logical_and(totals.length == cap, step.ready & ~step.last))
-            ended += [(episode, True) for episode in totals.take_finished()]
-        for episode, stuck in ended:
-            if episode.slot in playing:
-                played.append(episode)
-                owed[episode.slot] -= 1
-                capped += stuck
-                if stuck or not owed[episode.slot]:
-                    playing.remove(episode.slot)
-    return capped
+    evaluator = Evaluator(policy, env, max_steps=max_steps, explore=explore)
+    try:
+        return evaluator.run(episodes, seed, recording=recording)
+    finally:
+        evaluator.collector.graphs.release(evaluator, evaluator.collector, evaluator.collector.episodes)
 
 
 def _hand_over(owed: list[int], stalled: set[int]) -> None:

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import torch
+
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
 from reverie.agents.mpc import MPC, MPCConfig
+from reverie.core import tree
 from reverie.core.protocols import Env
 from reverie.core.records import Metrics
+from reverie.core.seeding import forked
 from reverie.flows.base import Flow, config_of
 from reverie.flows.modeller import Modeller
 from reverie.flows.warmup import Warmup, warmup_policy
@@ -44,7 +48,6 @@ class ModelFlow(Flow):
 
     def finish(self) -> Metrics | None:
         """The final policy has learned from every real step."""
-        super().finish()
         return self._fit() if self._can_fit() and self.status.steps > self.modeller.fitted_at else None
 
     def _warming_up(self) -> bool:
@@ -60,7 +63,6 @@ class ModelFlow(Flow):
         return self._has_enough_steps() and len(self.storage) > 0
 
     def _fit(self) -> Metrics:
-        self._show_unseen()
         return self.checked(self.modeller.fit()) | self.use_model()
 
 
@@ -83,6 +85,14 @@ class PlanningFlow(ModelFlow):
 
     def use_model(self) -> Metrics:
         self.status.updates += 1
+        if self.graphs.is_busy is not None and not self.graphs.is_busy:
+            self._rehearse()
         diverged = int(self.diverged)
         self.diverged.zero_()
         return {"model_diverged": diverged}
+
+    def _rehearse(self) -> None:
+        """Have the planner compiled now, while no robot waits for it."""
+        with forked(self.env.spec.device), torch.no_grad():
+            carry = tree.to_device(self.agent.initial(self.env.spec.num_envs), self.env.spec.device)
+            self.agent.act(self.collector.latest(), carry, explore=True)

@@ -46,7 +46,11 @@ class Modeller:
     @property
     def due(self) -> bool:
         """Whether `fit_every` steps have passed since the last fit, if there was one."""
-        return not self.fits or self._status.steps >= self.fitted_at + self._agent.config.fit_every
+        return self._status.steps >= self.due_at
+
+    @property
+    def due_at(self) -> int:
+        return self.fitted_at + self._agent.config.fit_every if self.fits else 0
 
     def fit(self) -> Metrics:
         metrics = self.audit()

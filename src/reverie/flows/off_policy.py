@@ -1,11 +1,15 @@
 """Collect into a replay, and pay the updates that those decisions are owed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from reverie.agents.base import Agent
 from reverie.agents.configs import OffPolicyConfig
+from reverie.compile.control import repeat, until, when
 from reverie.core import tree
 from reverie.core.errors import ReverieError
 from reverie.core.protocols import Env
@@ -15,7 +19,7 @@ from reverie.flows.warmup import Warmup, warmup_policy
 from reverie.storage.hindsight import Hindsight, PrioritizedHindsight
 from reverie.storage.prioritized import PrioritizedReplay
 from reverie.storage.replay import Replay
-from reverie.storage.residence import can_capture, spec_for_storage
+from reverie.storage.residence import spec_for_storage
 
 WITH_PRIORITIES = {
     Replay: PrioritizedReplay,
@@ -42,40 +46,84 @@ class OffPolicy(Flow):
             raise ReverieError(
                 f"prioritized needs a storage with `reprioritize`, not a {type(self.storage).__name__}."
             )
-        self.collector.use(
-            Warmup(warmup_policy(self.config.warmup_policy, env.spec), agent, self._warming_up)
-        )
+        self._warmup = Warmup(warmup_policy(self.config.warmup_policy, env.spec), agent, self._warming_up)
+        self.collector.use(self._warmup)
 
     def learning_config(self, agent: Agent) -> OffPolicyConfig:
         return config_of(agent, OffPolicyConfig, "off-policy")
 
     def advance(self) -> Metrics | None:
         if (left := self._demo_updates() - self.status.updates) > 0:
-            return self.learn_from_demos(min(left, DEMO_UPDATES_AT_ONCE))
-        while True:
-            self.observe(self.collect())
-            if self.owed() > 0 and len(self.storage) and not self.must_act:
-                return self.pay(self.owed())
-            if self.status.paused:
-                return None
+            return self._run_cycle(lambda: self.learn_from_demos(min(left, DEMO_UPDATES_AT_ONCE)))
+        return self._run_cycle(self._cycle)
 
     def finish(self) -> Metrics | None:
         """Pay what the last, unfinished episode is still owed."""
-        super().finish()
-        return self.pay(self.owed()) if self.owed() > 0 and len(self.storage) else None
+        if self.owed() <= 0 or not len(self.storage):
+            return None
+        self.prepare_to_learn()
+        return self._run_cycle(lambda: self.pay(self.owed()))
 
-    def owed(self) -> int:
+    def owed(self) -> Tensor:
         """Updates are owed for real decisions, never for ticks, so idle time changes nothing."""
-        config = self.config
-        counted = self.status.steps - self.status.steps % config.train_every
-        earned = int((counted - self._warmup_steps()) * config.updates_per_step + 1e-9)
-        return earned + self._demo_updates() - self.status.updates
+        config, steps = self.config, self._counters.steps
+        counted = steps - steps % config.train_every - self._warmup_steps()
+        earned = (counted.double() * config.updates_per_step + 1e-9).long()
+        return earned + self._demo_updates() - self._counters.updates
 
-    def learn_from_demos(self, updates: int) -> Metrics:
-        return self.pay(updates)
+    def learn_from_demos(self, updates: int) -> None:
+        self.pay(torch.tensor(updates))
 
-    def pay(self, updates: int) -> Metrics:
-        return self.learn(self._batches(updates))
+    def pay(self, updates: Tensor) -> None:
+        self.graphs.loop(self._pay, updates)
+
+    def needs_preparing(self) -> Tensor:
+        """Whether `prepare_to_learn` has something to do."""
+        return torch.tensor(False)
+
+    def prepare_to_learn(self) -> None:
+        """What only Python can do before a bout of updates."""
+
+    def _cycle(self) -> None:
+        """The recorded loop comes back here when the warm-up ends, and for `prepare_to_learn`."""
+        while True:
+            self.collector.prepare()
+            is_due = self._is_due()
+            if is_due:
+                self.prepare_to_learn()
+            if self._warmup.is_over:
+                self.graphs.loop(self._collect_and_learn)
+            elif is_due:
+                self.pay(self.owed())
+            else:
+                self.graphs.loop(self._warm_up)
+            if self._is_cycle_over() and not self._is_due():
+                return
+
+    def _warm_up(self) -> None:
+        for _ in until(lambda: self._counters.paused | ~self._warming_up() | self._is_due()):
+            self.observe(self.collect())
+
+    def _collect_and_learn(self) -> None:
+        """A bout that is due comes before the next tick. If it needs preparing, the loop ends instead."""
+        is_due = self._is_due().clone()
+        for _ in until(lambda: is_due | self._is_cycle_over()):
+            when(~is_due, lambda: self.observe(self.collect()))
+            is_due.copy_(self._is_due())
+            pays = is_due & ~self.needs_preparing()
+            when(pays, lambda: self.pay(self.owed()))
+            is_due.logical_xor_(pays)
+
+    def _is_due(self) -> Tensor:
+        return self.graphs.loop(self._look_at_debt)
+
+    def _look_at_debt(self) -> Tensor:
+        storage = self.storage
+        held = storage.count_transitions().cpu() if type(storage).__len__ is Replay.__len__ else len(storage)
+        return (self.owed() > 0) & (held > 0) & ~(self.collector.in_episode & self.learns_between_episodes)
+
+    def _pay(self, updates: Tensor) -> None:
+        self._report(self.learn(self._batches(updates)))
 
     def sources(self) -> list[tuple[Any, int]]:
         """The storages that a batch comes from, each with its number of rows."""
@@ -88,12 +136,12 @@ class OffPolicy(Flow):
         options.setdefault("alpha", self.config.priority_alpha)
         return kind(spec, **options)
 
-    def _warming_up(self) -> bool:
+    def _warming_up(self) -> Tensor:
         """An agent whose first update has been put off must not take over untrained."""
-        if self.starts_trained and self.config.warmup_policy.source is None:
-            return False
-        put_off = self.learns_between_episodes and self.config.warmup_steps > 0 and not self.status.updates
-        return self.status.steps < self._warmup_steps() or put_off
+        is_wanted = not self.starts_trained or self.config.warmup_policy.source is not None
+        may_be_put_off = self.learns_between_episodes and self.config.warmup_steps > 0
+        is_put_off = (self._counters.updates == 0) & may_be_put_off
+        return ((self._counters.steps < self._warmup_steps()) | is_put_off) & is_wanted
 
     def _warmup_steps(self) -> int:
         return max(self.config.warmup_steps - self.demo_steps, 0)
@@ -110,22 +158,13 @@ class OffPolicy(Flow):
 
     def _sample_from(self, storage: Any, n: int) -> Transitions:
         if self.config.prioritized and isinstance(storage, PrioritizedReplay):
-            storage.beta.fill_(self.config.priority_beta(self.status))
-        if self._captures(storage):
-            # A copy of the record, which an update adds its errors to.
-            return replace(self.graphs.call(self._draw, n=n, columns=storage.table.column_count))
-        # A user's storage need not know of n-step windows.
-        return storage.sample(n) if self.config.n_step == 1 else storage.sample(n, self.config.n_step)
+            storage.beta.fill_(self.config.priority_beta.as_tensor(self._counters))
+        batch = self.graphs.call(_draw, sample=storage.sample, n=n, n_step=self.config.n_step)
+        # A copy of the record, which an update adds its errors to.
+        return replace(batch) if isinstance(batch, Transitions) else batch
 
-    def _captures(self, storage: Any) -> bool:
-        return self.graphs.fixed_shapes and storage is self.storage and can_capture(storage)
-
-    def _draw(self, *, n: int, columns: int) -> Transitions:
-        """A new column, as of an env's first action mask, needs a new graph."""
-        return self.storage.sample(n, self.config.n_step)
-
-    def _batches(self, count: int) -> Iterator[Transitions]:
-        for _ in range(count):
+    def _batches(self, count: Tensor | int) -> Iterator[Transitions]:
+        for _ in repeat(count):
             batch = self.sample()
             yield batch
             if getattr(batch, "index", None) is not None:
@@ -141,10 +180,12 @@ class OffPolicy(Flow):
         for storage, index, errors in zip(
             storages, batch.index.split(sizes), batch.error.split(sizes), strict=True
         ):
-            if self._captures(storage):
-                self.graphs.call(storage.reprioritize, index, errors)
-            else:
-                storage.reprioritize(index, errors)
+            self.graphs.call(storage.reprioritize, index, errors)
+
+
+def _draw(*, sample: Callable[..., Transitions], n: int, n_step: int) -> Transitions:
+    """A user's storage need not know of n-step windows."""
+    return sample(n) if n_step == 1 else sample(n, n_step)
 
 
 def _join(parts: list[Transitions]) -> Transitions:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from reverie.agents.base import Agent
 from reverie.agents.bc import BCConfig
+from reverie.compile.control import until
 from reverie.core.protocols import Env, State
 from reverie.core.records import Metrics, Transitions
 from reverie.flows.base import Flow, config_of
@@ -33,19 +34,20 @@ class Offline(Flow):
         super().take_demos(trajectories)
 
     def advance(self) -> Metrics | None:
-        return self.learn(self._batches())
+        return self._run_cycle(lambda: self.graphs.loop(self._learn))
 
     def load_state_dict(self, state: State) -> None:
         self._make_room(*state["shape"])
         super().load_state_dict(state)
 
+    def _learn(self) -> None:
+        self._report(self.learn(self._batches()))
+
     def _batches(self) -> Iterator[Transitions]:
-        status = self.status
-        for _ in range(UPDATES_A_CYCLE - status.steps % UPDATES_A_CYCLE):
+        counters = self._counters
+        for _ in until(lambda: counters.paused | (counters.steps % UPDATES_A_CYCLE == 0)):
             yield self.storage.sample(self.config.batch_size)
-            status.steps += 1
-            if status.paused:
-                return
+            counters.steps += 1
 
     def _make_room(self, slots: int, rows: int) -> None:
         self.shape = (slots, rows)

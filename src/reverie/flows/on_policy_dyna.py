@@ -1,6 +1,7 @@
 """Dyna with an on-policy learner, which only ever learns from fresh imagined episodes."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from reverie.flows.collector import Collector
 from reverie.flows.imagination import Imagination
 from reverie.flows.model_flow import ModelFlow
 from reverie.flows.modeller import Modeller
+from reverie.flows.on_policy import drain
 from reverie.models.base import Model
 from reverie.models.env import ModelEnv
 from reverie.models.world import WorldModel
@@ -32,6 +34,7 @@ class OnPolicyDynaFlow(ModelFlow):
         config_of(agent, DynaConfig, "on-policy-dyna")
         self._learner_config = config_of(agent.learner, OnPolicyConfig, "on-policy-dyna")
         super().__init__(env, agent, storage)
+        self._imagination: Imagination | None = None
         if self.bonuses is not None:
             self.bonuses.real_source = self.storage.sample_evenly
 
@@ -43,8 +46,7 @@ class OnPolicyDynaFlow(ModelFlow):
             return self._learner_config.storage.build(spec, spec.num_envs * horizon)
 
         self.agent.begin_rounds()
-        imagination = Imagination(self.agent, self.modeller, horizon, build_storage)
-        self.prepare_for_bonuses(imagination.collector)
+        imagination = self._imagine_anew(horizon, build_storage)
         # It scores the task's reward, which a reward-free run must not learn from.
         validates = config.validate_every and not self._learner_config.reward_free
         validation = Validation(self.agent, self.modeller, horizon) if validates else None
@@ -54,7 +56,7 @@ class OnPolicyDynaFlow(ModelFlow):
         while counts["iterations"] < config.iterations:
             counts["iterations"] += 1
             counts["model_diverged"] += imagination.play()
-            rollout = imagination.storage.drain()
+            rollout = drain(imagination.storage, self.agent)
             if rollout.valid.any():
                 metrics |= self.learn([rollout])
             if validation is not None and counts["iterations"] % (config.validate_every or 1) == 0:
@@ -62,6 +64,16 @@ class OnPolicyDynaFlow(ModelFlow):
                 if metrics["members_improved"] < config.validate_share:
                     break
         return metrics | counts
+
+    def _imagine_anew(self, horizon: int, build_storage: Callable[[Spec], Any]) -> Imagination:
+        """One that leaves no trace is used again, since a new one would have to be recorded again."""
+        imagination = self._imagination
+        if imagination is None or imagination.horizon != horizon or self.bonuses is not None:
+            self.graphs.release()
+            self._imagination = imagination = Imagination(self.agent, self.modeller, horizon, build_storage)
+            self.prepare_for_bonuses(imagination.collector)
+        imagination.env.action_mask = self.modeller.legality
+        return imagination
 
 
 class Validation:

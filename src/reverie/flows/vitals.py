@@ -8,7 +8,9 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from reverie.agents.base import Agent
+from reverie.compile.control import when
 from reverie.core import spaces, tree
+from reverie.core.graphs import EAGER, Graphs
 from reverie.core.protocols import State
 from reverie.core.records import Metrics, Spec, Step
 from reverie.core.state import attribute_state, load_attribute_state
@@ -17,8 +19,6 @@ from reverie.nets.actions import bounded
 from reverie.nets.features import Inputs
 from reverie.nets.normalizers import Rewards
 
-# A prime, so that the looks seldom keep time with the episodes.
-TICKS_BETWEEN_LOOKS = 7
 MOST_OBSERVATIONS = 64
 # Wide enough to hold most actions that noise has pushed back from a bound.
 EDGE_SHARE = 0.1
@@ -33,7 +33,6 @@ class Vitals:
         self._inputs = inputs if isinstance(inputs, Inputs) else None
         self._rewards = rewards if isinstance(rewards, Rewards) else None
         self._blank_obs = spaces.blank(spec.observation_space, 1, spec.device)
-        self._steps_between_looks = TICKS_BETWEEN_LOOKS * spec.num_envs
         self._edges: dict[spaces.Path, Tensor] = {}
         self._bounded_numbers = 0
         for path, leaf in spaces.leaves(spec.action_space):
@@ -44,21 +43,20 @@ class Vitals:
         self.reward_min = torch.full((), math.inf, device=spec.device)
         self.reward_max = torch.full((), -math.inf, device=spec.device)
         self.input_size = torch.zeros((), device=spec.device)
-        self.has_input_size = False
+        self.has_input_size = torch.tensor(False)
         self.actions = torch.zeros((), dtype=torch.int64, device=spec.device)
         self.numbers_at_edge = torch.zeros_like(self.actions)
 
-    def see_steps(self, steps: Step) -> None:
+    def see_steps(self, steps: Step, graphs: Graphs = EAGER) -> None:
         """Every real `[T, N]` step comes by once, so that not even a single rare reward is missed."""
-        earned = steps.ready & ~steps.first
-        self.reward_min.clamp_(max=torch.where(earned, steps.reward, math.inf).amin())
-        self.reward_max.clamp_(min=torch.where(earned, steps.reward, -math.inf).amax())
-        if self._inputs is not None and not self.has_input_size:
-            self.input_size.copy_(self._largest_input(steps))
-            self.has_input_size = True
+        graphs.call(self._see_rewards, steps.reward, steps.ready & ~steps.first)
+        if self._inputs is not None:
+            when(~self.has_input_size, lambda: self.input_size.copy_(self._largest_input(steps)))
+            self.has_input_size.fill_(True)
 
-    def is_look_due(self, steps_before: int, steps_now: int) -> bool:
-        return steps_before // self._steps_between_looks != steps_now // self._steps_between_looks
+    def _see_rewards(self, reward: Tensor, earned: Tensor) -> None:
+        self.reward_min.clamp_(max=torch.where(earned, reward, math.inf).amin())
+        self.reward_max.clamp_(min=torch.where(earned, reward, -math.inf).amax())
 
     def see_actions(self, action: Tree, steps: Step) -> None:
         """`action` led to `steps`, which are one tick or a rollout."""
@@ -81,7 +79,7 @@ class Vitals:
                 metrics["reward_scale"] = float(self._rewards.scale)
         if self.has_input_size:
             metrics["input_size"] = float(self.input_size)
-            self.has_input_size = False
+            self.has_input_size.fill_(False)
         if actions := int(self.actions):
             metrics["action_saturation"] = int(self.numbers_at_edge) / (actions * self._bounded_numbers)
             self.actions.zero_()

@@ -82,18 +82,20 @@ class Warmup:
     `before` is there to be safe, so it is never asked to explore.
     """
 
-    def __init__(self, before: Policy, after: Policy, lasts: Callable[[], bool]) -> None:
+    def __init__(self, before: Policy, after: Policy, lasts: Callable[[], Any]) -> None:
         self.policies = {"before": before, "after": after}
         self.lasts = lasts
+        self.is_over = False
 
     def initial(self, n: int) -> Tree:
         return {name: policy.initial(n) for name, policy in self.policies.items()}
 
-    def deciding(self) -> Policy:
-        return self.policies["before" if self.lasts() else "after"]
+    def look_at_clock(self) -> None:
+        """A recording holds one of the two policies, so the choice is made outside it."""
+        self.is_over = not self.lasts()
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
-        name = "before" if self.lasts() else "after"
-        decision, memory = self.policies[name].act(step, carry[name], explore=explore and name == "after")
+        name = "after" if self.is_over else "before"
+        decision, memory = self.policies[name].act(step, carry[name], explore=explore and self.is_over)
         # Another policy's extras would pass for the learner's own.
-        return decision if name == "after" else Decision(decision.action), carry | {name: memory}
+        return decision if self.is_over else Decision(decision.action), carry | {name: memory}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from reverie.compile.control import pick, repeat
 from reverie.core import tree
 from reverie.core.errors import ReverieError
 from reverie.core.graphs import Capturing
@@ -15,7 +16,7 @@ from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.models.base import block_noise
 from reverie.models.early_stopping import EarlyStopping
-from reverie.models.splits import split, unmatched
+from reverie.models.splits import listed, split, unmatched
 from reverie.models.states import VectorModel
 from reverie.models.trend import MOST_INPUTS, Trend, residuals
 from reverie.nets.layers import MLP
@@ -30,6 +31,7 @@ SPREAD_WEIGHT = 0.002
 ERROR_FLOOR = 1e-4
 CHECK_EVERY = 50
 MOST_CHECKED_ROWS = 2000
+MOST_GATHERED_NUMBERS = 2**22
 # Added to the logit of going on: a little if episodes can end, and enough for certainty if none has.
 GOING_BIAS, NEVER_ENDS = 3.0, 50.0
 TREND_RIDGE = 1e-6
@@ -92,6 +94,7 @@ class Ensemble(VectorModel, Capturing):
         self.optimizer = Adam(
             self.network.parameters(), config.lr, max_grad_norm=10.0, weight_decay=config.weight_decay
         )
+        self._stopping: EarlyStopping | None = None
 
     def _build_stack(self, members: int) -> MLP:
         sizes = (self.input_size, self.config.hidden, sum(self.output_sizes))
@@ -165,23 +168,40 @@ class Ensemble(VectorModel, Capturing):
 
     def _train(self, columns: Columns, counts: Tensor, judged: Columns) -> tuple[EarlyStopping, Metrics]:
         config = self.config
-        stopping = EarlyStopping(self.network, config.patience)
+        if self._stopping is None or self._stopping.scores.device != counts.device:
+            self._stopping = EarlyStopping(self.network, config.patience)
+        stopping = self._stopping
+        stopping.restart()
+        numbers = config.members * config.batch_size * sum(column[0].numel() for column in columns.values())
         errors = self._judge(self.network, judged)
+        pool, sizes = listed(counts)
         done = 0
         while done < config.fit_updates:
             updates = min(CHECK_EVERY, config.fit_updates - done)
             # Targets that are already close count for more, so that a noisy one does not drown them.
             weights = (errors.mean(0) + ERROR_FLOOR).rsqrt()
             weights = weights / weights[: self.output_sizes[0]].mean()
-            drawn = torch.multinomial(counts, updates * config.batch_size, replacement=True)
-            for rows in drawn.split(config.batch_size, dim=1):
-                loss = self.graphs.update(self._step, tree.take(columns, rows.flatten()), weights)
-                stopping.follow()
+            drawn = pool.gather(
+                1, (torch.rand(len(pool), updates * config.batch_size, device=pool.device) * sizes).long()
+            )
+            each_update = drawn.unflatten(1, (updates, -1)).transpose(0, 1).flatten(1)
+            # The data grows from fit to fit. Minibatches that are gathered first keep their shape.
+            for rows in each_update.split(max(MOST_GATHERED_NUMBERS // numbers, 1)):
+                minibatches = {name: column[rows] for name, column in columns.items()}
+                loss = self.graphs.loop(self._descend, minibatches, weights)
             done += updates
             errors = self._judge(stopping.average, judged)
             if stopping.should_stop((errors + ERROR_FLOOR).log().mean(1)):
                 break
         return stopping, {"model_loss": loss.clone(), "model_updates": done}
+
+    def _descend(self, minibatches: Columns, weights: Tensor) -> Tensor:
+        assert self._stopping is not None
+        for number in repeat(len(minibatches["inputs"])):
+            minibatch = {name: pick(column, number) for name, column in minibatches.items()}
+            loss = self.graphs.update(self._step, minibatch, weights)
+            self._stopping.follow()
+        return loss
 
     def _step(self, minibatch: Columns, weights: Tensor) -> Tensor:
         errors, spread_loss = self._errors(self.network, **minibatch)

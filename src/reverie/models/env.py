@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reverie.compile.control import needs_python
 from reverie.core import masks, spaces, tree
 from reverie.core.protocols import State
 from reverie.core.records import Prediction, Step
@@ -58,7 +59,10 @@ class ModelEnv:
 
     def step(self, action: Tree) -> Step:
         with self._own_randomness():
-            return self._with_mask(self._begin() if self._ticks >= self.horizon else self._advance(action))
+            if self._ticks >= self.horizon:
+                return self._with_mask(self._begin())
+            self._ticks += 1
+            return self._with_mask(self._advance(action))
 
     def close(self) -> None:
         """There is nothing to release."""
@@ -79,9 +83,8 @@ class ModelEnv:
 
     def _begin(self) -> Step:
         obs = self.starts()
-        self._state = self.model.encode(obs)
-        self._going = everyone = self._everyone
-        self._elapsed = torch.zeros_like(self._elapsed)
+        everyone = self._everyone
+        self._move_to(self.model.encode(obs), everyone, torch.zeros_like(self._elapsed))
         self._ticks = 0
         nothing = torch.zeros_like(everyone, dtype=torch.float32)
         return Step(obs=obs, reward=nothing, cont=nothing + 1, first=everyone, last=~everyone, ready=everyone)
@@ -94,15 +97,17 @@ class ModelEnv:
         obs = self.model.decode(prediction.state)
         ready = self._going & self.model.plausible(prediction) & tree.flatten_rows(obs).isfinite().all(1)
         self.diverged += (self._going & ~ready).sum()
-        self._elapsed += 1
-        self._ticks += 1
-        last = (prediction.cont < 0.5) | (self._elapsed >= self.horizon)
-        self._going = ready & ~last
-        self._state = tree.select(self._going, prediction.state, self._state)
+        elapsed = self._elapsed + 1
+        last = (prediction.cont < 0.5) | (elapsed >= self.horizon)
+        going = ready & ~last
+        self._move_to(tree.select(going, prediction.state, self._state), going, elapsed)
         first = ~self._everyone
         return Step(
             obs=obs, reward=prediction.reward, cont=prediction.cont, first=first, last=last, ready=ready
         )
+
+    def _move_to(self, state: Tree, going: Tensor, elapsed: Tensor) -> None:
+        self._state, self._going, self._elapsed = state, going, elapsed
 
     def state_dict(self) -> State:
         names = ("_state", "_going", "_elapsed", "_ticks", "_random_state", "diverged")
@@ -113,3 +118,26 @@ class ModelEnv:
         self._random_state = state["_random_state"]
         for name in ("_state", "_going", "_elapsed", "diverged"):
             setattr(self, name, tree.clone(tree.to_device(state[name], self.spec.device)))
+
+
+class ImaginedEnv(ModelEnv):
+    """For a flow that resets it after every `horizon` ticks. Its step can be recorded.
+
+    It draws from the run's own generators, and keeps its state in place.
+    """
+
+    can_be_captured = True
+
+    def reset(self, seed: int) -> Step:
+        return self._with_mask(self._begin())
+
+    def step(self, action: Tree) -> Step:
+        return self._with_mask(self._advance(action))
+
+    def _move_to(self, state: Tree, going: Tensor, elapsed: Tensor) -> None:
+        new, old = (state, going, elapsed), (self._state, self._going, self._elapsed)
+        if tree.layout(new) == tree.layout(old):
+            tree.overwrite(old, new)
+        else:
+            needs_python("the model changes the shape or type of its state")
+            super()._move_to(*tree.clone(new))

@@ -92,14 +92,14 @@ class NativeRules(Model):
         return {}
 
     def predict(self, state: Tensor, action: Tensor) -> Prediction:
-        moved, reward, terminal = self._task.advance(torch, list(state.unbind(1)), action.reshape(-1).float())
+        moved, reward, terminal = self._task.advance(list(state.unbind(1)), action.reshape(-1).float())
         return Prediction(state=torch.stack(moved, dim=1), reward=reward, cont=(~terminal).float())
 
     def encode(self, obs: Tensor) -> Tensor:
-        return torch.stack(self._task.recover(torch, list(obs.unbind(1))), dim=1)
+        return torch.stack(self._task.recover(list(obs.unbind(1))), dim=1)
 
     def decode(self, state: Tensor) -> Tensor:
-        return torch.stack(self._task.observe(torch, list(state.unbind(1))), dim=1)
+        return torch.stack(self._task.observe(list(state.unbind(1))), dim=1)
 
     def learned_outcomes(self) -> set[str]:
         return set()

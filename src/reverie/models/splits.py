@@ -28,6 +28,17 @@ def split(rows: Tensor, held_out_share: float, members: int, bootstrap: bool) ->
     return torch.tensor(held_out, device=rows.device), torch.tensor(counts.astype("f4"), device=rows.device)
 
 
+def listed(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Each member's rows, each as often as it counts, and `[members, 1]` lengths of those lists.
+
+    Drawing from a list is many times quicker than `multinomial`. The lists are padded to one length.
+    """
+    running = counts.long().cumsum(1)
+    sizes = running[:, -1:]
+    places = torch.arange(int(sizes.max()) + 1, device=counts.device).minimum(sizes - 1)
+    return torch.searchsorted(running, places, right=True), sizes
+
+
 def unmatched(values: Tensor, held_out: Tensor) -> Tensor:
     """If all the other rows have one value: the held-out rows that have another."""
     usual = values[~held_out].unique()

@@ -23,11 +23,15 @@ class EpisodeStarts(nn.Module):
 
     def observe(self, steps: Step) -> None:
         """Take in `[T, N]` steps."""
-        rows = (steps.first & steps.ready).flatten().nonzero().squeeze(1)[-KEPT:]
-        places = (self.count + torch.arange(len(rows), device=rows.device)) % KEPT
+        ranks = (steps.first & steps.ready).flatten().cumsum(0)
+        self.count += ranks[-1]
+        # For each place of the ring: how many starts have come after the one that belongs there.
+        age = (self.count - 1 - torch.arange(KEPT, device=ranks.device)) % KEPT
+        rows = torch.searchsorted(ranks, ranks[-1] - age)
         for index, path in enumerate(self.paths):
-            self.get_buffer(f"leaf{index}")[places] = spaces.at(steps.obs, path).flatten(0, 1)[rows]
-        self.count += len(rows)
+            held = self.get_buffer(f"leaf{index}")
+            new = spaces.at(steps.obs, path).flatten(0, 1).index_select(0, rows)
+            held.copy_(tree.select(age < ranks[-1], new, held))
 
     def sample(self, n: int) -> Tree:
         held = spaces.assemble(

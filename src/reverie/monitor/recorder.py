@@ -60,9 +60,13 @@ class Recorder:
     def has_unwritten_values(self) -> bool:
         return bool(self._sums)
 
-    def close_row(self, status: Status) -> Row:
-        """End a row. At the same step as the last one, it adds to that row instead."""
+    def close_row(self, status: Status, means: Mapping[str, Any] | None = None) -> Row:
+        """End a row. At the same step as the last one, it adds to that row instead.
+
+        `means` were taken elsewhere, and stand in place of those of the same names.
+        """
         row = status.state_dict() | {name: total / self._counts[name] for name, total in self._sums.items()}
+        row |= means or {}
         row["seconds"] = round(row["seconds"], 3)
         if self.rows and self.rows[-1]["steps"] == status.steps:
             row = self.rows.pop() | row

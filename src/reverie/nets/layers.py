@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from reverie.compile.control import when
 from reverie.core.devices import is_autocasting
 
 Activation = Literal["relu", "tanh", "silu"]
@@ -98,7 +99,7 @@ class Target(Transient):
         self._online = (online,)
         self._weights: list[Tensor] = list(self.network.parameters())
         self._online_weights: list[Tensor] = list(online.parameters())
-        self.crossings = 0
+        self.crossings = torch.tensor(0)
         self._has_statistics = any(True for _ in online.buffers())
 
     def forward(self, *inputs: object) -> Tensor:
@@ -112,17 +113,16 @@ class Target(Transient):
             for mine, theirs in zip(self.network.buffers(), self._online[0].buffers(), strict=True):
                 mine.copy_(theirs)
 
-    def copy_on_crossing(self, steps: int, every: int) -> None:
+    def copy_on_crossing(self, steps: Tensor, every: int) -> None:
         """Steps arrive many at a time, so this looks for a crossing rather than for a multiple."""
-        if steps // every > self.crossings:
-            self.crossings = steps // every
-            self.follow()
+        when(steps // every > self.crossings, self.follow)
+        self.crossings.clamp_(min=steps // every)
 
     def get_extra_state(self) -> int:
-        return self.crossings
+        return int(self.crossings)
 
     def set_extra_state(self, state: int) -> None:
-        self.crossings = state
+        self.crossings.fill_(state)
 
     def train(self, mode: bool = True) -> Self:
         return self

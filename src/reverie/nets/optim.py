@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from reverie.core.counters import Counters
 from reverie.core.devices import without_autocast
 from reverie.core.schedules import Schedule
-from reverie.core.status import Status
 from reverie.nets.layers import Transient
 
 
@@ -21,8 +21,8 @@ class Rate(nn.Module):
         self.schedule = schedule if isinstance(schedule, Schedule) else Schedule.constant(schedule)
         self.register_buffer("value", torch.tensor(float(self.schedule.start)))
 
-    def follow(self, status: Status) -> None:
-        self.value.fill_(self.schedule(status))
+    def follow(self, counters: Counters) -> None:
+        self.value.fill_(self.schedule.as_tensor(counters))
 
 
 class Adam(Transient):

@@ -8,6 +8,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
+from reverie.compile.control import scan
 from reverie.core import spaces, tree
 from reverie.core.records import Prediction
 from reverie.core.tree import Tree
@@ -82,13 +83,13 @@ class Lookahead(nn.Module):
         actions = tree.map_leaves(
             lambda leaf: leaf.unflatten(0, (self.horizon, -1)), self.action(units.flatten(0, 1))
         )
-        world = self.world
-        predictions = []
-        for step in range(self.horizon):
-            action = tree.map_leaves(lambda leaf, step=step: leaf[step], actions)
-            predictions.append(world.predict_members(state, action, self.draws))
-            state = predictions[-1].state
-        return self.score(tree.concatenate(*predictions)).view(self.copies, slots, count).mean(0)
+        steps = scan(self._step, state, actions, self.horizon)
+        predictions = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), steps)
+        return self.score(predictions).view(self.copies, slots, count).mean(0)
+
+    def _step(self, state: Tree, action: Tree) -> tuple[Tree, Prediction]:
+        prediction = self.world.predict_members(state, action, self.draws)
+        return prediction.state, prediction
 
     def score(self, predictions: Prediction) -> Tensor:
         """The return of each rollout, from its predictions step after step, as `[horizon * rollouts]` rows.

@@ -68,7 +68,10 @@ class Replay:
 
     def __len__(self) -> int:
         """The number of transitions that can be sampled."""
-        return int(self._totals[-1])
+        return int(self.count_transitions())
+
+    def count_transitions(self) -> Tensor:
+        return self._totals[-1]
 
     def sample(self, n: int, n_step: int = 1) -> Transitions:
         """`n` transitions, drawn with replacement, each with a window of up to `n_step` steps."""
@@ -115,7 +118,7 @@ class Replay:
         """The oldest row held ends no transition."""
         oldest = (self.written - self.held).clamp_(min=0)
         lost = self.table.columns["ordinal"].index_select(0, self.table.place(oldest % self.ring))
-        torch.cumsum(self.transitions - lost, 0, out=self._totals)
+        self._totals.copy_((self.transitions - lost).cumsum(0))
 
     def _draw(self, n: int) -> tuple[Tensor, Tensor]:
         numbers = torch.randint(2**62, (n,), device=self.spec.device)

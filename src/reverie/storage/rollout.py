@@ -3,10 +3,11 @@
 import math
 
 import torch
+from torch import Tensor
 
 from reverie.core import tree
 from reverie.core.protocols import State
-from reverie.core.records import Decision, Rollout, Spec, Step
+from reverie.core.records import Decision, PaddedRollout, Rollout, Spec, Step
 from reverie.storage.table import Table, check_room, row_of, row_template
 
 
@@ -36,14 +37,22 @@ class RolloutStorage:
 
     @property
     def full(self) -> bool:
-        return len(self) >= self.decisions or int(self.cursor.max()) >= self.rows
+        return bool(self.is_full())
+
+    def is_full(self) -> Tensor:
+        return (self.valid_rows.sum() >= self.decisions) | (self.cursor.max() >= self.rows)
 
     def drain(self) -> Rollout:
         """Hand over the rows, and keep each slot's newest as the next row 0.
 
         In the result, `steps.ready` marks the rows that were written since the last drain.
         """
-        length = int(self.cursor.max())
+        return self._drain(Rollout, int(self.cursor.max()))
+
+    def drain_padded(self) -> Rollout:
+        return self._drain(PaddedRollout, self.rows)
+
+    def _drain(self, kind: type[Rollout], length: int) -> Rollout:
         rows = tree.map_leaves(
             lambda flat: flat.unflatten(0, (length, -1)).to(self.spec.device, copy=True),
             self.table.leading(length),
@@ -56,7 +65,7 @@ class RolloutStorage:
         self.valid_rows.zero_()
         decisions = Decision(rows.pop("action"), rows.pop("extras"))
         steps = Step(**rows, ready=written)
-        return Rollout(steps=steps, decisions=decisions, valid=written & ~steps.first)
+        return kind(steps=steps, decisions=decisions, valid=written & ~steps.first)
 
     def state_dict(self) -> State:
         columns = self.table.leading(int(self.cursor.max()))

@@ -8,11 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reverie.compile.control import lasting, needs_python
 from reverie.core import masks, spaces, tree
 from reverie.core.devices import check_fits, upload
 from reverie.core.protocols import State
 from reverie.core.records import Decision, Spec, Step
 from reverie.core.tree import Tree
+
+SPLIT = "the stored observations lie in the host's memory"
 
 
 def row_template(spec: Spec) -> dict[str, Tree]:
@@ -82,7 +85,6 @@ class Table:
         self.spare = rows * slots
         self.zeros = self.spare + 1
         self.is_split = obs_device not in (None, device)
-        self.column_count = 0
         self.columns = {
             name: tree.map_leaves(
                 partial(self._new_column, device=obs_device if name == "obs" else None), like
@@ -93,14 +95,14 @@ class Table:
         self._slot_numbers = torch.arange(slots, device=device)
 
     def _new_column(self, like: Tensor, device: torch.device | None = None) -> Tensor:
-        self.column_count += 1
         shape = (self.spare + 2, *like.shape[1:])
         device = device or self.device
-        if device.type != "cpu":
-            return torch.zeros(shape, dtype=like.dtype, device=device)
-        # NumPy's zeros are pages that cost nothing until they are written; PyTorch's are filled at once.
-        raw = np.zeros(math.prod(shape) * like.element_size(), np.uint8)
-        return torch.from_numpy(raw).view(like.dtype).view(shape)
+        with lasting():
+            if device.type != "cpu":
+                return torch.zeros(shape, dtype=like.dtype, device=device)
+            # NumPy's zeros are pages that cost nothing until they are written; PyTorch's are filled at once.
+            raw = np.zeros(math.prod(shape) * like.element_size(), np.uint8)
+            return torch.from_numpy(raw).view(like.dtype).view(shape)
 
     def place(self, rows: Tensor, slots: Tensor | None = None) -> Tensor:
         """Where those rows of those slots lie. With no slots given, `rows` has one for each."""
@@ -113,11 +115,14 @@ class Table:
         """For columns that may hold observations."""
         if not self.is_split:
             return tree.take(columns, places)
+        needs_python(SPLIT)
         return tree.map_leaves(
             lambda column: upload(column.index_select(0, places.to(column.device)), self.device), columns
         )
 
     def write(self, places: Tensor, values: dict[str, Tree]) -> None:
+        if self.is_split:
+            needs_python(SPLIT)
         self._write(self.columns, places, values)
 
     def _write(self, columns: dict[str, Any], places: Tensor, values: dict[str, Tree]) -> None:

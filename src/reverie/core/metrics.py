@@ -1,0 +1,84 @@
+"""Means of metrics, summed in a tensor, so that a loop need not come back to Python to log them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from reverie.compile.control import is_recording, lasting, needs_python, when
+from reverie.core.devices import widest_float
+from reverie.core.protocols import State
+from reverie.core.records import Metrics
+
+FIRST_CAPACITY = 32
+
+
+class Occasional(NamedTuple):
+    """In a recording: a metric that has a value only at times."""
+
+    value: Tensor
+    is_given: Tensor
+
+
+def metrics_when(condition: Tensor, measure: Callable[[], Metrics]) -> Any:
+    """What `measure` gives if the condition holds, and otherwise no metrics."""
+    metrics = when(condition, measure) or {}
+    if not is_recording():
+        return metrics
+    return {name: Occasional(torch.as_tensor(value), condition) for name, value in metrics.items()}
+
+
+class MetricSums:
+    """An agent need not report every metric in every update: a delayed actor has no loss in between."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._table = torch.zeros(FIRST_CAPACITY, 2, dtype=widest_float(device), device=device)
+        self._cells: dict[str, tuple[Tensor, ...]] = {}
+        """Each metric's total and count, as views of the table."""
+
+    def add(self, metrics: Metrics) -> None:
+        for name, value in metrics.items():
+            total, count = self._cells.get(name) or self._new_cells(name)
+            if isinstance(value, Occasional):
+                total += torch.where(value.is_given, value.value, 0.0)
+                count += value.is_given
+            else:
+                total += value.detach().reshape(()) if isinstance(value, Tensor) else float(value)
+                count += 1
+
+    def clear(self) -> None:
+        self._table.zero_()
+
+    def is_finite(self) -> Tensor:
+        return self._table.isfinite().all()
+
+    def means(self) -> Any:
+        if is_recording():
+            return {
+                name: Occasional(total / count, count > 0) for name, (total, count) in self._cells.items()
+            }
+        return {name: total / count for name, (total, count) in self.state_dict().items()}
+
+    def take_means(self) -> Metrics:
+        means = self.means()
+        self.clear()
+        return means
+
+    def _new_cells(self, name: str) -> tuple[Tensor, ...]:
+        if len(self._cells) == len(self._table):
+            needs_python(f"it reports over {len(self._table)} metrics")
+            self._table = torch.cat([self._table, torch.zeros_like(self._table)])
+            self._cells = {known: row.unbind() for known, row in zip(self._cells, self._table, strict=False)}
+        with lasting():
+            self._cells[name] = self._table[len(self._cells)].unbind()
+        return self._cells[name]
+
+    def state_dict(self) -> State:
+        return {name: row for name, row in zip(self._cells, self._table.tolist(), strict=False) if row[1]}
+
+    def load_state_dict(self, state: State) -> None:
+        self.clear()
+        for name, row in state.items():
+            for cell, value in zip(self._cells.get(name) or self._new_cells(name), row, strict=True):
+                cell.fill_(value)
