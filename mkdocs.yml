@@ -42,6 +42,7 @@ nav:
       - exploration.md
       - recordings.md
       - sweeps.md
+      - compiler.md
       - gpu.md
       - distributed.md
   - Environments:

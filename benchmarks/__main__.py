@@ -12,6 +12,7 @@ NAMES = (
     "presets",
     "pixel_throughput",
     "replay_memory",
+    "long_runs",
     "pong",
     "model_based",
     "hopper",
