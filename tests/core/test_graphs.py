@@ -16,7 +16,7 @@ def graphs(request, taped_graphs):
     return Graphs(torch.device(request.param), capture=True)
 
 
-def test_replays_skip_the_python_and_keep_their_addresses(graphs):
+def test_replays_skip_the_python_and_their_results_may_be_kept(graphs):
     ran = []
     total = torch.zeros(2, device=graphs.device)
 
@@ -24,14 +24,10 @@ def test_replays_skip_the_python_and_keep_their_addresses(graphs):
         ran.append(1)
         return total.add_(values["x"]) * 2
 
-    addresses = set()
-    for call in range(1, 11):
-        result = graphs.call(add, {"x": torch.full([2], float(call), device=graphs.device)})
-        assert result.tolist() == [call * (call + 1)] * 2
-        if call >= 4:
-            addresses.add(result.data_ptr())
+    inputs = [{"x": torch.full([2], float(call), device=graphs.device)} for call in range(1, 11)]
+    results = [graphs.call(add, each) for each in inputs]
+    assert [each.tolist() for each in results] == [[call * (call + 1)] * 2 for call in range(1, 11)]
     assert len(ran) == 4
-    assert len(addresses) == 1
 
 
 def test_each_shape_and_keyword_has_its_own_graph(graphs):

@@ -147,6 +147,6 @@ def test_nothing_is_compiled_while_a_robot_holds_a_command(agent, options, tmp_p
 
     monkeypatch.setattr(Graphs, "_compile", noting)
     outcome = train(tmp_path, agent, robot, live=True, steps=119, **options).summary
-    assert set(compiled) == {(True, "step")}
+    assert set(compiled) - {(True, "close")} == {(True, "step")}
     assert outcome["compiled"]
     assert agent != "mpc" or "MPC._plan" in outcome["compiled"]

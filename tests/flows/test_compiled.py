@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from reverie.agents import MODEL_FREE
 from reverie.compile.program import Program
 from reverie.core import graphs
 from reverie.core.errors import NonFiniteError
+from reverie.core.metrics import MetricSums
+from reverie.envs.wrappers import Wrapper
 from reverie.experiment.building import make_flow
 from reverie.testing import Match, Pauses
 from tests.experiment.helpers import assert_same_run, summary, train
@@ -176,8 +179,20 @@ def replace_method(flow):
     flow.agent.target_values = lambda batch: torch.ones(len(batch.reward))
 
 
+def shadow_class_attribute(flow):
+    flow.env.task.TILT = 0.02
+
+
+def change_class(flow):
+    class Flat(rv.DQN):
+        def target_values(self, batch):
+            return torch.ones(len(batch.reward))
+
+    flow.agent.__class__ = Flat
+
+
 CHANGES = [swap_weights, load_weights, replace_buffer, set_attribute, replace_config]
-CHANGES += [add_hook, add_gradient_hook, replace_method]
+CHANGES += [add_hook, add_gradient_hook, replace_method, shadow_class_attribute, change_class]
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -199,7 +214,7 @@ def test_an_attribute_that_keeps_changing_ends_the_recording(monkeypatch):
     def anneal(flow):
         flow.agent.optimizer.eps *= 1.5
 
-    monkeypatch.setattr(graphs, "MOST_RECORDINGS", 2)
+    monkeypatch.setattr(graphs, "MOST_CHANGES", 2)
     flow = build("dqn")
     assert_alike(run(flow, 96, anneal), run(build("dqn", capture=False), 96, anneal))
     assert flow.graphs.outcomes["DQN.update"] == "eps keeps changing"
@@ -243,7 +258,8 @@ def test_a_users_part_with_no_python_of_its_own_is_compiled(tmp_path):
     assert "OffPolicy._collect_and_learn" in outcome["compiled"]
 
 
-def test_a_flows_own_methods_are_called_for_every_tick_and_bout():
+@pytest.mark.parametrize("capture", [None, True])
+def test_a_flows_own_methods_are_called_for_every_tick_and_bout(capture):
     class Counted(rv.OffPolicy):
         ticks = bouts = 0
 
@@ -256,7 +272,7 @@ def test_a_flows_own_methods_are_called_for_every_tick_and_bout():
             return super().learn(batches)
 
     env = rv.make_env("Pendulum-v1")
-    flow = Counted(env, rv.make_agent("sac", env.spec, **OPTIONS["sac"]))
+    flow = Counted(env, rv.make_agent("sac", env.spec, capture=capture, **OPTIONS["sac"]))
     run(flow)
     assert (flow.ticks, flow.bouts) == (1 + 64, (64 - 24) // 4)
 
@@ -304,3 +320,66 @@ def test_a_loaded_planner_decides_as_native_code(tmp_path):
     assert actions[0] == actions[1]
     assert policy.graphs.outcomes == {"MPC._plan": None}
     assert "MPC._plan" in summary(tmp_path)["compiled"]
+
+
+def test_a_class_that_is_patched_in_mid_run_takes_effect(monkeypatch):
+    flow = build("dqn")
+    run(flow)
+    monkeypatch.setattr(type(flow.env.task), "TILT", 0.0)
+    _, _, episodes = run(flow, 160)
+    assert [length for _, length, _ in episodes[4:]] == [1] * len(episodes[4:]) != []
+
+
+def test_batches_and_metrics_may_be_kept():
+    flow = build("dqn", prioritized=True)
+    run(flow)
+    batches = [flow.sample() for _ in range(4)]
+    losses = [flow.agent.update(batch)["q_loss"] for batch in batches]
+    assert flow.graphs.outcomes["_draw"] is flow.graphs.outcomes["DQN.update"] is None
+    for kept in (losses, [batch.obs for batch in batches], [batch.error for batch in batches]):
+        assert len({each.sum().item() for each in kept}) == 4
+
+
+def test_a_users_part_sees_infos_that_are_not_logged():
+    class Braking(rv.Noise):
+        def forward(self, proposal, step, carry):
+            return proposal * (1 - step.info.get("brake", 0)), carry
+
+    class WithBrake(Wrapper):
+        def reset(self, seed):
+            return self.env.reset(seed)
+
+        def step(self, action):
+            return replace(self.env.step(action), info={"brake": torch.ones(1, 1)})
+
+    flow = build("td3", WithBrake(rv.make_env("Pendulum-v1")), noise=Braking, capture=True)
+    run(flow)
+    assert not flow.storage.everything().action[24:].any()
+
+
+def test_more_metrics_than_one_table_holds():
+    sums, metrics = MetricSums(torch.device("cpu")), {f"loss{number}": float(number) for number in range(70)}
+    sums.add(metrics)
+    sums.add({name: torch.tensor(value + 2) for name, value in metrics.items()})
+    assert sums.take_means() == {name: value + 1 for name, value in metrics.items()}
+    assert sums.means() == {}
+
+
+def test_a_users_own_counters_cause_no_recording_whatever_their_names():
+    names = ("steps", "count", "step", "mean", "ready", "action", "value", "total")
+
+    class Counts(rv.DQN):
+        def update(self, batch):
+            vars(self).update({name: vars(self).get(name, 0) + 1 for name in names})
+            return super().update(batch)
+
+    class CountsToo(rv.OffPolicy):
+        def advance(self):
+            vars(self).update({name: vars(self).get(name, 0) + 1 for name in names})
+            return super().advance()
+
+    env = rv.make_env("CartPole-v1")
+    flow = CountsToo(env, Counts(env.spec, rv.DQNConfig(hidden=(8,), warmup_steps=8, batch_size=8)))
+    run(flow, 100)
+    assert flow.agent.steps == flow.status.updates > 20
+    assert max(flow.graphs._counts.values()) <= 2, flow.graphs.outcomes

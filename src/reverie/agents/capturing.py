@@ -24,8 +24,7 @@ def captured(update: Update) -> Update:
     @wraps(update)
     def call(agent: Capturing, batch: Transitions) -> Any:
         result, batch.error = graphs_for(agent, batch).update(with_errors, batch, agent=agent)
-        # The caller may add to its metrics.
-        return dict(result) if isinstance(result, dict) else result
+        return result
 
     return cast(Update, call)
 

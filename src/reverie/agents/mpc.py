@@ -77,7 +77,7 @@ class MPC(ModelBasedAgent):
         for slots in torch.arange(len(step.first), device=device).split(slots_at_once):
             given = tree.take((step.obs, step.first, mask, carry["plan"]), slots)
             with nullcontext() if explore else forked(device, FIXED_SEED), torch.no_grad():
-                plans.append(self.graphs.loop(self._plan, *given).clone())
+                plans.append(self.graphs.loop(self._plan, *given))
         plan = torch.cat(plans)
         return Decision(lookahead.action(plan[:, 0], mask)), {"plan": plan}
 

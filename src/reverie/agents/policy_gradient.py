@@ -101,7 +101,7 @@ class PolicyGradient(Agent):
         if not rows.size:
             return {}
         # By itself, for the agents whose `improve` cannot be recorded whole.
-        return self.improve(rows, dict(rows.graphs_for_columns.loop(self._columns, batch)))
+        return self.improve(rows, rows.graphs_for_columns.loop(self._columns, batch))
 
     def _columns(self, batch: Rollout) -> dict[str, Tensor]:
         config, rows = self.config, RolloutRows(batch)

@@ -77,7 +77,7 @@ class PPG(PolicyGradient):
     def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
         needs_python("PPG keeps its rollouts in a list")
         config = self.config
-        metrics = dict(rows.descend(self._step, columns, config.epochs, config.batch_size))
+        metrics = rows.descend(self._step, columns, config.epochs, config.batch_size)
         if config.auxiliary_epochs:
             self._keep(rows.without_repeats(rows.at_starts() | {"target": columns["target"]}))
         if len(self.kept.rollouts) >= config.phase_rollouts:

@@ -4,12 +4,14 @@ A replay runs none of the function's Python. So the function must read no value 
 state only in tensors and in place. It is recorded again when a keyword, a shape or an attribute changes.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from reverie.compile import control
 from reverie.core import tree
@@ -24,6 +26,8 @@ REHEARSED_CALL = 3
 GRAPH_KINDS: dict[str, Any] = {"cuda": CudaGraph}
 # Past this many recordings of one function, making them costs more than they save.
 MOST_RECORDINGS = 32
+# Likewise once one attribute has changed so often. Other functions that read it then follow at once.
+MOST_CHANGES = 8
 KEEPS_CHANGING = "keeps changing"
 Function = Callable[..., Any]
 
@@ -43,10 +47,7 @@ class Recording:
 
 
 class Graphs:
-    """What a call returns is good until that function's next call.
-
-    With `capture=None`, a function that runs a user's Python is not recorded.
-    """
+    """With `capture=None`, a function that runs a user's Python is not recorded."""
 
     def __init__(
         self, device: torch.device | None = None, *, capture: bool | None = False, compile: bool = False
@@ -61,8 +62,10 @@ class Graphs:
         kind = None if capture is False or device is None else device.type
         self._graph_kind = GRAPH_KINDS.get(kind or "")
         self._is_native = kind == "cpu" and self._graph_kind is None
-        self._trusts_users = capture is True
+        self.trusts_users = capture is True
         self._counts: dict[Function, int] = {}
+        self._changes: Counter[tuple[Function, str]] = Counter()
+        self._restless: set[str] = set()
         self._compiled: dict[Function, Function] = {}
         self._is_inside = False
         self.is_busy: Tensor | None = None
@@ -98,6 +101,9 @@ class Graphs:
             if not owners or any(getattr(function, "__self__", None) is owner for owner in owners):
                 del self._counts[function]
         self.recordings = {key: each for key, each in self.recordings.items() if key[0] in self._counts}
+        self._changes = Counter(
+            {key: count for key, count in self._changes.items() if key[0] in self._counts}
+        )
         if not owners:
             self._compiled.clear()
 
@@ -118,7 +124,7 @@ class Graphs:
         modes = (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"))
         key = (function, tree.layout(tensors), modes, *keywords.items())
         recording = self.recordings.get(key)
-        change = "the shape of its input" if recording is None else recording.watch.find_change()
+        change = None if recording is None else recording.watch.find_change()
         if recording is None or change is not None:
             if self.is_busy:
                 return run(*tensors, **keywords)
@@ -129,7 +135,7 @@ class Graphs:
             return run(*tensors, **keywords)
         if self._is_native:
             tree.overwrite(recording.inputs, tensors)
-            return recording.program.run()
+            return _copy_of(recording.program.run())
         self._is_inside = True
         try:
             return self._replay(function, recording, partial(run, **keywords), tensors, keywords)
@@ -137,15 +143,21 @@ class Graphs:
             self._is_inside = False
 
     def _start_recording(self, function: Function, key: tuple[Any, ...], change: str | None) -> Recording:
-        recording = Recording(Watch(self._trusts_users))
+        recording = Recording(Watch(self.trusts_users))
         self.recordings.pop(key, None)
-        self._counts[function] = self._counts.get(function, 0) + 1
-        if self._counts[function] <= MOST_RECORDINGS:
-            self.recordings[key] = recording
-        elif self._counts[function] == MOST_RECORDINGS + 1:
-            self._give_up(function, recording, f"{change} {KEEPS_CHANGING}")
+        count = self._counts.get(function, 0)
+        if count > MOST_RECORDINGS:
+            recording.obstacle = KEEPS_CHANGING
+            return recording
+        if change is not None:
+            self._changes[function, change] += 1
+            if self._changes[function, change] >= MOST_CHANGES:
+                self._restless.add(change)
+        self._counts[function] = MOST_RECORDINGS + 1 if change in self._restless else count + 1
+        if self._counts[function] > MOST_RECORDINGS:
+            self._give_up(function, recording, f"{change or 'the shape of its input'} {KEEPS_CHANGING}")
         else:
-            recording.obstacle = "it was given up"
+            self.recordings[key] = recording
         return recording
 
     def _compile(
@@ -195,7 +207,7 @@ class Graphs:
         if not recording.is_captured:
             return self._capture(function, recording, partial(run, *recording.inputs))
         recording.graph.replay()
-        return recording.outputs
+        return _copy_of(recording.outputs)
 
     def _capture(self, function: Function, recording: Recording, run: Callable[[], Any]) -> Any:
         if recording.calls < REHEARSED_CALL:
@@ -216,7 +228,7 @@ class Graphs:
         recording.is_captured = True
         self.outcomes[function.__qualname__] = None
         recording.graph.replay()
-        return recording.outputs
+        return _copy_of(recording.outputs)
 
     def _give_up(
         self, function: Function, recording: Recording, cause: str, is_a_surprise: bool = False
@@ -246,6 +258,13 @@ class Capturing:
     """A part with a step to capture. A flow lends it the run's graphs; until then it runs as written."""
 
     graphs = EAGER
+
+
+def _copy_of(result: Any) -> Any:
+    """The next replay overwrites its results, and whoever gets them may keep them."""
+    if isinstance(result, Tensor):
+        return result.clone()
+    return None if result is None else tree_map_only(Tensor, Tensor.clone, result)
 
 
 def _first_line(error: Exception) -> str:

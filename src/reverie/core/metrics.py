@@ -11,7 +11,7 @@ from reverie.core.devices import widest_float
 from reverie.core.protocols import State
 from reverie.core.records import Metrics
 
-FIRST_CAPACITY = 32
+TABLE_ROWS = 32
 
 
 class Occasional(NamedTuple):
@@ -33,9 +33,9 @@ class MetricSums:
     """An agent need not report every metric in every update: a delayed actor has no loss in between."""
 
     def __init__(self, device: torch.device) -> None:
-        self._table = torch.zeros(FIRST_CAPACITY, 2, dtype=widest_float(device), device=device)
+        self._tables = [torch.zeros(TABLE_ROWS, 2, dtype=widest_float(device), device=device)]
         self._cells: dict[str, tuple[Tensor, ...]] = {}
-        """Each metric's total and count, as views of the table."""
+        """Each metric's total and count, as views of a table. Recordings hold them, so they never move."""
 
     def add(self, metrics: Metrics) -> None:
         for name, value in metrics.items():
@@ -48,10 +48,11 @@ class MetricSums:
                 count += 1
 
     def clear(self) -> None:
-        self._table.zero_()
+        for table in self._tables:
+            table.zero_()
 
     def is_finite(self) -> Tensor:
-        return self._table.isfinite().all()
+        return torch.cat(self._tables).isfinite().all()
 
     def means(self) -> Any:
         if is_recording():
@@ -66,16 +67,17 @@ class MetricSums:
         return means
 
     def _new_cells(self, name: str) -> tuple[Tensor, ...]:
-        if len(self._cells) == len(self._table):
-            needs_python(f"it reports over {len(self._table)} metrics")
-            self._table = torch.cat([self._table, torch.zeros_like(self._table)])
-            self._cells = {known: row.unbind() for known, row in zip(self._cells, self._table, strict=False)}
+        table, row = divmod(len(self._cells), TABLE_ROWS)
+        if table == len(self._tables):
+            needs_python(f"it reports over {TABLE_ROWS} metrics")
+            self._tables.append(torch.zeros_like(self._tables[0]))
         with lasting():
-            self._cells[name] = self._table[len(self._cells)].unbind()
+            self._cells[name] = self._tables[table][row].unbind()
         return self._cells[name]
 
     def state_dict(self) -> State:
-        return {name: row for name, row in zip(self._cells, self._table.tolist(), strict=False) if row[1]}
+        rows = [row for table in self._tables for row in table.tolist()]
+        return {name: row for name, row in zip(self._cells, rows, strict=False) if row[1]}
 
     def load_state_dict(self, state: State) -> None:
         self.clear()

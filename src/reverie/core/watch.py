@@ -4,10 +4,13 @@ A recording holds addresses and constants, and runs no Python. So it must not st
 unasked, and it must be made again once a callback has swapped a tensor, added a hook or set an attribute.
 """
 
+import dis
 import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
+from itertools import pairwise
 from operator import is_
 from types import CodeType, FrameType
 from typing import Any
@@ -29,12 +32,9 @@ CALLERS = (
     "torch.utils._contextlib",
     "torch._tensor",
 )
-UNWATCHED = (
-    "reverie.compile.",
-    "reverie.core.graphs",
-    "reverie.core.watch",
-    "reverie.core.records",
-    "torch.",
+# What these keep changes all the time, and no recording depends on it.
+UNWATCHED = tuple(
+    f"reverie.{name}" for name in ("compile.", "core.graphs", "core.watch", "core.records", "core.metrics")
 )
 GLOBAL_HOOKS = [value for name, value in vars(nn.modules.module).items() if name.endswith("_hooks")]
 USERS_CODE = "which is not Reverie's or PyTorch's"
@@ -46,8 +46,10 @@ class Watch:
     def __init__(self, trusts_users: bool) -> None:
         self._trusts_users = trusts_users
         self._codes: set[CodeType] = set()
-        self._owners: dict[int, tuple[Any, set[str]]] = {}
-        self._attributes: list[tuple[dict[str, Any], str, Any]] = []
+        self._owners: dict[int, tuple[Any, set[CodeType]]] = {}
+        self._kinds: list[tuple[Any, type]] = []
+        self._namespaces: list[tuple[Mapping[str, Any], int, set[str], dict[str, Any]]] = []
+        """Of each object and class: its attributes, their number, the names that count, and their values."""
         self._contents: list[tuple[Any, str, list[Any]]] = []
         self._tensors: list[tuple[Tensor, str, int, tuple[bool, bool] | None]] = []
 
@@ -62,12 +64,44 @@ class Watch:
             finally:
                 sys.settrace(tracer)
 
+    def remember(self) -> None:
+        """Of each object whose methods ran, and of its classes, the attributes that the code may read."""
+        anywhere = {name for code in self._codes for name in _names_in(code)}
+        self._kinds = [(owner, type(owner)) for owner, _ in self._owners.values()]
+        classes = {
+            each for _, kind in self._kinds for each in kind.__mro__ if not _is_library(each.__module__)
+        }
+        holders = [(kind, anywhere) for kind in classes]
+        for owner, methods in self._owners.values():
+            # A user's own counter must not count, just because some other object has one of that name.
+            has_own_state = not self._trusts_users and type(owner).__module__.partition(".")[0] not in TRUSTED
+            holders.append(
+                (owner, set().union(*map(_read_from_self, methods)) if has_own_state else anywhere)
+            )
+        seen: set[int] = set()
+        for holder, names in holders:
+            attributes = getattr(holder, "__dict__", {})
+            named = {name: attributes[name] for name in names & attributes.keys()}
+            self._namespaces.append((attributes, len(attributes), names, named))
+            for name, value in named.items():
+                self._remember_contents(value, name, seen)
+        for hooks in GLOBAL_HOOKS:
+            self._remember_contents(hooks, "the global hooks", seen)
+        self._owners.clear()
+        self._codes.clear()
+
     def find_change(self) -> str | None:
         """The name of an attribute that is not as it was."""
-        for attributes, name, value in self._attributes:
-            now = attributes.get(name, _MISSING)
-            if now is not value and not _is_same(now, value):
-                return name
+        for owner, kind in self._kinds:
+            if type(owner) is not kind:
+                return "__class__"
+        for attributes, size, names, named in self._namespaces:
+            if len(attributes) != size and (added := (names & attributes.keys()) - named.keys()):
+                return min(added)
+            for name, value in named.items():
+                now = attributes.get(name, _MISSING)
+                if now is not value and not _is_same(now, value):
+                    return name
         for container, name, items in self._contents:
             if len(container) != len(items) or (items and not all(map(is_, _items(container), items))):
                 return name
@@ -77,36 +111,22 @@ class Watch:
         return None
 
     def _see_call(self, frame: FrameType, event: str, argument: Any) -> None:
-        code, module = frame.f_code, _module_of(frame)
+        code = frame.f_code
+        is_method = (code.co_argcount and code.co_varnames[0] == "self") or "self" in code.co_freevars
+        owner = frame.f_locals.get("self") if is_method else None
         if code not in self._codes:
-            if not self._trusts_users and _is_users(frame):
+            # A recording sees one round of a loop, which only Reverie's own flows allow for.
+            is_trusted = self._trusts_users and not hasattr(type(owner), "runs_loops")
+            if not is_trusted and _is_users(frame):
                 # Nothing that comes after it could make the step fit to be recorded.
                 sys.settrace(None)
-                needs_python(f"it runs {code.co_qualname}, {USERS_CODE}")
+                cause = "a method of your own flow" if self._trusts_users else USERS_CODE
+                needs_python(f"it runs {code.co_qualname}, {cause}")
                 return
             self._codes.add(code)
-        if code.co_argcount and code.co_varnames[0] == "self" and module not in sys.stdlib_module_names:
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, nn.Module) or not type(owner).__module__.startswith(UNWATCHED):
-                self._owners.setdefault(id(owner), (owner, set()))[1].add(code.co_name)
-
-    def remember(self) -> None:
-        """Of each object whose methods ran, the attributes that any of the code names."""
-        names = {
-            name for code in self._codes for name in (*code.co_names, *code.co_consts) if type(name) is str
-        }
-        seen: set[int] = set()
-        for owner, methods in self._owners.values():
-            attributes = getattr(owner, "__dict__", {})
-            # An instance may be given a method of its own.
-            for name in (names & attributes.keys()) | {each for each in methods if not each.startswith("__")}:
-                value = attributes.get(name, _MISSING)
-                self._attributes.append((attributes, name, value))
-                self._remember_contents(value, name, seen)
-        for hooks in GLOBAL_HOOKS:
-            self._remember_contents(hooks, "the global hooks", seen)
-        self._owners.clear()
-        self._codes.clear()
+        module = type(owner).__module__
+        if isinstance(owner, nn.Module) or not (_is_library(module) or module.startswith(UNWATCHED)):
+            self._owners.setdefault(id(owner), (owner, set()))[1].add(code)
 
     def _remember_contents(self, value: Any, name: str, seen: set[int]) -> None:
         if id(value) in seen:
@@ -119,6 +139,27 @@ class Watch:
             self._contents.append((value, name, list(_items(value))))
             for item in _items(value):
                 self._remember_contents(item, name, seen)
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """Its own name too, since an instance may be given a method of its own."""
+    return [code.co_name, *code.co_names, *(each for each in code.co_consts if type(each) is str)]
+
+
+@cache
+def _read_from_self(code: CodeType) -> set[str]:
+    """`nn.Module` reads its private attributes in other ways too."""
+    names = {code.co_name, *(name for name in _names_in(code) if name.startswith("_"))}
+    for before, instruction in pairwise(dis.get_instructions(code)):
+        loaded = before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)
+        if loaded == ("self",) and instruction.opname.endswith(("_ATTR", "_METHOD")):
+            names.add(instruction.argval)
+    return names
+
+
+def _is_library(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package == "torch" or package in sys.stdlib_module_names
 
 
 def _items(container: dict[Any, Any] | list[Any]) -> Iterable[Any]:

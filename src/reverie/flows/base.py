@@ -39,6 +39,8 @@ class Flow:
     plain values that are public attributes go into checkpoints.
     """
 
+    runs_loops = True
+    """So a subclass's own methods are never recorded."""
     takes_demos = False
     """Whether its storage may be filled with recorded steps."""
     is_offline = False

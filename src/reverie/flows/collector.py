@@ -72,6 +72,7 @@ class Collector:
         """The env's latest step, as it came."""
         self._has_arrived = torch.tensor(False)
         self._other_info: dict[str, Any] = {}
+        self._has_other_info = False
         self._deciding = torch.tensor(0)
         self._ready_ticks = torch.tensor(0)
         self._idle_since = (-1, 0.0)
@@ -134,6 +135,8 @@ class Collector:
             self.policy.look_at_clock()
 
     def latest(self) -> Step:
+        if self._has_other_info and self.graphs.trusts_users:
+            needs_python("a part of your own may read infos that are not in spec.info_keys")
         return self.step if is_recording() else self._copy_of_step()
 
     def _copy_of_step(self) -> Step:
@@ -225,7 +228,9 @@ class Collector:
             tree.overwrite(place, step)
         else:
             place = tree.clone(step)
-        if place is self._arrived and self.step is not None:
+        if self._other_info and not self._has_other_info:
+            self._has_other_info = True
+        elif place is self._arrived and self.step is not None:
             return False
         self._arrived, self.step = place, tree.clone(step)
         if (mask := masks.mask_of(step)) is not None:

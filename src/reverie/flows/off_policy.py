@@ -106,7 +106,7 @@ class OffPolicy(Flow):
 
     def _collect_and_learn(self) -> None:
         """A bout that is due comes before the next tick. If it needs preparing, the loop ends instead."""
-        is_due = self._is_due().clone()
+        is_due = self._is_due()
         for _ in until(lambda: is_due | self._is_cycle_over()):
             when(~is_due, lambda: self.observe(self.collect()))
             is_due.copy_(self._is_due())
@@ -159,9 +159,7 @@ class OffPolicy(Flow):
     def _sample_from(self, storage: Any, n: int) -> Transitions:
         if self.config.prioritized and isinstance(storage, PrioritizedReplay):
             storage.beta.fill_(self.config.priority_beta.as_tensor(self._counters))
-        batch = self.graphs.call(_draw, sample=storage.sample, n=n, n_step=self.config.n_step)
-        # A copy of the record, which an update adds its errors to.
-        return replace(batch) if isinstance(batch, Transitions) else batch
+        return self.graphs.call(_draw, sample=storage.sample, n=n, n_step=self.config.n_step)
 
     def _batches(self, count: Tensor | int) -> Iterator[Transitions]:
         for _ in repeat(count):

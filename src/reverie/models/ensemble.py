@@ -193,7 +193,7 @@ class Ensemble(VectorModel, Capturing):
             errors = self._judge(stopping.average, judged)
             if stopping.should_stop((errors + ERROR_FLOOR).log().mean(1)):
                 break
-        return stopping, {"model_loss": loss.clone(), "model_updates": done}
+        return stopping, {"model_loss": loss, "model_updates": done}
 
     def _descend(self, minibatches: Columns, weights: Tensor) -> Tensor:
         assert self._stopping is not None
