@@ -92,6 +92,21 @@ def test_a_compiled_run_equals_the_eager_one_within_rounding(agent):
     assert causes(flow) == expected.get(agent, set())
 
 
+def test_compiled_behaviour_cloning_equals_the_eager_one(tmp_path):
+    demos = {
+        "observations": torch.randn(41, 3),
+        "actions": torch.rand(40, 1),
+        "truncations": torch.arange(40) == 39,
+    }
+    options = {"demos": {name: each.numpy() for name, each in demos.items()}, "steps": 20, "eval_episodes": 0}
+    compiled, eager = (
+        rv.train("bc", "Pendulum-v1", out=tmp_path / str(capture), capture=capture, **options)
+        for capture in (None, False)
+    )
+    assert_alike(compiled.policy.state_dict(), eager.policy.state_dict())
+    assert compiled.summary["compiled"] == ["Offline._learn"]
+
+
 @pytest.mark.parametrize("agent", ["ppo", "dqn"])
 @pytest.mark.parametrize("pausing", [False, True])
 @pytest.mark.parametrize("task", [Match, LateMasks])

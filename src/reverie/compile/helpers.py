@@ -1,8 +1,10 @@
 """Threads that take a share of large matrix products. A job is the same arithmetic whoever runs it."""
 
 import ctypes
+import math
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,8 +12,9 @@ import numpy as np
 
 from reverie.compile.machine import Machine
 
-# Looks at the board before a helper goes to sleep: about a millisecond.
-PATIENCE = 40_000
+# How long a helper waits for a job before it goes to sleep.
+SECONDS_OF_PATIENCE = 0.002
+TIMED_LOOKS = 20_000
 
 
 class Helpers:
@@ -20,6 +23,10 @@ class Helpers:
         """It owns the code that the threads run."""
         self._board = np.zeros(4, np.int64)
         self._help = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(machine.routine("help"))
+        # One look at the board takes from 3 to 50 ns, by the processor.
+        began = time.perf_counter()
+        self._help(self._board.ctypes.data, TIMED_LOOKS)
+        self._patience = math.ceil(TIMED_LOOKS * SECONDS_OF_PATIENCE / (time.perf_counter() - began))
         self._alarms: list[threading.Event] = []
         self._in_use = threading.Lock()
 
@@ -44,7 +51,7 @@ class Helpers:
 
     def _serve(self, alarm: threading.Event) -> None:
         while alarm.wait():
-            self._help(self._board.ctypes.data, PATIENCE)
+            self._help(self._board.ctypes.data, self._patience)
             alarm.clear()
 
 
