@@ -74,4 +74,4 @@ def test_an_agent_that_gives_no_errors_is_refused(tmp_path):
             return {}
 
     with pytest.raises(rv.ReverieError, match="weighted_mean"):
-        rv.train(Careless, "CartPole-v1", prioritized=True, steps=300, out=tmp_path)
+        rv.train(Careless, "CartPole-v1", prioritized=True, steps=300, warmup_steps=100, out=tmp_path)

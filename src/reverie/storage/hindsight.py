@@ -29,6 +29,7 @@ class Hindsight(Replay):
         if not 0 <= share <= 1:
             raise ReverieError(f"storage.share must be at least 0 and at most 1, not {share}.")
         super().__init__(spec, capacity=capacity)
+        self.table.add_column("began", like=self.written)
         self.strategy = strategy
         self.share = share
         self._reward = GoalFunction(spec.goals.compute_reward, "compute_reward")
@@ -39,10 +40,8 @@ class Hindsight(Replay):
     def add(self, decision: Decision, step: Step) -> None:
         """Each row notes where its episode began. Where that ends is noted in a ring of episodes."""
         table = self.table
-        began = self.written
-        if "began" in table.columns:
-            before = table.columns["began"].index_select(0, table.place((self.written - 1) % self.ring))
-            began = torch.where(step.first, began, before)
+        before = table.columns["began"].index_select(0, table.place((self.written - 1) % self.ring))
+        began = torch.where(step.first, self.written, before)
         table.write(table.place_if(step.ready, self.written % self.ring), {"began": began})
         table.write(table.place_if(step.ready, self._episode(step) % self.ring), {"reached": self.written})
         super().add(decision, step)

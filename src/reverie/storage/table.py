@@ -94,6 +94,10 @@ class Table:
         self._spare = torch.tensor(self.spare, device=device)
         self._slot_numbers = torch.arange(slots, device=device)
 
+    def add_column(self, name: str, like: Tensor) -> None:
+        """For a column that is read before it is first written."""
+        self.columns[name] = self._new_column(like)
+
     def _new_column(self, like: Tensor, device: torch.device | None = None) -> Tensor:
         shape = (self.spare + 2, *like.shape[1:])
         device = device or self.device
