@@ -70,7 +70,10 @@ class Endpoint:
             cause = f"{type(error).__name__}; look at the proxy and certificate variables"
             raise NoReply(f"the request could not be made ({cause})") from None
         reply = _read(body)
-        return Reply(reply.text.replace(self._key, "[key]"), reply.is_cut_short) if self._key else reply
+        return Reply(self._without_key(reply.text), reply.is_cut_short)
+
+    def _without_key(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text
 
     async def _negotiate(self, request: dict[str, Any]) -> bytes:
         """Ask again without each field that the model does not support."""
@@ -81,7 +84,7 @@ class Endpoint:
                 complaint = str(error)
             refused = [name for name in REPLACEMENTS if name in request and name in complaint]
             if not refused or not re.search(r"unsupported|not support", complaint, re.IGNORECASE):
-                complaint = complaint.replace(self._key, "[key]") if self._key else complaint
+                complaint = self._without_key(complaint)
                 cause = printable(shareable(" ".join(complaint.split()))[:LONGEST_COMPLAINT])
                 raise NoReply("the endpoint answered with status 400" + (f": {cause}" if cause else ""))
             for name in refused:

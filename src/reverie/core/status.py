@@ -109,7 +109,7 @@ class Status:
         return self.steps >= self.pause_at or self.stop_reason is not None or self.out_of_time
 
     def read_clock(self) -> None:
-        self.limits[SECONDS] = time.monotonic() - self._started
+        self.limits[SECONDS] = self.seconds
 
     def let_cycle_last(self, seconds: float) -> None:
         """Without this, a built-in flow returns as soon as it has learned something."""

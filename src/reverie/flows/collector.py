@@ -297,9 +297,12 @@ class Collector:
         assert self.deadline is not None
         self.deadline.decided(self.status.steps)
 
+    def _count_deciding(self) -> None:
+        self._deciding.copy_((self.step.ready & ~self.step.last).sum())
+
     def _refuse_action(self) -> None:
         # The slots are still owed a decision.
-        self._deciding.copy_((self.step.ready & ~self.step.last).sum())
+        self._count_deciding()
         path, slot, value = find_non_finite(self.pending.action, "action") or ("action", 0, torch.nan)
         raise NonFiniteError(
             f"The policy chose {value} as the {path} of slot {slot} at step {self.status.steps:,}. "
@@ -355,5 +358,5 @@ class Collector:
         self.env.load_state_dict(state["env"])
         self._hand_over(tree.to_device(Step(**state["step"]), device))
         self._has_arrived.fill_(False)
-        self._deciding.copy_((self.step.ready & ~self.step.last).sum())
+        self._count_deciding()
         self.in_episode.fill_(state["in_episode"])
