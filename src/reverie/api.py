@@ -19,6 +19,7 @@ from reverie.core.seeding import child_seed, forked
 from reverie.core.space_format import check_fit
 from reverie.envs.config import EnvConfig
 from reverie.envs.gym_wrappers import WithoutPauses
+from reverie.envs.mask_sources import mask_finder
 from reverie.envs.source import EnvSource, is_instance
 from reverie.envs.typed_options import keeping_text
 from reverie.experiment.config_file import read_config
@@ -250,4 +251,5 @@ def _film(policy: Any, env: Any, env_config: EnvConfig, config: EvaluationConfig
         player = policy.player(deterministic=config.deterministic)
         path = user_path(str(config.video))
         seed = child_seed(config.seed, "video")
-        record_video(player, WithoutPauses(filmed), path, seed, config.max_steps, env_config.action_masks)
+        find_mask = mask_finder(filmed, env_config.action_masks)
+        record_video(player, WithoutPauses(filmed), path, seed, config.max_steps, find_mask)

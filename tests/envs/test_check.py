@@ -40,7 +40,7 @@ class Crashing(Counter):
 
 class Unseeded(Counter):
     def observation(self):
-        return np.random.rand(1)
+        return np.random.default_rng().random(1)
 
 
 class OffByOne(Counter):
@@ -51,12 +51,11 @@ class OffByOne(Counter):
 
 
 ERRORS = {
-    "observation held nan": Altered(obs=np.float32([np.nan])),
-    "reward held inf": Altered(reward=np.inf),
-    "outside the bounds": Altered(obs=np.float32([-1])),
+    "nan in its observation": Altered(obs=np.float32([np.nan])),
+    "inf in its reward": Altered(reward=np.inf),
     "has the shape (2,)": Altered(obs=np.zeros(2)),
     "reward must be one number": Altered(reward=np.zeros(2)),
-    "info must be a dict": Altered(info=None),
+    "info must be a dict": Altered(info="done"),
     "step must return": OldStep(),
     "reset must return": OldReset(),
     "step raised OSError: cable loose": Crashing(),
@@ -75,7 +74,7 @@ WARNINGS = {
     "No episode ended": Counter(length=1000),
     "never changed": Altered(obs=np.zeros(1, np.float32)),
     "other results": Unseeded(),
-    "True or False": Altered(truncated=0),
+    "holds -1, outside the bounds": Altered(obs=np.float32([-1])),
     "no finite bounds": Echo(Box(-np.inf, np.inf, (1,))),
     "image of float32": Echo(Box(0, 1, (3, 16, 16))),
 }

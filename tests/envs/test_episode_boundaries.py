@@ -104,4 +104,4 @@ def test_runs_with_neighbouring_seeds_share_no_env_seed(vector):
         for _ in range(4):
             env.step(torch.zeros(4, dtype=torch.int64))
     seeds = [seed for each in built for seed in each.seeds if seed is not None]
-    assert len(set(seeds)) == len(seeds) == (8 if vector else 16)
+    assert len(set(seeds)) == len(seeds) == 8

@@ -59,8 +59,8 @@ def test_a_live_env_is_not_moved_by_a_restore(was_live, is_live):
     with pytest.warns(ReverieWarning, match="never replayed"):
         restored.load_state_dict(state)
     assert robot.seeds == []
+    robot.step = pytest.fail
     assert restored.step(ACTION).first
-    assert robot.actions == []
 
 
 def test_every_env_is_closed_once_even_if_one_fails():

@@ -48,7 +48,7 @@ def test_a_refused_env_is_closed():
 
 
 def test_an_option_that_changes_the_task_rules_out_the_twin():
-    assert make_env("Pendulum-v1", g=3.0).simulators.worlds[0].env.unwrapped.g == 3
+    assert make_env("Pendulum-v1", g=3.0).simulators.copies[0].world.env.unwrapped.g == 3
     assert isinstance(make_env("gym/Pendulum-v1"), GymSlots)
 
 

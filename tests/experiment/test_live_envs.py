@@ -3,6 +3,7 @@
 import signal
 
 import gymnasium
+import numpy as np
 import pytest
 
 import reverie as rv
@@ -97,7 +98,7 @@ def test_a_taken_folder_is_refused_before_the_env_is_opened(tmp_path):
 @pytest.mark.parametrize(
     ("env_options", "options", "error"),
     [
-        ({"fault": fail, "fault_at": 30}, {}, OSError),
+        ({"fault": fail, "fault_at": 3}, {}, OSError),
         ({}, {"callbacks": [fail]}, OSError),
         ({}, {"agent": "sac"}, rv.ReverieError),
         ({}, {"agent": "dqn", "storage.capacity": 10**13}, rv.ReverieError),
@@ -114,13 +115,13 @@ def test_every_way_out_closes_every_env(tmp_path, env_options, options, error):
 
 
 @pytest.mark.parametrize("source", ["observation", "reward"])
-def test_nan_from_the_env_stops_the_run_and_keeps_the_checkpoint(tmp_path, source):
+def test_nan_from_the_env_stops_the_run_and_saves_the_last_good_step(tmp_path, source):
     env = Walk(fault=source, fault_at=70)
     with pytest.raises(rv.ReverieError, match=f"env gave nan in its {source}"):
         train(tmp_path, env=env, checkpoint_every=50)
     assert env.calls[-1] == "close"
     assert env.calls.count("step") == 70
-    assert checkpoint_steps(tmp_path) == [50]
+    assert checkpoint_steps(tmp_path) == [50, 69]
     assert summary(tmp_path)["status"] == "failed"
     assert "env gave nan" in (tmp_path / "train.log").read_text()
 
@@ -150,3 +151,77 @@ def test_nothing_is_compiled_while_a_robot_holds_a_command(agent, options, tmp_p
     assert set(compiled) - {(True, "close")} == {(True, "step")}
     assert outcome["compiled"]
     assert agent != "mpc" or "MPC._plan" in outcome["compiled"]
+
+
+class Arm(gymnasium.Env):
+    """Notes its commands, and how far into an episode it was whenever the run saved or learned."""
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (1,))
+    action_space = gymnasium.spaces.Box(np.float32([-2, 0, 10]), np.float32([2, 4, 14]))
+
+    def __init__(self, length=25):
+        self.length = length
+        self.commands = []
+
+    def reset(self, *, seed=None, options=None):
+        self.age = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.commands.append(action)
+        self.age += 1
+        return np.zeros(1, np.float32), 0.0, False, self.age == self.length, {}
+
+
+def ages_at_work(arm, out, agent, **options):
+    """How far into its episode the arm was at each update and each checkpoint."""
+    ages, before = set(), [(0, [])]
+
+    def watch(event):
+        before.append((event.status.updates, checkpoint_steps(out)))
+        if before[-1][0] != before[-2][0]:
+            ages.add(arm.age)
+        ages.update(steps % arm.length for steps in before[-1][1])
+
+    train(out, agent, lambda: arm, live=True, checkpoint_every=30, callbacks=[watch], **options)
+    return ages - {0}
+
+
+@pytest.mark.parametrize("agent", ["ppo", "sac", "mpc"])
+def test_a_robot_waits_for_nothing_in_mid_episode(agent, tmp_path):
+    assert ages_at_work(Arm(), tmp_path, agent, steps=100) == {25}
+
+
+def test_a_robot_whose_episode_never_ends_still_learns_and_saves(tmp_path):
+    ages = ages_at_work(Arm(length=10**6), tmp_path, "sac", steps=120)
+    assert (min(ages), checkpoint_steps(tmp_path)) == (60, [90, 120])
+
+
+@pytest.mark.parametrize(("agent", "rest"), [("sac", [0, 0, 12]), ("mpc", [0, 0, 12]), ("ppo", [0, 2, 12])])
+def test_a_robots_first_actions_are_gentle(agent, rest, tmp_path):
+    arm = Arm()
+    train(tmp_path, agent, lambda: arm, live=True, steps=60)
+    # In half-ranges. Uniform noise has a size of 0.5, and jumps by 0.67.
+    commands = (np.array(arm.commands[:25]) - rest) / 2
+    assert np.abs(commands).max() <= 0.5
+    assert 0 < np.abs(np.diff(commands, axis=0)).mean() < 0.2
+
+
+def test_a_user_may_ask_for_the_harsh_way(tmp_path):
+    arm = Arm()
+    options = {"warmup_policy": "random", "train_between": "steps", "steps": 50}
+    assert len(ages_at_work(arm, tmp_path, "sac", **options)) > 3
+    assert np.abs(np.diff(arm.commands[:20], axis=0)).mean() > 1
+
+
+def test_gentle_choices_are_held(tmp_path):
+    chosen = []
+
+    class Switch(Walk):
+        def step(self, action):
+            chosen.append(action)
+            return self.place, 0.0, False, False, {}
+
+    train(tmp_path, "dqn", Switch, live=True, warmup_steps=400, steps=400)
+    # A tenth are drawn anew, and half of those differ.
+    assert np.mean(np.diff(chosen) != 0) == pytest.approx(0.05, abs=0.03)

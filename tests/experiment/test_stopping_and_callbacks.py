@@ -27,7 +27,7 @@ def test_a_target_takes_twenty_episodes_and_the_final_score_takes_fresh_seeds(tm
     run = train(tmp_path, env=Walk, eval_env=judge, target_return=7, eval_every=40)
     assert (run.summary["stopped_by"], run.summary["steps"]) == ("target_return", 40)
     assert judge.calls.count("step") == (20 + 2) * 7
-    assert len(set(judge.seeds)) == len(judge.seeds)
+    assert len(set(judge.seeds) - {None}) == 2
 
 
 def test_a_target_out_of_reach_stops_nothing(tmp_path):

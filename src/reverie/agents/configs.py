@@ -66,7 +66,11 @@ class OnPolicyConfig(AgentConfig):
 
 class ReplayConfig(DeviceConfig):
     warmup_steps: int = option(200, "Decisions of `warmup_policy` before the first update.", low=0)
-    warmup_policy: Part = part("random", {"random": None}, "A policy, or a function of one observation.")
+    warmup_policy: Part = part(
+        "random",
+        {"random": None, "gentle": None},
+        "Also a policy, or a function of one observation. gentle is the default for a live env.",
+    )
     storage: Part = part("replay", {"replay": Replay, "her": Hindsight}, "Holds past experience.")
 
 

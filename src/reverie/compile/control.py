@@ -103,12 +103,15 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], state: Any, inputs: Any, l
     return stacked
 
 
-def on_host(function: Callable[[], object]) -> None:
-    """Call Python at this point of every run. It may use only tensors that outlast the function."""
+def on_host(function: Callable[[], object], *, may_draw: bool = True) -> None:
+    """Call Python at this point of every run. It may use only tensors that outlast the function.
+
+    Native code keeps the random generators' state through a function that will not draw from them.
+    """
     if current.recorder is None:
         function()
     else:
-        current.recorder.call_host(function)
+        current.recorder.call_host(function, may_draw)
 
 
 def keep_fresh(refresh: Callable[[], object]) -> None:

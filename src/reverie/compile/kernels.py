@@ -220,6 +220,7 @@ class Operation:
 @dataclass(eq=False)
 class HostCall:
     function: Callable[[], object]
+    may_draw: bool
 
 
 @dataclass(eq=False)

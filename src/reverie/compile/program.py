@@ -69,6 +69,7 @@ class Program:
         self._refreshers = list(recorder.refreshers)
         self._generators: dict[torch.Generator, ctypes.c_void_p] = {}
         self._python: dict[int, Callable[[], object]] = {}
+        self._without_draws: set[int] = set()
         self._tables: list[np.ndarray] = []
         self._code = self._assemble()
         self._shares = bool((self._code[:, 0] == SHARE).any())
@@ -95,24 +96,25 @@ class Program:
         cursor, proceed, python = self._cursor, self._proceed, self._python
         generators = list(self._generators.items())
         cursor[0], cursor[2] = 0, board
-        states = {}
-        while True:
-            for refresh in refreshers:
-                refresh()
-            # Python may draw from a generator too, so native code only borrows its state.
-            for generator, address in generators:
-                states[generator] = state = generator.get_state()
-                address.value = state.data_ptr()
-            outcome = proceed()
-            for generator, state in states.items():
-                generator.set_state(state)
-            if outcome > 0:
-                raise ERRORS[FAULTS[outcome - 1]]()
-            if outcome != OUT_OF_BUDGET:
-                function = python.get(cursor[0])
-                if function is None:
+        borrowed: list[tuple[torch.Generator, Tensor]] = []
+        try:
+            while True:
+                for refresh in refreshers:
+                    refresh()
+                if not borrowed:
+                    borrowed = [_borrow(generator, address) for generator, address in generators]
+                outcome = proceed()
+                if outcome > 0:
+                    raise ERRORS[FAULTS[outcome - 1]]()
+                if outcome == OUT_OF_BUDGET:
+                    continue
+                if cursor[0] not in python:
                     return
-                function()
+                if cursor[0] not in self._without_draws:
+                    _give_back(borrowed)
+                python[cursor[0]]()
+        finally:
+            _give_back(borrowed)
 
     def _assemble(self) -> np.ndarray:
         places: dict[object, int] = {}
@@ -136,8 +138,10 @@ class Program:
             case Jump(name=name, unless=condition):
                 flag = ctypes.addressof(_NEVER) if condition is None else _address(condition)
                 return BRANCH, flag, places[name], 0, COST_OF_A_CALL
-            case HostCall(function=function):
+            case HostCall(function=function, may_draw=may_draw):
                 self._python[number + 1] = function
+                if not may_draw:
+                    self._without_draws.add(number + 1)
             case Operation():
                 parts = self._with_tensors([instruction.args, instruction.kwargs, instruction.result])
                 self._python[number + 1] = partial(_run_in_pytorch, instruction.operator, *parts)
@@ -174,6 +178,19 @@ class Program:
         if isinstance(value, dict):
             return {name: self._with_tensors(item) for name, item in value.items()}
         return [self._with_tensors(item) for item in value] if isinstance(value, list) else value
+
+
+def _borrow(generator: torch.Generator, address: ctypes.c_void_p) -> tuple[torch.Generator, Tensor]:
+    """Python may draw from a generator too, so native code only borrows its state."""
+    state = generator.get_state()
+    address.value = state.data_ptr()
+    return generator, state
+
+
+def _give_back(borrowed: list[tuple[torch.Generator, Tensor]]) -> None:
+    while borrowed:
+        generator, state = borrowed.pop()
+        generator.set_state(state)
 
 
 def _address(place: View | Access) -> int:

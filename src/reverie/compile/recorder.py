@@ -71,8 +71,8 @@ class Recorder(TorchDispatchMode):
         condition = None if unless is None else self.view_of(unless.bool().view(()))
         self.tape.append(Jump(name, condition))
 
-    def call_host(self, function: Callable[[], object]) -> None:
-        self.tape.append(HostCall(function))
+    def call_host(self, function: Callable[[], object], may_draw: bool) -> None:
+        self.tape.append(HostCall(function, may_draw))
 
     @contextmanager
     def paused(self) -> Iterator[None]:

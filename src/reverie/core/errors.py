@@ -16,7 +16,11 @@ class NonFiniteError(ReverieError):
 
 
 class EnvLost(ReverieError):
-    """An env in another process has failed. The learner is whole, so a run saves before it ends."""
+    """An env has failed for good: too often, or in another process."""
+
+
+class BrokenContract(ReverieError):
+    """An env does not follow its interface, so trying another episode would not help."""
 
 
 class ReverieWarning(UserWarning):

@@ -5,9 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from reverie.core.errors import ReverieError
+from reverie.core.errors import ReverieError, warn
 
 PARTIAL_PREFIX = ".partial-"
+
+
+class WriteError(ReverieError):
+    """The disk is full, or another program holds the file."""
 
 
 def user_path(path: str | Path) -> Path:
@@ -21,9 +25,16 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ReverieError(
-            f"Could not write {path}: {error.strerror or error}. What was saved before is intact."
-        ) from error
+        raise WriteError(f"Could not write {path}: {str(error.strerror or error).rstrip('.')}.") from error
+
+
+@contextmanager
+def warning_if_unwritable(outcome: str) -> Iterator[None]:
+    """For a file that a run can go on without."""
+    try:
+        yield
+    except WriteError as error:
+        warn(f"{error} {outcome}")
 
 
 @contextmanager

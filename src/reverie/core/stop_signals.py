@@ -3,13 +3,37 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
 # Windows has no SIGHUP.
 ENDING = [signal.Signals[name] for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 STOPPING = [signal.SIGINT, *ENDING]
+STOPPING_SECONDS = 5.0
+"""How long a run that has been told to stop still waits for an env, a worker or a callback."""
+Function = TypeVar("Function", bound=Callable[..., Any])
+_INTERRUPTIBLE: set[CodeType] = set()
+
+
+class Stuck(BaseException):
+    """Raised into a user's code that keeps a run from stopping. `except Exception` does not catch it."""
+
+
+def interruptible(function: Function) -> Function:
+    """Marks a function that calls a user's code while the learner is whole. Calling it costs nothing more."""
+    _INTERRUPTIBLE.add(function.__code__)
+    return function
+
+
+def interruptible_call(frame: FrameType | None) -> FrameType | None:
+    """The outermost call of such a function among a frame and its callers."""
+    found = None
+    while frame is not None:
+        found = frame if frame.f_code in _INTERRUPTIBLE else found
+        frame = frame.f_back
+    return found
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
 from gymnasium.spaces import Box
@@ -14,13 +13,16 @@ from gymnasium.spaces import Box
 from reverie.core import spaces
 from reverie.core.errors import ReverieError
 from reverie.core.options import Options, nest, option
+from reverie.core.protocols import Env
 from reverie.core.records import Spec
 from reverie.core.seeding import forked
 from reverie.core.terminal import without_colours
 from reverie.envs import probes
 from reverie.envs.config import EnvConfig
+from reverie.envs.faults import describe_exception
 from reverie.envs.source import EnvSource, is_instance
 from reverie.envs.typed_options import keeping_text
+from reverie.envs.wrappers import layer_with
 from reverie.nets.actions import bounded
 from reverie.nets.features import is_image
 
@@ -61,27 +63,44 @@ def check_env(env: Any, **options: Any) -> CheckReport:
     if "env_kwargs" in options:
         options["env_kwargs"] = keeping_text(env, options["env_kwargs"])
     config = CheckConfig(**options)
-    limited = EnvConfig(device="cpu", max_episode_steps=config.max_episode_steps)
-    source = EnvSource(env, limited.replace(live=config.live, env_kwargs=config.env_kwargs))
+    opening = {name: getattr(config, name) for name in ("max_episode_steps", "live", "env_kwargs")}
+    source = EnvSource(env, EnvConfig(device="cpu", **opening))
     report = CheckReport(source.name)
     with _reporting(report), forked(torch.device("cpu"), config.seed):
-        built = source.build_one()
-        # Opening closes the env if it fails.
-        opened = EnvSource(built, limited).open()
-        try:
-            _inspect_spaces(opened.spec, report)
-            if config.live:
-                report.facts.append("Live: the env was neither reset nor stepped.")
-            elif isinstance(built, gymnasium.Env):
-                probes.probe_gymnasium(built, config.steps, config.seed, report)
-            else:
-                probes.probe_batched(opened, config.steps, config.seed, report)
-        finally:
-            if not is_instance(env):
-                built.close()
+        _probe(source, config, report)
     report.errors = list(dict.fromkeys(report.errors))
     report.warnings = list(dict.fromkeys(report.warnings))
     return report
+
+
+def _probe(source: EnvSource, config: CheckConfig, report: CheckReport) -> None:
+    """The env is opened as a run opens it, so the two agree on what is a fault."""
+    with _opened(source) as env:
+        _inspect_spaces(env.spec, report)
+        if config.live:
+            report.facts.append("Live: the env was neither reset nor stepped.")
+            return
+        history = probes.play_at_random(env, config.steps, config.seed, report)
+        if report.errors or layer_with(env, "simulators") is None:
+            return
+        if not source.copyable:
+            probes.check_repeats(env, history, config.seed, report)
+            return
+        state = env.state_dict()  # type: ignore[attr-defined]
+    with _opened(source) as copy:
+        probes.check_repeats(copy, history, config.seed, report)
+    with _opened(source) as copy:
+        probes.check_resumes(copy, state, report)
+
+
+@contextmanager
+def _opened(source: EnvSource) -> Iterator[Env]:
+    env = source.open()
+    try:
+        yield env
+    finally:
+        if not is_instance(source.env):
+            env.close()
 
 
 @contextmanager
@@ -94,7 +113,7 @@ def _reporting(report: CheckReport) -> Iterator[None]:
         except ReverieError as error:
             report.errors.append(str(error))
         except Exception as error:
-            report.errors.append(probes.describe_exception(error))
+            report.errors.append(describe_exception(error))
     report.warnings += [
         without_colours(str(each.message)) for each in caught if issubclass(each.category, UserWarning)
     ]

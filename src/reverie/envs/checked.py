@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from reverie.core import masks, spaces, tree
-from reverie.core.errors import ReverieError
+from reverie.core.errors import BrokenContract, ReverieError
 from reverie.core.protocols import Env, State
 from reverie.core.records import Spec, Step
 from reverie.core.tree import Tree
+from reverie.envs.mask_sources import in_info, mask_source
 from reverie.envs.wrappers import Wrapper
 
 # Long enough to see episodes end, and short enough to cost nothing.
@@ -24,6 +25,7 @@ class Checked(Wrapper):
         super().__init__(env)
         self.action_masks = action_masks
         self.spec = as_spec(env)
+        self._find_mask = mask_source(env, self.spec.observation_space, self.spec.action_space)
         self._ticks = 0
         self._between_episodes: Tensor | bool = False
 
@@ -40,9 +42,17 @@ class Checked(Wrapper):
             check_layout(step, self.spec)
             check_flags(step, self._between_episodes)
             self._between_episodes = (step.ready & step.last) | (~step.ready & self._between_episodes)
-        if self.action_masks:
+        if not self.action_masks:
+            return replace(step, info={key: value for key, value in step.info.items() if key != masks.KEY})
+        if masks.KEY in step.info:
             return step
-        return replace(step, info={key: value for key, value in step.info.items() if key != masks.KEY})
+        mask = in_info(step.info)
+        if mask is None and self._find_mask is not None:
+            mask = self._find_mask(step.obs)
+            mask = tree.flatten_rows(mask if isinstance(mask, dict) else torch.as_tensor(mask))
+        return (
+            step if mask is None else replace(step, info=step.info | {masks.KEY: mask.to(step.ready.device)})
+        )
 
     def state_dict(self) -> State:
         return self.env.state_dict()
@@ -95,4 +105,4 @@ def check_flags(step: Step, between_episodes: Tensor | bool) -> None:
     }
     for text, slots in faults.items():
         if (slots & step.ready).any():
-            raise ReverieError(f"The env broke a rule: {text}")
+            raise BrokenContract(f"The env broke a rule: {text}")

@@ -60,6 +60,6 @@ def already_batched() -> ReverieError:
 def warn_of_wrappers(env: Any) -> None:
     for wrapper in normalizing_wrappers(env):
         warn(
-            f"Gymnasium's {wrapper} keeps statistics that no checkpoint or saved policy holds, so a "
-            "resume is not exact. Remove it: agents have normalize_obs and normalize_reward."
+            f"Gymnasium's {wrapper} keeps its statistics in each copy of the env, so a saved policy lacks "
+            "them, and an evaluation has others. Remove it: agents have normalize_obs and normalize_reward."
         )

@@ -7,28 +7,43 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from reverie.core import masks, spaces
-from reverie.core.errors import ReverieError
+from reverie.core.errors import BrokenContract, ReverieError
 from reverie.core.protocols import State
 from reverie.core.records import Spec, Step
 from reverie.core.seeding import child_seed
 from reverie.core.tree import Tree
+from reverie.envs import frozen
+from reverie.envs.attributes import Attributes
 from reverie.envs.gym_wrappers import goal_functions
-from reverie.envs.step_arrays import StepArrays
+from reverie.envs.mask_sources import NAMES, is_in_observation, mask_method
+from reverie.envs.step_arrays import StepArrays, number
 
 EVERY_SLOT = slice(None)
+# As Gymnasium 1.1, Gymnasium 0.29 and Stable-Baselines3 name it.
+FINAL_OBSERVATIONS = ("final_obs", "final_observation", "terminal_observation")
+DECLARE_MODE = (
+    'Set its metadata["autoreset_mode"] to gymnasium.vector.AutoresetMode.NEXT_STEP, if the step after an '
+    'ending only resets. Otherwise set SAME_STEP, and give the last observations as info["final_obs"].'
+)
 
 
 class GymVector:
     """Only next-step autoreset can pause one slot. In the other modes an ending takes two ticks:
     `last` for the slots that ended while the others idle, then `first` beside the others' results.
 
-    It has no state to save, so a resumed run starts new episodes.
+    Its episodes cannot be replayed, so a resumed run starts new ones.
     """
 
     def __init__(
-        self, env: VectorEnv, device: torch.device, info_keys: tuple[str, ...] = (), action_masks: bool = True
+        self,
+        env: VectorEnv,
+        device: torch.device,
+        info_keys: tuple[str, ...] = (),
+        action_masks: bool = True,
+        live: bool = False,
     ) -> None:
         self.env = env
+        self.live = live
         self.spec = Spec(
             observation_space=env.single_observation_space,
             action_space=env.single_action_space,
@@ -41,16 +56,48 @@ class GymVector:
         # Some vector envs share one metadata dict, so the attribute is the better witness.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._is_mode_known = mode is not None
+        self._pays_for_first_steps: bool | None = None
         self.arrays = StepArrays(self.spec, action_masks)
         self._second_tick: Step | None = None
         self._gives_masks = False
+        self._has_mask_in_obs = is_in_observation(self.spec.observation_space, self.spec.action_space)
+        self._mask_method = mask_method(env) if self.arrays.takes_masks else None
+        self._attributes = Attributes(env, env.num_envs)
+        self._owed: tuple[State, bool] | None = None
         self._closed = False
 
     def reset(self, seed: int) -> Step:
-        inner = self.env.unwrapped
         seeds: Any = [child_seed(seed, slot) for slot in range(self.spec.num_envs)]
-        takes_list = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
-        obs, info = self.env.reset(seed=seeds if takes_list else seeds[0])
+        if not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+            seeds = seeds[0]
+        step = self._reset(seeds)
+        if not self._attributes.has_started:
+            self._attributes.mark_start()
+        if self._owed is None:
+            return step
+        (attributes, seeds_anew), self._owed = self._owed, None
+        self._attributes.restore(attributes)
+        return self._reset(seeds if seeds_anew else None)
+
+    def reset_without_seed(self) -> Step:
+        self._attributes.undo_non_finite({})
+        return self._reset(None)
+
+    def own_state(self) -> Any:
+        return frozen.dump(self._attributes.all_changes()) if self._attributes.has_started else None
+
+    def load_own_state(self, stored: Any, seeds_anew: bool) -> list[str]:
+        state = frozen.load(stored)
+        attributes = state["small"] | state["large"]
+        if self.live:
+            return [*state["lost"], *attributes]
+        self._owed = (attributes, seeds_anew)
+        return list(state["lost"])
+
+    def _reset(self, seeds: Any) -> Step:
+        inner = self.env.unwrapped
+        obs, info = self.env.reset(seed=seeds)
         arrays = self.arrays
         ended = arrays.last.copy()
         self._put(obs, 0.0, False, False, info)
@@ -73,11 +120,26 @@ class GymVector:
         restarted = arrays.last.copy()
         obs, reward, terminated, truncated, info = self.env.step(batch)
         self._put(obs, reward, terminated, truncated, info)
+        info = info or {}
+        if self.mode is AutoresetMode.NEXT_STEP:
+            self._look_at_mode(restarted, info)
         arrays.first[:] = restarted
         arrays.reward[restarted] = 0.0
         if self.mode is AutoresetMode.NEXT_STEP or not arrays.last.any():
             return arrays.step()
         return self._split_ending(obs, info)
+
+    def _look_at_mode(self, restarted: np.ndarray, info: State) -> None:
+        """A step that only resets has no reward. That tells it from a real one, if real ones have some."""
+        arrays = self.arrays
+        if arrays.last.any() and any(key in info for key in FINAL_OBSERVATIONS):
+            self.mode = AutoresetMode.SAME_STEP
+        elif self._pays_for_first_steps is None:
+            self._pays_for_first_steps = bool(arrays.reward.all())
+        elif not self._is_mode_known and restarted.any():
+            is_real = arrays.reward[restarted].any() or arrays.last[restarted].any()
+            if is_real or not self._pays_for_first_steps:
+                raise BrokenContract(f"The vector env does not say how it resets. {DECLARE_MODE}")
 
     def close(self) -> None:
         if not self._closed:
@@ -85,6 +147,7 @@ class GymVector:
             self.env.close()
 
     def _put(self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: State) -> None:
+        info = {} if info is None else info
         if not isinstance(info, dict):
             raise ReverieError("A vector env's info must be a dict. Remove the wrapper DictInfoToList.")
         arrays = self.arrays
@@ -94,23 +157,41 @@ class GymVector:
         arrays.last[:] = np.logical_or(terminated, truncated)
         arrays.ready[:] = True
         self._put_info(info, arrays.ready)
+        self._put_masks(obs, info, arrays.ready)
 
     def _put_info(self, info: State, slots: np.ndarray) -> None:
         for key, values in self.arrays.info.items():
-            reported = np.where(info.get(f"_{key}", True), info.get(key, np.nan), np.nan)
+            reported = np.where(info.get(f"_{key}", True), _numbers(info.get(key), key), np.nan)
             values[slots] = reported[slots] if reported.ndim else reported
-        if masks.KEY in info or self._gives_masks:
+
+    def _put_masks(self, obs: Any, info: State, slots: np.ndarray) -> None:
+        if not self.arrays.takes_masks:
+            return
+        key = next((name for name in NAMES if name in info), masks.KEY)
+        if key not in info and self._has_mask_in_obs:
+            info = obs
+        elif key not in info and self._mask_method is not None:
+            info = {key: self._mask_method()}
+        if key in info or self._gives_masks:
             self._gives_masks = True
             for slot in np.flatnonzero(slots).tolist():
-                self.arrays.put_mask(slot, _info_of_slot(info, masks.KEY, slot))
+                self.arrays.put_mask(slot, _info_of_slot(info, key, slot))
 
     def _split_ending(self, obs: Any, info: State) -> Step:
         arrays = self.arrays
         ended = arrays.last.copy()
         if self.mode is AutoresetMode.SAME_STEP:
+            finals = next((info[key] for key in FINAL_OBSERVATIONS if key in info), None)
+            if finals is None:
+                raise BrokenContract(
+                    "A vector env that resets in the same step must give the last observations as "
+                    'info["final_obs"].'
+                )
             for slot in np.flatnonzero(ended).tolist():
-                arrays.put_observation(slot, info["final_obs"][slot])
-            self._put_info(info.get("final_info", {}), ended)
+                arrays.put_observation(slot, finals[slot])
+                # Nothing is decided there, and the mask at hand is the next episode's.
+                arrays.put_mask(slot, None)
+            self._put_info(_as_columns(info.get("final_info", info)), ended)
         arrays.ready[:] = ended
         first_tick = arrays.step()
 
@@ -120,6 +201,7 @@ class GymVector:
         for path, _, rows in arrays.leaves:
             rows[ended] = spaces.at(starts, path)[ended]
         self._put_info(info, ended)
+        self._put_masks(obs, info, ended)
         arrays.reward[ended] = 0.0
         arrays.cont[:] = 1.0
         arrays.first[:] = ended
@@ -127,6 +209,24 @@ class GymVector:
         arrays.ready[:] = True
         self._second_tick = arrays.step()
         return first_tick
+
+
+def _numbers(values: Any, key: str) -> Any:
+    """NaN stands for None, which an env reports until it knows."""
+    if values is None:
+        return np.nan
+    values = values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
+    if values.dtype != object:
+        return values
+    return np.array([np.nan if each is None else number(each, f"info[{key!r}]") for each in values.flat])
+
+
+def _as_columns(infos: Any) -> State:
+    """Before Gymnasium 1.0, `final_info` had a dict for each slot."""
+    if isinstance(infos, dict):
+        return infos
+    keys = {key for each in infos for key in each or {}}
+    return {key: np.fromiter([(each or {}).get(key) for each in infos], object) for key in keys}
 
 
 def _info_of_slot(info: State, key: str, slot: int) -> Any:

@@ -6,6 +6,11 @@ from typing import Any
 
 import gymnasium
 
+OWN_MODULES = (
+    *(f"gymnasium.envs.{family}." for family in ("classic_control", "toy_text", "box2d", "mujoco")),
+    "gymnasium.wrappers.common",
+)
+
 
 def wrappers_of(env: Any) -> list[Any]:
     """An env's wrappers from the outside in, and the env itself."""
@@ -13,6 +18,13 @@ def wrappers_of(env: Any) -> list[Any]:
     while isinstance(chain[-1], gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         chain.append(chain[-1].env)
     return chain
+
+
+def is_gymnasiums_own(env: Any) -> bool:
+    """Whether it is one of Gymnasium's tasks, under no more than the wrappers that `make` adds."""
+    layers = wrappers_of(env)
+    is_patched = any({"step", "reset"} & vars(layer).keys() for layer in layers)
+    return not is_patched and all(type(layer).__module__.startswith(OWN_MODULES) for layer in layers)
 
 
 def goal_functions(env: gymnasium.Env) -> Any:

@@ -8,7 +8,7 @@ from reverie.core import masks
 from reverie.core.errors import ReverieError
 from reverie.core.records import Spec
 from reverie.envs.seats import Seat
-from reverie.envs.worlds import World, check_spaces
+from reverie.envs.worlds import World, as_info, check_spaces
 
 
 class PettingWorld(World):
@@ -43,6 +43,7 @@ class PettingWorld(World):
         return self._seats[agent]
 
     def _show(self, agent: Any, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
+        info = as_info(info)
         # PettingZoo's board games keep the mask in the observation.
         if isinstance(obs, Mapping) and masks.KEY in obs:
             info = {masks.KEY: obs[masks.KEY], **info}
@@ -50,7 +51,7 @@ class PettingWorld(World):
 
 
 class TurnWorld(PettingWorld):
-    def begin(self, seed: int) -> bool:
+    def begin(self, seed: int | None) -> bool:
         self.env.reset(seed=seed)
         return self._show_next_turn()
 
@@ -76,7 +77,7 @@ class TurnWorld(PettingWorld):
 class ParallelWorld(PettingWorld):
     """An agent that is missing from the observations, or has None there, is not asked for an action."""
 
-    def begin(self, seed: int) -> bool:
+    def begin(self, seed: int | None) -> bool:
         observations, infos = self.env.reset(seed=seed)
         return self._show_all(observations, {}, {}, {}, infos)
 
@@ -92,7 +93,7 @@ class ParallelWorld(PettingWorld):
             obs = observations.get(agent)
             flags = (terminated.get(agent, False), truncated.get(agent, False))
             if agent in living or (any(flags) and obs is not None):
-                self._show(agent, obs, rewards.get(agent, 0.0), *flags, infos.get(agent, {}))
+                self._show(agent, obs, rewards.get(agent, 0.0), *flags, as_info(infos).get(agent))
             elif seat.playing:
                 raise ReverieError(
                     f"The agent {agent!r} left the env without an ending. On its last step it needs its "

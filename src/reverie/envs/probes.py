@@ -1,10 +1,9 @@
 """Random play that looks for the faults which training would swallow silently."""
 
 import copy
-import traceback
+import warnings
 from typing import Any, Protocol
 
-import gymnasium
 import numpy as np
 import torch
 from gymnasium.spaces import Box
@@ -12,12 +11,11 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector.utils import batch_space
 
 from reverie.core import spaces, tree
-from reverie.core.errors import ReverieError
+from reverie.core.errors import ReverieError, ReverieWarning
 from reverie.core.finite import find_non_finite
 from reverie.core.masks import mask_of
-from reverie.core.protocols import Env
+from reverie.core.protocols import Env, State
 from reverie.core.seeding import child_seed, forked
-from reverie.envs.gym_slots import GymSlots
 from reverie.envs.wrappers import can_restore
 from reverie.nets.random_policy import RandomPolicy
 
@@ -30,28 +28,26 @@ class Findings(Protocol):
     warnings: list[str]
 
 
-def describe_exception(error: Exception) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{place.name} raised {type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
-
-
-def probe_gymnasium(env: gymnasium.Env, steps: int, seed: int, found: Findings) -> None:
-    slots = GymSlots([_Inspected(env, found)], torch.device("cpu"))
-    history = probe_batched(slots, steps, seed, found)
-    if found.errors:
-        return
-    repeated = _play(slots, min(steps, REPEATED_STEPS), seed, found)
-    if not all(data_equivalence(a, b, exact=True) for a, b in zip(history, repeated, strict=False)):
+def check_repeats(env: Env, history: list[Any], seed: int, found: Findings) -> None:
+    repeated = _play(env, len(history) - 1, seed)
+    if not data_equivalence(history, repeated, exact=True):
         found.warnings.append(
-            "The same seed and actions gave other results, so runs cannot be repeated or resumed exactly. "
-            "Call super().reset(seed=seed), draw only from self.np_random, and keep no state across episodes."
+            "The same seed and actions gave other results, so runs cannot be repeated. Call "
+            "super().reset(seed=seed), and draw from self.np_random. Only the first reset gets a seed."
         )
 
 
-def probe_batched(env: Env, steps: int, seed: int, found: Findings) -> list[Any]:
+def check_resumes(env: Any, state: State, found: Findings) -> None:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ReverieWarning)
+        env.load_state_dict(state)
+    found.warnings += [f"A resume would say: {each.message}" for each in caught]
+
+
+def play_at_random(env: Env, steps: int, seed: int, found: Findings) -> list[Any]:
     """Returns the first steps, as arrays."""
     tally = _Tally()
-    history = _play(env, steps, seed, found, tally)
+    history = _play(env, steps, seed, tally)
     found.facts.append(f"{tally.decisions:,} random steps ended {tally.endings:,} episodes.")
     if not tally.decisions:
         found.errors.append(f"No slot gave the result of a decision in {steps:,} ticks.")
@@ -64,6 +60,7 @@ def probe_batched(env: Env, steps: int, seed: int, found: Findings) -> list[Any]
         found.warnings.append("Every reward was 0. An agent learns nothing until it finds one that is not.")
     if not tally.moved:
         found.warnings.append("The observation never changed.")
+    found.warnings += tally.out_of_bounds.values()
     if not can_restore(env):
         found.facts.append("It has no state_dict, so a resumed run starts new episodes.")
     return history
@@ -76,6 +73,22 @@ class _Tally:
     moved = False
     _first_seen: list[np.ndarray] | None = None
 
+    def __init__(self) -> None:
+        self.out_of_bounds: dict[spaces.Path, str] = {}
+
+    def check_bounds(self, space: Any, obs: Any) -> None:
+        for path, leaf in spaces.leaves(space):
+            if not isinstance(leaf, Box) or path in self.out_of_bounds:
+                continue
+            values = spaces.at(obs, path).numpy()
+            with np.errstate(over="ignore"):
+                outside = (values < leaf.low.astype(values.dtype)) | (values > leaf.high.astype(values.dtype))
+            if outside.any():
+                self.out_of_bounds[path] = (
+                    f"{spaces.label('The observation', path)} holds {values[outside].flat[0]:.6g}, outside "
+                    f"the bounds of {leaf}. Training takes it as it is."
+                )
+
     def look_at(self, leaves: list[np.ndarray]) -> None:
         """Compare the ready slots' observations with the first one that any slot showed."""
         if not len(leaves[0]):
@@ -85,7 +98,7 @@ class _Tally:
         self.moved |= any((rows != seen).any() for rows, seen in zip(leaves, self._first_seen, strict=True))
 
 
-def _play(env: Env, ticks: int, seed: int, found: Findings, tally: _Tally | None = None) -> list[Any]:
+def _play(env: Env, ticks: int, seed: int, tally: _Tally | None = None) -> list[Any]:
     tally = tally or _Tally()
     spec = env.spec
     actions = copy.deepcopy(batch_space(spec.action_space, spec.num_envs))
@@ -107,6 +120,7 @@ def _play(env: Env, ticks: int, seed: int, found: Findings, tally: _Tally | None
         tally.endings += int((ready & step.last).sum())
         tally.rewarded |= bool(shown["reward"].any())
         tally.look_at(arrays)
+        tally.check_bounds(spec.observation_space, shown["observation"])
         if tick < ticks and mask_of(step) is not None:
             with forked(spec.device, child_seed(seed, tick)):
                 decision, _ = RandomPolicy(spec).act(step, {}, explore=True)
@@ -117,44 +131,3 @@ def _play(env: Env, ticks: int, seed: int, found: Findings, tally: _Tally | None
                 spaces.map_space(lambda _, each: torch.from_numpy(each), spec.action_space, action)
             )
     return history
-
-
-class _Inspected(gymnasium.Wrapper):
-    """Looks at a Gymnasium env's results before they are converted."""
-
-    def __init__(self, env: gymnasium.Env, found: Findings) -> None:
-        super().__init__(env)
-        self.found = found
-        self._reported: set[spaces.Path] = set()
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        result = self.env.reset(seed=seed)
-        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict):
-            self._inspect(result[0])
-        return result
-
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        if isinstance(result, tuple) and len(result) == 5:
-            self._inspect(result[0])
-            if not all(isinstance(flag, bool | np.bool_) for flag in result[2:4]):
-                self.found.warnings.append("terminated and truncated should be True or False.")
-            if not isinstance(result[4], dict):
-                raise ReverieError(f"step's info must be a dict, not a {type(result[4]).__name__}.")
-        return result
-
-    def _inspect(self, obs: Any) -> None:
-        if obs is None:
-            return
-        arrays = spaces.to_arrays(self.observation_space, obs)
-        for path, leaf in spaces.leaves(self.observation_space):
-            value = spaces.at(arrays, path)
-            if not isinstance(leaf, Box) or value.shape != leaf.shape or path in self._reported:
-                continue
-            outside = (value < leaf.low.astype(value.dtype)) | (value > leaf.high.astype(value.dtype))
-            if outside.any():
-                self._reported.add(path)
-                name = spaces.label("The observation", path)
-                self.found.errors.append(
-                    f"{name} holds {value[outside].flat[0]}, outside the bounds of {leaf}."
-                )

@@ -18,8 +18,10 @@ from reverie.envs.checked import Checked, as_spec
 from reverie.envs.config import EnvConfig
 from reverie.envs.control import ControlEnv
 from reverie.envs.copies import Copies, already_batched, warn_of_wrappers
+from reverie.envs.guarded import Guarded
 from reverie.envs.gym_slots import GymSlots
 from reverie.envs.gym_vector import GymVector
+from reverie.envs.sandbox import Sandbox
 from reverie.envs.simulators import world_kind
 from reverie.envs.suites import suite_of
 from reverie.envs.suites.base import SuiteTask
@@ -52,6 +54,7 @@ class EnvSource:
             kwargs["max_episode_steps"] = config.max_episode_steps
         self._kwargs = kwargs
         self._opened: list[Any] = []
+        self.sandbox = Sandbox(self.device)
         self._build: registry.Factory
         if task is not None:
             self._build = lambda request: task.build(request, self._frame_stack)
@@ -103,7 +106,7 @@ class EnvSource:
 
     def build_one(self, request: registry.Request | None = None) -> Any:
         """The env as its factory gives it, under the time limit that was asked for."""
-        env = self._build(request or registry.Request(1, self.device))
+        env = self.sandbox.build(self._build, request or registry.Request(1, self.device))
         if not is_instance(env):
             raise ReverieError(
                 f"{self.name} returned a {type(env).__name__}, not a Gymnasium env or a reverie.Env."
@@ -173,7 +176,8 @@ class EnvSource:
         for _ in range(count - 1):
             envs.append(copies.build())
             on_failure.callback(envs[-1].close)
-        return GymSlots(envs, self.device, config.log_info, not self.copyable, config.action_masks)
+        live = not self.copyable
+        return GymSlots(envs, self.device, config.log_info, live, config.action_masks, self.sandbox)
 
     def _open_workers(self, request: registry.Request) -> Env:
         config = self.config
@@ -196,15 +200,18 @@ class EnvSource:
         return WorkerEnv(copies, config, request, count)
 
     def _adopt_batched(self, built: Any) -> Env:
+        config = self.config
         env = built
         is_vector = isinstance(built, VectorEnv)
         check_spaces(built if is_vector else as_spec(built), "single_" * is_vector)
         warn_of_wrappers(built)
         if is_vector:
-            env = GymVector(built, self.device, self.config.log_info, self.config.action_masks)
+            env = GymVector(built, self.device, config.log_info, config.action_masks, config.live)
         elif not is_built_in(type(built)):
-            env = Checked(built, self.config.action_masks)
-        if self.config.max_episode_steps is not None:
+            env = Checked(built, config.action_masks)
+        if env is not built:
+            env = Guarded(env, self.sandbox, live=not self.copyable)
+        if config.max_episode_steps is not None:
             raise ReverieError("max_episode_steps cannot reset one slot of a batched env. Limit it inside.")
         return env if resolve_device(env.spec.device) == self.device else OnDevice(env, self.device)
 
@@ -230,6 +237,10 @@ class _Blueprint:
 
     def __call__(self) -> Any:
         return self._source.build_one()
+
+    @property
+    def sandbox(self) -> Sandbox:
+        return self._source.sandbox
 
     @cached_property
     def _source(self) -> EnvSource:

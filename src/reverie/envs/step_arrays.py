@@ -12,9 +12,12 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from reverie.core import masks, spaces
 from reverie.core.devices import upload
-from reverie.core.errors import ReverieError
+from reverie.core.errors import NonFiniteError, ReverieError
 from reverie.core.records import Spec, Step
+from reverie.envs import mask_sources
 
+# Up to here Python adds up an array sooner than NumPy sets out to.
+FEW_NUMBERS = 64
 Slots = int | slice
 Place = Callable[[np.ndarray], np.ndarray]
 """Gives an array its memory."""
@@ -46,7 +49,11 @@ class StepArrays:
         self._gives_masks = place(np.zeros(1, bool))
         self._shared: Step | None = None
         self._plain_layouts = _plain_layouts(spec.observation_space)
-        self._hashed: dict[int, list[Any]] = {}
+        self._rows_of_slot: dict[int, tuple[list[Any], list[Any], list[np.ndarray]]] = {}
+
+    @property
+    def takes_masks(self) -> bool:
+        return bool(self._choices)
 
     def put_observation(self, slots: Slots, obs: Any) -> None:
         if type(obs) is np.ndarray and type(slots) is int and (obs.shape, obs.dtype) in self._plain_layouts:
@@ -73,14 +80,15 @@ class StepArrays:
         self, slot: int, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]
     ) -> None:
         self.put_observation(slot, obs)
-        self.reward[slot] = number(reward, "reward")
+        self.reward[slot] = reward if type(reward) is float else number(reward, "reward")
         self.cont[slot] = 0.0 if terminated else 1.0
         self.first[slot] = False
         self.last[slot] = bool(terminated or truncated)
         for key, values in self.info.items():
-            values[slot] = number(info.get(key, math.nan), f"info[{key!r}]")
+            reported = info.get(key)
+            values[slot] = math.nan if reported is None else number(reported, f"info[{key!r}]")
         if self._choices:
-            self.put_mask(slot, info.get(masks.KEY))
+            self.put_mask(slot, mask_sources.in_info(info) if info else None)
 
     def put_mask(self, slot: int, given: Any) -> None:
         """A result that comes without a mask allows everything."""
@@ -89,14 +97,32 @@ class StepArrays:
         self._gives_masks[0] = True
         self._mask[slot] = True if given is None else masks.flat_mask(self.spec.action_space, given)
 
-    def fingerprint(self, slot: int, previous: int) -> int:
-        """Extend a running hash with a slot's observation, reward and end flags."""
-        if slot not in self._hashed:
-            arrays = [*(rows for _, _, rows in self.leaves), self.reward, self.cont, self.last]
-            self._hashed[slot] = [array[slot : slot + 1] for array in arrays]
-        for row in self._hashed[slot]:
+    def checked_fingerprint(self, slot: int, previous: int) -> int:
+        """Extend a running hash with a slot's observation, reward and end flags, which must be finite."""
+        hashed, few, many = self._rows_of_slot.get(slot) or self._find_rows(slot)
+        for row in hashed:
             previous = zlib.crc32(row, previous)
+        if not math.isfinite(sum(map(sum, few))) or (
+            many and not all(np.isfinite(row).all() for row in many)
+        ):
+            self._refuse(slot)
         return previous
+
+    def _find_rows(self, slot: int) -> tuple[list[Any], list[Any], list[np.ndarray]]:
+        arrays = [*(rows for _, _, rows in self.leaves), self.reward, self.cont, self.last]
+        rows = [array[slot : slot + 1].reshape(-1) for array in arrays]
+        floats = [row for row in rows[:-2] if row.dtype.kind == "f"]
+        few = [row.data for row in floats if len(row) <= FEW_NUMBERS]
+        many = [row for row in floats if len(row) > FEW_NUMBERS]
+        self._rows_of_slot[slot] = found = ([row.data for row in rows], few, many)
+        return found
+
+    def _refuse(self, slot: int) -> None:
+        named = {spaces.label("observation", path): rows for path, _, rows in self.leaves}
+        for name, rows in (named | {"reward": self.reward}).items():
+            values = np.ravel(rows[slot])
+            for value in values[~np.isfinite(values)][:1]:
+                raise NonFiniteError(f"The env gave {value} in its {name} in slot {slot}.")
 
     def step(self) -> Step:
         return self._step_of(self._tensor)

@@ -1,12 +1,14 @@
 """A simulator with its agents: one for a Gymnasium env, and several for a PettingZoo env."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
-from reverie.core import spaces
+from reverie.core import masks, spaces
 from reverie.core.errors import ReverieError
 from reverie.core.records import Spec
 from reverie.envs.gym_wrappers import goal_functions, step_without_action, time_limit
+from reverie.envs.mask_sources import in_info, mask_source
 from reverie.envs.seats import Seat
 
 
@@ -22,7 +24,7 @@ class World:
         """Its `num_envs` is the number of seats."""
         raise NotImplementedError
 
-    def begin(self, seed: int) -> bool:
+    def begin(self, seed: int | None) -> bool:
         raise NotImplementedError
 
     def advance(self) -> bool:
@@ -30,6 +32,12 @@ class World:
 
 
 class GymWorld(World):
+    def __init__(self, env: Any, seats: list[Seat]) -> None:
+        super().__init__(env, seats)
+        (self._seat,) = seats
+        takes_masks = self._seat.arrays.takes_masks
+        self._find_mask = mask_source(env, env.observation_space, env.action_space) if takes_masks else None
+
     @classmethod
     def spec_of(cls, env: Any) -> Spec:
         check_spaces(env)
@@ -46,20 +54,34 @@ class GymWorld(World):
             goals=goal_functions(env),
         )
 
-    def begin(self, seed: int) -> bool:
+    def begin(self, seed: int | None) -> bool:
         result = self.env.reset(seed=seed)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | None)):
             raise ReverieError("The env's reset must return (observation, info), as Gymnasium's API has it.")
-        return self.seats[0].show(result[0], 0.0, False, False, result[1])
+        return self._show(result[0], 0.0, False, False, result[1])
 
     def advance(self) -> bool:
-        (seat,) = self.seats
+        seat = self._seat
         result = self.env.step(seat.action()) if seat.deciding else step_without_action(self.env)
-        if not isinstance(result, tuple) or len(result) != 5:
+        if not isinstance(result, tuple | list) or len(result) != 5:
             raise ReverieError(
                 "The env's step must return (observation, reward, terminated, truncated, info)."
             )
-        return seat.show(*result)
+        return self._show(*result)
+
+    def _show(self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> bool:
+        if type(info) is not dict:
+            info = as_info(info)
+        if self._find_mask is not None and in_info(info) is None:
+            is_deciding = obs is not None and not (terminated or truncated)
+            info = {**info, masks.KEY: self._find_mask(obs) if is_deciding else None}
+        return self._seat.show(obs, reward, terminated, truncated, info)
+
+
+def as_info(info: Any) -> Mapping[str, Any]:
+    if not isinstance(info, Mapping | None):
+        raise ReverieError(f"The env's info must be a dict, not a {type(info).__name__}.")
+    return info or {}
 
 
 def check_spaces(holder: Any, prefix: str = "") -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from reverie.core import spaces, tree
+from reverie.core.imports import is_built_in
 from reverie.core.protocols import Env, State, Stateful
 from reverie.core.records import Step
 from reverie.core.status import Status
@@ -37,15 +38,38 @@ def let_follow(env: Env, status: Status) -> None:
         env.follow(status)
 
 
+def layer_with(env: Any, name: str) -> Any:
+    """The outermost of Reverie's layers of an env that has this attribute, or None."""
+    if is_built_in(type(env)) and hasattr(env, name):
+        return env
+    return layer_with(env.env, name) if isinstance(env, Wrapper) else None
+
+
+def count_faults(env: Env | None) -> int:
+    layer = layer_with(env, "faults")
+    return 0 if layer is None else int(layer.faults.count)
+
+
+def own_state_of(env: Env | None) -> Any:
+    """What a Gymnasium env keeps from one episode to the next, for where no episode is restored."""
+    layer = layer_with(env, "own_state")
+    return None if layer is None else layer.own_state()
+
+
+def load_own_state(env: Env | None, state: Any, *, seeds_anew: bool = False) -> list[str]:
+    """It takes effect in the next reset. Returns the attributes that do not come back."""
+    layer = layer_with(env, "own_state")
+    return [] if layer is None or state is None else list(layer.load_own_state(state, seeds_anew))
+
+
 def can_restore(env: Env) -> bool:
     return can_restore(env.env) if isinstance(env, Wrapper) else isinstance(env, Stateful)
 
 
 def is_unrepeatable(env: Env) -> bool:
     """Whether it may be a real system, which no checkpoint can bring back."""
-    if isinstance(env, Wrapper):
-        return is_unrepeatable(env.env)
-    return not can_restore(env) or getattr(env, "live", False)
+    layer = layer_with(env, "faults")
+    return not can_restore(env) or (layer is not None and layer.faults.live)
 
 
 def push_frame(stack: Tree, frame: Tree, first: Tensor, padding: str) -> Tree:

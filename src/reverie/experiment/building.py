@@ -13,6 +13,7 @@ from reverie.core.devices import using_threads
 from reverie.core.errors import ReverieError
 from reverie.core.options import nest
 from reverie.core.parts import Part
+from reverie.core.process_settings import in_float32
 from reverie.core.protocols import Env
 from reverie.core.records import Spec
 from reverie.core.seeding import child_seed, forked
@@ -32,7 +33,7 @@ def make_agent(agent: Any, spec: Spec, *, seed: int = 0, **options: Any) -> Agen
     config = choice.source.Config(**merge(choice.options, nest(options)))
     seed = child_seed(RunConfig(seed=seed).seed, "weights")
     # On the CPU and one thread, the weights are the same whatever the run goes on to use.
-    with forked(torch.device("cpu"), seed), using_threads(1):
+    with forked(torch.device("cpu"), seed), using_threads(1), in_float32():
         built: Agent = choice.source(spec, config)
     return built.to(spec.device).eval()
 
@@ -45,7 +46,8 @@ def make_flow(choice: Any, env: Env, agent: Agent, open_env: Callable[[], Env] |
     takes_actors = inspect.isclass(part.source) and issubclass(part.source, Distributed)
     if _has_actors(agent.innermost) and not takes_actors:
         raise ReverieError(f"The flow {part.name} collects in this process. Set actors=0.")
-    flow = part.build(env, agent, open_env) if takes_actors else part.build(env, agent)
+    with in_float32():
+        flow = part.build(env, agent, open_env) if takes_actors else part.build(env, agent)
     if not isinstance(flow, Flow):
         raise ReverieError(f"The flow {part.name} is not a subclass of reverie.Flow.")
     return flow

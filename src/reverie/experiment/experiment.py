@@ -18,11 +18,14 @@ from reverie.core.devices import (
     using_threads,
 )
 from reverie.core.errors import EnvLost, ReverieError, warn
+from reverie.core.files import WriteError
 from reverie.core.imports import name_of
 from reverie.core.parts import Part
+from reverie.core.process_settings import in_float32
 from reverie.core.protocols import Env, State
 from reverie.core.seeding import forked
 from reverie.core.space_format import check_fit
+from reverie.core.stop_signals import Stuck
 from reverie.envs.config import EnvConfig
 from reverie.experiment import config_file, tensor_file
 from reverie.experiment.building import make_flow
@@ -31,17 +34,18 @@ from reverie.experiment.folder import RunFolder
 from reverie.experiment.head_start import give_head_start
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.policy_file import restore_policy
+from reverie.experiment.recordings import start_recording
 from reverie.experiment.report import Report
 from reverie.experiment.run_config import CHANGEABLE_ON_RESUME, MACHINE_SETTINGS, UNRECORDED, RunConfig
 from reverie.experiment.runner import Runner, same_goal
+from reverie.experiment.signals import Aborted
 from reverie.experiment.taken_keys import refusing_unknown_keys
 from reverie.flows import FLOWS
 from reverie.flows.base import Flow
 from reverie.flows.evaluation import Cancelled
 from reverie.monitor.journal import Journal
 from reverie.monitor.trackers import Trackers
-from reverie.storage.datasets import DatasetWriter, check_destination
-from reverie.storage.recording import Recording
+from reverie.storage.datasets import check_destination
 
 # Below this many weights, a second thread costs more in hand-overs than it saves.
 SMALL_AGENT = 100_000
@@ -101,6 +105,7 @@ class Experiment:
         self.may_differ: tuple[str, ...] = MACHINE_SETTINGS
         """The settings in which a run that is found in `out` may differ from this one."""
         self._has_run = False
+        self._open_envs = ExitStack()
 
     def run(self) -> Run:
         """Train until a limit is reached. It can be called once."""
@@ -109,10 +114,12 @@ class Experiment:
         self._has_run = True
         with ExitStack() as stack:
             if self.eval_env is not None:
-                stack.callback(self.eval_env.close)
-            stack.callback(self.flow.close)
+                self._open_envs.callback(self.eval_env.close)
+            self._open_envs.callback(self.flow.close)
+            stack.callback(self._open_envs.close)
             stack.callback(self.flow.graphs.release)
             stack.callback(setattr, self.flow.graphs, "is_busy", None)
+            stack.enter_context(in_float32())
             stack.enter_context(refusing_overflow())
             stack.enter_context(self.journal.catching_warnings())
             check_out(self.config)
@@ -224,14 +231,20 @@ class Experiment:
             self.journal,
             self.callbacks,
             self.trackers,
+            rescue=lambda: self._rescue(runner, report),
         )
-        with runner.signals, ExitStack() as stack:
+        report = Report(runner)
+        summary: dict[str, Any] = {}
+        with suppress(Stuck), runner.signals, ExitStack() as stack:
+            # While a signal can still end a `close` that hangs.
+            stack.callback(self._open_envs.close)
             with refusing_unknown_keys(folder.checkpoints):
                 runner.begin(checkpoint)
             del checkpoint
             if self.config.record:
-                stack.enter_context(closing(self._start_recording(folder, resuming)))
-            report = Report(runner, resumed_from=runner.status.steps if resuming else None)
+                stack.enter_context(closing(start_recording(runner, resuming)))
+            runner.stored_recording = None
+            report.resumed_from = runner.status.steps if resuming else None
             report.write("running")
             config_file.write_config(folder.config, self.settings)
             self._announce(folder, report.resumed_from)
@@ -241,41 +254,44 @@ class Experiment:
                     self.trackers.open(folder.path, config_file.flatten(self.settings))
                 summary = self._train_and_conclude(runner, report)
             except BaseException as error:
-                self.flow.close()
-                report.fail(error)
-                raise
+                summary = self._leave(error, runner, report)
+            finally:
+                runner.metric_files.catch_up(runner.recorder.rows)
         runner.signals.pass_on()
         return summary
 
-    def _start_recording(self, folder: RunFolder, resuming: bool) -> Recording:
-        path = folder.recording if self.config.record is True else Path(self.config.record)
-        about = {
-            "algorithm_name": self.settings["agent"],
-            "description": f"Training on {self.settings['env']}.",
-        }
-        collector = self.flow.collector
-        collector.recording = recording = Recording(
-            DatasetWriter(path, self.env.spec, about, append=resuming)
-        )
-        if collector.step is not None:
-            recording.add(collector.pending, collector.step)
-        self.journal.say(f"Recording in {path}")
-        return recording
-
     def _train_and_conclude(self, runner: Runner, report: Report) -> dict[str, Any]:
-        try:
-            reason = runner.train()
-        except EnvLost:
-            runner.save(closing=True)
-            if runner.signals.received is not None:
-                return report.interrupt()
-            self.journal.say(f"Saved step {runner.status.steps:,}. `reverie resume` goes on from there.")
-            raise
-        runner.save(closing=True)
+        reason = runner.train()
+        runner.save_and_close()
+        runner.is_concluding = True
         if reason in STATUS_AFTER:
             with suppress(Cancelled):
                 return report.finish(STATUS_AFTER[reason], reason, runner.conclude(reason))
         return report.interrupt()
+
+    def _leave(self, error: BaseException, runner: Runner, report: Report) -> dict[str, Any]:
+        """The way out after any error: save, close the env, and say what is on the disk."""
+        try:
+            if not isinstance(error, Aborted):
+                runner.save_after_error()
+        except (Exception, Stuck) as failure:
+            self.journal.note(f"While saving: {type(failure).__name__}: {failure}")
+        try:
+            self.flow.close()
+        except (Exception, Stuck) as failure:
+            self.journal.note(f"While closing the env: {type(failure).__name__}: {failure}")
+        was_told_to_stop = runner.signals.received is not None and isinstance(error, Stuck | EnvLost)
+        if was_told_to_stop and (runner.is_concluding or not runner.saver.has_unsaved_work):
+            return report.interrupt()
+        report.fail(error)
+        if not isinstance(error, WriteError):
+            error.add_note(runner.saver.describe_disk())
+        raise error
+
+    def _rescue(self, runner: Runner, report: Report) -> None:
+        """For the watchdog's thread, while a call that cannot be interrupted holds the main one."""
+        runner.save_after_error(may_close=False)
+        report.interrupt()
 
     def _announce(self, folder: RunFolder, resumed_from: int | None) -> None:
         spec = self.env.spec

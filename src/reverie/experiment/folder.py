@@ -13,7 +13,7 @@ from typing import Any
 import filelock
 
 from reverie.core.errors import ReverieError, warn
-from reverie.core.files import PARTIAL_PREFIX, user_path, write_text
+from reverie.core.files import PARTIAL_PREFIX, WriteError, user_path, warning_if_unwritable, write_text
 from reverie.core.protocols import State
 from reverie.core.sharing import shareable
 from reverie.core.terminal import printable
@@ -142,7 +142,8 @@ class RunFolder:
             with suppress(ReverieError):
                 settings = self.read_config()
         summary = shareable({"version": SUMMARY_VERSION, **summary}, settings)
-        write_text(self.summary, json.dumps(summary, indent=2) + "\n")
+        with warning_if_unwritable("Checkpoints and policies do not depend on it."):
+            write_text(self.summary, json.dumps(summary, indent=2) + "\n")
         return summary
 
     def checkpoint_files(self) -> list[Path]:
@@ -158,7 +159,9 @@ class RunFolder:
         kept = files[: files.index(path) + 1][-CHECKPOINTS_KEPT:]
         # Any later ones are the damaged ones that this run fell back from.
         for file in set(files) - set(kept):
-            file.unlink()
+            # One that another program holds open goes with the next save.
+            with suppress(OSError):
+                file.unlink()
         return path
 
     def load_checkpoint(self) -> State | None:
@@ -186,6 +189,6 @@ def _make_folder(path: Path) -> bool:
         path.mkdir(parents=True)
     except OSError as error:
         if not path.is_dir():
-            raise ReverieError(f"Cannot create the folder {path}: {error.strerror}.") from error
+            raise WriteError(f"Cannot create the folder {path}: {error.strerror}.") from error
         return False
     return True

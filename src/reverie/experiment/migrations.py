@@ -32,9 +32,29 @@ def _with_one_tick(checkpoint: State) -> None:
         flow.setdefault("actors_started", 0)
 
 
+def _with_env_attributes(checkpoint: State) -> None:
+    """Version 1 gave each episode a seed of its own, and kept nothing of an env that outlives one."""
+    collector = checkpoint["flow"]["collector"]
+    collector |= {"env_attributes": None, "env_faults": None, "was_cut": False}
+    checkpoint["scorer"]["env_attributes"] = None
+    checkpoint["recording"] = None
+    env = collector["env"]
+    while isinstance(env, dict) and env.keys() in ({"env"}, {"env", "stack"}):
+        env = env["env"]
+    if isinstance(env, dict) and env.keys() >= {"seed", "logs", "live"}:
+        for log in env["logs"]:
+            was_played = bool(log["fingerprint"] or not log["over"])
+            log |= {"seeded_at": log["number"], "is_abandoned": not was_played, "start": None, "own": None}
+
+
+def _checkpoint_2(checkpoint: State) -> None:
+    _with_one_tick(checkpoint)
+    _with_env_attributes(checkpoint)
+
+
 # For each format: from a version to the function that rewrites its state, in place, as the next version's.
 MIGRATIONS: dict[str, dict[int, Callable[[State], None]]] = {
-    "checkpoint": {1: _with_one_tick},
+    "checkpoint": {1: _checkpoint_2},
     "policy": {},
     "config": {},
 }

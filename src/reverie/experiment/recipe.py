@@ -7,6 +7,7 @@ from typing import Any
 
 from reverie.agents import AGENTS
 from reverie.agents.base import Agent
+from reverie.agents.configs import OnPolicyConfig
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.imports import name_of
 from reverie.core.options import Options, as_table, nest
@@ -19,6 +20,7 @@ from reverie.experiment.run_config import RunConfig
 from reverie.experiment.stored_names import refuse_hidden, refuse_placeholders
 from reverie.flows import FLOWS
 
+GENTLE_LOG_STD = -2.0
 OTHER_OPTIONS = {
     "config": "A TOML file of options, such as a run's config.toml.",
     "preset": "auto takes the tuned settings for this agent and env, if any; none turns that off.",
@@ -93,6 +95,8 @@ class Recipe:
         changes = {name: value for name, value in flatten(preset).items() if not _overridden(name, given)}
         # An env that brings its own number of slots must not clash with a mere default.
         default_num_envs = preset.pop("num_envs", choice.source.default_num_envs)
+        if EnvConfig(live=given.get("live", False)).live:
+            preset = merge(preset, _for_hardware(choice.source.Config, given))
         settings = merge(preset, given)
         refuse_hidden(settings)
 
@@ -208,6 +212,18 @@ def _applicable(preset: dict[str, Any], given: Mapping[str, Any], config: type[O
             if name_of(chosen) != name_of(tuned):
                 dropped.add(kind)
     return {name: value for name, value in preset.items() if name not in dropped}
+
+
+def _for_hardware(config: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults under which a robot neither jerks nor waits in mid-episode."""
+    defaults: dict[str, Any] = {"train_between": "auto"}
+    if "warmup_policy" in config.fields:
+        defaults["warmup_policy"] = "gentle"
+    elif issubclass(config, OnPolicyConfig) and "distribution" in config.fields:
+        defaults["distribution"] = {"log_std": GENTLE_LOG_STD}
+        if as_table(given.get("distribution", {})).get("name", "auto") in ("auto", "gaussian"):
+            return defaults
+    return {name: value for name, value in defaults.items() if name not in given}
 
 
 def _is_table(value: Any) -> bool:

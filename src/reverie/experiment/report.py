@@ -5,7 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from reverie.core.errors import ReverieError
+from reverie.core.files import warning_if_unwritable
 from reverie.core.space_format import describe_actions
+from reverie.envs.wrappers import count_faults
 from reverie.experiment import provenance
 from reverie.experiment.runner import Runner
 from reverie.experiment.scoring import metrics_of
@@ -16,11 +18,11 @@ from reverie.monitor.model_picture import draw_model
 
 
 class Report:
-    def __init__(self, runner: Runner, resumed_from: int | None) -> None:
+    def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.folder = runner.folder
         self.journal = runner.journal
-        self.resumed_from = resumed_from
+        self.resumed_from: int | None = None
         self._origin = {"versions": provenance.versions(), "git_commit": provenance.git_commit()}
 
     def write(self, status: str, **outcome: Any) -> dict[str, Any]:
@@ -36,6 +38,7 @@ class Report:
             "eval_return": None,
             "eval_source": runner.scorer.source,
             "best_return": runner.scorer.best,
+            "env_faults": count_faults(runner.flow.env),
             "resumed_from": self.resumed_from,
             "compiled": sorted(name for name, cause in outcomes.items() if cause is None),
             "not_compiled": {name: cause for name, cause in sorted(outcomes.items()) if cause is not None},
@@ -53,6 +56,7 @@ class Report:
                 "eval_std": score.std,
                 "eval_episodes": len(score.returns),
                 "eval_capped": score.capped,
+                "eval_faults": score.faults,
             }
             kind = "last training" if self.runner.scorer.env is None else "fresh"
             words += (
@@ -60,7 +64,13 @@ class Report:
             )
         self._draw(score)
         summary = self.write(status, **outcome)
-        self.journal.say(f"{words} Saved in {self.folder.path}")
+        if faults := summary["env_faults"] + summary.get("eval_faults", 0):
+            words += f" The env failed {faults:,} times, and those episodes were abandoned."
+        words += f" Saved in {self.folder.path}"
+        best = self.runner.scorer.best
+        if score is not None and best is not None and best > score.mean:
+            words += f". An earlier policy scored {best:,.5g}: reverie.load({str(self.folder.best)!r})"
+        self.journal.say(words)
         return summary
 
     def interrupt(self) -> dict[str, Any]:
@@ -74,9 +84,16 @@ class Report:
     def fail(self, error: BaseException) -> None:
         message = f"{type(error).__name__}: {error}"
         self.journal.note(f"error: {message}")
+        advice = f" To go on: {self._resume_command()}" if self.folder.checkpoint_files() else ""
+        self.journal.say(
+            f"Stopped at step {self.runner.status.steps:,}. {self.runner.saver.describe_disk()}{advice}"
+        )
         # The disk may be what failed, and the first error is the one to report.
         with suppress(ReverieError):
-            self.write("interrupted" if isinstance(error, KeyboardInterrupt) else "failed", error=message)
+            self.write(
+                "interrupted" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed",
+                error=message,
+            )
             self._draw(None)
 
     def _resume_command(self) -> str:
@@ -90,6 +107,7 @@ class Report:
         settings = self.runner.settings
         final = None if score is None else (self.runner.status.steps, score.mean)
         title = f"{settings['agent']} on {settings['env']}"
-        draw_curve(self.folder.curve, self.runner.recorder.rows, title, final)
-        if modeller := getattr(self.runner.flow, "modeller", None):
-            draw_model(self.folder.model_picture, modeller.trace, title)
+        with warning_if_unwritable("metrics.csv has the numbers."):
+            draw_curve(self.folder.curve, self.runner.recorder.rows, title, final)
+            if modeller := getattr(self.runner.flow, "modeller", None):
+                draw_model(self.folder.model_picture, modeller.trace, title)

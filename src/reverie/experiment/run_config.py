@@ -74,8 +74,10 @@ class RunConfig(Options):
     checkpoint_seconds: float | None = option(180.0, "Seconds between checkpoints.", above=0)
     log_every: int | None = option(None, "Steps between rows of metrics; by default 200 rows a run.", low=1)
     log_to: Part = part("none", WRITERS, "Also send the metrics there: one, or several as a,b.", several=True)
-    train_between: Literal["steps", "episodes"] = option(
-        "steps", "episodes: fits, updates, evaluations and saves wait for the episode's end. One slot only."
+    train_between: Literal["steps", "episodes", "auto"] = option(
+        "steps",
+        "episodes: fits, updates, evaluations and saves wait for the episode's end. One slot only. "
+        "auto, the default for a live env: the same, where there is one slot and its episodes end.",
     )
     control_period: float | None = option(
         None, "Seconds that a decision may take; late ones are logged.", above=0

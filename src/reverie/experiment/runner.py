@@ -1,22 +1,26 @@
 """The loop between a flow's cycles: log, evaluate, call back, save and stop."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from reverie.core import tree
 from reverie.core.errors import ReverieError, warn
+from reverie.core.files import warning_if_unwritable
 from reverie.core.imports import is_built_in
+from reverie.core.process_settings import keeping_settings
 from reverie.core.protocols import Env, State
 from reverie.core.records import Metrics, Step
 from reverie.core.seeding import GlobalGenerators, child_seed, forked
 from reverie.core.space_format import check_fit, describe_spec, rebuild_spec
 from reverie.core.status import next_multiple
+from reverie.core.stop_signals import interruptible
 from reverie.envs.wrappers import is_unrepeatable, let_follow
 from reverie.experiment.events import Callback, Event
 from reverie.experiment.folder import RunFolder
-from reverie.experiment.policy_file import check_weights, fitting, save_policy
+from reverie.experiment.policy_file import check_weights, fitting
 from reverie.experiment.run_config import RunConfig
+from reverie.experiment.saving import Saver
 from reverie.experiment.scoring import Scorer, metrics_of
 from reverie.experiment.signals import Signals
 from reverie.experiment.taken_keys import check_taken
@@ -27,11 +31,14 @@ from reverie.monitor.journal import Journal
 from reverie.monitor.progress import Progress
 from reverie.monitor.recorder import Recorder
 from reverie.monitor.trackers import Trackers
-from reverie.monitor.writers import CsvWriter, TensorBoardWriter
+from reverie.monitor.writers import MetricFiles
+from reverie.storage.recording import Recording
 
 LONG_EPISODE = 2000
 # The progress bar moves between cycles.
 SECONDS_IN_A_CYCLE = 0.05
+# Hardware may need this long to come to rest. A scheduler usually waits 30 seconds.
+CLOSING_HARDWARE_SECONDS = 20.0
 
 
 class Runner:
@@ -47,6 +54,7 @@ class Runner:
         journal: Journal,
         callbacks: Sequence[Callback],
         trackers: Trackers,
+        rescue: Callable[[], object],
     ) -> None:
         self.flow = flow
         self.agent = flow.agent
@@ -59,16 +67,21 @@ class Runner:
         self.trackers = trackers
         self.device = flow.env.spec.device
         self.generators = GlobalGenerators(self.device)
-        self.signals = Signals(self.status)
+        self.signals = Signals(self.status, rescue)
         self.recorder = Recorder()
         self.scorer = Scorer(self.agent, eval_env, config, self.recorder)
         if eval_env is not None:
             let_follow(eval_env, self.status)
-        self.writers = (CsvWriter(folder.path), TensorBoardWriter(folder.path))
+        self.saver = Saver(folder, self.agent, self.status, settings, journal)
+        self.metric_files = MetricFiles(folder.path)
         self.intervals = {"log": config.log_every, "eval": config.eval_every, "save": config.checkpoint_every}
         self.done_at = dict.fromkeys(self.intervals, 0)
         self._saved_at_second = 0.0
         self._has_warned = False
+        self._is_in_cycle = False
+        self.is_concluding = False
+        """Whether the last checkpoint is written. What is learned after it must not get into one."""
+        self.stored_recording: State | None = None
         self._unobserved_ticks: list[State] = []
         """Those that a migrated checkpoint still owes the normalisers."""
         flow.learns_between_episodes = config.train_between == "episodes"
@@ -86,8 +99,15 @@ class Runner:
         self.flow.collector.seed = child_seed(self.config.seed, "env")
         if checkpoint is not None:
             self._restore(checkpoint)
-        for writer in self.writers:
-            writer.rewrite(self.recorder.rows)
+        self.saver.note_saved()
+        self._recall_best()
+        self.metric_files.update(self.recorder.rows)
+
+    def _recall_best(self) -> None:
+        """The best policy may have come after the checkpoint, as the final one does."""
+        scores = [self.scorer.best, self.folder.read_summary().get("best_return")]
+        known = [score for score in scores if isinstance(score, int | float)]
+        self.scorer.best = max(known, default=None) if self.folder.best.exists() else None
 
     def train(self) -> str:
         """Run cycles until something ends the run, and say what did."""
@@ -98,38 +118,66 @@ class Runner:
             self._do_duties()
             while not (reason := self._reason_to_stop()):
                 status.pause_at = min(status.total_steps or math.inf, *map(self._due_at, self.intervals))
+                if self.config.train_between == "auto":
+                    self._wait_for_ending_if_due()
                 if not self._watches_each_cycle():
                     status.let_cycle_last(SECONDS_IN_A_CYCLE)
                 self.agent.follow(self.flow.collector.counters)
-                self._after_cycle(self.flow.advance())
+                self._is_in_cycle = True
+                with keeping_settings():
+                    metrics = self.flow.advance()
+                self._is_in_cycle = False
+                self._after_cycle(metrics)
                 self._do_duties()
                 progress.refresh()
         return reason
 
-    def save(self, *, closing: bool = False) -> None:
-        """Write a checkpoint and the policy. A robot must not hold its last command through the last save."""
+    def save(self) -> None:
+        """A disk that is full now may have room at the next save."""
+        state = self._take_checkpoint()
+        self._saved_at_second = self.status.seconds
+        with warning_if_unwritable("The run goes on, and tries again at the next save."):
+            self.saver.write(state)
+
+    def save_and_close(self) -> None:
+        """Hardware is closed first, so that it does not hold its last command through the save."""
+        state = self._take_checkpoint()
+        if not is_unrepeatable(self.flow.env):
+            self.saver.write(state)
+            self.flow.close()
+            return
+        watchdog = self.signals.watchdog
+        patience, watchdog.patience = watchdog.patience, CLOSING_HARDWARE_SECONDS
+        try:
+            self.flow.close()
+        finally:
+            watchdog.patience = patience
+            self.saver.write(state)
+
+    def save_after_error(self, *, may_close: bool = True) -> None:
+        """Without `may_close`, the env's code is still running on another thread."""
+        if self.is_concluding or not self.saver.has_unsaved_work:
+            return
+        collector = self.flow.collector
+        self.recorder.log_episodes(collector.episodes.take_finished())
+        if self._is_in_cycle or not may_close:
+            collector.abandon()
+        if may_close:
+            self.save_and_close()
+        else:
+            self.saver.write(self._take_checkpoint())
+
+    def _take_checkpoint(self) -> State:
         check_weights(self.agent, self.status.steps)
         self.done_at["save"] = self.status.steps
         self.signals.save_requested = False
-        state = self._state()
-        try:
-            if closing:
-                self.flow.close()
-        finally:
-            # An env that fails to close must not cost the run.
-            self._write_checkpoint(state)
-
-    def _write_checkpoint(self, state: State) -> None:
-        path = self.folder.save_checkpoint(self.status.steps, state)
-        save_policy(self.folder.policy, self.agent, self.settings, self.status.steps)
-        self.journal.note(f"saved {path.name}")
-        self._saved_at_second = self.status.seconds
+        return self._state()
 
     def conclude(self, reason: str) -> Evaluation | None:
         """What follows the last checkpoint. A run that is resumed from there has seen none of it."""
         if reason in ("steps", "seconds"):
             self.recorder.log_all(self.flow.finish() or {})
-            save_policy(self.folder.policy, self.agent, self.settings, self.status.steps)
+            self.saver.write_policy()
             if not self.status.updates and self.config.init_from is None:
                 self.journal.say("The run ended before the agent's first update, so its policy is untrained.")
         if self.recorder.has_unwritten_values or self.done_at["log"] < self.status.steps:
@@ -138,9 +186,31 @@ class Runner:
             if self.status.episodes and not any(f"info/{key}" in row for row in self.recorder.rows):
                 warn(f"log_info names '{key}', but no episode's info had that key.")
         score = self.scorer.score("final", self._interrupted)
-        if (score is not None and self.scorer.is_new_best(score)) or self.scorer.best is None:
-            save_policy(self.folder.best, self.agent, self.settings, self.status.steps)
+        if score is not None:
+            self._keep_if_best(score)
+        elif self.scorer.best is None:
+            self.saver.write_best(None)
         return score
+
+    def _keep_if_best(self, score: Evaluation) -> None:
+        if self.scorer.is_new_best(score) and self.saver.write_best(score.mean):
+            self.scorer.best = score.mean
+
+    def _wait_for_ending_if_due(self) -> None:
+        """Learning and saves wait for an episode's end, but not for one that may never come."""
+        spec, status = self.flow.env.spec, self.status
+        waits = spec.num_envs == 1
+        if waits and spec.max_episode_steps is None:
+            usual = max((episode.length for episode in self.recorder.recent), default=0)
+            patience = max(self._patience_for_ending(), 2 * usual)
+            steps_left = patience - int(self.flow.collector.episodes.length[0])
+            waits = steps_left > 0 or not self.flow.collector.in_episode
+            if steps_left > 0:
+                status.pause_at = min(status.pause_at, status.steps + steps_left)
+        self.flow.learns_between_episodes = waits
+
+    def _patience_for_ending(self) -> float:
+        return min(LONG_EPISODE, (self.status.total_steps or math.inf) / 2)
 
     def _watches_each_cycle(self) -> bool:
         """If so, a cycle ends with the first bout of learning. Otherwise it may run on to the next duty."""
@@ -148,7 +218,7 @@ class Runner:
         return (
             bool(self.callbacks)
             or has_target
-            or self.flow.learns_between_episodes
+            or self.config.train_between != "steps"
             or not is_built_in(type(self.flow))
         )
 
@@ -200,9 +270,9 @@ class Runner:
 
     def _warn_of_endless_episode(self) -> None:
         status = self.status
-        patience = min(LONG_EPISODE, (status.total_steps or math.inf) / 2)
-        unlimited = self.flow.env.spec.max_episode_steps is None
-        if unlimited and not status.episodes and status.steps >= patience and not self._has_warned:
+        unlimited = self.flow.env.spec.max_episode_steps is None and self.config.train_between == "episodes"
+        is_overdue = not status.episodes and status.steps >= self._patience_for_ending()
+        if unlimited and is_overdue and not self._has_warned:
             self._has_warned = True
             warn(
                 f"No episode has ended in {status.steps:,} steps, so with train_between='episodes' nothing "
@@ -218,13 +288,13 @@ class Runner:
         metrics = metrics_of(score)
         self.recorder.log_all(metrics)
         self.journal.say(f"step {steps:,}  evaluation {score.mean:,.5g} ± {score.std:,.3g}")
-        if self.scorer.is_new_best(score):
-            save_policy(self.folder.best, self.agent, self.settings, steps)
+        self._keep_if_best(score)
         if self.scorer.meets_target(score):
             self.status.stop_reason = "target_return"
         if self.callbacks:
             self._call_back("evaluation", dict(metrics))
 
+    @interruptible
     def _call_back(self, kind: Literal["cycle", "evaluation"], metrics: Metrics) -> None:
         event = Event(
             kind=kind,
@@ -234,14 +304,9 @@ class Runner:
             log=self.recorder.log,
             save=self.signals.request_save,
         )
-        try:
-            with forked(self.device):
-                for callback in self.callbacks:
-                    callback(event)
-        except Exception:
-            # No update is under way, so a slip in a callback need not cost the run.
-            self.save(closing=True)
-            raise
+        with forked(self.device):
+            for callback in self.callbacks:
+                callback(event)
 
     def _write_row(self) -> None:
         self.done_at["log"] = self.status.steps
@@ -249,11 +314,11 @@ class Runner:
             self.recorder.log_all(self.deadline.take_metrics())
         self.recorder.log_all(self.flow.vitals.take_metrics() | self.flow.collector.take_metrics())
         self.recorder.close_row(self.status, self.flow.row_sums.take_means())
-        for writer in self.writers:
-            writer.update(self.recorder.rows)
+        self.metric_files.update(self.recorder.rows)
         self.trackers.write(self.recorder.rows[-1])
 
     def _state(self) -> State:
+        recording = self.flow.collector.recording
         return {
             "settings": self.settings,
             "spec": describe_spec(self.agent.spec),
@@ -262,6 +327,9 @@ class Runner:
             "unobserved_ticks": self._unobserved_ticks,
             "recorder": self.recorder.state_dict(),
             "scorer": self.scorer.state_dict(),
+            "recording": recording.state_dict()
+            if isinstance(recording, Recording)
+            else self.stored_recording,
             "done_at": self.done_at,
             "late_decisions": 0 if self.deadline is None else self.deadline.late,
             "reached_target": self.status.stop_reason == "target_return",
@@ -281,7 +349,9 @@ class Runner:
             ) from error
         self._unobserved_ticks = state["unobserved_ticks"]
         self.recorder.load_state_dict(state["recorder"])
-        self.scorer.load_state_dict(state["scorer"])
+        is_same_eval_env = state["settings"].get("eval_env") == self.settings.get("eval_env")
+        self.scorer.load_state_dict(state["scorer"] | ({} if is_same_eval_env else {"env_attributes": None}))
+        self.stored_recording = state["recording"]
         self.done_at = {duty: state["done_at"][duty] for duty in self.intervals}
         if self.deadline is not None:
             self.deadline.late = state["late_decisions"]

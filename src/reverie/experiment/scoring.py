@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from reverie.core.protocols import Env, Policy, State
 from reverie.core.seeding import child_seed
+from reverie.envs.wrappers import load_own_state, own_state_of
 from reverie.experiment.run_config import RunConfig
 from reverie.flows.evaluation import Evaluation, Evaluator
 from reverie.monitor.recorder import RECENT_EPISODES, Recorder
@@ -47,16 +48,14 @@ class Scorer:
         return self.meets_target(Evaluation.of(list(self.recorder.recent)))
 
     def is_new_best(self, score: Evaluation) -> bool:
-        if self.best is not None and score.mean < self.best:
-            return False
-        self.best = score.mean
-        return True
+        return self.best is None or score.mean >= self.best
 
     def state_dict(self) -> State:
-        return {"best": self.best}
+        return {"best": self.best, "env_attributes": own_state_of(self.env)}
 
     def load_state_dict(self, state: State) -> None:
         self.best = state["best"]
+        load_own_state(self.env, state["env_attributes"], seeds_anew=True)
 
 
 def episodes_needed(config: RunConfig) -> int:

@@ -19,7 +19,8 @@ from reverie.core.records import Decision, Metrics, Step
 from reverie.core.seeding import child_seed
 from reverie.core.status import Status
 from reverie.envs.gym_slots import GymSlots
-from reverie.envs.wrappers import can_restore
+from reverie.envs.simulators import warn_of_lost_attributes
+from reverie.envs.wrappers import can_restore, count_faults, layer_with, load_own_state, own_state_of
 from reverie.flows.deadline import Deadline
 from reverie.flows.episodes import EpisodeTotals
 from reverie.flows.warmup import Warmup
@@ -68,6 +69,7 @@ class Collector:
         self._choices = masks.Choices(spec.action_space).to(spec.device)
         self._is_native = getattr(env, "can_be_captured", False)
         self._shares_step = type(env) is GymSlots and spec.device.type == "cpu"
+        self._has_own_generators = layer_with(env, "faults") is not None
         self._arrived: Any = None
         """The env's latest step, as it came."""
         self._has_arrived = torch.tensor(False)
@@ -77,6 +79,7 @@ class Collector:
         self._ready_ticks = torch.tensor(0)
         self._idle_since = (-1, 0.0)
         self._env_seconds = 0.0
+        self._was_cut = False
 
     def use(self, policy: Policy) -> None:
         """Let another policy decide from now on, with a fresh memory."""
@@ -118,12 +121,23 @@ class Collector:
     def begin(self, seed: int) -> None:
         """Reset the env. The next tick takes in its first step."""
         self.seed = seed
+        self._was_cut = False
         self._deciding.zero_()
         self._hand_over(self.env.reset(seed))
         self._has_arrived.fill_(True)
         self.in_episode.fill_(True)
         if self.deadline is not None:
             self.deadline.observed()
+
+    def abandon(self) -> None:
+        """After an error in mid-tick, when nobody knows which slots have moved. New episodes come next."""
+        if self.step is not None:
+            self.seed = child_seed(self.seed or 0, "resume")
+            self._was_cut = True
+        self.step = None
+        self.use(self.policy)
+        self.pending = Decision(tree.map_leaves(torch.zeros_like, self.pending.action))
+        self.episodes.total.zero_()
 
     def prepare(self) -> None:
         """The part of a tick that only Python can do. It comes once before a recorded loop of ticks."""
@@ -148,7 +162,8 @@ class Collector:
     def take_metrics(self) -> Metrics:
         """The time in the env since the last call. That of a native env cannot be told from the policy's."""
         seconds, self._env_seconds = self._env_seconds, 0.0
-        return {"env_seconds": round(seconds, 6)} if seconds else {}
+        metrics = {"env_seconds": round(seconds, 6), "env_faults": count_faults(self.env)}
+        return {name: value for name, value in metrics.items() if value}
 
     def _tick(self) -> None:
         when(self._deciding > 0, self._choose)
@@ -194,7 +209,7 @@ class Collector:
         if self._is_native:
             self.graphs.call(self._step_native_env)
         else:
-            on_host(self._step_host_env)
+            on_host(self._step_host_env, may_draw=not self._has_own_generators)
         if self.deadline is not None:
             on_host(self.deadline.observed)
 
@@ -330,6 +345,7 @@ class Collector:
 
     def state_dict(self) -> State:
         restorable = self.step is not None and can_restore(self.env)
+        boundary = layer_with(self.env, "faults")
         return {
             "seed": self.seed,
             "step": None if self.step is None else vars(self.latest()),
@@ -338,6 +354,9 @@ class Collector:
             "pending": vars(self.pending),
             "episodes": self.episodes.state_dict(),
             "env": self.env.state_dict() if restorable and isinstance(self.env, Stateful) else None,
+            "env_attributes": None if restorable else own_state_of(self.env),
+            "env_faults": None if boundary is None else boundary.faults.state_dict(),
+            "was_cut": self._was_cut,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -347,6 +366,12 @@ class Collector:
         self.pending = tree.clone(tree.to_device(Decision(**state["pending"]), device))
         self.episodes.load_state_dict(state["episodes"])
         self.step = None
+        self._was_cut = state["was_cut"]
+        if state["env_faults"] is not None and (boundary := layer_with(self.env, "faults")) is not None:
+            boundary.faults.load_state_dict(state["env_faults"])
+        warn_of_lost_attributes(load_own_state(self.env, state["env_attributes"]))
+        if self._was_cut:
+            warn("Abandoned the unfinished episodes, so this resume is not exact: an error had cut them off.")
         if state["step"] is None:
             return
         if state["env"] is None or not can_restore(self.env) or not isinstance(self.env, Stateful):

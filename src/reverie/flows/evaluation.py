@@ -9,16 +9,19 @@ from torch import Tensor
 
 from reverie.compile.control import keep_fresh, until
 from reverie.core.devices import allowing_tf32
-from reverie.core.errors import warn
+from reverie.core.errors import EnvLost, warn
 from reverie.core.graphs import EAGER
+from reverie.core.process_settings import keeping_settings
 from reverie.core.protocols import Env, Policy
 from reverie.core.seeding import child_seed, forked
+from reverie.envs.wrappers import count_faults
 from reverie.flows.collector import Collector
 from reverie.flows.episodes import Episode
 from reverie.storage.recording import Recording
 
 DEFAULT_MAX_STEPS = 10_000
 STALLED_TICKS = 2000
+MOST_FAULTS_AN_EPISODE = 10
 
 
 class Cancelled(Exception):
@@ -34,6 +37,8 @@ class Evaluation:
     capped: int = 0
     """Episodes that were stopped at `max_steps`, and count with the return they had by then."""
     info: dict[str, list[float]] = field(default_factory=dict)
+    faults: int = 0
+    """Episodes that a fault of the env cut off. Others were played in their place."""
 
     @property
     def mean(self) -> float:
@@ -59,6 +64,7 @@ class Evaluator:
         self.collector.run_on(getattr(policy, "graphs", EAGER))
         self.cap = max_steps or env.spec.max_episode_steps or DEFAULT_MAX_STEPS
         self._ticks = torch.tensor(0)
+        self._most_faults = 0
         self._cancelled: Callable[[], bool] = bool
         self._is_cancelled = torch.tensor(False)
 
@@ -78,7 +84,13 @@ class Evaluator:
         owed = [len(range(slot, episodes, spec.num_envs)) for slot in range(spec.num_envs)]
         played: list[Episode] = []
         capped = 0
-        with forked(spec.device, child_seed(seed, "policy")), allowing_tf32(spec.device, False):
+        faults_before = count_faults(collector.env)
+        self._most_faults = faults_before + MOST_FAULTS_AN_EPISODE * episodes
+        with (
+            keeping_settings(),
+            forked(spec.device, child_seed(seed, "policy")),
+            allowing_tf32(spec.device, False),
+        ):
             collector.forget()
             self._cancelled = cancelled
             self._is_cancelled.fill_(False)
@@ -95,7 +107,9 @@ class Evaluator:
                 f"Evaluation stopped episodes at its cap of {self.cap:,} steps, and counts their return "
                 "so far. Raise eval_max_steps (max_steps in evaluate) to let them finish."
             )
-        return Evaluation.of(sorted(played, key=lambda episode: episode.slot), capped)
+        score = Evaluation.of(sorted(played, key=lambda episode: episode.slot), capped)
+        score.faults = count_faults(collector.env) - faults_before
+        return score
 
     def _play_round(self, owed: list[int], playing: set[int], played: list[Episode]) -> int:
         """Play until each slot has paid what it owes or reached the cap. Returns how many reached it."""
@@ -107,6 +121,10 @@ class Evaluator:
         while playing:
             if self._cancelled():
                 raise Cancelled
+            if count_faults(collector.env) > self._most_faults:
+                raise EnvLost(
+                    f"The env failed over {MOST_FAULTS_AN_EPISODE} times for each episode of an evaluation."
+                )
             collector.graphs.loop(self._play)
             if self._ticks % STALLED_TICKS == 0:
                 before, watch = (

@@ -16,6 +16,7 @@ from reverie.core.protocols import Policy
 from reverie.core.records import Decision, Spec, Step
 from reverie.core.space_format import check_fit
 from reverie.core.tree import Tree
+from reverie.flows.gentle import GentlePolicy
 from reverie.nets.random_policy import RandomPolicy
 
 
@@ -61,7 +62,7 @@ def _member(leaf: Any, given: np.ndarray) -> np.ndarray:
 def warmup_policy(choice: Part, spec: Spec) -> Policy:
     """Random actions, a policy, a policy's class that takes the spec, or a function of one observation."""
     if choice.source is None:
-        return RandomPolicy(spec)
+        return GentlePolicy(spec) if choice.name == "gentle" else RandomPolicy(spec)
     chosen = choice.build(spec) if inspect.isclass(choice.source) else choice.source
     if isinstance(chosen, Policy):
         if isinstance(trained_for := getattr(chosen, "spec", None), Spec):

@@ -15,6 +15,7 @@ from reverie.core.options import Configurable, Options, option
 from reverie.core.parts import Part
 from reverie.core.seeding import forked
 from reverie.core.sharing import is_hidden, shareable
+from reverie.core.stop_signals import interruptible
 from reverie.monitor.recorder import Row
 
 
@@ -150,6 +151,7 @@ class Trackers:
         self._tell_each(lambda writer: writer.close(summary))
         self._open.clear()
 
+    @interruptible
     def _tell_each(self, call: Callable[[Writer], None]) -> None:
         for name, writer in list(self._open.items()):
             try:

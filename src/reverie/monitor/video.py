@@ -1,6 +1,6 @@
 """One episode of a policy as an MP4 or a GIF."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from reverie.core import masks
 from reverie.core.errors import ReverieError, install_hint, require, warn
 from reverie.core.files import replacing
 
@@ -16,6 +15,8 @@ from reverie.core.files import replacing
 MAX_FRAMES = {".gif": 1000, ".mp4": 30_000}
 # Browsers slow a GIF down if its frames are shorter than this.
 SHORTEST_GIF_FRAME_MS = 20
+FindMask = Callable[[Any, Any], Any]
+"""From an observation and its info to their action mask, or None."""
 
 
 def check_video_path(path: Path) -> None:
@@ -31,11 +32,11 @@ def record_video(
     path: Path,
     seed: int,
     max_steps: int | None = None,
-    action_masks: bool = True,
+    find_mask: FindMask = lambda obs, info: None,
 ) -> None:
     """Film `player` for one episode, up to 1,000 frames of a GIF or 30,000 of an MP4."""
     suffix = path.suffix.lower()
-    frames = _cut(_play(player, env, seed, max_steps or MAX_FRAMES[suffix], action_masks), suffix)
+    frames = _cut(_play(player, env, seed, max_steps or MAX_FRAMES[suffix], find_mask), suffix)
     fps = env.metadata.get("render_fps") or 30
     with replacing(path) as partial:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,17 +53,18 @@ def _cut(frames: Iterator[np.ndarray], suffix: str) -> Iterator[np.ndarray]:
         )
 
 
-def _play(player: Any, env: gymnasium.Env, seed: int, steps: int, action_masks: bool) -> Iterator[np.ndarray]:
+def _play(
+    player: Any, env: gymnasium.Env, seed: int, steps: int, find_mask: FindMask
+) -> Iterator[np.ndarray]:
     from reverie.monitor.return_panel import ReturnPanel
 
     obs, info = env.reset(seed=seed)
     player.reset()
     panel = ReturnPanel()
-    action_masks = action_masks and bool(masks.choice_counts(env.action_space))
     over = False
     for taken in range(steps + 1):
         # A final state need not allow any action.
-        action = player.predict(obs, action_mask=info.get(masks.KEY) if action_masks and not over else None)
+        action = player.predict(obs, action_mask=None if over else find_mask(obs, info))
         returns = player.return_distribution()
         frame = _render(env)
         yield frame if returns is None else panel.beside(frame, *returns)

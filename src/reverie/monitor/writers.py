@@ -7,7 +7,8 @@ import time
 from functools import cache
 from pathlib import Path
 
-from reverie.core.files import write_text, writing
+from reverie.core.errors import warn
+from reverie.core.files import WriteError, write_text, writing
 from reverie.core.status import COUNTERS
 from reverie.monitor.recorder import Row
 
@@ -15,6 +16,34 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 WORD = 0xFFFFFFFF
 CASTAGNOLI = 0x82F63B78
 CHECKSUM_MASK = 0xA282EAD8
+
+
+class MetricFiles:
+    """A file that cannot be written is written whole with a later row. The rows are in checkpoints too."""
+
+    def __init__(self, folder: Path) -> None:
+        self._writers = (CsvWriter(folder), TensorBoardWriter(folder))
+        self._behind: set[CsvWriter | TensorBoardWriter] = set(self._writers)
+        self._has_warned = False
+
+    def update(self, rows: list[Row]) -> None:
+        for writer in self._writers:
+            try:
+                (writer.rewrite if writer in self._behind else writer.update)(rows)
+                self._behind.discard(writer)
+            except WriteError as error:
+                self._behind.add(writer)
+                if not self._has_warned:
+                    self._has_warned = True
+                    warn(f"{error} The run goes on, and tries again with each new row.")
+
+    def catch_up(self, rows: list[Row]) -> None:
+        """The last try, when the run ends."""
+        for writer in self._behind:
+            try:
+                writer.rewrite(rows)
+            except WriteError as error:
+                warn(f"{error} It lacks the latest rows, which a resume writes from the checkpoint.")
 
 
 class CsvWriter:
@@ -56,7 +85,8 @@ class TensorBoardWriter:
 
     def rewrite(self, rows: list[Row]) -> None:
         for earlier in self.path.parent.glob(self.PATTERN):
-            earlier.unlink()
+            with writing(earlier):
+                earlier.unlink()
         self._append([], version="brain.Event:2")
         self._append(rows)
         self._last = rows[-1] if rows else {}

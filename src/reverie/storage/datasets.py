@@ -21,6 +21,7 @@ from reverie.core.tree import Tree
 from reverie.storage.trajectories import Trajectory
 
 METADATA = "metadata.json"
+OWNER_KEY = "reverie_run"
 
 
 def data_folder(path: Path) -> Path | None:
@@ -74,6 +75,33 @@ class DatasetWriter:
         self._write_metadata()
         # Minari rewrites this file for each episode, and the bounds of an image would make it large.
         write_text(self.staging / METADATA, json.dumps({"total_episodes": 0, "total_steps": 0}))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """In episodes and steps."""
+        return self.metadata["total_episodes"], self.metadata["total_steps"]
+
+    @property
+    def owner(self) -> str | None:
+        """Stands for the run that last opened it, and for where that run records."""
+        return self.metadata.get(OWNER_KEY, {}).get("name")
+
+    def size_when_opened_at(self, steps: int) -> tuple[int, int] | None:
+        """If its owner last opened it at this step of the run."""
+        opened = self.metadata.get(OWNER_KEY, {})
+        return tuple(opened["size"]) if opened.get("steps") == steps else None
+
+    def claim(self, owner: str, steps: int) -> None:
+        self.metadata[OWNER_KEY] = {"name": owner, "steps": steps, "size": self.size}
+        self._write_metadata()
+
+    def cut_back(self, episodes: int, steps: int) -> None:
+        later = range(episodes, self.metadata["total_episodes"])
+        if later:
+            self.metadata |= {"total_episodes": episodes, "total_steps": steps}
+            self._write_metadata()
+        for number in later:
+            shutil.rmtree(self.folder / str(number), ignore_errors=True)
 
     def write(self, trajectory: Trajectory) -> None:
         number = self.metadata["total_episodes"]

@@ -5,6 +5,7 @@ from collections.abc import Container
 import torch
 
 from reverie.core import masks, tree
+from reverie.core.protocols import State
 from reverie.core.records import Decision, Step
 from reverie.core.tree import Tree
 from reverie.storage.datasets import DatasetWriter
@@ -46,17 +47,34 @@ class Recording:
             self._write(slot)
         self.writer.close()
 
+    def state_dict(self) -> State:
+        unfinished = {slot: _stacked(rows) for slot, rows in self._rows.items()}
+        return {"size": self.writer.size, "name": self.writer.owner, "unfinished": unfinished}
+
+    def load_state_dict(self, state: State) -> None:
+        """What was written since then is about to be played again."""
+        self.writer.cut_back(*state["size"])
+        for slot, columns in state["unfinished"].items():
+            self._rows[slot] = [
+                tree.map_leaves(lambda leaf, row=row: leaf[row], columns)
+                for row in range(tree.count_rows(columns))
+            ]
+
     def _write(self, slot: int) -> None:
         rows = self._rows.pop(slot, [])
         if len(rows) < 2:
             return
-        if masks.KEY in rows[-1]["info"]:
-            for row in rows:
-                row["info"].setdefault(masks.KEY, torch.ones_like(rows[-1]["info"][masks.KEY]))
-        columns = tree.map_leaves(lambda *leaves: torch.stack(leaves), *rows)
+        columns = _stacked(rows)
         outcomes = {name: columns[name] for name in ("action", "reward", "cont")}
         outcomes = tree.map_leaves(lambda leaf: leaf[1:], outcomes)
         self.writer.write(Trajectory(obs=columns["obs"], info=columns["info"], **outcomes))
+
+
+def _stacked(rows: list[Tree]) -> Tree:
+    if masks.KEY in rows[-1]["info"]:
+        for row in rows:
+            row["info"].setdefault(masks.KEY, torch.ones_like(rows[-1]["info"][masks.KEY]))
+    return tree.map_leaves(lambda *leaves: torch.stack(leaves), *rows)
 
 
 def rows_where(mask: torch.Tensor) -> list[int]:

@@ -4,15 +4,16 @@ import random
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing.util import Finalize
+from typing import Any
 
 import numpy as np
 import torch
 
-from reverie.core.errors import ReverieError
+from reverie.core.errors import EnvLost, ReverieError
 from reverie.core.protocols import State
 from reverie.core.records import Spec, Step
 from reverie.core.seeding import child_seed
@@ -20,9 +21,10 @@ from reverie.core.status import Status
 from reverie.core.tree import Tree
 from reverie.envs.config import EnvConfig
 from reverie.envs.copies import Copies
+from reverie.envs.faults import Fault, Faults
 from reverie.envs.gym_wrappers import goal_functions
 from reverie.envs.registry import Request
-from reverie.envs.simulators import EpisodeLog, obstacle_to_replay, warn_of_abandoned
+from reverie.envs.simulators import EpisodeLog, obstacle_to_replay, warn_of_losses
 from reverie.envs.workers import memory
 from reverie.envs.workers.host import TICK, Share
 from reverie.envs.workers.pool import STARTING_SECONDS, Pool
@@ -39,6 +41,9 @@ class WorkerEnv:
         self.config = config
         self._seed = 0
         self._broken = False
+        self.faults = Faults()
+        self._unseen: set[int] = set()
+        """The workers whose latest results a save has waited for, and no step has shown."""
         build_seed = random.getrandbits(31)
         try:
             builds = [request_for("build", copies, child_seed(build_seed, index)) for index in range(count)]
@@ -72,9 +77,10 @@ class WorkerEnv:
         on_cpu = replace(self.spec, device=torch.device("cpu"))
         parts = np.array_split(range(simulators), len(self.pool.workers))
         self._shares = [
-            Share(range(part[0], part[-1] + 1), seats, on_cpu, config.action_masks, block.name)
-            for part in parts
+            Share(worker, range(part[0], part[-1] + 1), seats, on_cpu, config.action_masks, block.name)
+            for worker, part in enumerate(parts)
         ]
+        self._own_state: list[bytes | None] = [None] * simulators
         self._worker_of_slot = np.repeat(range(len(parts)), [len(part) * seats for part in parts])
 
     def _prepare_for_restarts(self) -> None:
@@ -86,17 +92,32 @@ class WorkerEnv:
     def reset(self, seed: int) -> Step:
         with self._in_use():
             self.pool.wait_for_all()
+            self._unseen.clear()
+            self._take_faults()
             self._seed = seed
             self._prepare_for_restarts()
             self.arrays.episode[:] = -1
             self.pool.ask_all([request_for("abandon", seed)] * len(self._shares))
-            return self._tick()
+            step = self._tick()
+        self.faults.judge(self._take_faults())
+        return step
 
     def step(self, action: Tree) -> Step:
         with self._in_use():
             # A worker that is still busy has yet to read its actions.
             self.arrays.put_actions(action, self._at_rest())
-            return self._tick()
+            step = self._tick()
+        steps = None if self.config.wait == "all" else int(step.ready.sum())
+        self.faults.note_tick(self._take_faults(), step, steps)
+        return step
+
+    def _take_faults(self) -> list[Fault]:
+        faults: list[Fault] = []
+        for worker in self.pool.workers:
+            if worker.faults:
+                faults += worker.faults
+                worker.faults = []
+        return faults
 
     def close(self) -> None:
         self._broken = True
@@ -110,6 +131,8 @@ class WorkerEnv:
     def _tick(self) -> Step:
         pool = self.pool
         until = time.monotonic() + PATIENCE_SECONDS
+        if self._unseen:
+            return self._show_unseen()
         while True:
             for worker in pool.workers:
                 if not worker.owed:
@@ -122,6 +145,16 @@ class WorkerEnv:
             if ready.any() or time.monotonic() >= until:
                 return replace(self.arrays.step(), ready=torch.from_numpy(ready).to(self.spec.device))
 
+    def _show_unseen(self) -> Step:
+        unseen = np.isin(self._worker_of_slot, list(self._unseen))
+        step = self.arrays.step()
+        ready = torch.from_numpy(unseen & self.arrays.ready).to(self.spec.device)
+        for worker in self.pool.workers:
+            if worker.index not in self._unseen:
+                worker.ask(TICK, self.pool.timeout)
+        self._unseen.clear()
+        return replace(step, ready=ready)
+
     @contextmanager
     def _in_use(self) -> Iterator[None]:
         """After an error, nobody knows which results have been shown."""
@@ -131,27 +164,53 @@ class WorkerEnv:
         yield
         self._broken = False
 
+    def own_state(self) -> Any:
+        """Once a worker has failed, that of the last save has to do."""
+        if not self._broken:
+            with suppress(EnvLost):
+                self._own_state = self._ask_each("own_state")
+        return self._own_state
+
+    def load_own_state(self, state: Any, seeds_anew: bool) -> list[str]:
+        self._own_state = [*state, *self._own_state[len(state) :]][: len(self._own_state)]
+        return self._ask_each("load_own_state", self._own_state, seeds_anew)
+
+    def _ask_each(self, method: str, each: list[Any] | None = None, *arguments: Any) -> list[Any]:
+        """Each worker gets its part of `each`. Returns their replies, end to end."""
+        requests = []
+        for share in self._shares:
+            part = [] if each is None else [[each[index] for index in share.simulators]]
+            requests.append(request_for(method, *part, *arguments))
+        with self._in_use():
+            self._unseen |= {worker.index for worker in self.pool.workers if worker.owed}
+            return [item for reply in self.pool.ask_all(requests) for item in reply]
+
     def state_dict(self) -> State:
         state: State = {"seed": self._seed, "live": False}
         if self.config.wait == "all" and not self._broken:
-            with self._in_use():
-                replies = self.pool.ask_all([request_for("logs")] * len(self._shares))
-            return state | {"logs": [log for reply in replies for log in reply]}
+            logs = self._ask_each("logs")
+            self._own_state = [log["own"] for log in logs]
+            return state | {"logs": logs}
+        owns = self.own_state()
         numbers = self.arrays.episode[:: self._shares[0].seats].tolist()
-        logs = [vars(EpisodeLog(number, over=False)) | {"actions": b""} for number in numbers]
+        logs = [
+            vars(EpisodeLog(number, over=False)) | {"actions": b"", "own": own}
+            for number, own in zip(numbers, owns, strict=True)
+        ]
         cause = "a worker had failed" if self._broken else "with wait='any' the workers run ahead of a save"
         return state | {"logs": logs, "unlogged": cause}
 
     def load_state_dict(self, state: State) -> None:
         self._seed = state["seed"]
         self._prepare_for_restarts()
+        self._own_state = [log["own"] for log in state["logs"]]
         parts = [[state["logs"][index] for index in share.simulators] for share in self._shares]
         requests = [request_for("restore", self._seed, logs, obstacle_to_replay(state)) for logs in parts]
         with self._in_use():
-            # A replay takes as long as its episode did.
-            longest = max(sum(log["length"] for log in logs) for logs in parts)
+            # A replay takes as long as its episode did, after up to two resets.
+            longest = max(sum(log["length"] + 2 for log in logs) for logs in parts)
             replies = self.pool.ask_all(requests, (self.config.worker_timeout or 0) * longest)
-        warn_of_abandoned([cause for reply in replies for cause in reply])
+        warn_of_losses([loss for reply in replies for loss in reply])
 
 
 def _preparation(builds: list[bytes], shares: list[Share], seed: int, worker: Worker) -> list[bytes]:

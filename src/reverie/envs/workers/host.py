@@ -8,7 +8,6 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,10 +17,11 @@ import torch
 from reverie.core.errors import ReverieError
 from reverie.core.protocols import State
 from reverie.core.records import Spec
-from reverie.core.seeding import GlobalGenerators, child_seed
+from reverie.core.seeding import GlobalGenerators
 from reverie.core.stop_signals import STOPPING
 from reverie.core.terminal import without_colours
-from reverie.envs.simulators import Simulators
+from reverie.envs.faults import Fault
+from reverie.envs.simulators import Loss, Simulators
 from reverie.envs.workers import memory
 
 CLOSING_SECONDS = 5.0
@@ -33,6 +33,7 @@ TICK = b""
 class Share:
     """A worker's part of the env."""
 
+    worker: int
     simulators: range
     seats: int
     spec: Spec
@@ -46,19 +47,25 @@ class Failure:
     is_reveries: bool
 
 
+@dataclass(frozen=True)
+class Mishaps:
+    """The reply to a tick in which envs failed. The worker itself is whole."""
+
+    faults: list[Fault]
+
+
 class Host:
     simulators: Simulators
 
     def __init__(self, closing: ExitStack) -> None:
         self._closing = closing
         self._envs: list[Any] = []
-        self._generators = GlobalGenerators(torch.device("cpu"))
 
     def build(self, copies: Any, seed: int) -> tuple[Spec, bool, list[Warning | str]]:
         """Build a first copy. Returns its spec, whether it is a goal env, and what was warned of."""
-        self._build: Callable[[], Any] = copies.build
+        self._build: Any = copies.build
         # An env's constructor may draw from the global generators.
-        self._generators.seed(seed)
+        GlobalGenerators(torch.device("cpu")).seed(seed)
         with warnings.catch_warnings(record=True) as caught:
             spec = copies.inspect(self._add_copy())
         return replace(spec, goals=None), spec.goals is not None, [each.message for each in caught]
@@ -67,24 +74,35 @@ class Host:
         while len(self._envs) < len(share.simulators):
             self._add_copy()
         self._block, arrays = memory.attach(share.block, share.spec, share.action_masks)
-        self.simulators = Simulators(self._envs, arrays, share.seats, share.simulators.start)
+        self._number = share.worker
+        sandbox = self._build.sandbox
+        self.simulators = Simulators(self._envs, arrays, share.seats, sandbox, share.simulators.start)
 
     def abandon(self, seed: int) -> None:
-        simulators = self.simulators
-        simulators.abandon(seed)
-        self._generators.seed(child_seed(seed, "worker", simulators.first, simulators.logs[0].number + 1))
+        self.simulators.abandon(seed)
 
     def logs(self) -> list[State]:
-        return self.simulators.plain_logs()
+        return self.simulators.logs()
 
-    def restore(self, seed: int, logs: list[State], obstacle: str | None) -> list[str]:
+    def restore(self, seed: int, logs: list[State], obstacle: str | None) -> list[Loss]:
         return self.simulators.restore(seed, logs, obstacle)
+
+    def own_state(self) -> list[bytes | None]:
+        return self.simulators.own_state()
+
+    def load_own_state(self, states: list[bytes | None], seeds_anew: bool) -> list[str]:
+        return self.simulators.load_own_state(states, seeds_anew)
+
+    def _tick(self) -> bytes:
+        if not (faults := self.simulators.tick()):
+            return TICK
+        heading = f"The env in worker {self._number} raised an error."
+        return pickle.dumps(Mishaps([fault.for_another_process(heading) for fault in faults]))
 
     def answer(self, request: bytes) -> bytes:
         try:
             if request == TICK:
-                self.simulators.tick()
-                return TICK
+                return self._tick()
             method, arguments = pickle.loads(request)
             return pickle.dumps(getattr(self, method)(*arguments))
         except ReverieError as error:
@@ -94,7 +112,7 @@ class Host:
 
     def _add_copy(self) -> Any:
         env = self._build()
-        self._closing.callback(env.close)
+        self._closing.callback(self._build.sandbox.build, env.close)
         self._envs.append(env)
         return env
 

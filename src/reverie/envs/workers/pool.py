@@ -8,14 +8,12 @@ from multiprocessing.util import Finalize
 
 from reverie.core.errors import EnvLost, warn
 from reverie.core.status import Status
-from reverie.core.stop_signals import STOPPING
+from reverie.core.stop_signals import STOPPING, STOPPING_SECONDS
 from reverie.envs.workers.host import CLOSING_SECONDS
 from reverie.envs.workers.worker import Worker
 
 STARTING_SECONDS = 120.0
 """What a new process gets on top of the timeout, to import and to build."""
-STOPPING_SECONDS = 5.0
-"""How long a run that has been told to stop still waits for a worker."""
 SIGNALS = [each.name for each in STOPPING]
 LONGEST_WAIT = 0.5
 QUICK_REPLY = 0.05

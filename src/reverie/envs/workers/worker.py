@@ -13,8 +13,9 @@ from typing import Any
 import cloudpickle
 
 from reverie.core.errors import EnvLost
+from reverie.envs.faults import Fault
 from reverie.envs.workers import host
-from reverie.envs.workers.host import Failure
+from reverie.envs.workers.host import Failure, Mishaps
 
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -26,6 +27,8 @@ class Worker:
         self.request = host.TICK
         """The latest one, which a restart repeats."""
         self.reply: Any = None
+        self.faults: list[Fault] = []
+        """Those of its envs that the learner has yet to count."""
         self.deadline = 0.0
         self.start()
 
@@ -63,7 +66,9 @@ class Worker:
             return False
         self.owed -= 1
         self.reply = None if message == host.TICK else pickle.loads(message)
-        if isinstance(self.reply, Failure):
+        if isinstance(self.reply, Mishaps):
+            self.faults += self.reply.faults
+        elif isinstance(self.reply, Failure):
             heading = "" if self.reply.is_reveries else f"The env in worker {self.index} raised an error.\n"
             raise EnvLost(heading + self.reply.text)
         return True

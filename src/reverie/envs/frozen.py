@@ -1,0 +1,269 @@
+"""Copies of plain Python values, as nested tuples that can be compared and stored. Nothing is pickled."""
+
+import base64
+import json
+import random
+import sys
+import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from datetime import date, datetime
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+
+SCALARS = frozenset({type(None), bool, int, float, str})
+SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
+DATES: dict[str, Any] = {kind.__name__: kind for kind in (date, datetime)}
+ARRAYS = (np.ndarray, np.generic)
+BYTES_PER_ITEM = 256
+DEEPEST = 24
+Frozen = Any
+_ENCODE = json.JSONEncoder(default=np.ndarray.tolist, check_circular=False).encode
+
+
+class NotPlain(Exception):
+    """A value that cannot be copied, or cannot be built again."""
+
+
+class TooLarge(Exception):
+    """A value has more items than were allowed."""
+
+
+class Freezer:
+    """What was `note`d is thawed in place, since other attributes or a simulator may share it."""
+
+    def __init__(self, is_own: Callable[[type], bool]) -> None:
+        self._is_own = is_own
+        """Whether the objects of a class are no more than their attributes."""
+        self._originals: dict[str, Callable[[], Any]] = {}
+        self._paths: dict[int, str] = {}
+        self._room = 0
+
+    def note(self, value: Any, path: str) -> None:
+        try:
+            self._originals[path] = weakref.ref(value)
+        except TypeError:
+            self._originals[path] = lambda: value
+        self._paths[id(value)] = path
+
+    def path_of(self, value: Any) -> str | None:
+        path = self._paths.get(id(value))
+        return path if path is not None and self._originals[path]() is value else None
+
+    def original(self, path: str) -> Any:
+        return self._originals[path]() if path in self._originals else None
+
+    def freeze(self, value: Any, most_items: int) -> Frozen:
+        self._room = most_items
+        return self._freeze(value, 0)
+
+    def _spend(self, items: int) -> None:
+        self._room -= items
+        if self._room < 0:
+            raise TooLarge
+
+    def _freeze(self, value: Any, depth: int) -> Frozen:
+        if type(value) in SCALARS:
+            return value
+        if depth > DEEPEST:
+            raise NotPlain
+        path = self.path_of(value)
+        if path is None:
+            return self._contents(value, depth + 1)
+        # The attributes of an object that was noted are looked after one by one.
+        return "noted", path, None if self._is_own(type(value)) else self._contents(value, depth + 1)
+
+    def _each(self, values: Any, depth: int) -> tuple[Frozen, ...]:
+        self._spend(len(values))
+        return tuple([each if type(each) in SCALARS else self._freeze(each, depth) for each in values])
+
+    def _contents(self, value: Any, depth: int) -> Frozen:
+        kind = type(value)
+        name = kind.__name__
+        if isinstance(value, ARRAYS) and value.dtype.kind not in "OVT":
+            self._spend(value.nbytes // BYTES_PER_ITEM)
+            form = "number" if isinstance(value, np.generic) else "array"
+            return form, value.dtype.str, value.shape, value.tobytes()
+        if SEQUENCES.get(name) is kind:
+            return name, self._each(value, depth)
+        if MAPPINGS.get(name) is kind:
+            return name, self._each(value, depth), self._each(value.values(), depth)
+        if kind is defaultdict:
+            factory = next((key for key, each in FACTORIES.items() if each is value.default_factory), None)
+            return name, self._each(value, depth), self._each(value.values(), depth), factory
+        if kind is deque:
+            return name, self._each(value, depth), value.maxlen
+        if kind is bytes:
+            self._spend(len(value) // BYTES_PER_ITEM)
+            return name, value
+        if DATES.get(name) is kind:
+            return name, value.isoformat()
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            self._spend(value.nbytes // BYTES_PER_ITEM)
+            data = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+            return "tensor", str(value.dtype), tuple(value.shape), data, str(value.device)
+        return self._object(value, depth)
+
+    def _object(self, value: Any, depth: int) -> Frozen:
+        kind = type(value)
+        if kind is np.random.Generator:
+            return "generator", _ENCODE(value.bit_generator.state)
+        if kind is np.random.RandomState:
+            return "random_state", _ENCODE(value.get_state(legacy=False))
+        if kind is random.Random:
+            return "random", value.getstate()
+        if kind is torch.Generator:
+            return "torch_generator", value.get_state().numpy().tobytes(), str(value.device)
+        if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+            return "weights", self._freeze(value.state_dict(), depth)
+        named = (kind.__module__, kind.__qualname__)
+        if _find_class(*named) is not kind:
+            raise NotPlain
+        if isinstance(value, Enum):
+            return "enum", named, self._freeze(value.value, depth)
+        if isinstance(value, tuple) and hasattr(kind, "_make"):
+            return "named_tuple", named, self._each(value, depth)
+        if self._is_own(kind) and not hasattr(kind, "__del__"):
+            return "object", named, self._freeze(dict(members_of(value)), depth)
+        raise NotPlain
+
+    def thaw(self, frozen: Frozen) -> Any:
+        if type(frozen) in SCALARS:
+            return frozen
+        if frozen[0] != "noted":
+            return self._build(frozen)
+        _, path, contents = frozen
+        original = self.original(path)
+        if original is None and contents is None:
+            raise NotPlain
+        if contents is None:
+            return original
+        if contents[0] == "weights" and original is not None:
+            original.load_state_dict(self.thaw(contents[1]))
+            return original
+        if isinstance(original, defaultdict):
+            contents = ("dict", *contents[1:3])
+        return _refilled(original, self._build(contents))
+
+    def _build(self, frozen: Frozen) -> Any:
+        match frozen:
+            case ("array" | "number") as form, dtype, shape, data:
+                array = np.frombuffer(data, dtype).reshape(shape).copy()
+                return array if form == "array" else array[()]
+            case name, items if name in SEQUENCES:
+                return SEQUENCES[name](map(self.thaw, items))
+            case name, keys, values if name in MAPPINGS:
+                return MAPPINGS[name](dict(zip(map(self.thaw, keys), map(self.thaw, values), strict=True)))
+            case "defaultdict", keys, values, str(factory):
+                return defaultdict(FACTORIES[factory], self._build(("dict", keys, values)))
+            case "deque", items, longest:
+                return deque(map(self.thaw, items), longest)
+            case "bytes", data:
+                return data
+            case name, text if name in DATES:
+                return DATES[name].fromisoformat(text)
+            case "tensor", dtype, shape, data, device:
+                held = torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+                return held.view(getattr(torch, dtype.removeprefix("torch."))).reshape(shape).to(device)
+            case "enum", named, value if kind := _find_class(*named):
+                return kind(self.thaw(value))
+            case "named_tuple", named, items if kind := _find_class(*named):
+                return kind._make(map(self.thaw, items))
+            case "object", named, members if (kind := _find_class(*named)) and self._is_own(kind):
+                built = object.__new__(kind)
+                for name, value in self.thaw(members).items():
+                    object.__setattr__(built, name, value)
+                return built
+        return _build_generator(frozen)
+
+
+def _build_generator(frozen: Frozen) -> Any:
+    built: Any
+    match frozen:
+        case ("generator" | "random_state") as form, text:
+            state = json.loads(text)
+            bits = getattr(np.random, state["bit_generator"])()
+            if form == "generator":
+                bits.state = state
+                return np.random.Generator(bits)
+            built = np.random.RandomState(bits)
+            built.set_state(state)
+        case "random", state:
+            built = random.Random()
+            built.setstate(state)
+        case "torch_generator", data, device:
+            built = torch.Generator(device)
+            built.set_state(torch.from_numpy(np.frombuffer(data, np.uint8).copy()))
+        case _:
+            raise NotPlain
+    return built
+
+
+def _refilled(original: Any, new: Any) -> Any:
+    """`original` with the contents of `new`, if it can hold them."""
+    if not isinstance(original, type(new)):
+        return new
+    if isinstance(new, np.ndarray | torch.Tensor):
+        if (original.shape, original.dtype) != (new.shape, new.dtype):
+            return new
+        if isinstance(new, torch.Tensor):
+            original.detach().copy_(new)
+        elif original.flags.writeable:
+            original[...] = new
+    elif isinstance(new, list | deque):
+        original.clear()
+        original.extend(new)
+    elif isinstance(new, dict | set):
+        original.clear()
+        original.update(new)
+    elif isinstance(new, np.random.Generator):
+        original.bit_generator.state = new.bit_generator.state
+    elif isinstance(new, np.random.RandomState):
+        original.set_state(new.get_state(legacy=False))
+    elif isinstance(new, random.Random):
+        original.setstate(new.getstate())
+    elif isinstance(new, torch.Generator):
+        original.set_state(new.get_state())
+    else:
+        return new
+    return original
+
+
+def members_of(holder: Any) -> dict[str, Any]:
+    if hasattr(holder, "__dict__"):
+        return vars(holder)
+    slots = [name for kind in type(holder).__mro__ for name in getattr(kind, "__slots__", ())]
+    return {name: getattr(holder, name) for name in slots if hasattr(holder, name)}
+
+
+def _find_class(module: str, name: str) -> Any:
+    """It imports nothing."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found if isinstance(found, type) else None
+
+
+def dump(frozen: Any) -> bytes:
+    """As bytes, which a checkpoint keeps outside its size-limited header."""
+    return json.dumps(frozen, default=lambda data: {"$bytes": base64.b64encode(data).decode()}).encode()
+
+
+def load(data: bytes) -> Any:
+    return _with_tuples(json.loads(data))
+
+
+def _with_tuples(value: Any) -> Any:
+    match value:
+        case list():
+            return tuple(map(_with_tuples, value))
+        case {"$bytes": text}:
+            return base64.b64decode(text)
+        case dict():
+            return {key: _with_tuples(item) for key, item in value.items()}
+    return value
