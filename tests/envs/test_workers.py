@@ -164,7 +164,7 @@ def test_a_workers_error_reaches_the_user_and_the_run_is_saved(tmp_path):
             (tmp_path / "raise.order").touch()
 
     env = partial(Troubled, tmp_path)
-    with pytest.raises(rv.ReverieError, match=r"(?s)worker 0 raised.*test_workers.py.*KeyError: 'a bug'"):
+    with pytest.raises(rv.ReverieError, match=r"too often.*KeyError: 'a bug'.*test_workers.py"):
         train(tmp_path / "run", "dqn", env, workers=1, eval_episodes=0, callbacks=[order_trouble])
     assert survivors(tmp_path) == []
     assert (tmp_path / "closed").exists()

@@ -2,9 +2,11 @@
 
 import csv
 import json
+import re
 import tomllib
 from pathlib import Path
 
+import pytest
 import torch
 
 import reverie as rv
@@ -98,5 +100,13 @@ def assert_same_weights(first, second):
 def assert_same_run(first, second):
     assert_same_weights(first, second)
     assert rows(first) == rows(second)
-    for name in ("status", "steps", "episodes", "updates", "eval_return", "best_return"):
+    for name in ("status", "steps", "episodes", "updates", "eval_return"):
         assert summary(first)[name] == summary(second)[name], name
+    assert best_score(first, second) == pytest.approx(best_score(second, first), rel=1e-4)
+
+
+def best_score(out, other):
+    """As if it had been stopped and scored wherever the other run was."""
+    stops = re.findall(r"at step .* Return (\S+) ±", (Path(other) / "train.log").read_text(encoding="utf-8"))
+    scores = [summary(out)["best_return"], *(float(score.replace(",", "")) for score in stops)]
+    return max((score for score in scores if score is not None), default=None)

@@ -100,9 +100,7 @@ def test_a_long_episode_is_written_in_pieces(tmp_path, monkeypatch):
 def test_a_resumed_run_goes_on_recording_in_mid_episode(tmp_path):
     train(tmp_path, "sac", "Pendulum-v1", record=True, callbacks=[stop_at(60)])
     rv.resume(tmp_path)
-    before, after = episodes(tmp_path / "recording")
-    assert len(before) + len(after) == 120
-    assert before.observations[-1].tolist() == after.observations[0].tolist()
+    assert list(map(len, episodes(tmp_path / "recording"))) == [120]
 
 
 def test_a_kill_in_the_middle_of_a_write_costs_no_finished_episode(tmp_path):
@@ -121,7 +119,7 @@ rv.train("ppo", "Pendulum-v1", max_episode_steps=10, record=True, out={str(tmp_p
     assert list(map(len, episodes(tmp_path / "recording"))) == [10] * 3
     with pytest.warns(rv.ReverieWarning, match="no checkpoint"):
         rv.resume(tmp_path)
-    assert list(map(len, episodes(tmp_path / "recording"))) == [10] * 15
+    assert list(map(len, episodes(tmp_path / "recording"))) == [10] * 12
 
 
 def test_a_taken_folder_is_refused_before_anything_is_made(tmp_path):

@@ -156,7 +156,8 @@ class Runner:
 
     def save_after_error(self, *, may_close: bool = True) -> None:
         """Without `may_close`, the env's code is still running on another thread."""
-        if self.is_concluding or not self.saver.has_unsaved_work:
+        is_first_and_asked_for = self._interrupted() and not self.folder.checkpoint_files()
+        if self.is_concluding or not (self.saver.has_unsaved_work or is_first_and_asked_for):
             return
         collector = self.flow.collector
         self.recorder.log_episodes(collector.episodes.take_finished())
