@@ -170,7 +170,7 @@ def test_a_workers_error_reaches_the_user_and_the_run_is_saved(tmp_path):
     assert (tmp_path / "closed").exists()
     assert summary(tmp_path / "run")["status"] == "failed"
     before = rows(tmp_path / "run")
-    with pytest.warns(rv.ReverieWarning, match="a worker had failed"):
+    with pytest.warns(rv.ReverieWarning, match="an error had cut them off"):
         run = rv.resume(tmp_path / "run", env=Counter, workers=0)
     assert (run.summary["resumed_from"], run.summary["steps"]) == (60, 120)
     assert rows(tmp_path / "run")[: len(before)] == before
