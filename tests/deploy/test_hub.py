@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -78,6 +79,42 @@ def test_the_services_refusals_are_one_message(run, hugging_face, monkeypatch, t
     monkeypatch.setenv("HF_TOKEN", "wrong")
     with pytest.raises(rv.ReverieError, match="Invalid credentials"):
         rv.push(run, "hf://owner/name", video=False)
+
+
+def test_an_entry_holds_the_last_and_the_best_policy(hugging_face, tmp_path):
+    def spoil(event):
+        if event.status.steps >= 100:
+            for weight in event.agent.parameters():
+                weight.data.zero_()
+
+    run = train(tmp_path / "run", eval_every=20, callbacks=[spoil])
+    last, best = (run.summary[name] for name in ("eval_return", "best_return"))
+    assert last < best
+    rv.push(run, "hf://owner/name", video=False)
+    pulled = rv.pull("hf://owner/name", tmp_path / "back")
+    card = (pulled / "README.md").read_text(encoding="utf-8")
+    assert all(part in card for part in (f"**{last:.5g} ±", f"**{best:.5g}**", "name/best.safetensors"))
+    wanted = rv.load(run.path / "best.safetensors").state_dict()
+    for source in ("hf://owner/name/best.safetensors", "hf://owner/name/best.safetensors@main"):
+        torch.testing.assert_close(rv.load(source).state_dict(), wanted)
+    torch.testing.assert_close(rv.load(pulled / "best.safetensors").state_dict(), wanted)
+    torch.testing.assert_close(rv.load(pulled).state_dict(), run.policy.state_dict())
+    assert main(["export", "hf://owner/name", "--best", "--out", str(tmp_path / "best.json")]) == 0
+    rv.export(run.path / "best.safetensors", tmp_path / "own.json")
+    assert (tmp_path / "best.json").read_text() == (tmp_path / "own.json").read_text()
+
+
+def test_an_entry_without_a_best_policy_says_so():
+    with pytest.raises(rv.ReverieError, match="holds only its run's last policy"):
+        rv.load("hub://cartpole/best.safetensors")
+
+
+def test_a_stored_entry_with_both_policies_is_pulled(tmp_path):
+    formats = Path(__file__).parents[1] / "formats"
+    expected = json.loads((formats / "v1" / "pqn" / "expected.json").read_text())
+    pulled = rv.pull(formats / "products" / "v2" / "entry", tmp_path / "pulled")
+    for name in (entries.POLICY, entries.BEST):
+        assert rv.load(pulled / name).predict(expected["observations"]).tolist() == expected["actions"]
 
 
 def list_file(entry, name):

@@ -9,12 +9,12 @@ from reverie.core.coercion import coerce
 from reverie.core.errors import unknown
 from reverie.core.options import nest
 from reverie.deploy.export import export, export_path
-from reverie.experiment.folder import RunFolder
 from reverie.experiment.own_secrets import load_with_secrets
+from reverie.experiment.policy_file import best_of
 
 OPTIONS = {
     "out": "The file: .onnx, .pt2 for torch.export, or .json for Godot. [policy.onnx]",
-    "with_mask": "Add an input for the action mask.",
+    "with_mask": "Add an input for the action mask. [if training had masks outside the observation]",
     "best": "Take best.safetensors, not the latest policy.",
     "cvar": "For IQN: act on this worst share of the returns.",
 }
@@ -23,7 +23,7 @@ OPTIONS = {
 def run(words: list[str]) -> Outcome:
     path, options = _parse(words)
     if coerce("best", bool, options.pop("best", False)):
-        path = RunFolder(path).best
+        path = best_of(path)
     policy = load_with_secrets(
         path, {"cvar": options.pop("cvar")} if "cvar" in options else {}, may_import=True
     )
@@ -38,8 +38,8 @@ def run(words: list[str]) -> Outcome:
 def validate(words: list[str]) -> None:
     _, options = _parse(words)
     export_path(options.get("out", "policy.onnx"))
-    for name in ("best", "with_mask"):
-        coerce(name, bool, options.get(name, False))
+    coerce("best", bool, options.get("best", False))
+    coerce("with_mask", bool | None, options.get("with_mask"))
     IQNConfig(cvar=options.get("cvar", 1))
 
 

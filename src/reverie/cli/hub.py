@@ -71,10 +71,11 @@ def _parse(words: list[str]) -> tuple[str, list[Any], dict[str, Any]]:
 def _list(operands: list[Any], options: dict[str, Any]) -> Outcome:
     (folder,) = operands
     policies = entries.listed(entries.SHIPPED_FOLDER if folder is None else user_path(folder))
-    rows = [["Policy", "Agent", "Env", "Return"]]
+    rows = [["Policy", "Agent", "Env", "Return", "Best"]]
     for name, about in policies.items():
-        shown = number(about["eval_return"]) if isinstance(about.get("eval_return"), float) else ""
-        cells = [entries.SHIPPED * (folder is None) + name, about.get("agent"), about.get("env"), shown]
+        scores = [about.get(key) for key in ("eval_return", "best_return")]
+        shown = [number(each) if isinstance(each, float) else "" for each in scores]
+        cells = [entries.SHIPPED * (folder is None) + name, about.get("agent"), about.get("env"), *shown]
         rows.append([printable(str(cell)) for cell in cells])
     if folder is not None:
         return Outcome({"policies": policies}, aligned(rows))

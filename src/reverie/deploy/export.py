@@ -45,21 +45,26 @@ class Exported:
     """The median time for one observation. A .json file's depends on the engine."""
 
 
-def export(policy: Any, out: str | Path, *, with_mask: bool = False) -> Exported:
-    """Write a policy, a run or its path as .onnx, as .pt2 for torch.export, or as .json for Godot."""
+def export(policy: Any, out: str | Path, *, with_mask: bool | None = None) -> Exported:
+    """Write a policy, a run or its path as .onnx, as .pt2 for torch.export, or as .json for Godot.
+
+    `with_mask` adds an input for the action mask. By default there is one if training obeyed masks that the
+    observation does not hold.
+    """
     path = export_path(out)
     suffix = path.suffix.lower()
     if suffix == ".json":
         check_replaceable(path, JSON_START)
     trained = as_policy(policy, "cpu")
-    with_mask = coerce("with_mask", bool, with_mask)
+    with_mask = coerce("with_mask", bool | None, with_mask)
     if not isinstance(trained, TrainedPolicy):
         raise ReverieError(f"export takes a trained policy, not a {type(trained).__name__}.")
+    if with_mask is None:
+        with_mask = trained._needs_mask
     with forked(torch.device("cpu"), 0):
         obs = _observations(trained)
         _refuse_unexportable(trained, obs, with_mask)
-        # The GDScript runner takes a mask whenever it is given one.
-        mask = _masks(trained.spec) if with_mask and suffix != ".json" else None
+        mask = _masks(trained.spec) if with_mask else None
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:
@@ -102,7 +107,7 @@ def _refuse_unexportable(policy: TrainedPolicy, obs: Tree, with_mask: bool) -> N
 
 def _write(suffix: str, policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None, path: Path) -> Runner:
     try:
-        return WRITERS[suffix](policy.agent, _rows(obs, 3), _rows(mask, 3), path)
+        return WRITERS[suffix](policy, _rows(obs, 3), _rows(mask, 3), path)
     except (ReverieError, OSError):
         raise
     except Exception as error:

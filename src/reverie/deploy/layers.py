@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, MultiBinary
 
-from reverie.agents.base import Agent
 from reverie.agents.bc import BC
 from reverie.agents.critics import CriticLearner
 from reverie.agents.ddpg import DDPG
 from reverie.agents.policy_gradient import PolicyGradient
-from reverie.core import spaces
+from reverie.core import masks, spaces
 from reverie.core.errors import ReverieError
 from reverie.core.tree import Tree
 from reverie.deploy.program import Runner
+from reverie.experiment.policy import TrainedPolicy
 from reverie.nets.action_values import QNetwork
 from reverie.nets.actions import BoxScale
 from reverie.nets.distributions import Joint, SquashedNormal
@@ -26,6 +26,8 @@ from reverie.nets.layers import MLP
 from reverie.nets.normalizers import OBSERVATION_LIMIT
 
 VERSION = 1
+# A runner of the first version would ignore the key `mask`, so it must refuse such a file.
+VERSION_WITH_MASK = 2
 JSON_START = b'{"format": "reverie-mlp"'
 LARGEST = float(np.finfo(np.float32).max)
 Plain = dict[str, Any]
@@ -37,8 +39,8 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def write_json(agent: Agent, obs: Tree, mask: np.ndarray | None, path: Path) -> Runner:
-    agent = agent.innermost
+def write_json(policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None, path: Path) -> Runner:
+    agent = policy.agent.innermost
     encoder, head = _acting_network(agent)
     layers = [] if isinstance(encoder, Identity) else _layers(encoder.layers, "relu")
     described = {
@@ -48,9 +50,15 @@ def write_json(agent: Agent, obs: Tree, mask: np.ndarray | None, path: Path) -> 
         "layers": layers + _layers(head, "none"),
         "actions": _actions(agent),
     }
+    # The runner obeys any mask that it is given, so the file says only what to do without one.
+    if policy._observed_mask is not None:
+        leaves = [{"path": list(keys), "size": size} for keys, size in policy._observed_mask.sizes.items()]
+        described |= {"version": VERSION_WITH_MASK, "mask": leaves}
+    elif mask is not None and policy._needs_mask:
+        described |= {"version": VERSION_WITH_MASK, "mask": "required"}
     path.write_text(json.dumps(described, allow_nan=False), encoding="utf-8")
     stored = json.loads(path.read_bytes())
-    return lambda obs, _: _run(stored, obs)
+    return lambda obs, mask: _run(stored, obs, mask)
 
 
 def _acting_network(agent: Any) -> tuple[Any, MLP]:
@@ -116,7 +124,8 @@ def _actions(agent: Any) -> list[Plain]:
         size = int(np.prod(leaf.shape))
         if isinstance(leaf, Box):
             scale = BoxScale(leaf)
-            entry |= {name: value.clamp(-LARGEST, LARGEST).tolist() for name, value in scale.named_buffers()}
+            for name in ("low", "high", "center", "half_range"):
+                entry[name] = scale.get_buffer(name).clamp(-LARGEST, LARGEST).tolist()
             squashes = isinstance(agent, DDPG) or isinstance(part, SquashedNormal)
             entry |= {"kind": "box", "tanh": squashes, "whole": leaf.dtype.kind != "f"}
         elif isinstance(leaf, MultiBinary):
@@ -129,7 +138,7 @@ def _actions(agent: Any) -> list[Plain]:
     return actions
 
 
-def _run(policy: Plain, obs: Tree) -> list[np.ndarray]:
+def _run(policy: Plain, obs: Tree, mask: np.ndarray | None) -> list[np.ndarray]:
     """What the GDScript runner does, to check a file with."""
     x = np.concatenate([_read(entry, spaces.at(obs, entry["path"])) for entry in policy["inputs"]], axis=1)
     for layer in policy["layers"]:
@@ -137,7 +146,14 @@ def _run(policy: Plain, obs: Tree) -> list[np.ndarray]:
         if layer["layer_norm"]:
             x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
         x = ACTIVATIONS[layer["activation"]](x)
-    return [_act(entry, x[:, entry["column"] :]) for entry in policy["actions"]]
+    widths = [2 * entry.get("size", 0) + sum(entry.get("counts", [])) for entry in policy["actions"]]
+    if mask is None and isinstance(policy.get("mask"), list):
+        leaves = [(spaces.at(obs, each["path"]), each["size"]) for each in policy["mask"]]
+        mask = np.concatenate([leaf.reshape(len(x), -1)[:, -size:] != 0 for leaf, size in leaves], axis=1)
+    if mask is None:
+        mask = np.ones((len(x), sum(widths)), bool)
+    pairs = zip(policy["actions"], np.split(mask, np.cumsum(widths)[:-1], axis=1), strict=True)
+    return [_act(entry, x[:, entry["column"] :], allowed) for entry, allowed in pairs]
 
 
 def _read(entry: Plain, values: np.ndarray) -> np.ndarray:
@@ -149,12 +165,18 @@ def _read(entry: Plain, values: np.ndarray) -> np.ndarray:
     return one_hot
 
 
-def _act(entry: Plain, outputs: np.ndarray) -> np.ndarray:
+def _act(entry: Plain, outputs: np.ndarray, allowed: np.ndarray) -> np.ndarray:
     if entry["kind"] == "bits":
-        return outputs[:, : entry["size"]] > 0
+        may_be_off, may_be_on = allowed[:, ::2], allowed[:, 1::2]
+        return np.where(may_be_off == may_be_on, outputs[:, : entry["size"]] > 0, may_be_on)
     if entry["kind"] == "choices":
-        scores = np.split(outputs, np.cumsum(entry["counts"]), axis=1)[:-1]
-        return np.stack([each.argmax(1) for each in scores], axis=1) + entry["starts"]
+        ends = np.cumsum(entry["counts"])
+        chosen = []
+        for scores, own in zip(
+            np.split(outputs, ends, axis=1)[:-1], np.split(allowed, ends[:-1], axis=1), strict=True
+        ):
+            chosen.append(np.where(own | ~own.any(1, keepdims=True), scores, masks.FORBIDDEN).argmax(1))
+        return np.stack(chosen, axis=1) + entry["starts"]
     units = outputs[:, : len(entry["low"])]
     scaled = entry["center"] + (np.tanh(units) if entry["tanh"] else units) * entry["half_range"]
     action = np.clip(scaled, entry["low"], entry["high"])

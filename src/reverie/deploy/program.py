@@ -19,6 +19,7 @@ from reverie.core import masks, spaces, tree
 from reverie.core.errors import require
 from reverie.core.records import Step
 from reverie.core.tree import Tree
+from reverie.experiment.policy import TrainedPolicy
 from reverie.nets.features import Pixels
 from reverie.nets.layers import Transient
 
@@ -28,8 +29,10 @@ Runner = Callable[[Tree, np.ndarray | None], list[np.ndarray]]
 
 
 class Program(nn.Module):
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, policy: TrainedPolicy) -> None:
         super().__init__()
+        agent = policy.agent
+        self.observed_mask = policy._observed_mask
         self.spec = agent.spec
         self.agent = _own_copy(agent)
         self.carry = agent.initial(1)
@@ -38,6 +41,8 @@ class Program(nn.Module):
         held = spaces.map_space(_as_held, self.spec.observation_space, obs)
         rows = tree.leaves(held)[0].shape[0]
         yes = torch.ones(rows, dtype=torch.bool)
+        if action_mask is None and self.observed_mask is not None:
+            action_mask = self.observed_mask(held)
         info = {} if action_mask is None else {masks.KEY: action_mask}
         step = Step(
             obs=held, reward=torch.zeros(rows), cont=yes.float(), first=yes, last=~yes, ready=yes, info=info
@@ -93,32 +98,32 @@ def output_names(space: Space, taken: list[str]) -> list[str]:
     return [f"next_{name}" for name in names] if set(names) & set(taken) else names
 
 
-def trace(agent: Agent, obs: Tree, mask: np.ndarray | None) -> torch.export.ExportedProgram:
+def trace(policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None) -> torch.export.ExportedProgram:
     """The batch of the example has to be above 1, or it would be fixed."""
     example = _tensors(obs, mask)
     batch = torch.export.Dim("batch")
     shapes = tree.map_leaves(lambda _: {0: batch}, example)  # type: ignore[arg-type, return-value]
     with _quietly():
-        return torch.export.export(Program(agent), example, dynamic_shapes=shapes)
+        return torch.export.export(Program(policy), example, dynamic_shapes=shapes)
 
 
-def write_torch(agent: Agent, obs: Tree, mask: np.ndarray | None, path: Path) -> Runner:
+def write_torch(policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None, path: Path) -> Runner:
     with _quietly(), path.open("wb") as file:
-        torch.export.save(trace(agent, obs, mask), file)
+        torch.export.save(trace(policy, obs, mask), file)
     with _quietly(), path.open("rb") as file:
         loaded = torch.export.load(file).module()
     return lambda obs, mask: [leaf.numpy() for leaf in tree.leaves(loaded(*_tensors(obs, mask)))]
 
 
-def write_onnx(agent: Agent, obs: Tree, mask: np.ndarray | None, path: Path) -> Runner:
+def write_onnx(policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None, path: Path) -> Runner:
     runtime = require("onnxruntime", "export")
     require("onnxscript", "export")
-    spec = agent.spec
+    spec = policy.spec
     inputs = input_names(spec.observation_space, mask is not None)
     outputs = output_names(spec.action_space, inputs)
     with _quietly():
         program: Any = torch.onnx.export(
-            trace(agent, obs, mask),
+            trace(policy, obs, mask),
             input_names=inputs,
             output_names=outputs,
             opset_version=OPSET,

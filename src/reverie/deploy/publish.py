@@ -1,4 +1,4 @@
-"""`push`: a run's policy and records, with a score, a video and a model card, to a hub."""
+"""`push`: a run's last and best policies and its records, with a score, a video and a model card, to a hub."""
 
 import json
 import re
@@ -64,6 +64,9 @@ def _assemble(run: RunFolder, entry: Path, address: str, config: PushConfig) -> 
     _share_policy(run.policy, shared.policy)
     about = {name: settings[name] for name in ("agent", "env")}
     about |= {name: summary.get(name) for name in ("steps", "eval_return", "eval_std", "eval_episodes")}
+    if run.best.is_file():
+        steps = _share_policy(run.best, shared.best)
+        about |= {"best_return": summary.get("best_return"), "best_steps": steps}
     if config.video:
         try:
             _film(run, entry, settings)
@@ -73,10 +76,11 @@ def _assemble(run: RunFolder, entry: Path, address: str, config: PushConfig) -> 
     entries.write_manifest(entry, about)
 
 
-def _share_policy(source: Path, destination: Path) -> None:
-    """Whatever wrote the file, it leaves without secrets."""
+def _share_policy(source: Path, destination: Path) -> int:
+    """Whatever wrote the file, it leaves without secrets. Returns the steps that it was trained for."""
     state = tensor_file.load(source, "policy")
     tensor_file.save(destination, "policy", state | {"settings": shareable(state["settings"])})
+    return int(state["steps"])
 
 
 def _film(run: RunFolder, entry: Path, settings: dict[str, Any]) -> None:
@@ -95,11 +99,20 @@ def _card(entry: Path, about: dict[str, Any], summary: dict[str, Any], address: 
         lines.append("This run has no final score.")
     else:
         lines.append(
-            f"Return **{about['eval_return']:,.5g} ± {about['eval_std']:,.3g}** "
+            f"The last policy has the return **{about['eval_return']:,.5g} ± {about['eval_std']:,.3g}** "
             f"after {about['steps']:,} steps, over {about['eval_episodes']} episodes "
             f"({summary['eval_source']})."
         )
-    lines += ["", "```python", "import reverie as rv", "", f'policy = rv.load("{source}")', "```", ""]
+    if about.get("best_return") is not None:
+        lines += [
+            "",
+            f"The best policy has the return **{about['best_return']:,.5g}** after {about['best_steps']:,} steps.",
+        ]
+        lines.append("That is the highest of the run's evaluations, so on new episodes it may score lower.")
+    lines += ["", "```python", "import reverie as rv", "", f'policy = rv.load("{source}")']
+    if "best_steps" in about:
+        lines.append(f'best = rv.load("{source.rstrip("/")}/{entries.BEST}")')
+    lines += ["```", ""]
     if (entry / "replay.mp4").exists():
         lines += ["[Watch an episode](replay.mp4)", ""]
     if (entry / "curve.png").exists():

@@ -10,12 +10,18 @@ from reverie.agents.base import Agent
 from reverie.agents.capturing import lend_graphs
 from reverie.core import masks, spaces, tree
 from reverie.core.devices import in_fp32
-from reverie.core.errors import NonFiniteError, ReverieError
+from reverie.core.errors import NonFiniteError, ReverieError, warn
 from reverie.core.finite import find_non_finite
 from reverie.core.graphs import EAGER
 from reverie.core.records import Decision, Step
 from reverie.core.tree import Tree
 from reverie.envs.wrappers import push_frame
+from reverie.experiment.policy_masks import observed_mask
+
+MASK_HINT = (
+    "This policy was trained with the env's action masks, and learned nothing about forbidden actions. "
+    "Pass the mask as action_mask=, or action_mask=None for a step that has none."
+)
 
 
 class TrainedPolicy:
@@ -28,16 +34,19 @@ class TrainedPolicy:
         self.spec = agent.spec
         self.settings = settings
         """The settings of the run that it came from."""
+        self._observed_mask = observed_mask(agent.spec, settings)
+        self._run_had_masks = False
+        """For a policy file that does not say so itself."""
 
-    def predict(self, obs: Any, *, deterministic: bool = True, action_mask: Any = None) -> Any:
+    def predict(self, obs: Any, *, deterministic: bool = True, action_mask: Any = ...) -> Any:
         """The action for one observation, or for each of a batch. With `frame_stack`, pass the stack.
 
-        If the env gives `info["action_mask"]`, pass it: a policy learns nothing about forbidden actions.
+        A mask in `obs["action_mask"]` is obeyed. If training had its masks from elsewhere, `action_mask` is
+        required; None allows everything.
         """
         batch, single = self._as_batch(obs)
-        size = tree.count_rows(batch)
-        info = self._as_info(action_mask, size, single)
-        action, _ = self._decide(batch, info, self.initial(size), True, deterministic)
+        info = self._as_info(action_mask, batch, single)
+        action, _ = self._decide(batch, info, self.initial(tree.count_rows(batch)), True, deterministic)
         return self._for_env(action, single)
 
     def player(self, *, deterministic: bool = True) -> "Player":
@@ -87,9 +96,20 @@ class TrainedPolicy:
             raise NonFiniteError(f"The {fault[0]} holds {fault[2]}.")
         return tree.to_device(batch, self.spec.device), single
 
-    def _as_info(self, action_mask: Any, size: int, single: bool) -> dict[str, torch.Tensor]:
-        if action_mask is None:
-            return {}
+    @property
+    def _needs_mask(self) -> bool:
+        """Whether training obeyed masks that the observation does not hold."""
+        return self._observed_mask is None and (self._run_had_masks or took_masks(self.agent))
+
+    def _as_info(self, action_mask: Any, batch: Tree, single: bool) -> dict[str, torch.Tensor]:
+        if action_mask is ... and self._needs_mask:
+            if took_masks(self.agent):
+                raise ReverieError(MASK_HINT)
+            # A stored policy goes on acting as it did.
+            warn(MASK_HINT)
+        if action_mask is ... or action_mask is None:
+            return {} if self._observed_mask is None else {masks.KEY: self._observed_mask(batch)}
+        size = tree.count_rows(batch)
         space = self.spec.action_space
         choices = masks.Choices(space)
         if not choices.width:
@@ -119,6 +139,11 @@ class TrainedPolicy:
         return spaces.from_arrays(space, spaces.to_arrays(space, rows, "action"))
 
 
+def took_masks(agent: Agent) -> bool:
+    """The flow notes it on the agent, and so it is stored with the weights."""
+    return getattr(agent, "took_masks", False)
+
+
 class Player:
     """Call `reset()` when an episode starts, then `predict(obs)` for each observation."""
 
@@ -134,11 +159,11 @@ class Player:
         self._seen: Tree = None
         self._mask: torch.Tensor | None = None
 
-    def predict(self, obs: Any, *, action_mask: Any = None) -> Any:
+    def predict(self, obs: Any, *, action_mask: Any = ...) -> Any:
         policy = self.policy
         spec = policy.spec
         batch, single = policy._as_batch(obs, frames=spec.frame_stack > 1)
-        info = policy._as_info(action_mask, tree.count_rows(batch), single)
+        info = policy._as_info(action_mask, batch, single)
         first = self._slots == 0
         if first:
             self._slots = tree.count_rows(batch)

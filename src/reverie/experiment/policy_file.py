@@ -1,11 +1,14 @@
 """`policy.safetensors`: weights, normalisers, and the description that it takes to act."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from reverie.agents.base import Agent
+from reverie.core import masks
 from reverie.core.devices import has_bf16, resolve_device
 from reverie.core.errors import NonFiniteError, ReverieError, unknown
 from reverie.core.finite import find_non_finite
@@ -22,7 +25,7 @@ from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.recipe import choose_agent, merge
 from reverie.experiment.stored_names import supply
 from reverie.experiment.taken_keys import check_taken, refusing_unknown_keys
-from reverie.hub.entries import fetch_policy, is_address, is_from_hub
+from reverie.hub.entries import BEST, fetch_policy, is_address, is_from_hub
 
 
 def check_weights(agent: Agent, steps: int) -> None:
@@ -59,6 +62,11 @@ def restore_policy(agent: Agent, state: State, file: Path) -> None:
             # It may build some of its stateful attributes only when it learns, and act without them.
             restored["weights"] = state["weights"]
         check_taken(state, restored)
+
+
+def best_of(path: str | Path) -> str | Path:
+    """The name of the best policy of a run folder, or of a hub's entry."""
+    return f"{str(path).rstrip('/')}/{BEST}" if is_address(path) else RunFolder(path).best
 
 
 def find_policy(path: str | Path) -> Path:
@@ -111,7 +119,20 @@ def load_policy(
             options["precision"] = "fp32"
         agent = make_agent(kind, spec, **options)
     restore_policy(agent, state, file)
-    return TrainedPolicy(agent, settings, from_hub=is_from_hub(file))
+    policy = TrainedPolicy(agent, settings, from_hub=is_from_hub(file))
+    policy._run_had_masks = _checkpoint_has_masks(file)
+    return policy
+
+
+def _checkpoint_has_masks(file: Path) -> bool:
+    """The first release's policies do not say whether they obeyed masks, but their run's checkpoint does."""
+    folder = RunFolder(file.parent)
+    if file not in (folder.policy, folder.best):
+        return False
+    for checkpoint in reversed(folder.checkpoint_files()):
+        with suppress(SafetensorError, OSError), safe_open(checkpoint, framework="pt") as opened:
+            return f"flow/collector/step/info/{masks.KEY}" in opened.offset_keys()
+    return False
 
 
 def _refuse_changes(given: dict[str, Any], needed: dict[str, Any], settings: dict[str, Any]) -> None:

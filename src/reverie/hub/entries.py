@@ -18,10 +18,11 @@ HUGGING_FACE = "hf://"
 SHIPPED = "hub://"
 SHIPPED_FOLDER = Path(__file__).with_name("policies")
 MANIFEST = "reverie-hub.json"
-VERSION = 1
+VERSION = 2
 POLICY = "policy.safetensors"
+BEST = "best.safetensors"
 # Nothing else is ever written, so no name can lead out of the folder.
-FILES = (POLICY, "config.toml", "summary.json", "metrics.csv", "curve.png", "replay.mp4", "README.md")
+FILES = (POLICY, BEST, "config.toml", "summary.json", "metrics.csv", "curve.png", "replay.mp4", "README.md")
 MOST_BYTES = 2**31
 MOST_MANIFEST_BYTES = 2**16
 
@@ -52,9 +53,18 @@ def write_manifest(folder: Path, about: dict[str, Any]) -> None:
 
 
 def fetch_policy(address: str) -> Path:
-    """The checked policy file, with its manifest beside it. A repository's go to Hugging Face's cache."""
-    fetch = _fetcher(address)
-    return _checked(fetch, POLICY, _read_manifest(fetch, address), address)
+    """The checked policy file, with its manifest beside it. A repository's go to Hugging Face's cache.
+
+    The address may name one of the entry's two policy files, before or after its revision.
+    """
+    named = re.search(rf"/({re.escape(POLICY)}|{re.escape(BEST)})(?=@|$)", address)
+    name = POLICY if named is None else named[1]
+    entry = address if named is None else address[: named.start()] + address[named.end() :]
+    fetch = _fetcher(entry)
+    manifest = _read_manifest(fetch, entry)
+    if name not in manifest["files"]:
+        raise ReverieError(f"{entry} has no {name}: it holds only its run's last policy.")
+    return _checked(fetch, name, manifest, entry)
 
 
 def pull(source: str | Path, out: str | Path | None = None) -> Path:
@@ -168,7 +178,7 @@ def _read_manifest(fetch: Fetch, address: str) -> dict[str, Any]:
         names = list(manifest["files"].keys())
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ReverieError(f"The {MANIFEST} of {address} is damaged.") from error
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in range(1, VERSION + 1):
         raise ReverieError(f"{address} has format version {manifest.get('version')!r}. Upgrade Reverie.")
     for name in set(names) - set(FILES):
         raise ReverieError(
