@@ -19,6 +19,7 @@ import torch
 import reverie as rv
 from reverie.experiment import processes
 from reverie.experiment.processes import Stopped, call_apart
+from tests.experiment.helpers import checkpoints, summary, tiny
 from tests.experiment.processes import PATIENCE
 
 
@@ -99,6 +100,28 @@ def test_a_caller_that_stops_waits_for_its_forks_to_save(tmp_path):
     with closing(call_apart([run_until_stopped, wait_for_the_other], 2)) as finished:
         assert next(finished) == (1, None)
     assert (tmp_path / "saved").exists()
+
+
+def test_a_run_saves_where_terminate_would_kill_it(tmp_path, monkeypatch):
+    """As on Windows, which also has no fork and no `pthread_kill`."""
+    monkeypatch.setattr(processes, "CAN_FORK", False)
+    monkeypatch.setattr(subprocess.Popen, "terminate", subprocess.Popen.kill)
+    options = tiny(steps=10**9, capture=False, quiet=True)
+
+    def train_until_stopped():
+        del signal.pthread_kill
+        begun = [lambda event: (tmp_path / "running").touch()]
+        rv.train("ppo", "CartPole-v1", out=tmp_path / "run", callbacks=begun, **options)
+
+    def wait_for_the_other():
+        while not (tmp_path / "running").exists():
+            time.sleep(0.01)
+
+    with closing(call_apart([train_until_stopped, wait_for_the_other], 2)) as finished:
+        assert next(finished) == (1, None)
+    stopped = summary(tmp_path / "run")
+    assert stopped["status"] == "interrupted"
+    assert checkpoints(tmp_path / "run")[-1].name == f"step-{stopped['steps']:012d}.safetensors"
 
 
 @pytest.mark.parametrize("obstacle", ["a thread", "a failed import", "another system"])

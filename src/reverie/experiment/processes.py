@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import queue
 import signal
 import socket
 import subprocess
@@ -10,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import IO, Any, cast
 
@@ -25,10 +26,12 @@ CHILD = """
 import os, pickle, sys
 answers = os.fdopen(os.dup(1), "wb")
 os.dup2(2, 1)
-sys.path[:], call = pickle.load(sys.stdin.buffer)
+requests = os.fdopen(os.dup(0), "rb")
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+sys.path[:], call = pickle.load(requests)
 from reverie.experiment.processes import answer
 with answers:
-    answers.write(answer(call))
+    answers.write(answer(call, requests))
 """
 SERVER = f"""
 import json, sys
@@ -38,7 +41,11 @@ serve(modules)
 {CHILD}"""
 # macOS's own libraries do not survive a fork, and Windows has none.
 CAN_FORK = sys.platform == "linux"
-SECONDS_TO_SAVE = 60
+# For a process whose caller has died. A large replay takes minutes to write.
+SECONDS_TO_SAVE = 600
+# On Windows, Ctrl-C does not end a wait that has no timeout.
+POLL_SECONDS = 0.1
+STOP = b"!"
 STOP_STATUSES = [status for number in STOPPING for status in (-number, 128 + number)]
 Process = subprocess.Popen[bytes] | Fork
 
@@ -47,10 +54,9 @@ class Stopped(ReverieError):
     """A process was asked to stop, which is no fault of its call."""
 
 
-def answer(call: bytes) -> bytes:
+def answer(call: bytes, requests: IO[bytes]) -> bytes:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    threading.Thread(target=_stop_with_caller, args=(os.dup(0),), daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_stop_with_caller, args=(requests,), daemon=True).start()
     try:
         return pickle.dumps(pickle.loads(call)())
     except ReverieError as error:
@@ -59,10 +65,18 @@ def answer(call: bytes) -> bytes:
         sys.exit(128 + signal.SIGINT)
 
 
-def _stop_with_caller(pipe: int) -> None:
-    """The caller holds the pipe open, so its end means that the caller has died, even by SIGKILL."""
-    os.read(pipe, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+def _stop_with_caller(requests: IO[bytes]) -> None:
+    """The caller asks for a stop through the pipe, since on Windows `terminate` and `os.kill` kill outright.
+
+    It holds the pipe open, so the pipe's end means that it has died, even by SIGKILL.
+    """
+    requests.read(1)
+    if hasattr(signal, "pthread_kill"):
+        # This also wakes a main thread that waits in a system call.
+        signal.pthread_kill(cast(int, threading.main_thread().ident), signal.SIGTERM)
+    else:
+        signal.raise_signal(signal.SIGTERM)
+    requests.read()
     time.sleep(SECONDS_TO_SAVE)
     os._exit(1)
 
@@ -78,7 +92,15 @@ def pack(call: Callable[[], Any]) -> bytes:
 
 def call_packed(message: bytes, folder: str) -> Any:
     """The result of a packed call, from a process whose working folder is `folder`."""
-    return _converse(_start(folder), message)
+    process = _start(folder)
+    _send(process, message)
+    done: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            thread.submit(_receive, process).add_done_callback(done.put)
+            return _next(done).result()
+        finally:
+            _send(process, STOP)
 
 
 def call_apart(calls: Sequence[Callable[[], Any]], at_once: int) -> Generator[tuple[int, Any], None, None]:
@@ -89,6 +111,7 @@ def call_apart(calls: Sequence[Callable[[], Any]], at_once: int) -> Generator[tu
     started: list[Process] = []
     lock = threading.Lock()
     stopping = False
+    done: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
 
     def run(call: Callable[[], Any]) -> Any:
         with lock:
@@ -97,18 +120,29 @@ def call_apart(calls: Sequence[Callable[[], Any]], at_once: int) -> Generator[tu
             message = pack(call)
             process = _fork_or_start(server)
             started.append(process)
-        return _converse(process, message)
+            # Within the lock, so that a stop cannot come before it.
+            _send(process, message)
+        return _receive(process)
 
     with _server_for(calls) as server, ThreadPoolExecutor(at_once) as threads:
         try:
             futures = {threads.submit(run, call): number for number, call in enumerate(calls)}
-            for future in as_completed(futures):
+            for future in futures:
+                future.add_done_callback(done.put)
+            for _ in futures:
+                future = _next(done)
                 yield futures[future], future.result()
         finally:
             with lock:
                 stopping = True
                 for process in started:
-                    process.terminate()
+                    _send(process, STOP)
+
+
+def _next(done: queue.SimpleQueue[Future[Any]]) -> Future[Any]:
+    while True:
+        with suppress(queue.Empty):
+            return done.get(timeout=POLL_SECONDS)
 
 
 @contextmanager
@@ -149,13 +183,18 @@ def _start(folder: str | None = None) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=folder)
 
 
-def _converse(process: Process, message: bytes) -> Any:
-    requests, answers = cast(tuple[IO[bytes], IO[bytes]], (process.stdin, process.stdout))
-    reply = b""
-    with suppress(BrokenPipeError), process:
+def _send(process: Process, message: bytes) -> None:
+    requests = cast(IO[bytes], process.stdin)
+    # The process may have ended, and its pipe been closed.
+    with suppress(OSError, ValueError):
         requests.write(message)
         requests.flush()
-        reply = answers.read()
+
+
+def _receive(process: Process) -> Any:
+    reply = b""
+    with suppress(OSError), process:
+        reply = cast(IO[bytes], process.stdout).read()
         process.wait()
     if reply:
         return pickle.loads(reply)
