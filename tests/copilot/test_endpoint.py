@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from reverie.copilot import endpoint
 from tests.copilot.servers import completion, saying, serving
 from tests.experiment import helpers
 
@@ -160,6 +161,22 @@ def test_a_key_in_the_wrong_place_or_form_is_refused_unseen(printed, monkeypatch
         texts.append(printed(QUESTION, *served.words, status=2))
     assert all("REVERIE_API_KEY" in text and KEY not in text for text in texts)
     assert served.requests == []
+
+
+def test_the_key_never_leaves_the_machine_unencrypted(printed, monkeypatch):
+    monkeypatch.setenv("REVERIE_API_KEY", KEY)
+    monkeypatch.setattr(endpoint, "_is_loopback", lambda host: False)
+    with saying("Yes.") as served:
+        assert "unencrypted" in printed(QUESTION, *served.words, status=2)
+    assert served.requests == []
+
+
+def test_no_secret_and_no_home_folder_is_sent(asked, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with saying("Yes.") as served:
+        asked(f"{QUESTION} I ran --env-kwargs.api_key sk-FAKE1234 --out {tmp_path}/a", *served.words)
+    prompt = served.requests[0].body["messages"][-1]["content"]
+    assert prompt.endswith("I ran --env-kwargs.api_key <secret> --out ~/a")
 
 
 def test_a_redirect_is_not_followed(asked, monkeypatch):

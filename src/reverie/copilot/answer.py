@@ -1,11 +1,15 @@
 """From a question to an answer."""
 
+import re
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 from reverie.copilot.commands import Parser, screen
 from reverie.copilot.passages import Passage, find_passages
 from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
+from reverie.core.sharing import shareable
 
 LONGEST_QUESTION = 1000
 INSTRUCTION = (
@@ -76,7 +80,10 @@ def _with_reply(found: Answer, config: AskConfig, parser: Parser) -> Answer:
     endpoint = Endpoint(str(config.endpoint), str(config.model), config.timeout, config.max_tokens)
     if not found.passages and not found.findings:
         return found
-    messages = [{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": _prompt(found)}]
+    messages = [
+        {"role": "system", "content": INSTRUCTION},
+        {"role": "user", "content": _prompt(found, _settings_of(config.run))},
+    ]
     try:
         reply = endpoint.complete(messages)
     except NoReply as reason:
@@ -91,8 +98,25 @@ def _with_reply(found: Answer, config: AskConfig, parser: Parser) -> Answer:
     )
 
 
-def _prompt(found: Answer) -> str:
+def _settings_of(run: str | None) -> dict[str, Any] | None:
+    if run is None:
+        return None
+    from reverie.experiment.folder import RunFolder
+
+    try:
+        return RunFolder(run).read_config()
+    except ReverieError:
+        # That is among the doctor's findings.
+        return None
+
+
+def _prompt(found: Answer, settings: dict[str, Any] | None) -> str:
+    def outgoing(text: str) -> str:
+        """Without secrets, and without the user's name in a path."""
+        home = re.escape(str(Path("~").expanduser()))
+        return re.sub(rf"{home}(?=[/\\])", "~", shareable(text, settings))
+
     parts = [f"[{number}] {each.title}\n{each.text}" for number, each in enumerate(found.passages, 1)]
     if found.findings is not None:
-        parts.append("\n".join(["Findings in the user's run:", *(found.findings or ["None."])]))
-    return "\n\n".join([*parts, f"Question: {found.question}"])
+        parts.append("\n".join(["Findings in the user's run:", *map(outgoing, found.findings or ["None."])]))
+    return "\n\n".join([*parts, f"Question: {outgoing(found.question)}"])

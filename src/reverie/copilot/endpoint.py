@@ -53,6 +53,11 @@ class Endpoint:
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
             raise ReverieError(f"{KEY_VARIABLE} holds a space or a character that no key has. Set it again.")
+        if self._key and self.url.scheme == "http" and not _is_loopback(self.url.host):
+            raise ReverieError(
+                f"Over http, {KEY_VARIABLE} would cross the network unencrypted, so nothing was sent. "
+                "Use https or a tunnel to this machine, or unset the key."
+            )
 
     def complete(self, messages: list[dict[str, str]]) -> Reply:
         request = {"model": self.model, "messages": messages, "max_tokens": self.max_tokens, "temperature": 0}
