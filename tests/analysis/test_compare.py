@@ -216,3 +216,13 @@ def test_seeds_find_an_env_that_the_caller_registered(tmp_path, monkeypatch):
     monkeypatch.setitem(gymnasium.registry, "Mine-v0", spec)
     (run,) = rv.train_seeds("ppo", "Mine-v0", seeds=1, out=tmp_path, **tiny(steps=8))
     assert run["eval_return"] == 8
+
+
+def test_one_seed_gives_unbounded_intervals_in_every_output(tmp_path):
+    table = tmp_path / "scores.csv"
+    table.write_text("agent,env,seed,score,steps\na,x,0,1,10\na,x,0,2,20\nb,x,0,3,10\nb,x,0,5,20\n")
+    with pytest.warns(rv.ReverieWarning, match="intervals are unbounded"):
+        comparison = rv.compare(table, out=tmp_path / "report.html")
+    plain = json.loads(json.dumps(comparison.as_dict(), allow_nan=False))
+    assert plain["agents"]["b"]["mean"] == {"value": 5, "low": None, "high": None}
+    assert "5 [-inf, inf]" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -57,9 +57,51 @@ def test_the_iqm_has_tukey_and_mclaughlins_interval_a_little_widened():
 
 
 def test_the_median_of_tasks_far_apart_has_the_middle_tasks_interval():
-    found = rv.aggregate(SCORES[:, :3] + [-1000, 0, 1000], resamples=50_000)["median"]
+    found = rv.aggregate(SCORES[:, :3] + [-1000, 0, 1000])["median"]
     expected = stats.ttest_1samp(SCORES[:, 1], 0).confidence_interval()
     assert ends(found) == pytest.approx(tuple(expected), rel=0.03)
+
+
+LAYOUTS = {
+    "all alike": lambda rank: (0 * rank, 1),
+    "far apart": lambda rank: (100 * rank, 1),
+    "two clusters": lambda rank: (3 * (rank > 0), 1),
+    "one cluster solved": lambda rank: (3 * (rank > 0), np.where(rank > 0, 0.1, 1)),
+    "a noisy middle": lambda rank: (np.sign(rank), np.where(np.abs(rank) < 1, 1, 0.1)),
+}
+
+
+def median_coverage(layout, runs, tasks, experiments):
+    """A layout gives each task's true mean and its standard error, by its rank from the middle."""
+    means, errors = LAYOUTS[layout](np.arange(tasks) - tasks // 2)
+    drawn = means + errors * np.sqrt(runs) * np.random.default_rng(0).normal(size=(experiments, runs, tasks))
+    found = [rv.aggregate(each)["median"] for each in drawn]
+    return np.mean([each.low <= np.median(means) <= each.high for each in found])
+
+
+@pytest.mark.parametrize("layout", ["two clusters", "one cluster solved"])
+def test_the_median_is_covered_where_half_of_the_tasks_lie_close_together(layout):
+    assert median_coverage(layout, runs=5, tasks=15, experiments=400) >= 0.93
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("runs", "tasks"), [(3, 3), (3, 4), (3, 41), (20, 5), (20, 41)])
+def test_the_median_is_covered_however_the_tasks_lie(layout, runs, tasks):
+    assert median_coverage(layout, runs, tasks, experiments=1000) >= 0.93
+
+
+def test_fishers_method_bounds_the_median_of_three_tasks():
+    low = rv.aggregate(SCORES[:, :3] + [0, 0, 1000])["median"].low
+    chances = stats.ttest_1samp(SCORES[:, :2], low, alternative="greater").pvalue
+    assert stats.combine_pvalues(chances / 0.98).pvalue == pytest.approx(0.025, rel=0.02)
+
+
+@pytest.mark.parametrize("scores", [[0.5], [[0.1, 0.5, 0.7]], {"a": [0, 1, 2], "b": [4]}], ids=str)
+def test_one_run_bounds_nothing(scores):
+    found = rv.aggregate(scores)
+    assert [ends(found[name]) for name in ("mean", "median", "iqm")] == [(-np.inf, np.inf)] * 3
+    assert ends(found["optimality_gap"]) == (0, np.inf)
 
 
 def test_an_interval_never_mixes_tasks():
@@ -119,9 +161,7 @@ EXPONENTIAL = (
 @pytest.mark.parametrize(("runs", "tasks"), [(3, 1), (5, 1), (3, 4)])
 def test_the_intervals_cover_the_truth(runs, tasks, source, least):
     distribution, truth = source
-    found = [
-        rv.aggregate(each, resamples=100) for each in distribution.rvs((1000, runs, tasks), random_state=0)
-    ]
+    found = [rv.aggregate(each) for each in distribution.rvs((1000, runs, tasks), random_state=0)]
     for name, value in truth.items():
         assert np.mean([each[name].low <= value <= each[name].high for each in found]) >= least, name
 

@@ -238,4 +238,14 @@ def _normalised(values: Any, span: Span) -> np.ndarray:
 
 
 def _plain(estimates: dict[str, Estimate]) -> dict[str, Any]:
-    return {name: asdict(estimate) for name, estimate in estimates.items()}
+    return {
+        name: {end: _finite(each) for end, each in asdict(estimate).items()}
+        for name, estimate in estimates.items()
+    }
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity, so an unbounded end is null."""
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return value if np.isfinite(value) else None

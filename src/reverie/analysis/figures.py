@@ -1,6 +1,7 @@
 """A comparison's figures, as PNG files."""
 
 import io
+import math
 import textwrap
 from collections.abc import Iterable
 from typing import Any
@@ -69,7 +70,8 @@ def _intervals(
 ) -> None:
     axes.use_sticky_edges = False
     for row, (estimate, colour) in enumerate(zip(estimates, colours, strict=True)):
-        axes.barh(row, estimate.high - estimate.low, 0.6, estimate.low, color=f"C{colour}", alpha=0.6)
+        if math.isfinite(estimate.high):
+            axes.barh(row, estimate.high - estimate.low, 0.6, estimate.low, color=f"C{colour}", alpha=0.6)
         axes.vlines(estimate.value, row - 0.3, row + 0.3, color="black")
     axes.set_yticks(range(row + 1), list(labels))
     axes.set_ylim(row + 0.6, -0.6)

@@ -1,11 +1,16 @@
 """Intervals that cover what they say from three seeds up, which percentiles of a bootstrap do not."""
 
 import math
+from functools import lru_cache
 from statistics import NormalDist
 
 import numpy as np
 
 ANGLES = 4096
+# A bound is found among so many levels, each time between two neighbours of the time before.
+LEVELS = 32
+ZOOMS = 4
+CLEARLY_LOWER = 0.98
 
 
 def normal_quantile(confidence: float) -> float:
@@ -14,11 +19,64 @@ def normal_quantile(confidence: float) -> float:
 
 def t_quantile(confidence: float, freedom: float) -> float:
     """Student's t lies within plus and minus this. It takes at least one degree of freedom."""
+    angles, mass = _t_table(freedom)
+    return math.sqrt(freedom) * math.tan(np.interp(confidence, mass, angles))
+
+
+def t_above(values: np.ndarray, freedom: float) -> np.ndarray:
+    """The chance that Student's t exceeds each value."""
+    angles, mass = _t_table(freedom)
+    within = np.interp(np.arctan(np.abs(values) / math.sqrt(freedom)), angles, mass)
+    return (1 - np.sign(values) * within) / 2
+
+
+@lru_cache(maxsize=64)
+def _t_table(freedom: float) -> tuple[np.ndarray, np.ndarray]:
     # With t = sqrt(freedom) tan(angle), the density is cos(angle)^(freedom - 1), on a finite range.
-    edges = np.linspace(0, min(math.pi / 2, 8 / math.sqrt(freedom)), ANGLES + 1)
-    density = np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)
-    mass = np.concatenate([[0], density.cumsum()])
-    return math.sqrt(freedom) * math.tan(np.interp(confidence * mass[-1], mass, edges))
+    angles = np.linspace(0, min(math.pi / 2, 8 / math.sqrt(freedom)), ANGLES + 1)
+    density = np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)
+    return angles, np.concatenate([[0], density.cumsum()]) / density.sum()
+
+
+def ranked_mean_bound(
+    means: np.ndarray, errors: np.ndarray, counts: np.ndarray, rank: int, confidence: float
+) -> float:
+    """The lower end of the interval of the `rank`-th lowest true mean, however the true means lie.
+
+    It is the highest level that a partial conjunction test rules out.
+    Resampling around the means that were seen fails where many tasks lie close together on one side.
+    """
+    risk = (1 - confidence) / 2
+    # Below every task's own wide interval, each level is ruled out.
+    reach = errors * t_quantile(1 - risk / rank, int(counts.min()) - 1)
+    low, high = (means - reach).min(), np.sort(means)[rank - 1]
+    if not errors.any():
+        return float(high)
+    for _ in range(ZOOMS):
+        levels = np.linspace(low, high, LEVELS)
+        ruled_out = np.flatnonzero(_chance_at_most(levels[:-1], means, errors, counts, rank) <= risk)
+        last = ruled_out.max(initial=0)
+        low, high = levels[last], levels[last + 1]
+    return float(high)
+
+
+def _chance_at_most(
+    levels: np.ndarray, means: np.ndarray, errors: np.ndarray, counts: np.ndarray, rank: int
+) -> np.ndarray:
+    """For each level, the p-value of "at least `rank` true means are no higher", by Fisher's method."""
+    gaps = means - levels[:, None]
+    distances = np.divide(gaps, errors, out=np.where(gaps > 0, np.inf, -np.inf), where=errors > 0)
+    chances = np.empty_like(distances)
+    for count in set(counts.tolist()):
+        chances[:, counts == count] = t_above(distances[:, counts == count], count - 1)
+    largest = np.sort(chances, axis=1)[:, -rank:]
+    # Tasks that lie clearly lower would only dilute the evidence, so the test is conditional on the rest.
+    is_near = largest <= CLEARLY_LOWER
+    evidence = -np.log(np.clip(largest / CLEARLY_LOWER, 1e-300, 1)).sum(1, keepdims=True)
+    # A chi-squared tail with 2 n degrees of freedom is the sum of Poisson's first n terms.
+    terms = np.arange(rank)
+    logs = terms * np.log(np.maximum(evidence, 1e-300)) - evidence - np.log(np.maximum(terms, 1)).cumsum()
+    return np.exp(logs).sum(1, where=terms < np.maximum(is_near.sum(1, keepdims=True), 1))
 
 
 def welch_margin(variances: np.ndarray, counts: np.ndarray, confidence: float, kept: float = 1) -> float:

@@ -19,7 +19,7 @@ SAME_START = {".html": 250, ".csv": 32, ".tex": len(text.LATEX_MARK), ".png": 8}
 def compare(sources: Any, *, out: str | Path | None = None, **options: Any) -> Comparison:
     """Compare the agents in run folders, folders of runs and score tables.
 
-    Takes `normalize`, `by`, `at_steps`, `decimal`, `encoding`, `resamples`, `confidence` and `seed`.
+    Takes `normalize`, `by`, `at_steps`, `decimal`, `encoding` and `confidence`.
     `out` is a folder for the report, the figures and the tables; or one .html, .csv or .tex file.
     """
     config = CompareConfig(**options)

@@ -6,18 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from reverie.analysis.intervals import normal_quantile, t_quantile, welch_margin, wilson_bound
+from reverie.analysis.intervals import (
+    normal_quantile,
+    ranked_mean_bound,
+    t_quantile,
+    welch_margin,
+    wilson_bound,
+)
 from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
 
 METRICS = ("mean", "median", "iqm", "optimality_gap")
-NUMBERS_AT_ONCE = 2**20
 
 
 class IntervalConfig(Options):
-    resamples: int = option(2000, "Simulated draws for the median's interval.", low=100, high=100_000)
+    resamples: int = option(2000, "Has no effect: no interval is simulated.", low=100, high=100_000)
     confidence: float = option(0.95, "The level of the intervals.", above=0, high=0.999)
-    seed: int = option(0, "Those draws derive from it.", low=0)
+    seed: int = option(0, "Has no effect either.", low=0)
 
 
 @dataclass(frozen=True)
@@ -55,13 +60,13 @@ def aggregate(scores: Any, **options: Any) -> dict[str, Estimate]:
     """The mean, median, interquartile mean and optimality gap of `[runs, tasks]` scores.
 
     Where tasks have unequal numbers of runs, pass a dict from each task to its scores.
-    Takes `resamples`, `confidence` and `seed`.
+    Takes `confidence`. If a task has only one run, the intervals are unbounded.
     """
     strata = Strata(scores)
     config = IntervalConfig(**options)
     return {
         "mean": _mean(strata, strata.scores, config.confidence),
-        "median": _median(strata, config),
+        "median": _median(strata, config.confidence),
         "iqm": _interquartile_mean(strata, config.confidence),
         "optimality_gap": _optimality_gap(strata, config.confidence),
     }
@@ -70,27 +75,26 @@ def aggregate(scores: Any, **options: Any) -> dict[str, Estimate]:
 def _mean(strata: Strata, values: np.ndarray, confidence: float) -> Estimate:
     """Student's interval, with Welch and Satterthwaite's degrees of freedom."""
     variances = strata.squared_errors(values) / len(strata.counts) ** 2
-    return _around(strata.means(values).mean(), welch_margin(variances, strata.counts, confidence))
+    return _around(strata, strata.means(values).mean(), welch_margin(variances, strata.counts, confidence))
 
 
-def _median(strata: Strata, config: IntervalConfig) -> Estimate:
-    """How far the median moves when each task's mean is off by its own Student's t."""
+def _median(strata: Strata, confidence: float) -> Estimate:
     tasks = len(strata.counts)
     if tasks <= 2:
-        return _mean(strata, strata.scores, config.confidence)
+        return _mean(strata, strata.scores, confidence)
     means = strata.means(strata.scores)
+    if strata.counts.min() == 1:
+        return _around(strata, np.median(means), np.inf)
     errors = np.sqrt(strata.squared_errors(strata.scores))
-    generator = np.random.default_rng(config.seed)
-    at_once = max(NUMBERS_AT_ONCE // tasks, 1)
-    value = np.median(means)
-    moves = []
-    for done in range(0, config.resamples, at_once):
-        shape = (2, min(at_once, config.resamples - done), tasks)
-        drawn = errors * generator.standard_t(np.maximum(strata.counts - 1, 1), shape)
-        # The true means may lie in another order than those seen, so it also moves from means near these.
-        once, twice = np.median(means + drawn.cumsum(0), axis=2)
-        moves.append(np.abs([once - value, twice - once]))
-    return _around(value, np.quantile(np.concatenate(moves, axis=1), config.confidence, axis=1).max())
+    middle = {(tasks + 1) // 2, tasks // 2 + 1}
+    low, high = (
+        sign
+        * np.mean(
+            [ranked_mean_bound(sign * means, errors, strata.counts, rank, confidence) for rank in middle]
+        )
+        for sign in (1, -1)
+    )
+    return Estimate(float(np.median(means)), float(low), float(high))
 
 
 def _interquartile_mean(strata: Strata, confidence: float) -> Estimate:
@@ -102,7 +106,7 @@ def _interquartile_mean(strata: Strata, confidence: float) -> Estimate:
     variances = errors * strata.counts**2 / (total * len(middle) * kept)
     # With few scores left it covers 93.5% of normal samples. This factor, from simulation, widens it.
     widening = 1 + 1 / len(middle) ** 2 if len(middle) < total else 1
-    return _around(middle.mean(), widening * welch_margin(variances, strata.counts, confidence, kept))
+    return _around(strata, middle.mean(), widening * welch_margin(variances, strata.counts, confidence, kept))
 
 
 def _optimality_gap(strata: Strata, confidence: float) -> Estimate:
@@ -110,6 +114,8 @@ def _optimality_gap(strata: Strata, confidence: float) -> Estimate:
         return np.maximum(1 - strata.scores + shift, 0)
 
     gap = _mean(strata, shortfalls(0), confidence)
+    if gap.high == np.inf:
+        return Estimate(gap.value, 0.0, np.inf)
     # Runs above 1 all fall short by 0, which hides how they vary. So the upper margin is taken as a score
     # interval's is: from the scores as they would lie at that end.
     t = t_quantile(confidence, max((strata.counts - 1).sum(), 1))
@@ -188,7 +194,10 @@ def sample_efficiency(curves: Any, **options: Any) -> Estimate:
     return _as_curve([_interquartile_mean(each, confidence) for each in points])
 
 
-def _around(value: Any, margin: Any) -> Estimate:
+def _around(strata: Strata, value: Any, margin: Any) -> Estimate:
+    if strata.counts.min() == 1:
+        # One run shows nothing of how its task's runs vary, so no finite interval has the stated level.
+        margin = np.inf
     return Estimate(float(value), float(value - margin), float(value + margin))
 
 

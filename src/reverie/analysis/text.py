@@ -35,8 +35,6 @@ def caption(comparison: Comparison) -> str:
     )
     budget = "" if config.at_steps is None else f" at {config.at_steps:,} steps"
     intervals = f"{100 * config.confidence:g}% intervals"
-    if any(len(own[env]) == 1 for own in comparison.per_task.values() for env in comparison.tasks):
-        intervals = "intervals of no known level, as one seed shows no spread"
     return f"Scores on {tasks}{budget}, with {intervals}. Normalised by: {config.normalize}."
 
 
