@@ -1,3 +1,5 @@
+from decimal import Decimal
+
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Text, Tuple, flatten
@@ -64,3 +66,16 @@ def test_a_value_that_would_be_mangled_is_refused(space, value, message):
 def test_an_unsupported_space_is_named(space, message):
     with pytest.raises(ReverieError, match=message):
         spaces.check_supported(space, "observation")
+
+
+@pytest.mark.parametrize("first", [1.5, np.float32(1.5), np.array(1.5), Decimal("1.5")], ids=repr)
+def test_an_array_of_objects_that_are_numbers_is_taken(first):
+    row = np.array([first, True, 3], dtype=object)
+    found = spaces.to_arrays(Box(0, 9, (3,)), row)
+    np.testing.assert_array_equal(found, np.array([1.5, 1, 3], np.float32), strict=True)
+
+
+@pytest.mark.parametrize("other", [None, "1.5", 1j, [1, 2]], ids=repr)
+def test_an_array_of_other_objects_is_refused(other):
+    with pytest.raises(ReverieError, match="does not fit its space"):
+        spaces.to_arrays(Box(0, 9, (2,)), np.array([1.0, other], dtype=object))

@@ -17,10 +17,11 @@ def describe(space: Any) -> dict[str, Any]:
         return {"type": "Dict", "spaces": {key: describe(part) for key, part in space.spaces.items()}}
     if isinstance(space, Tuple):
         return {"type": "Tuple", "spaces": [describe(part) for part in space.spaces]}
+    dtype = {} if space.dtype == np.int64 else {"dtype": space.dtype.name}
     if isinstance(space, Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), **dtype}
     if isinstance(space, MultiDiscrete):
-        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist(), **dtype}
     shape = list(spaces.shape_of(space))
     if isinstance(space, MultiBinary):
         return {"type": "MultiBinary", "shape": shape}
@@ -34,20 +35,20 @@ def _compact(bound: np.ndarray) -> Any:
 
 
 def rebuild(plain: dict[str, Any]) -> Space:
+    dtype = {"dtype": plain["dtype"]} if "dtype" in plain else {}
     match plain["type"]:
         case "Dict":
             return Dict([(key, rebuild(part)) for key, part in plain["spaces"].items()])
         case "Tuple":
             return Tuple([rebuild(part) for part in plain["spaces"]])
         case "Discrete":
-            return Discrete(plain["n"], start=plain["start"])
+            return Discrete(plain["n"], start=plain["start"], **dtype)
         case "MultiDiscrete":
-            return MultiDiscrete(plain["nvec"], start=plain["start"])
+            return MultiDiscrete(plain["nvec"], start=plain["start"], **dtype)
         case "MultiBinary":
             shape = plain["shape"]
             return MultiBinary(shape[0] if len(shape) == 1 else shape)
-    low = np.full(plain["shape"], plain["low"], dtype=plain["dtype"])
-    high = np.full(plain["shape"], plain["high"], dtype=plain["dtype"])
+    low, high = (np.full(plain["shape"], np.array(plain[end], plain["dtype"])) for end in ("low", "high"))
     return Box(low, high, dtype=plain["dtype"])
 
 
@@ -105,5 +106,5 @@ def outline(space: Space, role: str) -> list[Any]:
             bounds = np.array([leaf.low, leaf.high], np.float32).tolist() if role == "action" else None
             parts.append((path, leaf.shape, spaces.array_dtype(leaf), bounds))
         else:
-            parts.append((path, describe(leaf)))
+            parts.append((path, describe(leaf) | {"dtype": None}))
     return parts

@@ -1,6 +1,7 @@
 """Gymnasium spaces as trees of tensors. A Tuple becomes a dict with the keys "0", "1", ..."""
 
 from collections.abc import Callable, Iterator, Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -89,10 +90,15 @@ def shape_of(leaf: Space) -> tuple[int, ...]:
     return tuple(int(size) for size in leaf.shape or ())
 
 
+def exceeds_int64(leaf: Space) -> bool:
+    """Such a leaf is held as floats, as networks see it anyway: PyTorch hardly computes in uint64."""
+    return isinstance(leaf, Box) and leaf.dtype == np.uint64 and leaf.high.max() > np.iinfo(np.int64).max
+
+
 def array_dtype(leaf: Space) -> np.dtype:
     """How a leaf is held: floats as float32, bytes as they are, other integers as int64."""
     dtype = np.dtype(leaf.dtype)
-    if dtype.kind == "f":
+    if dtype.kind == "f" or exceeds_int64(leaf):
         return np.dtype(np.float32)
     if isinstance(leaf, Box | MultiBinary) and dtype.itemsize == 1:
         return dtype
@@ -135,6 +141,8 @@ def _to_array(value: Any, dtype: np.dtype) -> np.ndarray:
     given = value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
     if given.dtype == dtype:
         return given.copy()
+    if given.dtype == object:
+        given = _without_objects(given)
     if given.dtype.kind not in "biuf":
         raise TypeError(f"{value!r:.60} is not made of numbers")
     with np.errstate(invalid="ignore", over="ignore"):
@@ -144,12 +152,24 @@ def _to_array(value: Any, dtype: np.dtype) -> np.ndarray:
     return array
 
 
+def _without_objects(given: np.ndarray) -> np.ndarray:
+    """A row of a pandas table with columns of several types is an array of objects."""
+    plain = np.array(given.tolist())
+    # Such as a Decimal, for which NumPy has no type.
+    if plain.dtype == object and all(isinstance(each, Number | np.bool_) for each in plain.flat):
+        return plain.astype(float)
+    return plain
+
+
 def from_arrays(space: Space, tree: Tree) -> Any:
     """A tree of arrays -> what a Gymnasium env takes, in the space's own dtype."""
     if isinstance(space, Discrete):
         return int(tree) if np.ndim(tree) == 0 else np.array(tree, dtype=space.dtype)
     parts = children(space)
     if parts is None:
+        if exceeds_int64(space):
+            # The type's largest value rounds up in float32, to one that it cannot hold.
+            tree = np.minimum(tree, np.nextafter(np.float32(2**64), np.float32(0)))
         array = np.array(tree, dtype=space.dtype)
         if isinstance(space, Box) and space.dtype != np.float32:
             # A bound can round outwards in float32.
@@ -175,7 +195,7 @@ def stacked(space: Space, depth: int) -> Space:
     if isinstance(space, MultiBinary):
         return MultiBinary((depth, *leaf.shape))
     counts = leaf.n if isinstance(space, Discrete) else leaf.nvec
-    return MultiDiscrete(repeat(counts), start=repeat(leaf.start))
+    return MultiDiscrete(repeat(counts), start=repeat(leaf.start), dtype=leaf.dtype)
 
 
 def categories(leaf: Discrete | MultiDiscrete) -> tuple[list[int], list[int]]:

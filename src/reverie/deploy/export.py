@@ -40,7 +40,7 @@ class Exported:
     inputs: list[str]
     outputs: list[str]
     error: float
-    """The largest difference from `predict` of any Box action that was checked."""
+    """The largest difference from `predict` of any float action that was checked."""
     milliseconds: float | None
     """The median time for one observation. A .json file's depends on the engine."""
 
@@ -125,10 +125,16 @@ def _check(run: Runner, policy: TrainedPolicy, obs: Tree, mask: np.ndarray | Non
     for (path, leaf), found in zip(spaces.leaves(space), run(obs, mask), strict=True):
         wanted = spaces.at(expected, path)
         gaps = np.abs(found.reshape(wanted.shape).astype(float) - wanted).reshape(len(wanted), -1)
-        if isinstance(leaf, Box) and np.issubdtype(wanted.dtype, np.floating):
+        if isinstance(leaf, Box):
             half_range = (leaf.high.astype(float) - leaf.low).ravel() / 2
-            wrong = ~(gaps <= TOLERANCE * np.where(half_range < LARGEST_BOUND, half_range, 1))
-            largest = max(largest, float(gaps.max()))
+            allowed = TOLERANCE * np.where(half_range < LARGEST_BOUND, half_range, 1)
+            # A narrow range far from 0 has few floats in it.
+            rounding = np.spacing(
+                np.abs(wanted).astype(np.float16 if leaf.dtype == np.float16 else np.float32)
+            )
+            wrong = ~(gaps <= np.maximum(allowed, rounding.reshape(gaps.shape)))
+            if leaf.dtype.kind == "f":
+                largest = max(largest, float(gaps.max()))
         else:
             wrong = gaps > 0
         # Rounding may settle one near tie the other way.

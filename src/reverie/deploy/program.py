@@ -20,6 +20,7 @@ from reverie.core.errors import require
 from reverie.core.records import Step
 from reverie.core.tree import Tree
 from reverie.experiment.policy import TrainedPolicy
+from reverie.nets.actions import BoxScale
 from reverie.nets.features import Pixels
 from reverie.nets.layers import Transient
 
@@ -76,6 +77,8 @@ def _as_held(leaf: Space, values: Tensor) -> Tensor:
 
 
 def _as_given(leaf: Space, values: Tensor) -> Tensor:
+    if isinstance(leaf, Box) and spaces.exceeds_int64(leaf):
+        values = BoxScale(leaf).whole(values.reshape(values.shape[0], -1)).reshape(values.shape)
     values = values.to(_torch_dtype(leaf.dtype))
     if isinstance(leaf, Box) and leaf.dtype == np.float64:
         # A bound can round outwards in float32.

@@ -14,6 +14,11 @@ from reverie.core.errors import ReverieError
 from reverie.core.tree import Tree
 from reverie.nets.features import LARGEST_BOUND, Numbers, OneHot
 
+# float32 holds every integer up to here.
+EXACT_INTEGERS = 2**24
+# The largest float32 that int64 holds.
+CASTABLE = float(2**63 - 2**39)
+
 
 def bounded(leaf: Box) -> np.ndarray:
     return (np.abs(leaf.low.astype(float)) < LARGEST_BOUND) & (
@@ -38,6 +43,8 @@ class BoxScale(nn.Module):
     high: Tensor
     center: Tensor
     half_range: Tensor
+    lowest: Tensor
+    highest: Tensor
 
     def __init__(self, leaf: Box) -> None:
         super().__init__()
@@ -55,6 +62,13 @@ class BoxScale(nn.Module):
         }
         for name, value in constants.items():
             self.register_buffer(name, torch.tensor(np.ravel(value).astype(float)).float(), persistent=False)
+        self.has_wide_integers = (
+            leaf.dtype.kind in "iu" and np.abs([leaf.low, leaf.high], dtype=float).max() > EXACT_INTEGERS
+        )
+        if self.has_wide_integers:
+            for name, bound in {"lowest": leaf.low, "highest": leaf.high}.items():
+                exact = [min(each, np.iinfo(np.int64).max) for each in np.ravel(bound).tolist()]
+                self.register_buffer(name, torch.tensor(exact), persistent=False)
 
     def forward(self, action: Tensor) -> Tensor:
         return (action.reshape(-1, *self.shape) - self.center) / self.half_range
@@ -62,9 +76,15 @@ class BoxScale(nn.Module):
     def action(self, unit: Tensor) -> Tensor:
         """The member of the Box that is nearest to `unit`."""
         action = torch.addcmul(self.center, unit, self.half_range).clamp(self.low, self.high)
-        if self.dtype != torch.float32:
+        if self.has_wide_integers:
+            action = self.whole(action).to(self.dtype)
+        elif self.dtype != torch.float32:
             action = action.round().to(self.dtype)
         return action.reshape(-1, *self.action_shape)
+
+    def whole(self, action: Tensor) -> Tensor:
+        """`[B, size]` floats as int64. In float32 a wide bound may round outwards, even beyond its type."""
+        return action.round().clamp(-CASTABLE, CASTABLE).long().clamp(self.lowest, self.highest)
 
 
 class ActionFeatures(nn.Module):
