@@ -88,9 +88,7 @@ def test_on_policy_learners_learn_in_imagination(learner, space):
 def test_the_learner_follows_from_the_actions_and_takes_the_shared_options():
     assert isinstance(rv.make_agent("dyna", spec_of()).learner, rv.DQN)
     assert isinstance(rv.make_agent("dyna", spec_of(MultiBinary(2))).learner, rv.PPO)
-    agent = rv.make_agent(
-        "dyna", spec_of(Box(-1, 1, (1,))), gamma=0.5, lr=0.1, learner={"lr": 0.2, "tau": 0.3}
-    )
+    agent = rv.make_agent("dyna", spec_of(Box(-1, 1, (1,))), gamma=0.5, learner={"lr": 0.2, "tau": 0.3})
     config = agent.learner.config
     assert isinstance(agent.learner, rv.SAC)
     assert (config.gamma, config.lr.start, config.tau) == (0.5, 0.2, 0.3)

@@ -31,6 +31,8 @@ from reverie.nets.normalizers import Rewards
 from reverie.nets.optim import Rate
 
 MODELESS = (nn.ModuleList, nn.Sequential, nn.Linear, nn.Conv2d, nn.ReLU, nn.LayerNorm, nn.GroupNorm)
+# A smaller image gains nothing, and an encoder of a user's soon narrows it to the maps that bf16 gets wrong.
+SMALLEST_BF16_SIDE = 16
 
 
 class Agent(Configurable, Capturing, nn.Module):
@@ -90,6 +92,7 @@ class Agent(Configurable, Capturing, nn.Module):
             spec.observation_space,
             normalize=config.normalize_obs,
             center_images=config.center_images,
+            scale_images=config.scale_images,
             layout=config.image_layout,
             frame_stack=spec.frame_stack,
         )
@@ -107,7 +110,8 @@ class Agent(Configurable, Capturing, nn.Module):
             self.config = config.replace(image_layout=next(iter(self.inputs.layouts)))
         if config.precision == "auto":
             # Small networks are bound by the cost of each call, and casting only adds calls.
-            worthwhile = bool(self.inputs.layouts) and has_bf16(spec.device)
+            sides = [min(each.shape[1:]) for each in self.inputs.pixels()]
+            worthwhile = min(sides, default=0) >= SMALLEST_BF16_SIDE and has_bf16(spec.device)
             otherwise = "tf32" if spec.device.type == "cuda" else "fp32"
             self.config = self.config.replace(precision="bf16" if worthwhile else otherwise)
         elif config.precision == "bf16" and not has_bf16(spec.device):

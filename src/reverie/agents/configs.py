@@ -1,21 +1,35 @@
 """The settings that agents have in common, and that the flows read."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
 from reverie.core.errors import ReverieError
-from reverie.core.options import Options, option
+from reverie.core.options import Options, as_table, nest, option, plain
 from reverie.core.parts import Part, part
 from reverie.core.schedules import Schedule
 from reverie.explore.augment import AUGMENTATIONS
 from reverie.explore.intrinsic import BONUSES
-from reverie.explore.noise import NOISES
+from reverie.explore.noise import NOISES, EpsilonGreedy
 from reverie.nets.action_values import Q_NETWORKS
 from reverie.nets.encoders import ENCODERS
 from reverie.nets.features import ImageLayout
 from reverie.nets.networks import ACTOR_WITH_CRITICS
 from reverie.storage.hindsight import Hindsight
+from reverie.storage.prioritized import PrioritizedReplay
 from reverie.storage.replay import Replay
 from reverie.storage.rollout import RolloutStorage
+
+
+def contradiction(name: str, value: Any, other_name: str, other_value: Any) -> ReverieError:
+    return ReverieError(
+        f"{name} and {other_name} are one setting, but one is {value} and the other {other_value}. "
+        "Set only one of them."
+    )
+
+
+def _shares_options(choice: Part) -> bool:
+    """Another part may mean something else by the same word."""
+    return isinstance(choice.source, type) and issubclass(choice.source, EpsilonGreedy | PrioritizedReplay)
 
 
 class DeviceConfig(Options):
@@ -31,6 +45,13 @@ class DeviceConfig(Options):
 class AgentConfig(DeviceConfig):
     """The options of every agent that learns a policy."""
 
+    second_names: ClassVar[dict[str, str]] = {
+        "epsilon": "noise.epsilon",
+        "priority_alpha": "storage.alpha",
+        "priority_beta": "storage.beta",
+    }
+    """The options that a part has too. Either name sets both."""
+
     gamma: float = option(0.99, "Discount for each step.", low=0, high=1)
     lr: Schedule = option(1e-3, "Learning rate.", low=0)
     batch_size: int = option(256, "Transitions in each optimiser step.", low=1, high=2**20)
@@ -38,6 +59,9 @@ class AgentConfig(DeviceConfig):
     encoder: Part = part("auto", ENCODERS, "Turns observations into features.")
     image_layout: ImageLayout = option("auto", "Where an image's channels are.")
     normalize_obs: bool = option(True, "Standardise Box observations by running statistics.")
+    scale_images: bool = option(
+        True, "Divide images by their real brightness, if it is far from their bound."
+    )
     center_images: bool = option(False, "Subtract the mean of the first images, and scale what is left.")
     normalize_reward: bool = option(True, "Divide rewards by the running size of the return.")
     clip_reward: bool = option(False, "Learn from rewards clipped to -1..1. Reported returns stay whole.")
@@ -50,6 +74,47 @@ class AgentConfig(DeviceConfig):
     )
     intrinsic: Part = part("none", BONUSES, "A bonus for what is new: one, or several as a,b.", several=True)
     reward_free: bool = option(False, "Learn from the bonus alone. The task's return is still logged.")
+
+    def __init__(self, /, **given: Any) -> None:
+        super().__init__(**given)
+        for name, value in self.set_in_parts().items():
+            self._agree(name, value)
+
+    @classmethod
+    def overruled(cls, settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+        """A preset's or a file's `settings`, without those that `changes` set under their other name."""
+        kept = dict(settings)
+        for name, second_name in cls.second_names.items():
+            kind, inner = second_name.split(".")
+            if nest(as_table(changes.get(kind, {}))).get(inner) not in (None, "none"):
+                kept.pop(name, None)
+            if name in changes and inner in (table := nest(as_table(kept.get(kind, {})))):
+                kept[kind] = {key: value for key, value in table.items() if key != inner}
+        return kept
+
+    def set_in_parts(self) -> dict[str, Any]:
+        """The values that options have under their second names."""
+        found = {}
+        for name, second_name in self.second_names.items():
+            kind, inner = second_name.split(".")
+            choice = getattr(self, kind, None)
+            if name not in self.fields or choice is None or not _shares_options(choice):
+                continue
+            value = choice.resolved().get(inner, "none")
+            if value != "none" and name in self.given and inner not in choice.options:
+                # The option that was set holds over a subclass's own default.
+                table = choice.as_table() | {inner: plain(self.given[name])}
+                vars(self)[kind] = self.fields[kind].validate(kind, table)
+            elif value != "none":
+                found[name] = value
+        return found
+
+    def _agree(self, name: str, value: Any) -> None:
+        field, second_name = self.fields[name], self.second_names[name]
+        value = field.validate(second_name, value)
+        if name in self.given and field.record(self.given[name]) != field.record(value):
+            raise contradiction(name, field.record(self.given[name]), second_name, field.record(value))
+        vars(self)[name] = value
 
     @property
     def augments(self) -> bool:

@@ -26,7 +26,9 @@ class CriticLearner(Agent):
             self.config = self.config.replace(shared_encoder=bool(self.inputs.layouts))
         self.noise = build_noise(self.config.noise, spec.action_space)
 
-    def build_network(self, actor_outputs: int, action_size: int, critic_outputs: int = 1) -> TwinCritics:
+    def build_network(
+        self, actor_outputs: int, action_size: int, critic_outputs: int = 1, actor_trunk: bool = False
+    ) -> TwinCritics:
         config = self.config
         heads = Heads(
             hidden=config.hidden,
@@ -35,6 +37,7 @@ class CriticLearner(Agent):
             critic_outputs=critic_outputs,
             layer_norm=config.layer_norm,
             shared_encoder=config.shared_encoder,
+            actor_trunk=actor_trunk,
         )
         network = config.network.build(config.encoder, self.inputs.space, heads)
         if not isinstance(network, TwinCritics):

@@ -33,6 +33,7 @@ class DDPGConfig(CriticConfig):
     target_noise_clip: float = option(0.5, "That noise is clipped to this size.", low=0)
     target_actor: bool = option(True, "A target's action comes from a slow copy of the actor.")
     cautious_actor: bool = option(False, "Score the actor as a target is: with noise, by the lower critic.")
+    actor_trunk: bool = option(False, "Of a shared image encoder, the actor trains a last layer of its own.")
 
 
 class DDPG(CriticLearner):
@@ -49,7 +50,9 @@ class DDPG(CriticLearner):
         for _, leaf in spaces.leaves(spec.action_space):
             check_bounded(leaf, type(self).__name__)
         self.actions = ActionFeatures(spec.action_space)
-        self.network = network = self.build_network(self.actions.size, self.actions.size)
+        self.network = network = self.build_network(
+            self.actions.size, self.actions.size, actor_trunk=config.actor_trunk
+        )
         self.target = Target(network)
         self.target_noise = Rate(config.target_noise)
         self.actor_optimizer = Adam(network.actor.parameters(), config.lr, max_grad_norm=config.max_grad_norm)
@@ -71,24 +74,24 @@ class DDPG(CriticLearner):
         return metrics | metrics_when(self.updates % self.config.actor_every == 0, step_actor)
 
     @captured
-    def _step_critics(self, batch: Transitions) -> tuple[Metrics, tuple[Tree, Tensor]]:
+    def _step_critics(self, batch: Transitions) -> tuple[Metrics, tuple[Tree, Tensor, Tensor]]:
         """Also returns the inputs and their features, for the actor."""
         critics = self.network.critics
         obs = self.inputs(batch.obs)
         target = self.target_values(batch)
-        features = critics.encoder(obs)
+        features, shared = self.network.encode(obs)
         loss = critic_loss(batch, critics.score(features, self.actions(batch.action)).squeeze(2) - target)
         self.critic_optimizer.minimize(loss)
         metrics = {"critic_loss": loss.detach(), "q": target.mean(), **self.noise.metrics()}
-        return metrics, (obs, features.detach())
+        return metrics, (obs, features.detach(), shared.detach())
 
     @torch.no_grad()
     def target_values(self, batch: Transitions) -> Tensor:
         following = self.inputs(batch.next_obs)
         slow: Any = self.target.network
-        features = slow.critics.encoder(following)
+        features, shared = slow.encode(following)
         with self.acting():
-            proposals = _proposals(slow if self.config.target_actor else self.network, following, features)
+            proposals = _proposals(slow if self.config.target_actor else self.network, following, shared)
         return self.returns(batch, _lowest_values(slow.critics, features, self._blurred(proposals)).amax(0))
 
     def value(self, obs: Tree) -> Tensor:
@@ -96,9 +99,9 @@ class DDPG(CriticLearner):
         inputs = self.inputs(obs)
         return self.network.critics(inputs, self._best_action(inputs)).amin(0).squeeze(1)
 
-    def _step_actor(self, obs: Tree, features: Tensor) -> Metrics:
+    def _step_actor(self, obs: Tree, features: Tensor, shared: Tensor) -> Metrics:
         network = self.network
-        proposals = _proposals(network, obs, features)
+        proposals = _proposals(network, obs, shared)
         if self.config.cautious_actor:
             values = _lowest_values(network.critics, features, self._blurred(proposals))
         else:
@@ -113,8 +116,8 @@ class DDPG(CriticLearner):
     def _best_action(self, inputs: Tree) -> Tensor:
         if self.network.actor_count == 1:
             return self.network.propose(inputs).tanh()
-        features = self.network.critics.encoder(inputs)
-        proposals = _proposals(self.network, inputs, features)
+        features, shared = self.network.encode(inputs)
+        proposals = _proposals(self.network, inputs, shared)
         best = _lowest_values(self.network.critics, features, proposals).argmax(0)
         return proposals.gather(0, best.view(1, -1, 1).expand(-1, -1, proposals.shape[2])).squeeze(0)
 
@@ -127,9 +130,9 @@ class DDPG(CriticLearner):
         return units + ((units + noise).clamp(-1, 1) - units).detach()
 
 
-def _proposals(network: TwinCritics, inputs: Tree, features: Tensor) -> Tensor:
+def _proposals(network: TwinCritics, inputs: Tree, shared: Tensor) -> Tensor:
     """`[actors, B, size]` actions from -1 to 1."""
-    return network.propose(inputs, features).tanh().view(network.actor_count, features.shape[0], -1)
+    return network.propose(inputs, shared).tanh().view(network.actor_count, shared.shape[0], -1)
 
 
 def _lowest_values(critics: Network, features: Tensor, proposals: Tensor) -> Tensor:
@@ -162,6 +165,7 @@ class DrQV2Config(DDPGConfig):
     target_noise_clip: float = option(0.3)
     target_actor: bool = option(False)
     cautious_actor: bool = option(True)
+    actor_trunk: bool = option(True)
 
     @property
     def augments(self) -> bool:

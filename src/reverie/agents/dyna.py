@@ -17,7 +17,7 @@ from reverie.agents.trpo import TRPOConfig
 from reverie.core import spaces
 from reverie.core.counters import Counters
 from reverie.core.errors import ReverieError
-from reverie.core.options import option
+from reverie.core.options import option, plain
 from reverie.core.parts import Part, part
 from reverie.core.records import Decision, Metrics, Spec, Step
 from reverie.core.schedules import Schedule
@@ -48,7 +48,9 @@ ON_POLICY_ONLY = ("iterations", "validate_every", "validate_share", "least_noise
 
 
 class DynaConfig(OffPolicyConfig, ModelBasedConfig):
-    """The options that its learner has too go on to the learner, unless that is given its own."""
+    """The options that its learner has too go on to the learner."""
+
+    second_names: ClassVar[dict[str, str]] = {name: f"learner.{name}" for name in OffPolicyConfig.fields}
 
     lr: Schedule = option(2e-3)
     updates_per_step: float = option(4.0)
@@ -80,7 +82,12 @@ class DynaConfig(OffPolicyConfig, ModelBasedConfig):
     def shared(self) -> list[str]:
         """The options that the learner takes from here."""
         common = AgentConfig if self.is_on_policy else OffPolicyConfig
-        return [name for name in common.fields if name not in self.learner.options]
+        # Only a learner can take a whole rollout for its batch.
+        takes_all = plain(self.learner.options.get("batch_size", 0)) == "none"
+        return [name for name in common.fields if not (name == "batch_size" and takes_all)]
+
+    def set_in_parts(self) -> dict[str, Any]:
+        return {name: value for name, value in self.learner.options.items() if name in self.shared()}
 
     def record(self) -> dict[str, Any]:
         # Shared options are recorded once, so that changing them in a reused file reaches the learner.
@@ -126,6 +133,10 @@ class Dyna(ModelBasedAgent):
             raise ReverieError(
                 f"Dyna's learner must be a model-free agent or its config, not {config.learner.name}."
             )
+        # From here on each shared option has one name.
+        shared = config.set_in_parts()
+        own = {name: value for name, value in config.learner.as_table().items() if name not in shared}
+        self.config = config = config.replace(learner=own, **shared)
         self._refuse_idle_options()
         for family, defaults in self.learner_defaults.items():
             if issubclass(kind, family):
@@ -155,6 +166,9 @@ class Dyna(ModelBasedAgent):
         super().observe(steps)
         if not self.scaling_is_fixed:
             self.learner.observe(steps)
+        else:
+            # A later reward may still show an earlier one to be an outlier, or a large one to be real.
+            self.learner.rewards.observe(steps, max(self.config.warmup_steps, self.config.fit_every))
 
     def begin_rounds(self) -> None:
         """Make an on-policy learner ready for a new fit. It can move only as far as its noise reaches."""

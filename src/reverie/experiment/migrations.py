@@ -1,10 +1,14 @@
 """What brings an earlier release's checkpoint, policy file or `config.toml` up to date as it is read."""
 
+import re
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from reverie.agents.configs import AgentConfig, OffPolicyConfig
 from reverie.core.protocols import State
 
 
@@ -32,13 +36,89 @@ def _with_one_tick(checkpoint: State) -> None:
         flow.setdefault("actors_started", 0)
 
 
+def _with_fences(state: Any) -> None:
+    """Version 1 kept no watch for outliers. Its statistics now say what is usual."""
+    if isinstance(state, list | tuple):
+        for item in state:
+            _with_fences(item)
+    if not isinstance(state, dict):
+        return
+    for key, value in list(state.items()):
+        _with_fences(value)
+        if re.search(r"converters\.\d+\.normalizer\.mean$", str(key)):
+            owner = key.removesuffix("mean")
+            fence = {name: torch.zeros_like(value) for name in ("evidence", "nearness", "largest")}
+            fence["anchor"] = value.clone()
+            fence["reach"] = state[owner + "variance"].sqrt()
+            fence["taken"] = state[owner + "count"].expand(len(value)).clone()
+            state |= {f"{owner}fence.{name}": each for name, each in fence.items()}
+        elif re.search(r"(^|\.)rewards\.mean_square$", str(key)):
+            owner = key.removesuffix("mean_square")
+            ceiling = {name: torch.zeros_like(value) for name in ("peak", "largest")}
+            ceiling["steps"] = torch.tensor(0)
+            ceiling["peaks"] = value.sqrt().repeat(3)
+            ceiling["limit"] = torch.tensor(1e15)
+            state |= {f"{owner}ceiling.{name}": each for name, each in ceiling.items()}
+
+
+def _checkpoint_2(checkpoint: State) -> None:
+    _with_one_tick(checkpoint)
+    _with_fences(checkpoint)
+
+
+def _with_one_value(settings: State) -> None:
+    """Runs once recorded two values for a setting with two names. The one that took effect is kept."""
+    learner = settings.get("learner")
+    if isinstance(learner, dict):
+        shared = AgentConfig if "rollout_steps" in learner else OffPolicyConfig
+        for name in learner.keys() & shared.fields.keys():
+            if (name, learner[name]) != ("batch_size", "none"):
+                settings[name] = learner.pop(name)
+    for table in [settings, learner] if isinstance(learner, dict) else [settings]:
+        noise = table.get("noise")
+        if "epsilon" in table and isinstance(noise, dict) and noise.get("epsilon", "none") != "none":
+            table["epsilon"] = noise["epsilon"]
+    storage = settings.get("storage")
+    if "priority_alpha" not in settings or not isinstance(storage, dict):
+        return
+    if storage["name"] == "reverie.storage.prioritized:PrioritizedReplay":
+        # Its default alpha was recorded beside the agent's, and `prioritized` overwrote its beta.
+        if storage.get("alpha") == 0.5 and settings["prioritized"]:
+            storage["alpha"] = "none"
+        if settings["prioritized"]:
+            storage["beta"] = "none"
+    for name in ("alpha", "beta"):
+        if isinstance(storage.get(name), float) and 0 <= storage[name] <= 1:
+            settings[f"priority_{name}"] = storage[name]
+
+
+def _has_images(settings: State) -> bool:
+    """A run settles `image_layout` if it has images, unless they differ in it."""
+    return settings.get("image_layout", "auto") != "auto" or _name_of(settings, "encoder") == "combined"
+
+
+def _name_of(settings: State, part: str) -> Any:
+    choice = settings.get(part)
+    return choice.get("name") if isinstance(choice, dict) else choice
+
+
 # For each format: from a version to the function that rewrites its state, in place, as the next version's.
 MIGRATIONS: dict[str, dict[int, Callable[[State], None]]] = {
-    "checkpoint": {1: _with_one_tick},
+    "checkpoint": {1: _checkpoint_2},
     "policy": {},
     "config": {},
 }
-OLD_DEFAULTS: list[OldDefault] = []
+OLD_DEFAULTS: list[OldDefault] = [
+    OldDefault("scale_images", False, _has_images),
+    OldDefault("actor_trunk", False, lambda stored: "cautious_actor" in stored and _has_images(stored)),
+    OldDefault(
+        "learner.actor_trunk",
+        False,
+        lambda stored: "cautious_actor" in stored["learner"] and _has_images(stored),
+    ),
+    OldDefault("intrinsic.forward_weight", 0.0, lambda stored: _name_of(stored, "intrinsic") == "ride"),
+    OldDefault("intrinsic.ride.forward_weight", 0.0, lambda stored: True),
+]
 
 
 def newest_version(kind: str) -> int:
@@ -50,6 +130,9 @@ def migrate(kind: str, version: int, state: State) -> None:
     for older in range(version, newest_version(kind)):
         MIGRATIONS[kind][older](state)
     settings = state if kind == "config" else state.get("settings", {})
+    # Every agent that has a setting with two names records this option, since they have had one value.
+    if "center_images" in settings and "scale_images" not in settings:
+        _with_one_value(settings)
     for default in OLD_DEFAULTS:
         if _fill(settings, default) and kind == "policy" and default.of_agent:
             # A policy's agent is built from the listed options alone.

@@ -12,6 +12,7 @@ from reverie.experiment import tensor_file
 from reverie.experiment.config_file import differences, flatten
 from reverie.experiment.policy_file import find_policy, fitting
 from reverie.experiment.run_config import InitPart
+from reverie.nets.normalizers import Normalizer, Rewards
 
 Weights = dict[str, Any]
 ENCODER = re.compile(r"(.*?encoder\.)(.+)")
@@ -28,8 +29,20 @@ SILENT_SETTINGS = {
 # They are worth naming when weights do not fit.
 SHAPING_SETTINGS = (
     *("agent", "env", "frame_stack", "hidden", "encoder", "network", "distribution", "shared_encoder"),
-    *("normalize_obs", "center_images", "dueling", "noisy", "categorical", "atoms", "learner", "model"),
+    *(
+        "normalize_obs",
+        "center_images",
+        "actor_trunk",
+        "dueling",
+        "noisy",
+        "categorical",
+        "atoms",
+        "learner",
+        "model",
+    ),
 )
+# Without it, images are divided by their bound.
+MAY_BE_ABSENT = "brightness.divisor"
 # They only give some weights their first values. Where one was changed, those are not loaded.
 STARTING_VALUES = {"distribution.log_std": "log_std", "noise_scale": "_noise"}
 
@@ -78,6 +91,9 @@ def start_from(source: str, wanted: tuple[str, ...], agent: Agent, settings: dic
     taken = {ours.names[name]: value for name, value in taken.items() if not name.endswith(changed)}
     with fitting(file):
         agent.load_lasting_state(state | taken)
+    for module in agent.modules():
+        if isinstance(module, Normalizer | Rewards):
+            module.trust_statistics()
     return transfer
 
 
@@ -150,7 +166,7 @@ def _mismatch(part: str, offered: Weights, needed: Weights, theirs: _Side, ours:
         return "; ".join(changed)
     for name in needed | offered:
         there, here = _shape(offered.get(name)), _shape(needed.get(name))
-        if there != here and not name.startswith("rewards."):
+        if there != here and not name.startswith("rewards.") and not name.endswith(MAY_BE_ABSENT):
             causes = "; ".join(ours.differs_from(theirs, SHAPING_SETTINGS))
             return f"{name} is {there} there and {here} here" + f" ({causes})" * bool(causes)
     return None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from reverie.core.devices import without_autocast
 from reverie.core.options import Options, option
 from reverie.explore.augmentation import Augmentation
 
@@ -90,5 +91,7 @@ class Convolution(Augmentation):
         # With frames as the batch and rows as groups, each row has its own filter for all of its frames.
         grouped = self.by_frame(images).transpose(0, 1).flatten(1, 2)
         padded = functional.pad(grouped, (1, 1, 1, 1), mode="replicate")
-        filtered = functional.conv2d(padded, kernels, groups=count).unflatten(1, (count, channels))
+        # In bf16 it would be wrong on a narrow image, and of another type than `lerp` takes.
+        with without_autocast(padded):
+            filtered = functional.conv2d(padded, kernels, groups=count).unflatten(1, (count, channels))
         return images.lerp(filtered.transpose(0, 1).flatten(1, 2), self.config.strength)

@@ -46,7 +46,7 @@ class Shift(Augmentation):
 
 
 class Translate(Shift):
-    """Moves by whole pixels, and leaves the gap black. DrAC's crop is this."""
+    """Moves by whole pixels, and leaves the gap black."""
 
     def forward(self, images: Tensor) -> Tensor:
         rows, columns = self.sources(images)

@@ -1,6 +1,7 @@
 """Noise on an agent's proposals: Box actions from -1 to 1, or else a score for each choice."""
 
 import math
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -148,8 +149,11 @@ def build_noise(choice: Part, space: Space, epsilon: Schedule | None = None) -> 
     """`epsilon` is the agent's own option, if it has one."""
     if choice.source is None:
         return Noise(space)
-    if choice.source is EpsilonGreedy and EpsilonGreedyConfig(**choice.options).epsilon is None:
-        return EpsilonGreedy(space, EpsilonGreedyConfig(epsilon=epsilon))
+    if (
+        issubclass(choice.config_class or object, EpsilonGreedyConfig)
+        and choice.resolved()["epsilon"] == "none"
+    ):
+        choice = replace(choice, options=choice.options | {"epsilon": epsilon})
     noise = choice.build(space)
     if not isinstance(noise, Noise):
         raise ReverieError(f"The noise {choice.name} is not a subclass of reverie.Noise.")

@@ -29,7 +29,9 @@ class Bonuses:
         self.reward_free = config.reward_free
         self.status = status
         with forked(torch.device("cpu"), child_seed(learner.weights_seed, "bonuses")), using_threads(1):
-            senses = Senses(spec, config.image_layout, getattr(config, "rollout_steps", None))
+            senses = Senses(
+                spec, config.image_layout, getattr(config, "rollout_steps", None), config.scale_images
+            )
             self.explorer = Explorer(config.intrinsic, senses, config.reward_free).to(spec.device)
         self.novelty = Novelty(self.explorer, spec.num_envs, spec.max_episode_steps, spec.device)
         self.real_source: Callable[[int], Transitions] | None = None

@@ -16,6 +16,7 @@ from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.status import Status
 from reverie.core.tree import Tree
 from reverie.models.audit import audit
+from reverie.models.cleaning import without_outliers
 from reverie.models.legality import Legality
 from reverie.storage.replay import Replay
 
@@ -55,6 +56,7 @@ class Modeller:
     def fit(self) -> Metrics:
         metrics = self.audit()
         data = self._replay.everything(most=self._agent.config.fit_limit)
+        data = without_outliers(data, self._replay.spec.observation_space)
         if not self.fits and self._agent.config.warmup_policy.source is not None:
             self._check_actions_vary(data)
         with self._agent.learning(), torch.enable_grad():

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from reverie.agents.base import Agent
-from reverie.agents.configs import OffPolicyConfig
+from reverie.agents.configs import OffPolicyConfig, contradiction
 from reverie.compile.control import repeat, until, when
 from reverie.core import tree
 from reverie.core.errors import ReverieError
+from reverie.core.options import plain
 from reverie.core.protocols import Env
 from reverie.core.records import Metrics, Spec, Transitions
 from reverie.flows.base import Flow, config_of
@@ -46,6 +47,9 @@ class OffPolicy(Flow):
             raise ReverieError(
                 f"prioritized needs a storage with `reprioritize`, not a {type(self.storage).__name__}."
             )
+        if isinstance(self.storage, PrioritizedReplay):
+            self._with_agents_priorities(self.storage)
+        self._schedules_beta = self.config.prioritized or self._was_set("priority_beta")
         self._warmup = Warmup(warmup_policy(self.config.warmup_policy, env.spec), agent, self._warming_up)
         self.collector.use(self._warmup)
 
@@ -133,8 +137,20 @@ class OffPolicy(Flow):
         return _join([self._sample_from(storage, rows) for storage, rows in self.sources()])
 
     def prioritized(self, spec: Spec, kind: Any = PrioritizedReplay, **options: Any) -> PrioritizedReplay:
-        options.setdefault("alpha", self.config.priority_alpha)
-        return kind(spec, **options)
+        return self._with_agents_priorities(kind(spec, **options))
+
+    def _with_agents_priorities(self, storage: Any) -> Any:
+        """A replay that was built beforehand keeps what it was given, unless the agent says otherwise."""
+        for name, own in storage.given.items():
+            agents = getattr(self.config, option := f"priority_{name}")
+            if own is not None and self._was_set(option) and plain(agents) != own:
+                raise contradiction(option, plain(agents), f"storage.{name}", own)
+        if storage.given["alpha"] is None and self._was_set("priority_alpha"):
+            storage.alpha = self.config.priority_alpha
+        return storage
+
+    def _was_set(self, option: str) -> bool:
+        return plain(getattr(self.config, option)) != plain(getattr(OffPolicyConfig(), option))
 
     def _warming_up(self) -> Tensor:
         """An agent whose first update has been put off must not take over untrained."""
@@ -157,7 +173,7 @@ class OffPolicy(Flow):
         return choice.build(spec)
 
     def _sample_from(self, storage: Any, n: int) -> Transitions:
-        if self.config.prioritized and isinstance(storage, PrioritizedReplay):
+        if self._schedules_beta and isinstance(storage, PrioritizedReplay) and storage.given["beta"] is None:
             storage.beta.fill_(self.config.priority_beta.as_tensor(self._counters))
         return self.graphs.call(_draw, sample=storage.sample, n=n, n_step=self.config.n_step)
 

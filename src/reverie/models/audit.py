@@ -12,6 +12,7 @@ from torch import Tensor
 from reverie.core import tree
 from reverie.core.records import Metrics, Rollout
 from reverie.models.base import Model
+from reverie.nets.outliers import LARGEST
 
 HORIZON = 20
 MOST_STARTS = 128
@@ -33,9 +34,10 @@ def audit(model: Model, rollout: Rollout, deviation: Tensor) -> Audit:
         return Audit()
     starts = starts[torch.linspace(0, len(starts) - 1, min(len(starts), MOST_STARTS)).long()]
     real, predicted, ending_gaps, alive = _replay(model, rollout, starts)
-    # Finite numbers in float32 have finite squares in float64.
     real, predicted, deviation = (each.cpu().double() for each in (real, predicted, deviation))
-    alive = alive.cpu() & predicted.isfinite().all(3).all(1).cumprod(0).bool()
+    # Metrics are summed in float32.
+    is_sound = (predicted.abs() < LARGEST).all(3).all(1) & (real.abs() < LARGEST).all(2)
+    alive = alive.cpu() & is_sound.cumprod(0).bool()
     steps = int(alive.any(1).sum())
     if not steps:
         return Audit()

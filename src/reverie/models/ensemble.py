@@ -20,7 +20,7 @@ from reverie.models.splits import listed, split, unmatched
 from reverie.models.states import VectorModel
 from reverie.models.trend import MOST_INPUTS, Trend, residuals
 from reverie.nets.layers import MLP
-from reverie.nets.normalizers import Normalizer
+from reverie.nets.normalizers import Scaler
 from reverie.nets.optim import Adam
 
 # A predicted deviation lies within this many factors of e of the typical error.
@@ -80,8 +80,8 @@ class Ensemble(VectorModel, Capturing):
         config = self.config
         self.members = config.elites or math.ceil(0.6 * config.members)
         numbers = self.states.number_count
-        self.input_scaler = Normalizer(self.input_size)
-        self.target_scaler = Normalizer(numbers + 1)
+        self.input_scaler = Scaler(self.input_size)
+        self.target_scaler = Scaler(numbers + 1)
         has_trend = config.trend and self.input_size <= MOST_INPUTS
         self.trend = Trend(self.input_size, numbers, TREND_RIDGE) if has_trend else None
         self.register_buffer("deviation", torch.zeros(numbers + 1))

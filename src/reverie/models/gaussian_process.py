@@ -19,7 +19,7 @@ from reverie.models.base import block_noise
 from reverie.models.outcomes import LearnedEnding
 from reverie.models.states import VectorModel
 from reverie.models.trend import MOST_INPUTS, Trend, fitted_targets, residuals
-from reverie.nets.normalizers import Normalizer
+from reverie.nets.normalizers import Scaler
 from reverie.nets.optim import Adam
 
 MOST_POINTS = 4096
@@ -63,8 +63,8 @@ class GaussianProcess(VectorModel):
         targets, most = self.states.size + 1, self.config.max_points
         size = MATRICES_IN_A_FIT * 8 * targets * most**2
         check_fits(size, spec.device, f"A Gaussian process of {most:,} points", "Lower model.max_points.")
-        self.input_scaler = Normalizer(self.input_size)
-        self.target_scaler = Normalizer(targets)
+        self.input_scaler = Scaler(self.input_size)
+        self.target_scaler = Scaler(targets)
         has_trend = self.config.trend and self.input_size <= MOST_INPUTS
         self.trend = Trend(self.input_size, self.states.size, TREND_RIDGE) if has_trend else None
         self.ending = LearnedEnding(self.input_size)

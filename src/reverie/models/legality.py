@@ -11,7 +11,7 @@ from reverie.core.tree import Tree
 from reverie.nets.encoders import Identity
 from reverie.nets.features import Inputs
 from reverie.nets.layers import MLP
-from reverie.nets.normalizers import Normalizer
+from reverie.nets.normalizers import Scaler
 from reverie.nets.optim import Adam
 
 HIDDEN = (64, 64)
@@ -26,9 +26,9 @@ class Legality(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.choices = masks.Choices(spec.action_space)
-        self.inputs = Inputs(spec.observation_space, frame_stack=spec.frame_stack)
+        self.inputs = Inputs(spec.observation_space, scale_images=False, frame_stack=spec.frame_stack)
         self.flatten = Identity(self.inputs.space)
-        self.normalizer = Normalizer(self.flatten.size)
+        self.normalizer = Scaler(self.flatten.size)
         with forked(torch.device("cpu"), 0):
             self.network = MLP(self.flatten.size, HIDDEN, self.choices.width, output_gain=0.01)
         self.optimizer = Adam(self.network.parameters(), LEARNING_RATE)

@@ -13,7 +13,7 @@ from reverie.models.outcomes import LearnedEnding
 from reverie.models.states import VectorModel
 from reverie.models.trend import MOST_INPUTS, Trend, residuals
 from reverie.nets.actions import BoxScale
-from reverie.nets.normalizers import Normalizer
+from reverie.nets.normalizers import Scaler
 
 
 class LinearConfig(Options):
@@ -37,7 +37,7 @@ class Linear(VectorModel):
                 f"The model 'linear' takes at most {MOST_INPUTS} numbers in an observation and an action "
                 f"together, not {self.input_size:,}. Use 'ensemble' or 'mlp'."
             )
-        self.scaler = Normalizer(self.input_size)
+        self.scaler = Scaler(self.input_size)
         self.ending = LearnedEnding(self.input_size)
         self.trend = Trend(self.input_size, self.states.size, self.config.ridge)
         self.register_buffer("noise", torch.zeros(self.states.size))

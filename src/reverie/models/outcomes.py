@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reverie.nets.layers import MLP
-from reverie.nets.normalizers import Normalizer
+from reverie.nets.normalizers import Scaler
 from reverie.nets.optim import Adam
 
 HIDDEN = (64, 64)
@@ -19,7 +19,7 @@ class Regressor(nn.Module):
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
-        self.scaler = Normalizer(inputs)
+        self.scaler = Scaler(inputs)
         self.network = MLP(inputs, HIDDEN, 1, activation="silu", output_gain=0.1)
         self.optimizer = Adam(self.network.parameters(), LR, max_grad_norm=10.0)
 
@@ -41,7 +41,7 @@ class Regressor(nn.Module):
 class LearnedReward(Regressor):
     def __init__(self, inputs: int) -> None:
         super().__init__(inputs)
-        self.rewards = Normalizer(1)
+        self.rewards = Scaler(1)
 
     def fit(self, features: Tensor, reward: Tensor) -> None:
         self.rewards.fit(reward.unsqueeze(1))

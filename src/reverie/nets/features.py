@@ -14,12 +14,16 @@ from reverie.core import spaces
 from reverie.core.errors import ReverieError
 from reverie.core.records import Step
 from reverie.core.tree import Tree
-from reverie.nets.normalizers import Background, Normalizer
+from reverie.nets.normalizers import OBSERVATION_LIMIT, Background, Normalizer
+from reverie.nets.outliers import LARGEST, Fence
 
 ImageLayout = Literal["auto", "channels-first", "channels-last"]
 MAX_ONE_HOT = 1_000_000
 # Envs write "no limit" as infinity, or as the largest float.
 LARGEST_BOUND = 1e30
+# A declared bound is an image's scale if the brightest pixels lie between these shares of it.
+FILLED_SHARES = (1 / 8, 2.0)
+MOST_MEASURED_IMAGES = 64
 
 
 def is_image(leaf: Space, frame_stack: int = 1) -> bool:
@@ -80,15 +84,56 @@ class Numbers(nn.Module):
         return rows if len(self.shape) == 1 else rows.reshape(-1, *self.shape)
 
 
-class Pixels(nn.Module):
-    """Gives `[B, channels, height, width]`, divided by its bound. Stacked frames become channels."""
+class Brightness(nn.Module):
+    """What to divide images by: their `bound` if they fill it, or else the size of their brightest pixels."""
 
-    def __init__(self, leaf: Box, layout: ImageLayout, center: bool = False, frame_stack: int = 1) -> None:
+    divisor: Tensor
+
+    def __init__(self, bound: float) -> None:
+        super().__init__()
+        self.bound = bound
+        self.fence = Fence(1)
+        self.fence.anchor.zero_()
+        self.register_buffer("divisor", torch.tensor(bound))
+
+    def observe(self, images: Tensor, ready: Tensor) -> Tensor:
+        """Returns whether what was learned of the earlier images no longer holds."""
+        stride = math.ceil(len(images) / MOST_MEASURED_IMAGES)
+        # An odd stride meets every slot of the usual batches.
+        images, ready = images[:: stride | 1], ready[:: stride | 1]
+        _, is_spoiled = self.fence.observe(_peaks(images), ready.unsqueeze(1))
+        reach = self.fence.reach[0]
+        least, most = FILLED_SHARES
+        fills = (reach >= least * self.bound) & (reach <= most * self.bound)
+        # A power of two, so that the networks' inputs change seldom.
+        divisor = torch.where(fills, self.bound, 2 ** reach.log2().round())
+        has_changed = (reach > 0) & (divisor != self.divisor)
+        self.divisor.copy_(torch.where(has_changed, divisor, self.divisor))
+        return has_changed | is_spoiled[0]
+
+    def admits(self, images: Tensor) -> Tensor:
+        return _peaks(images)[:, 0] <= self.fence.limit()
+
+
+def _peaks(images: Tensor) -> Tensor:
+    """`[B, 1]`: the size of each image's brightest pixel."""
+    sizes = images if images.dtype == torch.uint8 else images.float().abs()
+    return sizes.flatten(1).amax(1, keepdim=True).float().clamp(max=LARGEST)
+
+
+class Pixels(nn.Module):
+    """Gives `[B, channels, height, width]` of about 0 to 1. Stacked frames become channels."""
+
+    def __init__(
+        self, leaf: Box, layout: ImageLayout, center: bool = False, frame_stack: int = 1, measure: bool = True
+    ) -> None:
         super().__init__()
         self.memory_format = torch.contiguous_format
         self.channels_last = layout == "channels-last" and len(leaf.shape) > 2
         largest = float(np.abs([leaf.low.min(), leaf.high.max()], dtype=float).max())
-        self.divisor = largest if 0 < largest < LARGEST_BOUND else 1.0
+        self.bound = largest if 0 < largest < LARGEST_BOUND else 1.0
+        self.brightness = Brightness(self.bound) if measure else None
+        self.is_bytes = leaf.dtype == np.uint8
         height, width = leaf.shape[-3:-1] if self.channels_last else leaf.shape[-2:]
         self.shape = (math.prod(leaf.shape) // (height * width), height, width)
         channels = 1 if len(leaf.shape) == 2 else leaf.shape[-1 if self.channels_last else -3]
@@ -112,7 +157,23 @@ class Pixels(nn.Module):
         values = values.reshape(-1, *self.shape)
         if self.memory_format == torch.channels_last and _is_four_byte_planes(values):
             values = _interleaved(values)
-        return values.to(torch.float32, copy=True, memory_format=self.memory_format).div_(self.divisor)
+        images = values.to(torch.float32, copy=True, memory_format=self.memory_format)
+        if self.brightness is None:
+            return images.div_(self.bound)
+        images.div_(self.brightness.divisor)
+        # A byte cannot be large enough to do harm, and a picture is spared the pass.
+        return images if self.is_bytes else images.clamp_(-OBSERVATION_LIMIT, OBSERVATION_LIMIT)
+
+    def observe(self, images: Tensor, ready: Tensor) -> None:
+        """Take in the raw `[B, ...]` images where `ready` holds."""
+        brightness, background = self.brightness, self.background
+        if brightness is not None:
+            is_stale = brightness.observe(images, ready)
+            if background is not None:
+                background.forget(is_stale)
+        if background is not None and not background.settled:
+            taken = ready if brightness is None else ready & brightness.admits(images)
+            background.observe(self.scaled(images[taken]))
 
 
 def _is_four_byte_planes(images: Tensor) -> bool:
@@ -141,6 +202,7 @@ class Inputs(nn.Module):
         *,
         normalize: bool = False,
         center_images: bool = False,
+        scale_images: bool = True,
         layout: ImageLayout = "auto",
         frame_stack: int = 1,
     ) -> None:
@@ -154,7 +216,7 @@ class Inputs(nn.Module):
             elif is_image(leaf, frame_stack):
                 chosen = infer_layout(leaf, frame_stack) if layout == "auto" else layout
                 self.layouts.add(chosen)
-                converters.append(Pixels(leaf, chosen, center_images, frame_stack))
+                converters.append(Pixels(leaf, chosen, center_images, frame_stack, scale_images))
             else:
                 converters.append(Numbers(leaf, normalize and isinstance(leaf, Box)))
         self.converters = nn.ModuleList(converters)
@@ -177,6 +239,9 @@ class Inputs(nn.Module):
                 leaves.append(augment(convert(values), index))
         return spaces.assemble(self.paths, leaves)
 
+    def pixels(self) -> list[Pixels]:
+        return [converter for converter in self.converters if isinstance(converter, Pixels)]
+
     def frame_shapes(self, frame_stack: int) -> list[tuple[int, ...]]:
         """Each leaf as (frames, channels, height, width) or, if it is no image, as (frames, numbers)."""
         converters: Any = self.converters
@@ -192,10 +257,9 @@ class Inputs(nn.Module):
 
         It is not the default, because `view` fails on it in a user's encoder.
         """
-        for converter in self.converters:
-            if isinstance(converter, Pixels):
-                converter.memory_format = torch.channels_last
-                converter.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for converter in self.pixels():
+            converter.memory_format = torch.channels_last
+            converter.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def observe(self, steps: Step) -> None:
         for path, converter in zip(self.paths, self.converters, strict=True):
@@ -203,8 +267,8 @@ class Inputs(nn.Module):
                 for shown in self._goal_paths if path in self._goal_paths else [path]:
                     rows = spaces.at(steps.obs, shown).reshape(-1, converter.size).float()
                     converter.normalizer.observe(rows, steps.ready.flatten())
-            elif isinstance(converter, Pixels) and converter.background and not converter.background.settled:
-                converter.background.observe(converter.scaled(spaces.at(steps.obs, path)[steps.ready]))
+            elif isinstance(converter, Pixels):
+                converter.observe(spaces.at(steps.obs, path).flatten(0, 1), steps.ready.flatten())
 
 
 def _goal_paths(space: Space) -> list[spaces.Path]:

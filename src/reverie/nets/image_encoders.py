@@ -1,6 +1,7 @@
 """Convolutional encoders. Each takes `[B, channels, height, width]` of any size."""
 
 import math
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reverie.core import spaces
+from reverie.core.devices import without_autocast
 from reverie.core.errors import ReverieError
 
 # A larger map is halved by further convolutions, or the layer after it would have too many weights.
@@ -51,15 +53,23 @@ class ImageEncoder(nn.Module):
                 )
                 self.convolutions.append(halving)
                 maps = halving(maps)
+        # PyTorch's channels-last bf16 convolution is wrong on a map that is one pixel wide.
+        self.needs_fp32 = min(maps.shape[2:]) == 1
         # On a CPU this layout halves the time of the first layer's gradient.
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.projection = nn.Sequential(_orthogonal(nn.Linear(maps.numel(), features)), *after)
 
     def forward(self, image: Tensor) -> Tensor:
+        return self.projection(self.maps(image))
+
+    def maps(self, image: Tensor) -> Tensor:
+        """What the convolutions give, flattened."""
         if any(self.padding):
             image = functional.pad(image, self.padding)
-        maps = self.convolutions(image.contiguous(memory_format=torch.channels_last))
-        return self.projection(maps.permute(0, 2, 3, 1).flatten(1))
+        image = image.contiguous(memory_format=torch.channels_last)
+        with without_autocast(image) if self.needs_fp32 else nullcontext():
+            maps = self.convolutions(image.float())
+        return maps.permute(0, 2, 3, 1).flatten(1)
 
 
 def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1, padding: int = 0) -> nn.Module:
@@ -162,8 +172,8 @@ class Tassa(ImageEncoder):
         size = tuple(max(side, self.SMALLEST_SIDE) for side in sides)
         super().__init__(space, layers, features, [nn.LayerNorm(max(features, 1)), nn.Tanh()], size)
 
-    def forward(self, image: Tensor) -> Tensor:
-        return super().forward(image - 0.5)
+    def maps(self, image: Tensor) -> Tensor:
+        return super().maps(image - 0.5)
 
 
 class Pathak(ImageEncoder):

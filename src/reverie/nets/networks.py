@@ -1,7 +1,9 @@
 """Layouts of encoders and heads."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from gymnasium import Space
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from reverie.core.parts import Part
 from reverie.core.tree import Tree
 from reverie.nets.encoders import build_encoders
+from reverie.nets.image_encoders import ImageEncoder
 from reverie.nets.layers import MLP, Activation
 
 
@@ -100,6 +103,8 @@ class Heads:
     critic_outputs: int = 1
     layer_norm: bool = False
     shared_encoder: bool = False
+    actor_trunk: bool = False
+    """Whether the actor shares only an image encoder's convolutions."""
 
 
 class TwinCritics(nn.Module):
@@ -124,12 +129,23 @@ class TwinCritics(nn.Module):
         )
         self.actor = Network(nn.Sequential() if self.shared_encoder else encoders[0], actor)
         self.critics = Network(encoders[-1], critics)
+        self.has_trunk = heads.actor_trunk and self.shared_encoder and isinstance(encoders[0], ImageEncoder)
+        if self.has_trunk:
+            self.actor.trunk = copy.deepcopy(encoders[0].projection)
 
-    def propose(self, inputs: Tree, features: Tensor | None = None) -> Tensor:
-        """The actor's outputs. The critics' `features` of the same inputs may save a pass."""
+    def encode(self, inputs: Tree) -> tuple[Tensor, Tensor]:
+        """The critics' features, and what an actor that shares their encoder reads."""
+        encoder: Any = self.critics.encoder
+        shared = encoder.maps(inputs) if self.has_trunk else encoder(inputs)
+        return encoder.projection(shared) if self.has_trunk else shared, shared
+
+    def propose(self, inputs: Tree, shared: Tensor | None = None) -> Tensor:
+        """The actor's outputs. What `encode` gave it for the same inputs may save a pass."""
         if not self.shared_encoder:
             return self.actor(inputs)
-        return self.actor.head((self.critics.encoder(inputs) if features is None else features).detach())
+        actor: Any = self.actor
+        shared = (self.encode(inputs)[1] if shared is None else shared).detach()
+        return actor.head(actor.trunk(shared) if self.has_trunk else shared)
 
 
 class SingleCritic(TwinCritics):

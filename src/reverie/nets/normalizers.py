@@ -5,14 +5,16 @@ from torch import Tensor, nn
 
 from reverie.core.records import Step
 from reverie.core.returns import discounted_sums
+from reverie.nets.outliers import LARGEST, OUTLIER_RATIO, RECURRENCES, Ceiling, Fence
 
 OBSERVATION_LIMIT = 10.0
 BACKGROUND_IMAGES = 10_000
 LEAST_PIXEL_DEVIATION = 0.02
+LARGEST_RETURN = 1e18
 
 
-class Normalizer(nn.Module):
-    """Standardises each of `size` columns by the mean and deviation of the rows it has been shown."""
+class Scaler(nn.Module):
+    """Standardises each of `size` columns by the mean and deviation of the rows that it was fitted to."""
 
     count: Tensor
     mean: Tensor
@@ -26,30 +28,51 @@ class Normalizer(nn.Module):
         self.register_buffer("variance", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
 
-    def observe(self, rows: Tensor, mask: Tensor) -> None:
-        """Merge in the `[B, size]` rows where `mask` holds (Chan et al. 1979)."""
+    def fit(self, rows: Tensor) -> None:
+        """Forget the rows shown so far, and take the statistics of these."""
+        self.count.fill_(len(rows))
+        self.mean.zero_()
+        self._merge(rows.clamp(-LARGEST, LARGEST), torch.ones_like(rows, dtype=torch.bool), self.count)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return ((rows - self.mean) * self.scale).clamp(-OBSERVATION_LIMIT, OBSERVATION_LIMIT)
+
+    def _merge(self, rows: Tensor, taken: Tensor, total: Tensor) -> None:
+        """Merge in the `taken` numbers, which bring each column's count to `total` (Chan et al. 1979)."""
         mean, variance = self.mean, self.variance
-        mask = mask.unsqueeze(1)
-        added = mask.sum()
-        total = self.count.add_(added).clamp(min=1)
-        before = torch.where(mask, rows - mean, 0.0)
+        earlier = total - taken.sum(0)
+        total = total.clamp(min=1)
+        before = torch.where(taken, rows - mean, 0.0)
         shift = before.sum(0) / total
-        spread = torch.where(mask, before - shift, 0.0).square_().sum(0)
+        spread = torch.where(taken, before - shift, 0.0).square_().sum(0)
         # The earlier rows now lie `shift` further from the mean.
-        variance.addcmul_(shift, shift).mul_((total - added) / total).addcdiv_(spread, total)
+        variance.addcmul_(shift, shift).mul_(earlier / total).addcdiv_(spread, total)
         mean.add_(shift)
         # A column that has not varied yet passes unscaled, rather than magnified rounding error.
         varies = variance > 1e-12 * mean.square() + 1e-30
         self.scale.copy_(torch.where(varies, variance.rsqrt(), 1.0))
 
-    def fit(self, rows: Tensor) -> None:
-        """Forget the rows shown so far, and take the statistics of these."""
-        self.count.zero_()
-        self.mean.zero_()
-        self.observe(rows, torch.ones_like(rows[:, 0], dtype=torch.bool))
 
-    def forward(self, rows: Tensor) -> Tensor:
-        return ((rows - self.mean) * self.scale).clamp(-OBSERVATION_LIMIT, OBSERVATION_LIMIT)
+class Normalizer(Scaler):
+    """A running mean and deviation, which leave outliers out."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.fence = Fence(size)
+
+    def observe(self, rows: Tensor, mask: Tensor) -> None:
+        """Merge in the `[B, size]` rows where `mask` holds."""
+        rows = rows.clamp(-LARGEST, LARGEST)
+        taken, is_spoiled = self.fence.observe(rows, mask.unsqueeze(1))
+        self.count.add_(mask.sum())
+        self.mean.mul_(~is_spoiled)
+        self._merge(rows, taken, self.fence.taken)
+
+    def trust_statistics(self) -> None:
+        """Set the fence by statistics that were loaded without it."""
+        self.fence.reach.copy_(self.variance.sqrt())
+        self.fence.anchor.copy_(self.mean)
+        self.fence.taken.copy_(self.count)
 
 
 class Background(nn.Module):
@@ -85,6 +108,10 @@ class Background(nn.Module):
         self.mean.lerp_(mean, share)
         self.scale.copy_(1 / self.variance.sqrt().clamp(min=LEAST_PIXEL_DEVIATION))
 
+    def forget(self, condition: Tensor) -> None:
+        for statistic in (self.count, self.mean, self.variance):
+            statistic.mul_(~condition)
+
     def remove_from(self, images: Tensor) -> Tensor:
         return images.sub_(self.mean).mul_(self.scale)
 
@@ -93,7 +120,7 @@ class Rewards(nn.Module):
     """Clips rewards, and divides them by the root mean square of the running discounted return.
 
     Values then stay near 1 whatever the task's units. Unlike a deviation, the root mean square
-    is also sound when every reward is the same.
+    is also sound when every reward is the same. An outlier is clipped to the `ceiling`.
     """
 
     count: Tensor
@@ -115,20 +142,33 @@ class Rewards(nn.Module):
         self.register_buffer("mean_square", torch.zeros(()))
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("running", torch.zeros(slots))
+        self.ceiling = Ceiling()
 
-    def observe(self, steps: Step) -> None:
-        """Take in `[T, N]` steps. The zero that comes with a first observation is not a reward."""
+    def observe(self, steps: Step, settles_at: int | None = None) -> None:
+        """Take in `[T, N]` steps. The zero that comes with a first observation is not a reward.
+
+        The scale stands still once it rests on `settles_at` rewards.
+        """
         if not self.normalize:
             return
         earned = steps.ready & ~steps.first
         rewards = torch.where(earned, self._clipped(steps.reward), 0.0)
+        is_sound = ~self.ceiling.observe(rewards, earned.sum())
+        for statistic in (self.count, self.mean_square, self.running):
+            statistic.mul_(is_sound)
+        rewards = rewards.clamp(-self.ceiling.limit, self.ceiling.limit)
         kept = torch.where(steps.ready, self.gamma * earned, 1.0)
         rewards[0].addcmul_(kept[0], self.running)
         returns = discounted_sums(rewards.flip(0), kept.flip(0)).flip(0) if len(rewards) > 1 else rewards
         self.running.copy_(returns[-1])
+        if settles_at is not None:
+            earned = earned & (self.count < settles_at)
+        squares = returns.clamp(-LARGEST_RETURN, LARGEST_RETURN).square()
         mean_square = self.mean_square
         total = self.count.add_(earned.sum()).clamp(min=1)
-        mean_square.add_(torch.where(earned, returns.square() - mean_square, 0.0).sum() / total)
+        mean_square.add_(torch.where(earned, (squares - mean_square) / total, 0.0).sum())
+        # A size that has just proved real came clipped so far, and a replay now gives it whole.
+        mean_square.clamp_(min=RECURRENCES * self.ceiling.peaks[-1].square() / total)
         self.scale.copy_(torch.where(mean_square > 0, mean_square.rsqrt(), 1.0))
         if not self.magnify:
             self.scale.clamp_(max=1.0)
@@ -138,7 +178,15 @@ class Rewards(nn.Module):
 
     def scaled(self, reward: Tensor) -> Tensor:
         reward = self._clipped(reward)
-        return reward * self.scale if self.normalize else reward
+        if not self.normalize:
+            return reward
+        # Relabelled steps earn what real ones may never have.
+        limit = self.ceiling.limit if self.magnify else OUTLIER_RATIO * self.ceiling.limit
+        return reward.clamp(-limit, limit) * self.scale
+
+    def trust_statistics(self) -> None:
+        """Set the ceiling by statistics that were loaded without it."""
+        self.ceiling.peaks.copy_(self.mean_square.sqrt())
 
     def _clipped(self, reward: Tensor) -> Tensor:
         return reward.clamp(-1, 1) if self.clip else reward

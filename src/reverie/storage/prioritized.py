@@ -10,20 +10,33 @@ from reverie.storage.sum_tree import SumTree
 
 # So that a transition which was once predicted exactly can still be drawn.
 SMALLEST_PRIORITY = 1e-6
+# A weight this far above the highest so far is an outlier's. It would leave no draws for the others.
+MOST_GROWTH = 30.0
+USUAL_ALPHA, USUAL_BETA = 0.5, 0.4
 
 
 class PrioritizedReplay(Replay):
     """Draws in proportion to priority ** alpha. A new transition has the highest priority seen so far.
 
     A batch's weights are (its least probability / a row's probability) ** beta.
+
+    `alpha`: By default the agent's `priority_alpha`, or 0.5.
+    `beta`: By default the agent's `priority_beta`, or 0.4.
     """
 
     def __init__(
-        self, spec: Spec, *, capacity: int | None = None, alpha: float = 0.5, beta: float = 0.4
+        self,
+        spec: Spec,
+        *,
+        capacity: int | None = None,
+        alpha: float | None = None,
+        beta: float | None = None,
     ) -> None:
         super().__init__(spec, capacity=capacity)
-        self.alpha = alpha
-        self.beta = torch.tensor(float(beta), device=spec.device)
+        self.given = {"alpha": alpha, "beta": beta}
+        """A flow fills in what is None from the agent's options."""
+        self.alpha = USUAL_ALPHA if alpha is None else alpha
+        self.beta = torch.tensor(float(USUAL_BETA if beta is None else beta), device=spec.device)
         # The table's spare entry is a leaf too, and always has the weight 0.
         self.tree = SumTree(self.table.spare + 1, spec.device)
         self.highest = torch.ones((), device=spec.device)
@@ -51,8 +64,10 @@ class PrioritizedReplay(Replay):
         """Set the priorities of a batch's `index`, before anything else is added."""
         # An error that is not finite stops the run when the cycle ends. Until then the tree must work.
         weights = errors.abs().nan_to_num(1.0, posinf=1.0).clamp(SMALLEST_PRIORITY, 1e20) ** self.alpha
-        self.highest.copy_(torch.maximum(self.highest, weights.max()))
-        self.tree.set(index, weights)
+        # If all of a batch is that large, the errors' scale has changed.
+        limit = MOST_GROWTH * self.highest.maximum(weights.min())
+        self.highest.clamp_(min=torch.where(weights <= limit, weights, 0.0).max())
+        self.tree.set(index, weights.minimum(limit))
 
     def state_dict(self) -> State:
         state = super().state_dict()

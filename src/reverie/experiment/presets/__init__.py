@@ -15,9 +15,14 @@ FOR_GPU = "-gpu"
 
 
 def presets_of(agent: str) -> dict[str, dict[str, Any]]:
+    """A table that is `like` an earlier one lists only what differs."""
     for file in resources.files(__name__).iterdir():
         if file.name == f"{agent}.toml":
-            return tomllib.loads(file.read_text(encoding="utf-8"))
+            presets = tomllib.loads(file.read_text(encoding="utf-8"))
+            for name, table in presets.items():
+                if "like" in table:
+                    presets[name] = presets[table.pop("like")] | table
+            return presets
     return {}
 
 

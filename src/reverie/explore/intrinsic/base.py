@@ -12,6 +12,7 @@ from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.nets.actions import ActionFeatures
 from reverie.nets.features import ImageLayout, Inputs
+from reverie.nets.outliers import usual_range
 
 Shared = TypeVar("Shared")
 # The rows that a running mean and deviation remember.
@@ -22,13 +23,20 @@ LARGEST_DEVIATIONS = 5.0
 class Senses:
     """What a run's bonuses are built with: `spec`, `inputs` and `actions` as floats, and shared parts."""
 
-    def __init__(self, spec: Spec, layout: ImageLayout = "auto", rollout_steps: int | None = None) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        layout: ImageLayout = "auto",
+        rollout_steps: int | None = None,
+        scale_images: bool = True,
+    ) -> None:
         self.spec = spec
         self.rollout_steps = rollout_steps
         self.inputs = Inputs(
             spec.observation_space,
             normalize=True,
             center_images=True,
+            scale_images=scale_images,
             layout=layout,
             frame_stack=spec.frame_stack,
         )
@@ -105,7 +113,7 @@ class Moments(nn.Module):
         if self.training:
             self.count.clamp_(max=MOMENTS_WINDOW).add_(len(values))
             share = len(values) / self.count
-            variance, mean = torch.var_mean(values, correction=0)
+            variance, mean = torch.var_mean(values.clamp(*usual_range(values)), correction=0)
             self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
             self.mean.lerp_(mean, share)
         # Values that differ only by rounding must not be blown up to a deviation of 1.

@@ -66,10 +66,33 @@ class InverseEmbedding(Adaptive):
 
     def learn(self, moves: Moves) -> Metrics:
         before, after = self.embed(moves.obs), self.embed(moves.next_obs)
-        guessed = self.guess(torch.cat([before, after - before], dim=1))
-        loss = functional.mse_loss(guessed, self.actions(moves.action))
+        loss = self.inverse_loss(before, after, self.actions(moves.action))
         self.optimizer.minimize(loss)
         return {"inverse_loss": loss}
+
+    def inverse_loss(self, before: Tensor, after: Tensor, action: Tensor) -> Tensor:
+        return functional.mse_loss(self.guess(torch.cat([before, after - before], dim=1)), action)
+
+
+class DynamicsEmbedding(InverseEmbedding):
+    """Also trained so that a forward model can predict it, so it drops what is only noise."""
+
+    def __init__(
+        self, senses: Senses, features: int, lr: float, forward_weight: float, inverse_weight: float
+    ) -> None:
+        super().__init__(senses, features, lr)
+        self.forward_weight = forward_weight
+        self.inverse_weight = inverse_weight
+        self.dynamics = MLP(features + self.actions.size, HIDDEN, features)
+        self.optimizer = Adam(self.parameters(), lr)
+
+    def learn(self, moves: Moves) -> Metrics:
+        before, after = self.embed(moves.obs), self.embed(moves.next_obs)
+        action = self.actions(moves.action)
+        inverse_loss = self.inverse_loss(before, after, action)
+        forward_loss = (self.dynamics(torch.cat([before, action], dim=1)) - after).norm(dim=1).mean()
+        self.optimizer.minimize(self.forward_weight * forward_loss + self.inverse_weight * inverse_loss)
+        return {"inverse_loss": inverse_loss, "forward_loss": forward_loss}
 
 
 class Distillation(Adaptive):

@@ -7,8 +7,14 @@ from reverie.core import spaces, tree
 from reverie.core.options import option
 from reverie.core.records import Moves, Step
 from reverie.explore.intrinsic.base import Bonus, Moments, Senses
-from reverie.explore.intrinsic.embeddings import Distillation, InverseEmbedding, LearningConfig
+from reverie.explore.intrinsic.embeddings import (
+    Distillation,
+    DynamicsEmbedding,
+    InverseEmbedding,
+    LearningConfig,
+)
 from reverie.explore.intrinsic.neighbours import nearest
+from reverie.nets.outliers import LARGEST
 
 Memory = dict[str, Tensor]
 # The constants of Badia et al. 2020.
@@ -97,7 +103,8 @@ class NGU(PseudoCounts):
 
 
 class RIDEConfig(RingConfig):
-    pass
+    forward_weight: float = option(10.0, "Weight of a forward model's error in the embedding's loss.", low=0)
+    inverse_weight: float = option(0.1, "Weight of the inverse model's error beside it.", above=0)
 
 
 class RIDE(Bonus):
@@ -108,7 +115,10 @@ class RIDE(Bonus):
 
     def __init__(self, senses: Senses, config: RIDEConfig | None = None) -> None:
         super().__init__(senses, config)
-        self.embed = senses.shared(InverseEmbedding, self.config.features, self.config.lr)
+        config = self.config
+        weights = (config.forward_weight, config.inverse_weight) if config.forward_weight else ()
+        kind = DynamicsEmbedding if weights else InverseEmbedding
+        self.embed = senses.shared(kind, config.features, config.lr, *weights)
         blank = spaces.blank(senses.spec.observation_space, 1, torch.device("cpu"))
         self.register_buffer("key", torch.randn_like(tree.flatten_rows(blank)))
 
@@ -117,7 +127,7 @@ class RIDE(Bonus):
 
     def episodic(self, step: Step, memory: Memory) -> Tensor:
         """Only equal observations count as a visit, and one number of each is enough to tell."""
-        fingerprints = (tree.flatten_rows(step.obs) * self.key).sum(1)
+        fingerprints = (tree.flatten_rows(step.obs).clamp(-LARGEST, LARGEST) * self.key).sum(1)
         earlier = held_in(memory, step) & (memory["ring"] == fingerprints.unsqueeze(1))
         remember(memory, step, fingerprints)
         return (1.0 + earlier.sum(1)).rsqrt()

@@ -14,6 +14,7 @@ from reverie.core.records import EPISODIC, Metrics, Moves, Step
 from reverie.core.schedules import Schedule
 from reverie.core.status import Status
 from reverie.explore.intrinsic.base import Adaptive, Bonus, Centred, Senses
+from reverie.nets.outliers import LARGEST
 
 # Beside a task whose normalised returns are near 1.
 USUAL_WEIGHT = 0.05
@@ -85,7 +86,7 @@ class Explorer(nn.Module):
         parts = [moves[start : start + ROWS_AT_ONCE] for start in range(0, len(moves), ROWS_AT_ONCE)]
         name = self.names[index]
         lifelong = torch.cat([_one_each(bonus.lifelong(part), len(part), name) for part in parts])
-        return lifelong * moves.episodic.get(EPISODIC + name, 1.0)
+        return lifelong.clamp(-LARGEST, LARGEST) * moves.episodic.get(EPISODIC + name, 1.0)
 
     def _learn(self, moves: Moves) -> Metrics:
         losses: Metrics = {}
