@@ -141,6 +141,14 @@ def test_delayed_reward(agent, space):
 
 
 @pytest.mark.long
+def test_ppo_does_not_settle_on_a_lucky_choice(tmp_path):
+    """The best policy crosses the slippery lake 74% of the time."""
+    options = {"steps": 100_000, "eval_episodes": 0}
+    runs = [rv.train("ppo", "FrozenLake-v1", seed=n, out=tmp_path / str(n), **options) for n in range(5)]
+    assert sum(rv.evaluate(run, "FrozenLake-v1", episodes=300).mean >= 0.6 for run in runs) >= 4
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("space", SHAPED, ids=str)
 def test_ppo_learns_shaped_actions(space):
     testing.check_learning("ppo", space)

@@ -19,6 +19,7 @@ CARTPOLE = "CartPole-v1"
 PENDULUM = "Pendulum-v1"
 MASKED = "tests.formats.tasks:Corridor"
 GOALS = "tests.formats.tasks:GoalCorridor"
+DIM = "tests.formats.tasks:DimCorridor"
 
 SHORT = {"max_episode_steps": 25}
 NETWORK = SHORT | {"hidden": [4], "batch_size": 8}
@@ -31,6 +32,7 @@ IMAGINING = {"fit_every": 30, "rollouts": 4, "horizon": 2}
 PLANNING = SHORT | REPLAY | {"fit_every": 30, "horizon": 2}
 FITTED = {"hidden": [4], "fit_updates": 2}
 ENSEMBLE = FITTED | {"members": 2}
+TINY_ENCODER = {"name": "nature", "features": 4, "channels": [4, 4, 4]}
 # Polishing magnifies rounding, which differs between processors.
 SAMPLING = {"candidates": 8, "fresh": 2, "iterations": 2, "polish": False}
 
@@ -63,6 +65,12 @@ SAMPLES = {
     "ddpg": ("ddpg", PENDULUM, OFF_POLICY | {"noise": "ornstein-uhlenbeck"}),
     "td3": ("td3", PENDULUM, OFF_POLICY | bonus("rnd")),
     "drq-v2": ("drq-v2", PENDULUM, OFF_POLICY),
+    "drq-v2-image": ("drq-v2", DIM, OFF_POLICY | {"encoder": TINY_ENCODER, "center_images": True}),
+    "dqn-two-names": (
+        "dqn",
+        CARTPOLE,
+        OFF_POLICY | {"preset": "none", "noise.epsilon": 0.3} | bonus("ride", memory=16),
+    ),
     "bc": ("bc", PENDULUM, NETWORK | {"demos": "tests/formats/v1/sac"}),
     "dyna": ("dyna", PENDULUM, TINY["dyna"] | {"model": ENSEMBLE}),
     "dyna-masks": ("dyna", MASKED, OFF_POLICY | IMAGINING | {"model": FITTED | {"name": "mlp"}, "seed": 1}),

@@ -34,6 +34,24 @@ class Corridor(gymnasium.Env):
         return {"action_mask": np.array([self.place > -0.5, 1, 1], np.int8)}
 
 
+class DimCorridor(Corridor):
+    """Its place is a faint column of an image, and its action is a number."""
+
+    observation_space = Box(0, 255, (1, 8, 8), np.uint8)
+    action_space = Box(0.0, 2.0, (1,))
+
+    def step(self, action):
+        return super().step(round(float(action[0])))
+
+    def observe(self):
+        image = np.zeros((1, 8, 8), np.uint8)
+        image[..., int(4 * self.place) % 8] = 20
+        return image
+
+    def info(self):
+        return {}
+
+
 class GoalCorridor(Corridor):
     """Each step away from a goal costs 1."""
 

@@ -184,12 +184,12 @@ def test_an_outlying_bonus_does_not_silence_the_others(outlier):
 @outliers
 def test_a_model_is_not_fitted_to_outliers_but_is_to_a_crash(outlier):
     data = Plant.data(200)
-    data.obs[3, 0] = data.next_obs[4, 1] = data.reward[5] = outlier
+    data.obs[3, 0] = data.next_obs[4, 1] = data.reward[5] = data.reward[6] = outlier
     data.next_obs[6] = 500.0
     data.reward[7:10] = -10.0
     data.cont[6] = 0.0
     kept = without_outliers(data, Plant().observation_space)
-    assert torch.equal(kept.action, torch.cat([data.action[:3], data.action[5:]]))
+    assert torch.equal(kept.action, torch.cat([data.action[:3], data.action[6:]]))
     assert kept.reward.abs().max() == 300
 
 

@@ -12,6 +12,7 @@ from reverie.agents import MODEL_FREE
 from reverie.agents.base import Agent
 from reverie.agents.configs import AgentConfig, CriticConfig, OffPolicyConfig, OnPolicyConfig, QLearningConfig
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
+from reverie.agents.ppo import PPOConfig
 from reverie.agents.sac import SACConfig
 from reverie.agents.trpo import TRPOConfig
 from reverie.core import spaces
@@ -25,10 +26,12 @@ from reverie.core.tree import Tree
 from reverie.nets.distributions import Gaussian
 
 LEARNERS = {"auto": None} | MODEL_FREE
-# Imagined steps are plentiful, so targets can follow sooner, and TRPO can trust them over its critic.
+# Imagined steps are plentiful, so targets can follow sooner, PPO's advantages are more than luck,
+# and TRPO can trust them over its critic.
 LEARNER_DEFAULTS: dict[type, dict[str, Any]] = {
     QLearningConfig: {"target_every": 10},
     CriticConfig: {"tau": 0.05},
+    PPOConfig: {"entropy_bonus": 0.0},
     TRPOConfig: {"max_kl": 0.02, "gae_lambda": 0.95, "epochs": 2},
 }
 # Shared options for which Dyna's default stands, and not the learner's.
@@ -232,6 +235,7 @@ class MBPO(Dyna):
 
 class METRPOConfig(DynaConfig):
     learner: Part = option("trpo")
+    lr: Schedule = option("linear:2e-3:1e-4")
     gamma: float = option(0.97)
     horizon: Schedule = option(30)
     first_share: float = option(1.0)
@@ -245,6 +249,10 @@ class METRPO(Dyna):
     """Dyna with TRPO, for as long as most members of the model see a gain (Kurutach et al. 2018)."""
 
     Config = METRPOConfig
+    # TRPO always takes its whole step, so at a constant size it would wander about the best policy.
+    learner_defaults = LEARNER_DEFAULTS | {
+        TRPOConfig: LEARNER_DEFAULTS[TRPOConfig] | {"max_kl": "linear:0.02:0.001"}
+    }
 
     def _build_scaling(self) -> None:
         super()._build_scaling()

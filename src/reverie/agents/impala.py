@@ -12,10 +12,13 @@ from reverie.core.records import Metrics, Rollout, Spec
 from reverie.core.returns import vtrace
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
+from reverie.nets.distributions import Distribution, Gaussian
 from reverie.nets.optim import Adam
 
 # No momentum, as in the paper's RMSProp. It would add to the actors' lag, and the policy would overshoot.
 BETAS = (0.0, 0.99)
+# One step a rollout narrows a Gaussian slowly, and while the bounds clip a wide one, its best mean is biased.
+FIRST_LOG_STD = -1.0
 
 
 class ActorsConfig(OnPolicyConfig):
@@ -72,6 +75,14 @@ class IMPALA(PolicyGradient):
         self.optimizer = Adam(
             self.parameters(), config.lr, max_grad_norm=config.max_grad_norm, betas=BETAS, eps=1e-5
         )
+
+    def build_distribution(self) -> Distribution:
+        distribution = super().build_distribution()
+        if self.config.distribution.name == "auto" and not self.config.distribution.options:
+            for part in distribution.modules():
+                if isinstance(part, Gaussian):
+                    part.log_std.data.fill_(FIRST_LOG_STD)
+        return distribution
 
     def update(self, batch: Rollout) -> Metrics:
         rows = RolloutRows(batch, self.graphs)

@@ -3,19 +3,29 @@
 from typing import Any, ClassVar
 
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor
 from torch.nn import functional
 
 from reverie.agents.policy_gradient import InvarianceConfig, PolicyGradient
 from reverie.agents.rollouts import RolloutRows
+from reverie.core import spaces
 from reverie.core.losses import clipped_surrogate
 from reverie.core.options import option
 from reverie.core.records import Metrics, Spec
+from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.nets.optim import Adam, Rate
 
+# Standardised advantages are as loud when they are only luck, and a choice that has lost all its probability
+# is never tried again. A Gaussian's deviation falls too slowly for that.
+ENTROPY_FOR_CHOICES = "linear:0.1:0:100000steps"
+
 
 class PPOConfig(InvarianceConfig):
+    entropy_bonus: Schedule | None = option(  # type: ignore[assignment]
+        None, f"Weight of the policy's entropy; by default {ENTROPY_FOR_CHOICES}, or 0 with a Box.", low=0
+    )
     value_weight: float = option(0.5, "Weight of the value loss.", low=0)
 
 
@@ -33,6 +43,14 @@ class PPO(PolicyGradient):
             self.distribution.check_has_kl()
         self.clip = Rate(config.clip)
         self.optimizer = Adam(self.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=1e-5)
+
+    def _build_scaling(self) -> None:
+        super()._build_scaling()
+        config = self.config
+        if config.entropy_bonus is None:
+            has_box = any(isinstance(leaf, Box) for _, leaf in spaces.leaves(self.spec.action_space))
+            needs_bonus = config.normalize_advantage and not has_box
+            self.config = config.replace(entropy_bonus=ENTROPY_FOR_CHOICES if needs_bonus else 0.0)
 
     def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
         config = self.config

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import torch
 from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor
@@ -13,9 +12,11 @@ from reverie.nets.outliers import LARGEST, believed_rewards, usual_range
 
 
 def without_outliers(data: Transitions, observation_space: Space) -> Transitions:
-    """A transition to or from an outlying observation is left out. An outlying reward is clipped."""
+    """Leaves out what has an outlying observation or reward. An ending stays, with its reward clipped."""
     has_ended = data.cont[:, 0] == 0
-    is_usual = torch.ones_like(has_ended)
+    reward = believed_rewards(data.reward)
+    is_usual = has_ended | (reward == data.reward)[:, 0]
+    data = replace(data, reward=reward)
     for path, leaf in spaces.leaves(observation_space):
         # A byte cannot be large enough to do harm, and sorting every pixel would be slow.
         if isinstance(leaf, Box) and leaf.dtype.itemsize > 1:
@@ -25,7 +26,7 @@ def without_outliers(data: Transitions, observation_space: Space) -> Transitions
             is_usual &= _is_usual(before) & (_is_usual(after) | is_crash)
     if is_usual.any() and not is_usual.all():
         data = tree.take(data, is_usual.nonzero().squeeze(1))
-    return replace(data, reward=believed_rewards(data.reward))
+    return data
 
 
 def _is_usual(rows: Tensor) -> Tensor:
