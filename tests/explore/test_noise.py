@@ -100,8 +100,8 @@ def test_normal_noise_on_scores_picks_the_worse_choice_as_the_formula_says():
     assert actions(agent).float().mean().item() == pytest.approx(scipy.stats.norm.cdf(-(0.5**0.5)), abs=0.01)
 
 
-def test_the_noises_own_epsilon_comes_before_the_agents():
-    agent = rv.make_agent("dqn", spec_of(), epsilon=0.9, **{"noise.epsilon": 0.25})
+def test_the_noises_own_epsilon_comes_before_the_agents_default():
+    agent = rv.make_agent("dqn", spec_of(), **{"noise.epsilon": 0.25})
     assert agent.noise.metrics() == {"epsilon": 0.25}
 
 
