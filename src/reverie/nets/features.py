@@ -10,6 +10,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
+from reverie.compile.control import when
 from reverie.core import spaces
 from reverie.core.errors import ReverieError
 from reverie.core.records import Step
@@ -168,12 +169,18 @@ class Pixels(nn.Module):
         """Take in the raw `[B, ...]` images where `ready` holds."""
         brightness, background = self.brightness, self.background
         if brightness is not None:
-            is_stale = brightness.observe(images, ready)
-            if background is not None:
-                background.forget(is_stale)
+            # Bytes that fill their bound can get no brighter. A card is not asked, unless it is anyway.
+            may_skip = self.is_bytes and self.bound == 255 and (images.is_cpu or background is not None)
+            is_open = brightness.fence.reach[0] < FILLED_SHARES[0] * self.bound if may_skip else True
+            when(is_open, lambda: self._measure(brightness, images, ready))
         if background is not None and not background.settled:
             taken = ready if brightness is None else ready & brightness.admits(images)
             background.observe(self.scaled(images[taken]))
+
+    def _measure(self, brightness: Brightness, images: Tensor, ready: Tensor) -> None:
+        is_stale = brightness.observe(images, ready)
+        if self.background is not None:
+            self.background.forget(is_stale)
 
 
 def _is_four_byte_planes(images: Tensor) -> bool:
