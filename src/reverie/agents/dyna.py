@@ -12,12 +12,13 @@ from reverie.agents import MODEL_FREE
 from reverie.agents.base import Agent
 from reverie.agents.configs import AgentConfig, CriticConfig, OffPolicyConfig, OnPolicyConfig, QLearningConfig
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
+from reverie.agents.ppo import PPOConfig
 from reverie.agents.sac import SACConfig
 from reverie.agents.trpo import TRPOConfig
 from reverie.core import spaces
 from reverie.core.counters import Counters
 from reverie.core.errors import ReverieError
-from reverie.core.options import option
+from reverie.core.options import option, plain
 from reverie.core.parts import Part, part
 from reverie.core.records import Decision, Metrics, Spec, Step
 from reverie.core.schedules import Schedule
@@ -25,10 +26,12 @@ from reverie.core.tree import Tree
 from reverie.nets.distributions import Gaussian
 
 LEARNERS = {"auto": None} | MODEL_FREE
-# Imagined steps are plentiful, so targets can follow sooner, and TRPO can trust them over its critic.
+# Imagined steps are plentiful, so targets can follow sooner, PPO's advantages are more than luck,
+# and TRPO can trust them over its critic.
 LEARNER_DEFAULTS: dict[type, dict[str, Any]] = {
     QLearningConfig: {"target_every": 10},
     CriticConfig: {"tau": 0.05},
+    PPOConfig: {"entropy_bonus": 0.0},
     TRPOConfig: {"max_kl": 0.02, "gae_lambda": 0.95, "epochs": 2},
 }
 # Shared options for which Dyna's default stands, and not the learner's.
@@ -48,7 +51,9 @@ ON_POLICY_ONLY = ("iterations", "validate_every", "validate_share", "least_noise
 
 
 class DynaConfig(OffPolicyConfig, ModelBasedConfig):
-    """The options that its learner has too go on to the learner, unless that is given its own."""
+    """The options that its learner has too go on to the learner."""
+
+    second_names: ClassVar[dict[str, str]] = {name: f"learner.{name}" for name in OffPolicyConfig.fields}
 
     lr: Schedule = option(2e-3)
     updates_per_step: float = option(4.0)
@@ -80,7 +85,12 @@ class DynaConfig(OffPolicyConfig, ModelBasedConfig):
     def shared(self) -> list[str]:
         """The options that the learner takes from here."""
         common = AgentConfig if self.is_on_policy else OffPolicyConfig
-        return [name for name in common.fields if name not in self.learner.options]
+        # Only a learner can take a whole rollout for its batch.
+        takes_all = plain(self.learner.options.get("batch_size", 0)) == "none"
+        return [name for name in common.fields if not (name == "batch_size" and takes_all)]
+
+    def set_in_parts(self) -> dict[str, Any]:
+        return {name: value for name, value in self.learner.options.items() if name in self.shared()}
 
     def record(self) -> dict[str, Any]:
         # Shared options are recorded once, so that changing them in a reused file reaches the learner.
@@ -126,6 +136,10 @@ class Dyna(ModelBasedAgent):
             raise ReverieError(
                 f"Dyna's learner must be a model-free agent or its config, not {config.learner.name}."
             )
+        # From here on each shared option has one name.
+        shared = config.set_in_parts()
+        own = {name: value for name, value in config.learner.as_table().items() if name not in shared}
+        self.config = config = config.replace(learner=own, **shared)
         self._refuse_idle_options()
         for family, defaults in self.learner_defaults.items():
             if issubclass(kind, family):
@@ -155,6 +169,9 @@ class Dyna(ModelBasedAgent):
         super().observe(steps)
         if not self.scaling_is_fixed:
             self.learner.observe(steps)
+        else:
+            # A later reward may still show an earlier one to be an outlier, or a large one to be real.
+            self.learner.rewards.observe(steps, max(self.config.warmup_steps, self.config.fit_every))
 
     def begin_rounds(self) -> None:
         """Make an on-policy learner ready for a new fit. It can move only as far as its noise reaches."""
@@ -218,6 +235,7 @@ class MBPO(Dyna):
 
 class METRPOConfig(DynaConfig):
     learner: Part = option("trpo")
+    lr: Schedule = option("linear:2e-3:1e-4")
     gamma: float = option(0.97)
     horizon: Schedule = option(30)
     first_share: float = option(1.0)
@@ -231,6 +249,10 @@ class METRPO(Dyna):
     """Dyna with TRPO, for as long as most members of the model see a gain (Kurutach et al. 2018)."""
 
     Config = METRPOConfig
+    # TRPO always takes its whole step, so at a constant size it would wander about the best policy.
+    learner_defaults = LEARNER_DEFAULTS | {
+        TRPOConfig: LEARNER_DEFAULTS[TRPOConfig] | {"max_kl": "linear:0.02:0.001"}
+    }
 
     def _build_scaling(self) -> None:
         super()._build_scaling()
