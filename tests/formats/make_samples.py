@@ -88,7 +88,7 @@ SAMPLES = {
     ),
     "mpc-known": ("mpc", PENDULUM, of_mpc("known", SAMPLING | {"name": "mppi", "temperature": 1.0})),
     "pets": ("pets", PENDULUM, of_mpc(ENSEMBLE, SAMPLING, particles=2)),
-    "ilqr": ("ilqr", PENDULUM, of_mpc("linear", {"iterations": 1, "guesses": 2})),
+    "ilqr": ("ilqr", PENDULUM, of_mpc("linear", {"iterations": 1, "guesses": 2, "polish": False})),
 }
 # Derived from the checkpoint, or holding this machine's paths.
 LEFT_OUT = ("*.png", "train.log", ".lock", "events.*", "best.safetensors")

@@ -116,6 +116,7 @@ OLD_DEFAULTS: list[OldDefault] = [
         False,
         lambda stored: "cautious_actor" in stored["learner"] and _has_images(stored),
     ),
+    OldDefault("planner.polish", False, lambda stored: {"guesses", "damping"} <= stored["planner"].keys()),
     OldDefault("intrinsic.forward_weight", 0.0, lambda stored: _name_of(stored, "intrinsic") == "ride"),
     OldDefault("intrinsic.ride.forward_weight", 0.0, lambda stored: True),
 ]

@@ -18,6 +18,9 @@ from reverie.planners.smooth import SmoothModel
 # The last leaves a plan as it is, so that an iteration never makes it worse.
 STEP_SIZES = (1.0, 0.6, 0.35, 0.2, 0.1, 0.03, 0.01, 0.0)
 GUESS_KNOTS = 4
+# Of the rounds of the last search, in half-ranges.
+POLISH_DEVIATIONS = (0.4, 0.1)
+POLISH_CANDIDATES = 32
 DAMPING_FACTOR = 10.0
 LEAST_DAMPING_AFTER_FAILURE = 0.1
 
@@ -30,6 +33,7 @@ class ILQRPlannerConfig(Options):
     damping: float = option(
         1e-5, "First curvature added to the actions, as a share of the cost's size. It adapts.", above=0
     )
+    polish: bool = option(True, "End with a search that varies only the first action.")
 
 
 @dataclass
@@ -71,7 +75,15 @@ class IterativeLQR(Planner):
             raised = (damping * DAMPING_FACTOR).clamp(min=LEAST_DAMPING_AFTER_FAILURE)
             damping = torch.where(failed, raised, damping / DAMPING_FACTOR)
             damping = damping.clamp(1e-8, 1e6)
+        for deviation in POLISH_DEVIATIONS if self.config.polish else ():
+            path = self._polished(start, path, feedback, deviation)
         return path.units.transpose(0, 1).nan_to_num()
+
+    def _polished(self, start: Tensor, path: Path, feedback: Tensor, deviation: float) -> Path:
+        """All steps share one line search, which at a kink in the reward may overshoot the first."""
+        trials = path.units.unsqueeze(2).repeat(1, 1, POLISH_CANDIDATES, 1)
+        trials[0, :, 1:] += deviation * torch.randn_like(trials[0, 0, 1:])
+        return self._best_rollout(start, trials, (path.states.unsqueeze(2), feedback))[0]
 
     def _best_rollout(
         self, start: Tensor, trials: Tensor, steering: tuple[Tensor, Tensor] | None = None
