@@ -215,7 +215,9 @@ def test_more_gpus_than_ray_finds_are_refused():
 def test_a_sweep_on_ray_is_stopped_and_goes_on(capsys):
     line = f"{STALLING} --ray"
     assert stop_in_second_trial(lambda process: process.terminate(), line) == 143
-    assert assert_goes_on(capsys, line) >= 16
+    stopped = summary("out/trials/0001/seed-0")
+    assert stopped["status"] == "interrupted"
+    assert assert_goes_on(capsys, line) == stopped["steps"] > 20
 
 
 @pytest.fixture

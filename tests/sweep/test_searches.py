@@ -224,6 +224,16 @@ def test_a_sweep_without_its_record_starts_only_if_no_trial_has(study):
         sweep("out", seeds=3, study=study)
 
 
+def test_a_timed_run_is_not_pruned_within_the_first_quarter_of_its_time(monkeypatch):
+    """The usual steps of its agent say nothing of how long it is."""
+    options = {"steps": None, "seconds": 2, "eval_every": 8, "capture": False}
+    monkeypatch.setattr(Study, "should_prune", lambda *_: True)
+    job_of("out", vary={X: "uniform:0:4"}, trials=1, **options).run_trial(0)
+    pruned = summary("out/trials/0000/seed-0")
+    assert pruned["status"] == "stopped"
+    assert pruned["seconds"] >= 0.5
+
+
 def test_half_a_line_in_the_journal_costs_nothing():
     job_of("out", vary={X: [1, 2]}).run_trial(0)
     with Path("out/study.journal").open("a") as journal:

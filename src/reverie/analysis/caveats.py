@@ -67,7 +67,7 @@ def _folded(name: str) -> str:
 def _of_seeds(arms: dict[Any, list[Score]]) -> Iterator[str]:
     fewest = min(map(len, arms.values()))
     if fewest == 1:
-        yield "Too few seeds: with 1 seed on a task, nothing shows how its runs vary, so intervals are unbounded."
+        yield "Too few seeds: with 1 seed on a task, no spread is seen, so the intervals are unbounded."
     elif fewest < ENOUGH_SEEDS:
         yield f"Too few seeds: with {fewest} on a task, the intervals say little. Use {ENOUGH_SEEDS} or more."
     most = {

@@ -1,4 +1,4 @@
-"""`push`: a run's last and best policies and its records, with a score, a video and a model card, to a hub."""
+"""`push`: a run's policies and records, with a score, a video and a model card, to a hub."""
 
 import json
 import re
@@ -99,16 +99,17 @@ def _card(entry: Path, about: dict[str, Any], summary: dict[str, Any], address: 
         lines.append("This run has no final score.")
     else:
         lines.append(
-            f"The last policy has the return **{about['eval_return']:,.5g} ± {about['eval_std']:,.3g}** "
+            "The last policy has the return "
+            f"**{about['eval_return']:,.5g} ± {about['eval_std']:,.3g}** "
             f"after {about['steps']:,} steps, over {about['eval_episodes']} episodes "
             f"({summary['eval_source']})."
         )
     if about.get("best_return") is not None:
-        lines += [
-            "",
-            f"The best policy has the return **{about['best_return']:,.5g}** after {about['best_steps']:,} steps.",
-        ]
-        lines.append("That is the highest of the run's evaluations, so on new episodes it may score lower.")
+        lines.append(
+            f"\nThe best policy has the return **{about['best_return']:,.5g}** "
+            f"after {about['best_steps']:,} steps.\n"
+            "That is the highest of the run's evaluations, so on new episodes it may score lower."
+        )
     lines += ["", "```python", "import reverie as rv", "", f'policy = rv.load("{source}")']
     if "best_steps" in about:
         lines.append(f'best = rv.load("{source.rstrip("/")}/{entries.BEST}")')

@@ -71,7 +71,7 @@ class BoxScale(nn.Module):
                 self.register_buffer(name, torch.tensor(exact), persistent=False)
 
     def forward(self, action: Tensor) -> Tensor:
-        return (action.reshape(-1, *self.shape) - self.center) / self.half_range
+        return (action.reshape(-1, *self.shape).float() - self.center) / self.half_range
 
     def action(self, unit: Tensor) -> Tensor:
         """The member of the Box that is nearest to `unit`."""

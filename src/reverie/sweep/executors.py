@@ -58,14 +58,25 @@ class OnRay:
         folder = str(Path.cwd())
         waiting = enumerate(calls)
         running: dict[Any, int] = {}
-        while True:
-            room = (self.config.jobs or MOST_TASKS_ON_RAY) - len(running)
-            for number, call in itertools.islice(waiting, room):
-                running[task.remote(pack(call), folder)] = number
-            if not running:
-                return
-            done = self._first_done(list(running))
-            yield running.pop(done), self._result(done)
+        try:
+            while True:
+                room = (self.config.jobs or MOST_TASKS_ON_RAY) - len(running)
+                for number, call in itertools.islice(waiting, room):
+                    running[task.remote(pack(call), folder)] = number
+                if not running:
+                    return
+                done = self._first_done(list(running))
+                yield running.pop(done), self._result(done)
+        finally:
+            self._let_save(list(running))
+
+    def _let_save(self, tasks: list[Any]) -> None:
+        """Ray kills what is left when the sweep ends. A task that is cancelled stops its trial and waits."""
+        # Those that wait go first, or they would start in the place of those that end.
+        for task in reversed(tasks):
+            self.ray.cancel(task)
+        while tasks:
+            tasks.remove(self._first_done(tasks))
 
     def _first_done(self, tasks: list[Any]) -> Any:
         # A signal that comes while Ray itself waits would lose its exit status.

@@ -71,7 +71,10 @@ class Job:
     def _train_seeds(self, index: int, point: Point, study: Study, trial: optuna.Trial) -> float | None:
         """The mean of the seeds' final evaluations, or None if the first was pruned."""
         self.folder.write_trial(index, labels_of(self.plan.values(point)))
-        pruning = Pruning(study, trial, self.plan.recipe(point).run_config.eval_every)
+        run = self.plan.recipe(point).run_config
+        # A run that only `seconds` limits has no known number of steps to take a quarter of.
+        is_timed = run.steps is None and self.plan.config.prune_after is None
+        pruning = Pruning(study, trial, run.eval_every, 0.25 if is_timed else 0)
         watchers = [] if self.plan.config.pruner == "none" else [pruning]
         scores = []
         for seed in self.plan.seeds_of(index):
@@ -108,6 +111,7 @@ class Pruning:
     study: Study
     trial: optuna.Trial
     eval_every: int | None
+    least_progress: float = 0
     has_pruned: bool = False
 
     def __call__(self, event: Event) -> None:
@@ -117,6 +121,6 @@ class Pruning:
         # Runs with different numbers of slots evaluate a few steps apart.
         steps = status.steps - status.steps % (self.eval_every or 1)
         is_poor = self.study.should_prune(self.trial, steps, event.metrics["eval_return"])
-        if is_poor and status.progress < 1 and status.stop_reason is None:
+        if is_poor and self.least_progress <= status.progress < 1 and status.stop_reason is None:
             self.has_pruned = True
             event.stop()
