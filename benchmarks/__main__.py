@@ -53,8 +53,7 @@ def main() -> None:
             arms = benchmark.measure(arguments.seeds or benchmark.SEEDS, **extra)
             results.save(name, " ".join(benchmark.__doc__.split()), arms, arguments.out)
             if hasattr(benchmark, "plot"):
-                pictures = results.PICTURES if arguments.out == results.FOLDER else arguments.out
-                benchmark.plot(arms, pictures / f"{name}.png")
+                benchmark.plot(arms, arguments.out / f"{name}.png")
         print(f"\n{name}\n\n{benchmark.report(results.load(name, arguments.out))}")
 
 

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from reverie.core.devices import usable_cores
-from reverie.hub.recorded import FOLDER
+from reverie.hub import recorded
 
-PICTURES = Path(__file__).parent / "results"
+FOLDER = Path(__file__).parent / "results"
 VERSION = 1
 CURVE_POINTS = 50
 PACKAGES = ("reverie-rl", "torch", "gymnasium", "stable-baselines3")
@@ -65,7 +65,7 @@ def save(name: str, method: str, arms: list[Arm], folder: Path = FOLDER) -> Path
         "versions": {package: metadata.version(package) for package in PACKAGES},
         "arms": [asdict(arm) for arm in arms],
     }
-    return write(folder / f"{name}.json", record)
+    return write(_path(name, folder), record)
 
 
 def write(path: Path, record: dict[str, Any]) -> Path:
@@ -78,11 +78,19 @@ def write(path: Path, record: dict[str, Any]) -> Path:
 
 
 def stored(folder: Path = FOLDER) -> list[str]:
-    return sorted(path.stem for path in folder.glob("*.json"))
+    shipped = recorded.REPEATABLE if folder == FOLDER else ()
+    # The GPU check keeps a record of its own here.
+    return sorted({*shipped, *(path.stem for path in folder.glob("*.json"))} - {"gpu"})
+
+
+def _path(name: str, folder: Path) -> Path:
+    """Those that `reverie hub` reads lie in the package."""
+    is_shipped = folder == FOLDER and name in recorded.REPEATABLE
+    return (recorded.FOLDER if is_shipped else folder) / f"{name}.json"
 
 
 def load(name: str, folder: Path = FOLDER) -> list[Arm]:
-    return arms_in(json.loads((folder / f"{name}.json").read_text(encoding="utf-8")))
+    return arms_in(json.loads(_path(name, folder).read_text(encoding="utf-8")))
 
 
 def arms_in(record: dict[str, Any]) -> list[Arm]:

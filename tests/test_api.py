@@ -161,3 +161,16 @@ def test_it_installs_into_an_empty_environment_and_trains(tmp_path, source):
     shipped = {page.name for page in (package / "copilot" / "pages").iterdir()}
     assert shipped == {page.name for page in (ROOT / "docs").iterdir()}
     assert "runs.md#resuming" in call(programs / "reverie", "ask", "how do I carry on after a crash?")
+
+
+def test_training_imports_nothing_that_only_other_commands_need(tmp_path):
+    script = f"""
+import sys
+import reverie as rv
+rv.train("ppo", "CartPole-v1", out={str(tmp_path)!r}, quiet=True, **{helpers.tiny()!r})
+print(*sys.modules)
+"""
+    loaded = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+    others = {"bs4", "matplotlib", "optuna", "scipy", "httpx2", "tokenizers", "wordllama", "huggingface_hub"}
+    others |= {f"reverie.{name}" for name in ("analysis", "copilot", "sweep", "doctor")}
+    assert others.isdisjoint(loaded.split())

@@ -24,7 +24,7 @@ def module_of(part: str) -> ModuleType:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make gpu-check")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--out", type=Path, default=results.PICTURES, help=f"the folder of {record.NAME}")
+    parser.add_argument("--out", type=Path, default=results.FOLDER, help=f"the folder of {record.NAME}")
     parser.add_argument("--show", action="store_true", help="print the stored results, and measure nothing")
     parser.add_argument("--tiny", action="store_true", help="try the check itself, on the CPU")
     arguments = parser.parse_args()
@@ -39,7 +39,7 @@ def main() -> None:
         parser.error(
             f"it needs {', '.join(missing)}. Run: pip install -e '.[atari-cuda]' pytest pytest-xdist"
         )
-    if arguments.tiny and arguments.out.resolve() == results.PICTURES.resolve():
+    if arguments.tiny and arguments.out.resolve() == results.FOLDER.resolve():
         parser.error("--tiny needs --out, so that its figures do not replace a card's")
     if not arguments.tiny and not torch.cuda.is_available():
         parser.error(f"PyTorch {torch.__version__} finds no CUDA device")

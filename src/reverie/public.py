@@ -1,4 +1,4 @@
-"""The public names. Once released, this list cannot shrink."""
+"""The public names."""
 
 from reverie.agents.a2c import A2C, A2CConfig
 from reverie.agents.base import Agent

@@ -121,6 +121,23 @@ def test_ppo_losses_on_a_worked_example(old_probability, ratio):
     assert metrics["value_loss"].item() == pytest.approx(advantage**2)
     assert metrics["policy_loss"].item() == pytest.approx(-ratio * advantage)
     assert metrics["entropy"].item() == pytest.approx(math.log(2))
+    assert metrics["clip_fraction"] == (abs(0.5 / old_probability - 1) > 0.2)
+
+
+def test_ppo_logs_means_over_its_whole_update():
+    env = rv.make_env(Match(Discrete(2)))
+    agent = rv.make_agent("ppo", env.spec, lr=0, epochs=2, batch_size=8, gamma=0, **RAW)
+    rollout = rollout_of(agent, env, 32)
+    # Every fourth decision is now twice as likely as it was.
+    doubled = rollout.valid & (rollout.valid.cumsum(0) % 4 == 0)
+    rollout.decisions.extras["log_prob"] -= math.log(2) * doubled
+    metrics = agent.update(rollout)
+    assert metrics["clip_fraction"].item() == pytest.approx(1 / 4)
+    assert metrics["kl"].item() == pytest.approx((2 - 1 - math.log(2)) / 4, abs=1e-6)
+    reward = rollout.steps.reward[rollout.valid]
+    value = agent.value(rollout.steps.obs[rollout.valid.roll(-1, 0)])
+    expected = 1 - (reward - value).var() / reward.var()
+    assert metrics["explained_variance"].item() == pytest.approx(expected.item(), abs=1e-5)
 
 
 def test_ppo_takes_no_step_on_an_empty_rollout():

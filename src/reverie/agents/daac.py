@@ -79,7 +79,9 @@ class DAAC(PolicyGradient):
             losses["invariance_loss"] = self.policy_drift(params, self.policy(self.inputs(obs), mask))
             loss = loss + config.invariance * losses["invariance_loss"]
         self.actor_optimizer.minimize(self.with_entropy_bonus(loss, params))
-        return self.policy_metrics(params, log_ratio) | tree.map_leaves(Tensor.detach, losses)
+        return self.policy_metrics(params, log_ratio, self.clip.value) | tree.map_leaves(
+            Tensor.detach, losses
+        )
 
     def _step_critic(self, minibatch: dict[str, Tree]) -> Tensor:
         obs, target = minibatch["obs"], minibatch["target"]

@@ -101,15 +101,19 @@ class PolicyGradient(Agent):
         if not rows.size:
             return {}
         # By itself, for the agents whose `improve` cannot be recorded whole.
-        return self.improve(rows, rows.graphs_for_columns.loop(self._columns, batch))
+        columns = rows.graphs_for_columns.loop(self._columns, batch)
+        explained_variance = rows.explained_variance(columns.pop("value"), columns["target"])
+        return self.improve(rows, columns) | {"explained_variance": explained_variance}
 
     def _columns(self, batch: Rollout) -> dict[str, Tensor]:
         config, rows = self.config, RolloutRows(batch)
         with self.acting():
-            advantage, target = rows.advantages(
+            advantage, target, value = rows.advantages(
                 self.value, self.rewards, config.gamma, config.gae_lambda, config.normalize_advantage
             )
-        return {"advantage": advantage, "target": target} | rows.at_ends(batch.decisions.extras)
+        return {"advantage": advantage, "target": target, "value": value} | rows.at_ends(
+            batch.decisions.extras
+        )
 
     def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
         """`columns` has each transition's `advantage`, value `target`, `sample` and its `log_prob`."""
@@ -138,7 +142,10 @@ class PolicyGradient(Agent):
         describe = self.distribution.describe
         return self.distribution.kl(tree.map_leaves(Tensor.detach, describe(params)), describe(moved)).mean()
 
-    def policy_metrics(self, params: Tensor, log_ratio: Tensor) -> Metrics:
+    def policy_metrics(self, params: Tensor, log_ratio: Tensor, clip: Tensor | None = None) -> Metrics:
         log_ratio = log_ratio.detach()
         entropy = self.distribution.entropy(params.detach()).detach()
-        return {"entropy": entropy.mean(), "kl": (log_ratio.expm1() - log_ratio).mean()}
+        metrics: Metrics = {"entropy": entropy.mean(), "kl": (log_ratio.expm1() - log_ratio).mean()}
+        if clip is not None:
+            metrics["clip_fraction"] = (log_ratio.expm1().abs() > clip).float().mean()
+        return metrics

@@ -92,7 +92,7 @@ class PPG(PolicyGradient):
         value_loss = functional.mse_loss(value, minibatch["target"])
         self.optimizer.minimize(self.with_entropy_bonus(policy_loss + 0.5 * value_loss, params))
         losses = {"policy_loss": policy_loss.detach(), "value_loss": value_loss.detach()}
-        return self.policy_metrics(params, log_ratio) | losses
+        return self.policy_metrics(params, log_ratio, self.clip.value) | losses
 
     def _keep(self, rollout: dict[str, Tree]) -> None:
         if not self.kept.rollouts:

@@ -54,11 +54,9 @@ class PPO(PolicyGradient):
 
     def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
         config = self.config
-        params, log_ratio, losses = rows.descend(self._step, columns, config.epochs, config.batch_size)
-        return self.policy_metrics(params, log_ratio) | losses
+        return rows.descend(self._step, columns, config.epochs, config.batch_size)
 
-    def _step(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Tensor, Metrics]:
-        """Returns what the metrics are made from, as only the last step's are logged."""
+    def _step(self, minibatch: dict[str, Tree]) -> Metrics:
         config = self.config
         obs, mask = minibatch["obs"], minibatch["mask"]
         params, value = self.network(self.inputs(obs, clean=config.invariance > 0))
@@ -75,7 +73,8 @@ class PPO(PolicyGradient):
             losses["invariance_loss"] = drift + 0.5 * functional.mse_loss(moved_value, value.detach())
             loss = loss + config.invariance * losses["invariance_loss"]
         self.optimizer.minimize(self.with_entropy_bonus(loss, params))
-        return params.detach(), log_ratio.detach(), {name: each.detach() for name, each in losses.items()}
+        metrics = self.policy_metrics(params, log_ratio, self.clip.value)
+        return metrics | {name: each.detach() for name, each in losses.items()}
 
 
 class DrACConfig(PPOConfig):

@@ -18,6 +18,7 @@ NUMBERS_AT_ONCE = 2**21
 NUMBERS_AT_ONCE_ON_A_CARD = 2**26
 # The last pass is filled up with repeats, which several passes keep to a small share.
 FEWEST_PASSES = 4
+MOST_METRICS = 15
 
 
 class RolloutRows:
@@ -60,6 +61,11 @@ class RolloutRows:
         variance = self.mean((centred - self.mean(centred)).square()) * self.count / (self.count - 1)
         return torch.where(self.count > 1, centred / (variance.sqrt() + 1e-8), otherwise)
 
+    def explained_variance(self, value: Tensor, target: Tensor) -> Tensor:
+        """1 for a perfect critic, and 0 for a constant one or where the targets do not vary."""
+        left, whole = (self.mean((each - self.mean(each)).square()) for each in (target - value, target))
+        return torch.where(whole > 0, 1 - left / whole, 0.0)
+
     def values(self, value_of: Callable[..., Tensor], *more: Tensor, width: tuple[int, ...] = ()) -> Tensor:
         """`[T, N]` values of the observations and masks that start or end a transition, and 0 elsewhere."""
         is_needed = self.valid | self.valid.roll(-1, dims=0)
@@ -79,15 +85,16 @@ class RolloutRows:
         gamma: float,
         gae_lambda: float,
         standardize: bool = True,
-    ) -> tuple[Tensor, Tensor]:
-        """Each transition's generalised advantage, on the `scaled` rewards, and the target of its value."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each transition's generalised advantage, on the `scaled` rewards, its value's target and value."""
         values = self.values(lambda obs, _: value_of(obs))
         rewards = scaled(self.steps.reward)
         advantage = self.at_ends(gae(rewards, self.steps.cont, values, self.valid, gamma, gae_lambda))
-        target = advantage + values.take(self.starts)
+        value = values.take(self.starts)
+        target = advantage + value
         if standardize:
             advantage = self.scaled_to_one(advantage - self.mean(advantage), advantage)
-        return advantage, target
+        return advantage, target, value
 
     def descend(
         self,
@@ -96,7 +103,10 @@ class RolloutRows:
         epochs: int,
         batch_size: int | None,
     ) -> Any:
-        """The last result of `step` on shuffled minibatches of the columns, with `obs` and `mask`."""
+        """Run `step` on shuffled minibatches of the columns, with `obs` and `mask`.
+
+        Returns the means of its results if those are metrics, and otherwise the last result.
+        """
         size = minibatch_size(self.size, batch_size)
         graphs = self._graphs if size == batch_size else self.graphs_for_columns
         rows = ({"obs": self.obs, "mask": self.mask}, self.starts, self.count, columns)
@@ -119,11 +129,15 @@ def _descend(
     epochs: int,
     size: int,
 ) -> Any:
+    sums = torch.zeros(1 + MOST_METRICS, device=count.device)
     for chosen in shuffled(count, len(starts), epochs, size):
         result = graphs.update(
             step, tree.take(seen, starts.index_select(0, chosen)) | tree.take(columns, chosen)
         )
-    return result
+        if isinstance(result, dict):
+            sums[0] += 1
+            sums[1 : 1 + len(result)] += torch.stack([value.float() for value in result.values()])
+    return dict(zip(result, sums[1:] / sums[0], strict=False)) if isinstance(result, dict) else result
 
 
 def rows_at_once(obs: Tree) -> int:

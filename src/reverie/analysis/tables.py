@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from bs4 import UnicodeDammit
-
 from reverie.core.errors import ReverieError
 from reverie.core.terminal import printable
 from reverie.monitor.writers import FORMULA_STARTS
@@ -158,6 +156,8 @@ def _read_text(path: Path, encoding: str | None) -> str:
     if zipfile.is_zipfile(path):
         raise ReverieError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
     if not encoding:
+        from bs4 import UnicodeDammit
+
         return UnicodeDammit(data, user_encodings=ENCODINGS).unicode_markup or ""
     try:
         return data.decode(encoding).removeprefix("\N{BYTE ORDER MARK}")
