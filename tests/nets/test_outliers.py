@@ -7,13 +7,14 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 
+import reverie as rv
 from reverie.core import tree
 from reverie.explore.intrinsic.base import Centred
 from reverie.models.cleaning import without_outliers
 from reverie.nets.features import Inputs
 from reverie.nets.normalizers import Normalizer, Rewards
 from tests.envs.toy_envs import step_of
-from tests.models.plants import Plant
+from tests.models.plants import Plant, transitions
 from tests.storage.test_prioritized import filled
 
 HUGE = 3.4e38
@@ -191,6 +192,16 @@ def test_a_model_is_not_fitted_to_outliers_but_is_to_a_crash(outlier):
     kept = without_outliers(data, Plant().observation_space)
     assert torch.equal(kept.action, torch.cat([data.action[:3], data.action[6:]]))
     assert kept.reward.abs().max() == 300
+
+
+def test_a_few_far_states_do_not_bend_a_models_trend():
+    data = Plant.data(2000)
+    obs = torch.cat([25 * data.obs[:10], data.obs[10:]])
+    following = Plant.dynamics(obs, data.action)
+    reward = Plant.reward(obs, data.action, following)
+    model = rv.make_agent("mpc", Plant.spec_of(), model={"name": "mlp", "fit_updates": 1}).model
+    model.fit(transitions(obs, data.action, following, reward, torch.ones(2000)))
+    torch.testing.assert_close(model.predict(obs, data.action).reward[10:], reward[10:], atol=0.01, rtol=0)
 
 
 @outliers

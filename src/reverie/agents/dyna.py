@@ -235,7 +235,6 @@ class MBPO(Dyna):
 
 class METRPOConfig(DynaConfig):
     learner: Part = option("trpo")
-    lr: Schedule = option("linear:2e-3:1e-4")
     gamma: float = option(0.97)
     horizon: Schedule = option(30)
     first_share: float = option(1.0)
@@ -249,10 +248,6 @@ class METRPO(Dyna):
     """Dyna with TRPO, for as long as most members of the model see a gain (Kurutach et al. 2018)."""
 
     Config = METRPOConfig
-    # TRPO always takes its whole step, so at a constant size it would wander about the best policy.
-    learner_defaults = LEARNER_DEFAULTS | {
-        TRPOConfig: LEARNER_DEFAULTS[TRPOConfig] | {"max_kl": "linear:0.02:0.001"}
-    }
 
     def _build_scaling(self) -> None:
         super()._build_scaling()

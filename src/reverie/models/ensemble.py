@@ -149,6 +149,8 @@ class Ensemble(VectorModel, Capturing):
     def _scaled_columns(self, data: Transitions, training: Tensor) -> Columns:
         inputs, targets = self.examples(data)
         self.input_scaler.fit(inputs[training])
+        # Once control is good, the first wild steps lie far out. Clipped, they would bend the trend.
+        self.input_scaler.cover(inputs)
         inputs = self.input_scaler(inputs)
         least_variance = LEAST_LEFT_BY_TREND * targets[training].var(0, correction=0)
         went_on = self.next_states_to_fit(data)

@@ -86,6 +86,7 @@ class GaussianProcess(VectorModel):
         inputs, targets = self.examples(data)
         self.ending.fit(inputs, data.cont[:, 0])
         self.input_scaler.fit(inputs)
+        self.input_scaler.cover(inputs)
         if len(inputs) > self.config.max_points and not self.has_warned:
             self.has_warned = True
             warn(

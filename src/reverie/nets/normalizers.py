@@ -34,6 +34,10 @@ class Scaler(nn.Module):
         self.mean.zero_()
         self._merge(rows.clamp(-LARGEST, LARGEST), torch.ones_like(rows, dtype=torch.bool), self.count)
 
+    def cover(self, rows: Tensor) -> None:
+        """Lower the scale until none of these rows is clipped."""
+        self.scale.clamp_(max=OBSERVATION_LIMIT / (rows - self.mean).abs().amax(0))
+
     def forward(self, rows: Tensor) -> Tensor:
         return ((rows - self.mean) * self.scale).clamp(-OBSERVATION_LIMIT, OBSERVATION_LIMIT)
 
