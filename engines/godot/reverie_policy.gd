@@ -4,21 +4,22 @@
 #     policy.setup(parsed_json)
 #     var action = policy.act([0.1, -0.4, 0.0])
 
-const VERSION = 1
+const VERSION = 2
 
 var _policy = {}
 
 
 func setup(parsed):
-	if typeof(parsed) != TYPE_DICTIONARY or parsed.get("format") != "reverie-mlp" or parsed.get("version") != VERSION:
-		push_error("Reverie: this is not a policy of version %d." % VERSION)
+	if typeof(parsed) != TYPE_DICTIONARY or parsed.get("format") != "reverie-mlp" or int(parsed.get("version", VERSION + 1)) > VERSION:
+		push_error("Reverie: this is not a policy of version %d or earlier." % VERSION)
 		return false
 	_policy = parsed
 	return true
 
 
 # An observation is a number, an array, or a dictionary of those, and so is the action. Arrays are flat.
-# The mask has a 0 or 1 for each choice, and two for each bit. It returns null for a wrong observation.
+# The mask has a 0 or 1 for each choice, and two for each bit. One in the observation need not be given.
+# It returns null for a wrong observation, or without the mask that the policy was trained with.
 func act(observation, mask = null):
 	var values = []
 	for input in _policy["inputs"]:
@@ -30,7 +31,22 @@ func act(observation, mask = null):
 		values += _one_hot(input, given) if input["kind"] == "choices" else _standardised(input, given)
 	for layer in _policy["layers"]:
 		values = _through(layer, values)
+	if mask == null and _policy.has("mask"):
+		if typeof(_policy["mask"]) != TYPE_ARRAY:
+			push_error("Reverie: this policy was trained with action masks. Give it one, or [] to allow everything.")
+			return null
+		mask = _observed_mask(observation)
 	return _action(values, mask)
+
+
+# Of a stack of frames, the newest has it.
+func _observed_mask(observation):
+	var mask = []
+	for leaf in _policy["mask"]:
+		var given = _flatten(_at(observation, leaf["path"]))
+		for index in range(given.size() - int(leaf["size"]), given.size()):
+			mask.append(given[index])
+	return mask
 
 
 func _at(observation, path):

@@ -36,6 +36,8 @@ def test_no_illegal_action_on_taxi(name, tmp_path):
     run = rv.train(name, strict_taxi, steps=130, eval_episodes=2, out=tmp_path, **BASE[name])
     policy = rv.load(run.path)
     env = strict_taxi()
+    with pytest.raises(rv.ReverieError, match="Pass the mask"):
+        policy.predict(0)
     for actor in (policy, policy.player(deterministic=False)):
         obs, info = env.reset(seed=0)
         for _ in range(5):

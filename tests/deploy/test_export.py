@@ -175,6 +175,7 @@ def test_godot_gives_the_actions_of_predict(tmp_path):
         ),
         policy_of("bc", actions=MultiBinary(3)),
         policy_of("dqn", dueling=True, noisy=True),
+        policy_of("dqn", Dict(board=VECTOR, action_mask=MultiBinary(12)), Discrete(12)),
         *map(policy_of, ["sac", "td3", "sac-discrete", "pqn", "dyna"]),
     ]
     cases, expected = [], []

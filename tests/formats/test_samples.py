@@ -30,6 +30,8 @@ CLOCK = "/flow/status/seconds"
 MAY_BE_LACKING = re.compile(
     r"/settings/.*|/flow/(vitals/.*|bonuses|demo_steps|starts_trained|collector/env/logs/\d+/idle)"
 )
+# Version 1 kept neither an env's attributes nor its faults.
+STARTS_AFRESH = re.compile(r"/flow/collector/(env_faults|env/logs/\d+/own)")
 
 
 def version_of(file):
@@ -123,7 +125,9 @@ def test_a_stored_run_resumes_with_all_of_its_state(sample, tmp_path, monkeypatc
     stored, restored = (tensor_file.load(file, "checkpoint") for file in (checkpoints(sample)[-1], live))
     stored["settings"] |= here_alone(sample)
     added = set(filter(MAY_BE_LACKING.fullmatch, leaves(restored).keys() - leaves(stored).keys()))
-    assert [at for at in unequal_leaves(stored, restored) if at not in {CLOCK, *added}] == []
+    afresh = [at for at, leaf in leaves(stored).items() if leaf is None and STARTS_AFRESH.fullmatch(at)]
+    unequal = [at for at in unequal_leaves(stored, restored) if not at.startswith(tuple(afresh))]
+    assert [at for at in unequal if at not in {CLOCK, *added}] == []
     assert leaves(restored)[CLOCK] >= leaves(stored)[CLOCK]
     assert run.summary["resumed_from"] == summary(sample)["steps"] < 120
     assert (run.summary["status"], run.summary["steps"]) == ("finished", 120)

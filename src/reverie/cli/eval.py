@@ -13,8 +13,8 @@ from reverie.core.imports import is_import_path
 from reverie.envs.config import EnvConfig
 from reverie.envs.screen import render_without_screen
 from reverie.experiment.dry_run import UNKNOWN_ENV, check_env_name
-from reverie.experiment.folder import RunFolder
 from reverie.experiment.own_secrets import load_with_secrets
+from reverie.experiment.policy_file import best_of
 from reverie.experiment.recipe import choose_agent
 from reverie.experiment.scoring import metrics_of
 from reverie.monitor.video import check_video_path
@@ -37,7 +37,7 @@ ON_THE_CPU = replace(EnvConfig.fields["device"], default="cpu")
 def run(words: list[str]) -> Outcome:
     path, env, options = _parse(words)
     if coerce("best", bool, options.pop("best", False)):
-        path = RunFolder(path).best
+        path = best_of(path)
     record = api.EvaluationConfig(record=options.get("record", False)).record
     if recording := api.recording_folder(record, path):
         options["record"] = recording

@@ -1,19 +1,15 @@
 """Random play that looks for the faults which training would swallow silently."""
 
-import copy
 import warnings
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 from gymnasium.spaces import Box
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector.utils import batch_space
 
 from reverie.core import spaces, tree
 from reverie.core.errors import ReverieError, ReverieWarning
 from reverie.core.finite import find_non_finite
-from reverie.core.masks import mask_of
 from reverie.core.protocols import Env, State
 from reverie.core.seeding import child_seed, forked
 from reverie.envs.wrappers import can_restore
@@ -101,8 +97,8 @@ class _Tally:
 def _play(env: Env, ticks: int, seed: int, tally: _Tally | None = None) -> list[Any]:
     tally = tally or _Tally()
     spec = env.spec
-    actions = copy.deepcopy(batch_space(spec.action_space, spec.num_envs))
-    actions.seed(seed)
+    # Gymnasium's own draws overflow on the widest bounds.
+    policy = RandomPolicy(spec)
     history = []
     step = env.reset(seed)
     for tick in range(ticks + 1):
@@ -121,13 +117,8 @@ def _play(env: Env, ticks: int, seed: int, tally: _Tally | None = None) -> list[
         tally.rewarded |= bool(shown["reward"].any())
         tally.look_at(arrays)
         tally.check_bounds(spec.observation_space, shown["observation"])
-        if tick < ticks and mask_of(step) is not None:
+        if tick < ticks:
             with forked(spec.device, child_seed(seed, tick)):
-                decision, _ = RandomPolicy(spec).act(step, {}, explore=True)
+                decision, _ = policy.act(step, {}, explore=True)
             step = env.step(decision.action)
-        elif tick < ticks:
-            action = spaces.to_arrays(spec.action_space, actions.sample(), "action")
-            step = env.step(
-                spaces.map_space(lambda _, each: torch.from_numpy(each), spec.action_space, action)
-            )
     return history

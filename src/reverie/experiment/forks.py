@@ -14,8 +14,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from reverie.core.stop_signals import STOPPING
 
 READY = b"!"
@@ -32,23 +30,14 @@ class Fork:
         self.stdin = os.fdopen(requests, "wb")
         self.stdout = os.fdopen(answers, "rb")
         self._reports = os.fdopen(reports, "rb")
-        self._process: psutil.Process | None = None
         self._status = b""
         with suppress(OSError):
             socket.send_fds(server, [READY], [stdin, stdout, reporter])
         for end in (stdin, stdout, reporter):
             os.close(end)
-        if not (pid := self._reports.readline()):
+        if not self._reports.readline():
             self.__exit__()
             raise OSError("The server forked no process.")
-        with suppress(psutil.NoSuchProcess):
-            self._process = psutil.Process(int(pid))
-
-    def terminate(self) -> None:
-        # psutil does not signal another process that has come by the same id.
-        with suppress(psutil.NoSuchProcess):
-            if self._process:
-                self._process.terminate()
 
     def wait(self) -> int | None:
         """The exit status, which is lost if the server was killed."""

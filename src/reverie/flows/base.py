@@ -12,7 +12,7 @@ from reverie.agents.base import Agent
 from reverie.agents.capturing import lend_graphs
 from reverie.agents.configs import AgentConfig
 from reverie.compile.control import is_recording, needs_python, on_host, when
-from reverie.core import tree
+from reverie.core import masks, tree
 from reverie.core.errors import NonFiniteError, ReverieError
 from reverie.core.graphs import EAGER
 from reverie.core.metrics import MetricSums
@@ -138,13 +138,20 @@ class Flow:
 
     def observe(self, step: Step) -> None:
         """Show one real tick to the agent's normalisers."""
+        self._note_masks(step)
         self.graphs.loop(self._show_tick, replace(step, info={}))
+
+    def _note_masks(self, step: Step) -> None:
+        """It is stored with the weights, so that the trained policy asks for masks too."""
+        if masks.KEY in step.info:
+            self.agent.took_masks = True  # type: ignore[assignment]
 
     def _show_tick(self, step: Step) -> None:
         when(step.ready.any(), lambda: self.show(tree.map_leaves(lambda leaf: leaf.unsqueeze(0), step)))
 
     def show(self, steps: Step) -> None:
         """Show real `[T, N]` steps, each of them once, to the normalisers and the bonuses."""
+        self._note_masks(steps)
         # Rollouts and demos vary in length, and each length would be recorded.
         graphs = self.graphs if len(steps.ready) == 1 else EAGER
         graphs.call(self.agent.observe, steps)
