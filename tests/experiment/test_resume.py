@@ -183,3 +183,19 @@ def test_a_normalising_wrapper_is_named_in_the_log(tmp_path):
     with pytest.warns(rv.ReverieWarning, match="NormalizeObservation"):
         train(tmp_path, env=lambda: gymnasium.wrappers.NormalizeObservation(Walk()))
     assert "NormalizeObservation" in (tmp_path / "train.log").read_text()
+
+
+def test_what_an_own_agent_keeps_and_no_checkpoint_holds_is_named(tmp_path):
+    class Hoarder(rv.PPO):
+        def __init__(self, spec, config=None):
+            super().__init__(spec, config)
+            self.weights = list(self.parameters())
+            self.hoard = []
+
+        def update(self, batch):
+            self.hoard.append(batch)
+            return super().update(batch)
+
+    rv.train(Hoarder, Walk, out=tmp_path, callbacks=[stop_at(60)], **helpers.tiny())
+    with pytest.warns(rv.ReverieWarning, match=r"not exact: Hoarder\.hoard held"):
+        rv.resume(tmp_path, agent=Hoarder)

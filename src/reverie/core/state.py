@@ -2,15 +2,18 @@
 
 from collections import deque
 from collections.abc import Container
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reverie.core.errors import ReverieError
 from reverie.core.imports import is_built_in
 from reverie.core.protocols import State, Stateful
+
+CONTAINERS = (list, tuple, deque, dict)
 
 
 class UnknownKeyError(ReverieError):
@@ -44,6 +47,23 @@ def attribute_state(owner: object, skip: Container[str] = ()) -> State:
         elif _is_plain(value):
             state[name] = list(value) if isinstance(value, deque) else value
     return state
+
+
+def unsaved_attributes(owner: object) -> list[str]:
+    """Of a user's part: the public containers that hold data which `attribute_state` leaves out."""
+    if is_built_in(type(owner)):
+        return []
+    public = {name: value for name, value in vars(owner).items() if not name.startswith("_")}
+    containers = [name for name, value in public.items() if type(value) in CONTAINERS and _holds_data(value)]
+    return [f"{type(owner).__name__}.{name}" for name in containers]
+
+
+def _holds_data(value: Any) -> bool:
+    """Weights are saved with their network."""
+    if type(value) in CONTAINERS:
+        return any(map(_holds_data, value.values() if type(value) is dict else value))
+    is_record = is_dataclass(value) and not isinstance(value, type) and _holds_data(getattr(value, "__dict__", None))
+    return is_record or (isinstance(value, Tensor | np.ndarray) and not isinstance(value, nn.Parameter))
 
 
 def _is_plain(value: Any) -> bool:

@@ -41,7 +41,7 @@ def _with_env_attributes(checkpoint: State) -> None:
     collector = checkpoint["flow"]["collector"]
     collector |= {"env_attributes": None, "env_faults": None, "was_cut": False}
     checkpoint["scorer"]["env_attributes"] = None
-    checkpoint["recording"] = None
+    checkpoint |= {"recording": None, "unsaved": []}
     env = collector["env"]
     while isinstance(env, dict) and env.keys() in ({"env"}, {"env", "stack"}):
         env = env["env"]

@@ -13,6 +13,7 @@ from reverie.core.protocols import Env, State
 from reverie.core.records import Metrics, Step
 from reverie.core.seeding import GlobalGenerators, child_seed, forked
 from reverie.core.space_format import check_fit, describe_spec, rebuild_spec
+from reverie.core.state import unsaved_attributes
 from reverie.core.status import next_multiple
 from reverie.core.stop_signals import interruptible
 from reverie.envs.wrappers import is_unrepeatable, let_follow
@@ -331,6 +332,7 @@ class Runner:
             "recording": recording.state_dict()
             if isinstance(recording, Recording)
             else self.stored_recording,
+            "unsaved": [*unsaved_attributes(self.agent.innermost), *unsaved_attributes(self.flow)],
             "done_at": self.done_at,
             "late_decisions": 0 if self.deadline is None else self.deadline.late,
             "reached_target": self.status.stop_reason == "target_return",
@@ -353,6 +355,11 @@ class Runner:
         is_same_eval_env = state["settings"].get("eval_env") == self.settings.get("eval_env")
         self.scorer.load_state_dict(state["scorer"] | ({} if is_same_eval_env else {"env_attributes": None}))
         self.stored_recording = state["recording"]
+        if state["unsaved"]:
+            warn(
+                f"This resume is not exact: {', '.join(state['unsaved'])} held tensors or arrays in a container, "
+                "which is not saved. Keep them in an object with state_dict and load_state_dict."
+            )
         self.done_at = {duty: state["done_at"][duty] for duty in self.intervals}
         if self.deadline is not None:
             self.deadline.late = state["late_decisions"]
