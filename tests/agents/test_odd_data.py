@@ -7,13 +7,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
+from safetensors.torch import load_file
 
 import reverie as rv
 from reverie.core import tree
-from reverie.experiment import tensor_file
 from reverie.nets.encoders import IMAGE_ENCODERS
-from tests.experiment.helpers import checkpoints
-from tests.formats.test_samples import leaves
 from tests.models.plants import Plant
 
 HUGE = 3.4e38
@@ -84,12 +82,9 @@ class Gamble(Cue):
 
 def train(agent, env, out, **options):
     run = rv.train(agent, env, out=out, eval_episodes=0, quiet=True, **options)
-    files = {"checkpoint": checkpoints(out)[-1], "policy": out / "policy.safetensors"}
-    for kind, file in files.items():
-        for path, leaf in leaves(tensor_file.load(file, kind)).items():
-            if isinstance(leaf, tuple) and leaf[0] == torch.float32:
-                leaf = np.frombuffer(leaf[2], np.float32).max(initial=0)
-            assert leaf == leaf, f"{path} holds NaN"
+    files = list(out.rglob("*.safetensors"))
+    assert files
+    assert [name for file in files for name, each in load_file(file).items() if each.isnan().any()] == []
     return run.policy
 
 

@@ -1,10 +1,8 @@
 """A setting that has two names has one value."""
 
 import pytest
-import torch
 
 import reverie as rv
-from reverie.experiment.migrations import migrate
 from tests.experiment.helpers import settings, stop_at
 
 PRIORITIZED = {"prioritized": True, "storage.name": rv.PrioritizedReplay}
@@ -94,19 +92,3 @@ def test_a_later_layer_of_settings_overrules_the_other_name():
     assert rv.DQNConfig.overruled(tuned, {"noise": {"epsilon": 0.1}}) == {"lr": 0.1}
     assert rv.DQNConfig.overruled(tuned, {"noise": {"epsilon": "none"}}) == tuned
     assert rv.DQNConfig.overruled({"noise": {"epsilon": 0.1}}, tuned) == {"noise": {}}
-
-
-def test_stored_settings_keep_the_value_that_took_effect():
-    stored = {
-        "center_images": False,
-        "gamma": 0.99,
-        "prioritized": True,
-        "priority_alpha": 0.9,
-        "priority_beta": "linear:0.4:1:100%",
-        "storage": {"name": "reverie.storage.prioritized:PrioritizedReplay", "alpha": 0.5, "beta": 0.7},
-        "learner": {"name": "dqn", "gamma": 0.5, "epsilon": 1.0, "noise": {"epsilon": 0.25}},
-    }
-    migrate("config", 1, stored)
-    flow = flow_of("dyna", stored | {"capture": False})
-    found = [in_effect(flow, name) for name in ("gamma", "epsilon", "priority_alpha", "priority_beta")]
-    torch.testing.assert_close(found, [0.5, 0.25, 0.9, 0.4])

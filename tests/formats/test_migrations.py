@@ -10,6 +10,7 @@ from reverie.core.options import option
 from reverie.experiment import migrations, tensor_file
 from reverie.experiment.config_file import read_config, write_config
 from reverie.experiment.migrations import MIGRATIONS, OldDefault, migrate, newest_version
+from tests.agents.test_one_value import flow_of, in_effect
 from tests.experiment.helpers import checkpoints, settings, stop_at, tiny, train
 from tests.formats.test_samples import version_of
 
@@ -110,3 +111,19 @@ def test_old_defaults_of_parts_and_of_the_run(monkeypatch):
     migrate("policy", newest_version("policy"), state)
     assert state["settings"] == {"model": {"members": 2, "shuffle": False}, "save_best": True}
     assert state["agent_options"] == ["model"]
+
+
+def test_stored_settings_keep_the_value_that_took_effect():
+    stored = {
+        "center_images": False,
+        "gamma": 0.99,
+        "prioritized": True,
+        "priority_alpha": 0.9,
+        "priority_beta": "linear:0.4:1:100%",
+        "storage": {"name": "reverie.storage.prioritized:PrioritizedReplay", "alpha": 0.5, "beta": 0.7},
+        "learner": {"name": "dqn", "gamma": 0.5, "epsilon": 1.0, "noise": {"epsilon": 0.25}},
+    }
+    migrate("config", 1, stored)
+    flow = flow_of("dyna", stored | {"capture": False})
+    found = [in_effect(flow, name) for name in ("gamma", "epsilon", "priority_alpha", "priority_beta")]
+    assert found == pytest.approx([0.5, 0.25, 0.9, 0.4])
