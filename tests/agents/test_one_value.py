@@ -3,6 +3,7 @@
 import pytest
 
 import reverie as rv
+from reverie.experiment.recipe import Recipe
 from tests.experiment.helpers import settings, stop_at
 
 PRIORITIZED = {"prioritized": True, "storage.name": rv.PrioritizedReplay}
@@ -92,3 +93,16 @@ def test_a_later_layer_of_settings_overrules_the_other_name():
     assert rv.DQNConfig.overruled(tuned, {"noise": {"epsilon": 0.1}}) == {"lr": 0.1}
     assert rv.DQNConfig.overruled(tuned, {"noise": {"epsilon": "none"}}) == tuned
     assert rv.DQNConfig.overruled({"noise": {"epsilon": 0.1}}, tuned) == {"noise": {}}
+
+
+@pytest.mark.parametrize(
+    ("agent", "env", "options", "file", "name"),
+    [
+        ("dqn", "CartPole-v1", {"noise.epsilon": 0.25}, {}, "epsilon"),
+        ("mbpo", "Pendulum-v1", {"learner.gamma": 0.25}, {}, "gamma"),
+        ("dqn", "CartPole-v1", {"epsilon": 0.25}, {"epsilon": 0.5, "noise": {"epsilon": 0.5}}, "epsilon"),
+    ],
+)
+def test_an_option_overrules_a_preset_or_a_file_under_either_name(agent, env, options, file, name):
+    chosen = Recipe.resolve(agent, env, options, file).agent
+    assert chosen.source.Config(**chosen.options).record()[name] == 0.25

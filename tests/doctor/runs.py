@@ -71,7 +71,7 @@ BROKEN = {
         "badly-scaled-observations",
         "ppo",
         TASKS + "DividedTwice",
-        {"steps": 512, "rollout_steps": 64, "epochs": 1, "precision": "fp32"},
+        {"scale_images": False, "steps": 512, "rollout_steps": 64, "epochs": 1, "precision": "fp32"},
     ),
     "slipping": ("exploited-model", "mpc", TASKS + "Cart", PLANNER | KNOWN | {"env_kwargs": {"grip": 0.3}}),
     "slow": ("slow-env", "a2c", TASKS + "Slow", {"steps": 200, "hidden": [8], "log_every": 40}),

@@ -62,7 +62,9 @@ def _holds_data(value: Any) -> bool:
     """Weights are saved with their network."""
     if type(value) in CONTAINERS:
         return any(map(_holds_data, value.values() if type(value) is dict else value))
-    is_record = is_dataclass(value) and not isinstance(value, type) and _holds_data(getattr(value, "__dict__", None))
+    is_record = (
+        is_dataclass(value) and not isinstance(value, type) and _holds_data(getattr(value, "__dict__", None))
+    )
     return is_record or (isinstance(value, Tensor | np.ndarray) and not isinstance(value, nn.Parameter))
 
 

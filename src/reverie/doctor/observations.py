@@ -9,10 +9,7 @@ from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Passed, 
 LARGEST_INPUT = 100
 SMALLEST_INPUT = 0.01
 FEWEST_ROWS = 4
-IMAGES = (
-    "An image is divided by the largest bound of its space, so those bounds must be its real ones, "
-    "such as 0 to 255."
-)
+IMAGES = "Or declare the bounds that the images really have."
 
 
 def badly_scaled_observations(run: Records) -> Verdict:
@@ -37,6 +34,8 @@ def badly_scaled_observations(run: Records) -> Verdict:
         raise NotChecked(f"{evidence} The encoder is your own, and may scale them.")
     advice = Advice(run)
     advice.set("normalize_obs", True, "standardise each number by its running mean and deviation")
+    if has_images:
+        advice.set("scale_images", True, "divide images by their real brightness")
     return Finding(
         "badly-scaled-observations",
         f"The observations are far too {fault} for the networks.",

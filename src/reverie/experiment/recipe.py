@@ -84,14 +84,17 @@ class Recipe:
         if agent is None or env is None:
             raise ReverieError("Name an agent and an env, as in: reverie train ppo CartPole-v1")
         choice = choose_agent(agent)
-        given = merge(merge(file, choice.options), nest(options))
+        # A planner's config has no setting with two names.
+        overruled = getattr(choice.source.Config, "overruled", lambda settings, changes: settings)
+        given = merge(overruled(file, choice.options), choice.options)
+        given = merge(overruled(given, nest(options)), nest(options))
         if "env_kwargs" in given:
             given["env_kwargs"] = keeping_text(env, given["env_kwargs"])
         where = EnvConfig(**{name: given[name] for name in ("env_kwargs", "device") if name in given})
         parent = _built_in_parent(choice)
         preset_name, preset = find_preset(parent.name, env, str(given.pop("preset", "auto")), where)
         preset = _inherited(nest(preset), choice.source, parent.source)
-        preset = _applicable(preset, given, choice.source.Config)
+        preset = _applicable(overruled(preset, given), given, choice.source.Config)
         changes = {name: value for name, value in flatten(preset).items() if not _overridden(name, given)}
         # An env that brings its own number of slots must not clash with a mere default.
         default_num_envs = preset.pop("num_envs", choice.source.default_num_envs)
