@@ -49,8 +49,11 @@ def test_iqn_recovers_the_quantiles_of_a_two_outcome_reward_and_can_avoid_the_ri
 def test_the_categorical_head_recovers_the_two_outcomes(tmp_path):
     run = rv.train("dqn", Gamble, categorical=True, out=tmp_path, **GAMBLE | {"steps": 3000})
     returns, probabilities = expected_returns(run.policy)
-    assert probabilities[abs(returns) < 0.5].sum() == pytest.approx(0.3, abs=0.05)
-    assert probabilities[abs(returns - 3) < 0.5].sum() == pytest.approx(0.7, abs=0.05)
+    # A return is shared out between the two atoms around it, and near 3 those lie far apart.
+    for outcome, chance in ((0, 0.3), (3, 0.7)):
+        around = np.argsort(abs(returns - outcome))[:2] if outcome else abs(returns) < 0.5
+        assert probabilities[around].sum() == pytest.approx(chance, abs=0.05)
+        assert np.average(returns[around], weights=probabilities[around]) == pytest.approx(outcome, abs=0.1)
 
 
 def test_dueling_adds_the_value_to_the_centred_advantages():

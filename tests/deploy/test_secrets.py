@@ -15,6 +15,7 @@ import torch
 import reverie as rv
 from reverie.agents import AGENTS
 from reverie.cli.main import main
+from reverie.core.sharing import shareable
 from reverie.experiment import tensor_file
 from reverie.experiment.recipe import choose_agent
 from tests.experiment.helpers import tiny, train, train_words
@@ -104,6 +105,45 @@ def test_a_strangers_policy_in_the_folder_does_not_get_the_secrets(run):
     tensor_file.save(file, "policy", state)
     for each in (file, run.path / "theirs.safetensors"):
         assert "FAKE0" not in repr(rv.load(each).settings)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"headers": [("Authorization", "Token FAKE0key")]},
+        {"rpc": "https://node.example.invalid/v3/FAKE0123456789abcdef0123456789ab"},
+        {"notify": "https://chat.example.invalid/bot123:FAKE0123456789abcdefghijklmn-op/send"},
+        {"api_token_prod": KEY, "TOKEN_A": KEY, "tokens": [KEY], "auth_code": KEY, "dbpass": KEY},
+        {"keys": ["FAKE0123456789"], "mnemonic": "FAKE0 word word", "login": ("me", KEY)},
+        {
+            "header": "Basic FAKE0bWU6cHc=",
+            "dsn": "me:FAKE0pw@tcp(db)/x",
+            "url": "http://x.invalid?appid=FAKE0",
+        },
+    ],
+)
+def test_secrets_of_other_names_and_shapes(options):
+    assert "FAKE0" not in repr(shareable({"env_kwargs": options}))
+
+
+def test_what_only_resembles_a_secret_stays():
+    options = {"max_tokens": 400_000, "tokens": ["BTC", "ETH"], "obs_keys": ["position", "velocity"]}
+    options |= {
+        "data": "https://x.invalid/prices/2024-01-01/bitcoin_prices_hourly_2024.csv",
+        "bypass": "valve",
+    }
+    assert shareable({"env_kwargs": options}) == {"env_kwargs": options}
+
+
+def test_runs_that_differ_only_in_a_secret_are_not_pooled(tmp_path):
+    def market(token):
+        return gymnasium.make("CartPole-v1")
+
+    for seed, token in enumerate(["FAKE0btc", "FAKE0btc", "FAKE0eth", "FAKE0eth"]):
+        train(tmp_path / str(seed), env=market, env_kwargs={"token": token}, steps=8, seed=seed)
+    assert "env_kwargs.token" in " ".join(rv.compare(tmp_path).warnings)
+    text = str(rv.compare(tmp_path, by="env_kwargs.token"))
+    assert ("<secret> (2)" in text, "FAKE0" in text) == (True, False)
 
 
 def test_the_secret_of_a_part(tmp_path):

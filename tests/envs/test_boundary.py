@@ -1,7 +1,11 @@
 """The boundary around a user's env: its seed, its state, the process that it shares, and its masks."""
 
+import os
 import random
+import tempfile
+import threading
 import warnings
+from collections import deque
 from functools import partial
 
 import gymnasium
@@ -9,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward
+from gymnasium.wrappers import FlattenObservation, NormalizeObservation, NormalizeReward, TransformAction
 
 import reverie as rv
 from reverie.envs.generators import Generators, SeededGenerators
@@ -18,7 +22,9 @@ from tests.envs.toy_envs import Counter
 from tests.envs.unruly import (
     DRAWS,
     MEDDLINGS,
+    PRICES,
     SEEN,
+    Cached,
     Cue,
     Curriculum,
     Days,
@@ -26,7 +32,9 @@ from tests.envs.unruly import (
     Global,
     HandsOnItsSeed,
     Meddler,
+    Portfolio,
     Shuffled,
+    Workdir,
     process_state,
     seed_everything,
 )
@@ -59,7 +67,9 @@ def test_the_days_advance_and_a_resume_is_exact(tmp_path):
 
 @exact
 @pytest.mark.filterwarnings("ignore:Gymnasium's Normalize")
-@pytest.mark.parametrize("source", [Days, Curriculum, Global, HandsOnItsSeed, normalized, "Taxi-v4"])
+@pytest.mark.parametrize(
+    "source", [Days, Curriculum, Global, HandsOnItsSeed, normalized, "Taxi-v4", Workdir, Cached, Portfolio]
+)
 @pytest.mark.parametrize("ticks", [4, 10, 11, 49])
 def test_plain_state_comes_back(source, ticks):
     env, between, restored = (rv.make_env(source, num_envs=2) for _ in range(3))
@@ -67,6 +77,109 @@ def test_plain_state_comes_back(source, ticks):
     between.load_state_dict(env.state_dict())
     restored.load_state_dict(between.state_dict())
     assert play(restored, 60) == play(env, 60)
+
+
+@pytest.mark.parametrize("source", [Days, Curriculum, Global, Workdir, Cached, Portfolio])
+def test_state_comes_back_without_a_replay_and_under_another_seed(source):
+    env, restored = rv.make_env(source), rv.make_env(source)
+    play(env, 76, seed=3)
+    restored.load_own_state(env.own_state(), seeds_anew=False)
+    assert play(restored, 29, seed=4) == play(env, 30)
+    assert [prices[0] for prices in PRICES] == [1, 20, 300]
+
+
+def test_state_that_breaks_a_replay_is_dropped_and_named():
+    class Licensed(Cue):
+        ticket = 0
+
+        def reset(self, **options):
+            assert self.ticket in SEEN["tickets"] or not self.ticket
+            self.ticket += 1
+            SEEN["tickets"].append(self.ticket)
+            return super().reset(**options)
+
+    env, restored = rv.make_env(Licensed), rv.make_env(Licensed)
+    play(env, 47, seed=0)
+    SEEN.clear()
+    with pytest.warns(rv.ReverieWarning, match="do not come back: .*Licensed.ticket"):
+        restored.load_state_dict(env.state_dict())
+    play(restored, 30)
+    assert restored.faults.count == 0
+
+
+def test_a_count_on_the_class_comes_back_and_a_huge_table_is_named(monkeypatch):
+    class Counting(Cue):
+        episodes = 0
+
+        def __init__(self):
+            self.visits = np.zeros((2000, 2000))
+
+        def reset(self, **options):
+            Counting.episodes += 1
+            self.visits[5, 7] += 1
+            return super().reset(**options)
+
+    env = rv.make_env(Counting)
+    play(env, 47, seed=0)
+    state, Counting.episodes = env.state_dict(), 0
+    with pytest.warns(rv.ReverieWarning, match="do not come back: Counting.visits.$"):
+        rv.make_env(Counting).load_state_dict(state)
+    assert Counting.episodes == 5
+
+
+def test_a_thread_may_change_an_attribute_during_a_save():
+    class Listening(Cue):
+        def __init__(self):
+            self.readings = deque((np.zeros(3) for _ in range(5000)), maxlen=5000)
+            self.thread = threading.Thread(target=self.listen)
+            self.thread.start()
+
+        def listen(self):
+            while not done.wait(0.0001):
+                self.readings.append(np.ones(3))
+
+    done = threading.Event()
+    try:
+        env = rv.make_env(Listening, live=True)
+        play(env, 25, seed=0)
+        assert all(b"Listening.readings" in env.own_state()[0] for _ in range(3))
+    finally:
+        done.set()
+
+
+def test_a_replaced_worker_goes_on_from_the_last_save():
+    class Crashing(Days):
+        def step(self, action):
+            return os._exit(1) if action else super().step(action)
+
+    env = rv.make_env(Crashing, workers=1, log_info=["day"])
+    try:
+        play(env, 47, seed=0)
+        env.state_dict()
+        with pytest.warns(rv.ReverieWarning, match="starts again"):
+            env.step(torch.ones(1, dtype=torch.int64))
+        assert env.step(torch.zeros(1, dtype=torch.int64)).info["day"] == 5
+    finally:
+        env.close()
+
+
+def test_an_evaluation_plays_each_day_once(tmp_path):
+    score = rv.evaluate(train(tmp_path, env=Days, steps=8).policy, Days, episodes=10, log_info=["day"])
+    assert score.info["day"] == list(range(10))
+
+
+def test_an_env_may_remove_the_folder_that_it_works_in(tmp_path):
+    class Scratch(Cue):
+        def __init__(self):
+            self.folder = tempfile.TemporaryDirectory()
+            os.chdir(self.folder.name)
+
+        def close(self):
+            self.folder.cleanup()
+
+    before = process_state()
+    assert train(tmp_path, env=Scratch).summary["status"] == "finished"
+    assert process_state() == before
 
 
 @exact
@@ -142,6 +255,26 @@ def test_hardware_does_not_get_back_what_its_steps_changed(tmp_path):
     with pytest.warns(rv.ReverieWarning, match="do not come back: .*Curriculum.state"):
         rv.resume(tmp_path, env=lambda: robot, steps=56)
     assert (robot.episodes, sum(robot.counts.values())) == (7, 1)
+
+
+def test_a_stepper_is_not_moved_by_where_it_once_was(tmp_path):
+    class Stepper(Cue):
+        position, has_torque = 0, False
+
+        def reset(self, **options):
+            SEEN["homing"].append((self.position, self.has_torque))
+            self.position = 0
+            return super().reset(**options)
+
+        def step(self, action):
+            self.position, self.has_torque = self.position + 10, True
+            return super().step(action)
+
+    train(tmp_path, env=Stepper, live=True, steps=54)
+    SEEN.clear()
+    with pytest.warns(rv.ReverieWarning, match="Stepper.position.*Stepper.has_torque"):
+        rv.resume(tmp_path, env=Stepper, steps=56)
+    assert SEEN["homing"] == [(0, False)]
 
 
 @pytest.mark.parametrize("name", DRAWS)
@@ -237,7 +370,9 @@ def test_a_vector_env_is_kept_apart_too(how, tmp_path):
     assert_same_weights(tmp_path / "None", tmp_path / how)
 
 
-@pytest.mark.parametrize("where", ["method", "singular method", "obs", "plural info"])
+@pytest.mark.parametrize(
+    "where", ["method", "singular method", "attribute", "obs", "plural obs", "plural info"]
+)
 def test_a_mask_is_obeyed_wherever_it_is(where, tmp_path):
     SEEN.clear()
     run = train(tmp_path / "run", env=Doors, env_kwargs={"where": where}, num_envs=2)
@@ -256,6 +391,31 @@ def test_a_vector_envs_mask_is_obeyed(where, mode):
     assert all(SEEN["legal"])
 
 
+def test_a_mask_gets_past_observation_wrappers_and_not_past_action_wrappers():
+    SEEN.clear()
+    assert rv.check_env(lambda: FlattenObservation(Doors("obs")), steps=30).ok
+    assert set(SEEN["legal"]) == {True}
+    report = rv.check_env(lambda: TransformAction(Doors(), lambda action: 3 - action, None), steps=30)
+    assert "a wrapper changes its actions" in " ".join(report.warnings)
+
+
+def test_check_refuses_what_would_stop_a_run():
+    class DeadEnd(Doors):
+        def show(self):
+            shown = super().show()
+            self.open *= self.age != 3
+            return shown
+
+    class OffByOne(Cue):
+        def step(self, action):
+            return super().step(action) if self.age < 251 else [][0]
+
+        length = 252
+
+    assert "allows no action" in " ".join(rv.check_env(DeadEnd).errors)
+    assert "ended no episode" in " ".join(rv.check_env(OffByOne).errors)
+
+
 def test_masks_can_be_turned_off(tmp_path):
     SEEN.clear()
     train(tmp_path, env=Doors, action_masks=False)
@@ -270,6 +430,7 @@ class Undeclared(gymnasium.vector.VectorEnv):
     single_action_space = Counter.action_space
 
     def __init__(self, same_step, final_key=None, reward=1.0):
+        self.metadata = {}
         self.same_step, self.final_key, self.reward = same_step, final_key, reward
 
     def reset(self, *, seed=None, options=None):
@@ -299,6 +460,13 @@ def test_where_it_cannot_be_told_the_fix_is_named(way, tmp_path):
     assert "autoreset_mode" in " ".join(rv.check_env(Undeclared(*way), steps=30).errors)
     with pytest.raises(rv.ReverieError, match="autoreset_mode"):
         train(tmp_path, env=lambda: Undeclared(*way), num_envs=2)
+
+
+def test_a_mode_that_another_env_left_in_the_base_class_is_not_believed(monkeypatch):
+    monkeypatch.setitem(gymnasium.vector.VectorEnv.metadata, "autoreset_mode", AutoresetMode.NEXT_STEP)
+    env = Undeclared(same_step=True)
+    del env.metadata
+    assert "autoreset_mode" in " ".join(rv.check_env(env, steps=30).errors)
 
 
 class Sloppy(Cue):

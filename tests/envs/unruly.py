@@ -1,10 +1,14 @@
 """Envs as people really write them. What a test must see from outside goes into `SEEN`."""
 
+import ctypes
 import itertools
 import os
 import random
+import shutil
 import signal
 import sys
+import tempfile
+import threading
 import warnings
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -12,6 +16,7 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+import pandas as pd
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
@@ -103,6 +108,77 @@ class Shuffled(Cue):
     def reset(self, *, seed=None, options=None):
         self.day = next(self.days)
         return super().reset(seed=seed)
+
+
+class Workdir(Cue):
+    """Each episode has a new folder, which the next one removes."""
+
+    folder = None
+
+    def reset(self, *, seed=None, options=None):
+        self.close()
+        self.folder = tempfile.mkdtemp()
+        return super().reset(seed=seed)
+
+    def close(self):
+        if self.folder:
+            shutil.rmtree(self.folder)
+
+
+class Point(ctypes.Structure):
+    _fields_ = (("x", ctypes.c_double),)
+
+
+class Cached(Cue):
+    """Loads a level's data once, opens its log in its first step, and keeps a C struct."""
+
+    episodes, loaded, is_open = 0, None, False
+
+    def reset(self, *, seed=None, options=None):
+        self.episodes += 1
+        self.point = Point(0.0)
+        if self.loaded != (level := self.episodes // 3):
+            self.frame, self.loaded = pd.DataFrame({"price": [10.0 * level]}), level
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        if not self.is_open:
+            self.log, self.is_open = threading.Lock(), True
+        with self.log:
+            return super().step(action)
+
+    def show(self):
+        return super().show() + np.float32(self.frame.price[0])
+
+
+PRICES = [np.full(3, 1.0), np.full(3, 20.0), np.full(10**5, 300.0)]
+
+
+class Portfolio(Cue):
+    """Shuffles data that it shares, draws a maze once, pops from a long list, and counts in odd places."""
+
+    def __init__(self):
+        self.series = list(PRICES)
+        self.stages = [Stage(bonus) for bonus in range(4)]
+        self.maze = None
+        self.days = list(range(1000))
+        self.settings = {"episodes": 0, "file": Path("prices.csv"), "lock": threading.Lock()}
+        self.date = pd.Timestamp("2020-01-01")
+
+    def reset(self, *, seed=None, options=None):
+        gymnasium.Env.reset(self, seed=seed)
+        self.maze = self.maze or self.np_random.random()
+        self.np_random.shuffle(self.series)
+        self.stage = self.stages[self.np_random.integers(4)]
+        self.stage.visits += 1
+        self.day = self.days.pop()
+        self.settings["episodes"] += 1
+        self.date += pd.Timedelta(days=1)
+        return super().reset()
+
+    def show(self):
+        counts = self.stage.visits * self.stage.bonus + self.settings["episodes"] + self.date.day + self.day
+        return super().show() + np.float32(self.series[0][0] + self.maze + counts)
 
 
 DRAWS = {
@@ -224,6 +300,8 @@ class Doors(gymnasium.Env):
         self.observation_space = Box(0, 1, (1,))
         if where == "obs":
             self.observation_space = Dict(cue=Box(0, 1, (1,)), action_mask=MultiBinary(4))
+        if where == "plural obs":
+            self.observation_space = Dict(cue=Box(0, 1, (1,)), action_masks=MultiBinary(4))
         if where in ("method", "singular method"):
             setattr(self, "action_masks" if where == "method" else "action_mask", lambda: list(self.open))
 
@@ -241,7 +319,10 @@ class Doors(gymnasium.Env):
     def show(self):
         self.open = np.eye(4, dtype=np.int8)[self.np_random.integers(4)]
         obs = np.zeros(1, np.float32)
-        obs = {"cue": obs, "action_mask": self.open} if self.where == "obs" else obs
+        if self.where == "attribute":
+            self.action_mask = self.open
+        if self.where.endswith("obs"):
+            obs = {"cue": obs, "action_mask" + "s" * (self.where != "obs"): self.open}
         return obs, {"action_masks": self.open} if self.where == "plural info" else {}
 
     def render(self):

@@ -288,6 +288,32 @@ def test_a_bug_at_every_ending_stops_the_run(tmp_path):
         train(tmp_path, env=Long, steps=10_000, rollout_steps=4000, log_every=5000)
 
 
+def test_every_copy_may_meet_one_bad_row_and_a_window_may_take_in_its_nan():
+    class Smoothed(Cue):
+        def __init__(self):
+            self.window = [0.0]
+
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            self.window.append(np.nan if SEEN["tick"] == 15 else reward)
+            return obs, float(np.mean(self.window)), *rest
+
+    env = rv.make_env(Smoothed, num_envs=16)
+    action = env.reset(0).last.long()
+    for SEEN["tick"] in range(40):
+        env.step(action)
+    assert env.faults.count == 16
+
+
+def test_an_env_whose_state_cannot_be_taken_does_not_cost_the_agent(tmp_path):
+    class Secretive(Batched):
+        state_dict = load_state_dict = fail
+
+    with pytest.warns(rv.ReverieWarning, match="lacks the env's state.*cable"):
+        train(tmp_path, env=partial(Secretive, "nan"), num_envs=2, steps=40, eval_episodes=0)
+    assert checkpoint_steps(tmp_path) == [40]
+
+
 def test_a_live_env_stops_at_its_first_fault(tmp_path):
     with pytest.raises(FloatingPointError):
         train(tmp_path, env=Flaky, live=True, steps=5000)

@@ -13,7 +13,7 @@ from reverie.analysis.sweeps import holds_sweep, runs_of_sweep
 from reverie.analysis.tables import Dialect, Table, read_table
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.files import user_path
-from reverie.core.sharing import shareable
+from reverie.core.sharing import is_hidden, shareable
 from reverie.experiment.config_file import flatten
 from reverie.experiment.folder import RunFolder
 
@@ -48,6 +48,8 @@ class Score:
     source: str | None = None
     """Of a run: the kind of episode that its score comes from."""
     settings: dict[str, Any] = field(default_factory=dict)
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    """The settings that were hidden, until they have been told apart."""
 
 
 def read_scores(
@@ -71,6 +73,7 @@ def read_scores(
             scores += _from_sweep(path, [] if warnings is None else warnings)
         else:
             scores.append(_from_run(RunFolder(path)))
+    _tell_secrets_apart(scores)
     known = {name for score in scores for name in score.settings}
     for name in by:
         if not known & {name, f"{name}.name"}:
@@ -81,6 +84,18 @@ def read_scores(
         values = {name: score.settings.get(name, score.settings.get(f"{name}.name", "")) for name in by}
         score.agent += "".join(f" {name}={value}" for name, value in values.items() if value != "")
     return scores
+
+
+def _tell_secrets_apart(scores: list[Score]) -> None:
+    """What passes for a secret may choose the task, as `token="BTC"` does. Unlike ones get unlike numbers."""
+    for name in {name for score in scores for name in score.secrets}:
+        holders = [score for score in scores if name in score.secrets]
+        values = list(dict.fromkeys(score.secrets[name] for score in holders))
+        for score in holders:
+            number = 1 + values.index(score.secrets.pop(name))
+            score.settings[name] = (
+                f"{score.settings[name]} ({number})" if len(values) > 1 else score.settings[name]
+            )
 
 
 def _run_folders(path: Path, depth: int) -> Iterator[Path]:
@@ -114,7 +129,8 @@ def _from_sweep(path: Path, warnings: list[str]) -> list[Score]:
 
 
 def _from_run(folder: RunFolder) -> Score:
-    settings = flatten(shareable(folder.read_config()))
+    stored = folder.read_config()
+    settings = flatten(shareable(stored))
     summary = folder.read_summary()
     evaluations, training = _curves(folder.path / "metrics.csv")
     curve = evaluations or training
@@ -134,6 +150,7 @@ def _from_run(folder: RunFolder) -> Score:
         if final is not None or summary.get("status") != "finished"
         else "unscored",
         settings=settings,
+        secrets={name: repr(value) for name, value in flatten(stored).items() if is_hidden(settings[name])},
         source=summary.get("eval_source"),
     )
 

@@ -17,6 +17,7 @@ from reverie.core.errors import ReverieError
 from reverie.core.records import Step
 
 KEY = "action_mask"
+ALLOWS_NOTHING = f"An {KEY} allows no action in a state that is not final. Allow one, or end the episode."
 # Finite, so that a probability of 0 times its logarithm is 0.
 FORBIDDEN = -1e30
 
@@ -101,9 +102,7 @@ class Choices(nn.Module):
         self.check_shape(mask, len(deciding))
         mask, is_stuck = self.mended(mask, deciding)
         if is_stuck:
-            raise ReverieError(
-                f"An {KEY} allows no action in a state that is not final. Allow one, or end the episode."
-            )
+            raise ReverieError(ALLOWS_NOTHING)
         return mask
 
     def check_shape(self, mask: Any, rows: int) -> None:

@@ -6,7 +6,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +21,20 @@ class Setting(NamedTuple):
 def _default_device() -> torch.device | None:
     """PyTorch's getter is slow, and a default device is a function mode."""
     return torch.get_default_device() if torch._C._len_torch_function_stack() else None
+
+
+def _working_folder() -> str | None:
+    """None once an env has removed the folder that it worked in."""
+    try:
+        return os.getcwd()  # noqa: PTH109
+    except FileNotFoundError:
+        return None
+
+
+def _enter(folder: str | None) -> None:
+    if folder is not None:
+        with suppress(FileNotFoundError):
+            os.chdir(folder)
 
 
 def _set_filters(filters: list[Any]) -> None:
@@ -45,7 +59,7 @@ SETTINGS = (
     Setting(torch.get_num_threads, torch.set_num_threads),
     Setting(torch._C._get_deterministic_algorithms, torch._C._set_deterministic_algorithms),
     Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-    Setting(os.getcwd, os.chdir),
+    Setting(_working_folder, _enter),
     Setting(partial(getattr, sys, "stdout"), partial(setattr, sys, "stdout")),
     Setting(partial(getattr, sys, "stderr"), partial(setattr, sys, "stderr")),
     Setting(lambda: list(warnings.filters), _set_filters),

@@ -14,24 +14,31 @@ FREE_TEXT = ("env_kwargs", "error")
 
 # They match a name's words, in lower case and joined by underscores.
 SECRET_NAME = re.compile(
-    r"pass(word|wd|phrase|code)|secret|credential|webhook|api_?key"
+    r"pass(word|wd|phrase|code)|(admin|db|root|user)_?pass|secret|credential|webhook|mnemonic|api_?key|^appid$"
     r"|(access|account|app|auth|client|encryption|licen[cs]e|master|private|service|session|signing|ssh"
     r"|subscription)_?key|^key$|token$|(^|_)(o?auth|authorization|bearer|cookies?|creds|jwt|pass|pw|pwd|sig"
-    r"|signature)$"
+    r"|signature|login)$"
 )
+# `max_tokens` and `auth_mode` are no secrets, so these count only with a value that is long enough for one.
+DOUBTFUL_NAME = re.compile(r"(^|_)(tokens?|o?auth)(_|$)")
+SHORTEST_DOUBTFUL = 6
 HARMLESS_NAME = re.compile(
     r"_(dir|env|file|kind|length|mode|name|path|size|type|var|variable)$"
     r"|(^|_)(bos|cls|end|eos|mask|pad|sep|start|stop|unk)_token$"
 )
 # An `obs_key` is no secret and an `openai_key` is, which only the value tells.
-RANDOM_TEXT = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+/=_-]{16,}")
+RANDOM_TEXT = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+/=_-]{12,}")
 # In each, the first group is the secret.
 SECRET_SHAPES = [
     re.compile(shape)
     for shape in (
         r"://[^\s:/]*:(\S+)@",
         r"https?://([^\s:/@]+)@",
+        r"^[\w.-]+:([^\s:/@]+)@[\w(]",
+        # As in the address of a webhook, a bot or a hosted node.
+        r"https?://[^\s?#]*?/(?=[\w:-]*\d)(?=[\w:-]*[A-Za-z])((?:bot\d+:)?[\w-]*[A-Za-z0-9]{24}[\w-]*)",
         r"\bBearer +([\w.~+/=-]+)",
+        r"^(?:Basic|Token) +(?=\S*[\d=])([\w.~+/=-]{8,})$",
         r"(?<![\w/.-])((?:sk-|xox[a-z]-|glpat-|github_pat_)[\w-]{4,})",
         r"\b((?:hf_|gh[pousr]_|[sr]k_live_|gsk_|AIza)[A-Za-z0-9_-]{20,}|A[KS]IA[A-Z0-9]{16})",
         r"\b(eyJ[\w-]+\.eyJ[\w-]+\.[\w-]*)",
@@ -71,6 +78,9 @@ def _filtered(value: Any, path: str, found: set[str], echoes: list[str] | None) 
     if isinstance(value, list | tuple):
         # In a list of arguments, a flag names what follows it.
         flags = ["", *(item if isinstance(item, str) and item.startswith("--") else "" for item in value)]
+        if len(value) == 2 and isinstance(value[0], str) and re.fullmatch(r"[\w-]+", value[0]):
+            # A header's name and its value.
+            flags[1] = value[0]
         items = [_filtered(item, f"{path}.{flags[k]}", found, echoes) for k, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
     names = path.split(".")
@@ -97,7 +107,11 @@ def _is_secret(name: str, value: str) -> bool:
     words = "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
     if HARMLESS_NAME.search(words):
         return False
-    return bool(SECRET_NAME.search(words) or (words.endswith("key") and RANDOM_TEXT.fullmatch(value)))
+    if DOUBTFUL_NAME.search(words) and len(value) >= SHORTEST_DOUBTFUL and not value.isdigit():
+        return True
+    return bool(
+        SECRET_NAME.search(words) or (words.endswith(("key", "keys")) and RANDOM_TEXT.fullmatch(value))
+    )
 
 
 def _secret_spans(text: str) -> Iterator[tuple[int, int]]:

@@ -8,9 +8,9 @@ import io
 import math
 import sys
 import sysconfig
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
 from types import ModuleType, SimpleNamespace
@@ -20,14 +20,15 @@ import numpy as np
 import torch
 from gymnasium import Space
 
-from reverie.envs.frozen import SCALARS, Freezer, Frozen, NotPlain, TooLarge, members_of
+from reverie.envs.attribute_history import AttributeHistory
+from reverie.envs.frozen import LARGEST, SCALARS, SMALL, Freezer, Frozen, NotPlain, TooLarge, members_of
 from reverie.envs.gym_wrappers import wrappers_of
 
-# In items, where 256 bytes of an array count as one. Small values are copied at the start of each episode.
-SMALL = 256
-LARGEST = 100_000
 MOST_HOLDERS = 200
 SAMPLED_NUMBERS = 4096
+LARGEST_CHECKED_BYTES = 2**28
+# A count or a level starts below this. A time, an address or a process id does not.
+LARGEST_FIRST_COUNT = 100
 DESCRIPTIONS = frozenset(
     {"metadata", "_metadata", "spec", "_cached_spec", "_saved_kwargs", "_ezpickle_kwargs"}
 )
@@ -51,6 +52,10 @@ class Attributes:
         self._holders: dict[str, dict[str, Any]] = {}
         """For each one's path: what its attributes were at the start."""
         self._large: set[str] = set()
+        self._holding_large: set[str] = set()
+        self._history = AttributeHistory({})
+        self._after_reset: Snapshot | None = None
+        self._stepped: set[str] = set()
         self.has_started = False
 
     def mark_start(self) -> None:
@@ -58,18 +63,46 @@ class Attributes:
         self._freezer = Freezer(self._is_own)
         self._holders = {}
         # Breadth first, so that the limit on holders falls on what lies deepest.
-        waiting = deque([("", self._env)])
+        waiting = deque([("", self._env, False)])
         for _ in range(LARGEST):
             if not waiting:
                 break
             waiting.extend(self._note(*waiting.popleft()))
-        for path, holder in self._living_holders():
-            for name, value in _members_of(holder).items():
-                self._holders[path][name] = self._mark_of(f"{path}.{name}", value)
+        for kind in dict.fromkeys(kind for layer in wrappers_of(self._env) for kind in type(layer).__mro__):
+            if _is_own(set(), kind) and (path := f"class:{kind.__name__}") not in self._holders:
+                self._freezer.note(kind, path)
+                self._holders[path] = {}
+        self._freezer.settle()
+        for key, _, value in self._members():
+            path, _, name = key.rpartition(".")
+            self._holders[path][name] = self._mark_of(key, value)
+        self._history = AttributeHistory(self._look()[1])
         self.has_started = True
 
+    def before_reset(self) -> Snapshot:
+        """The small values that have changed."""
+        changes, opaque = self._look()
+        self._history.note_episode(changes, opaque)
+        self._stepped |= self._changed_since_reset(changes)
+        self._after_reset = None
+        return changes
+
+    def after_reset(self) -> None:
+        """For hardware: to learn which attributes its steps change."""
+        self._after_reset = self._look()[0]
+
     def small_changes(self) -> Snapshot:
-        changes = {}
+        return self._look()[0]
+
+    def _changed_since_reset(self, changes: Snapshot) -> set[str]:
+        earlier = self._after_reset
+        if earlier is None:
+            return set()
+        return {key for key in changes | earlier if changes.get(key, _ABSENT) != earlier.get(key, _ABSENT)}
+
+    def _look(self) -> tuple[Snapshot, dict[str, int]]:
+        """Also gives the ids of what is not plain."""
+        changes, opaque = {}, {}
         for path, holder in self._living_holders():
             marks = self._holders[path]
             for name, value in _members_of(holder).items():
@@ -79,31 +112,57 @@ class Attributes:
                 try:
                     frozen = self._freezer.freeze(value, SMALL)
                 except NotPlain:
-                    continue
+                    opaque[key] = id(value)
                 except TooLarge:
                     self._large.add(key)
-                    continue
-                if frozen != mark:
-                    changes[key] = frozen
-        return changes
+                else:
+                    if self._freezer.has_passed_over:
+                        self._holding_large.add(key)
+                    if frozen != mark:
+                        changes[key] = frozen
+        return changes, opaque
 
     def all_changes(self) -> dict[str, Any]:
-        """`lost` names what has changed and cannot be stored, and `opaque` what may have."""
-        state: dict[str, Any] = {"small": self.small_changes(), "large": {}, "lost": [], "opaque": []}
+        """`lost` names what has changed and cannot be stored. `opaque` has what may have, with its length."""
+        small, opaque = self._look()
+        state: dict[str, Any] = {"small": small, "large": {}, "lost": [], "opaque": {}, "first": {}}
+        tied = self._history.tied(small, opaque)
+        state["tied"] = [key for key in tied if _kind_of(small.get(key)) not in GENERATORS]
+        state["stepped"] = sorted(self._stepped | self._changed_since_reset(small))
         for key, mark, value in self._members():
-            try:
-                frozen = self._freezer.freeze(value, LARGEST)
-            except TooLarge:
-                state["lost"] += [key] * (_sample_of(value) != mark)
-            except NotPlain:
-                if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-                    state["lost"].append(key)
-                elif not callable(value) and not isinstance(value, np.dtype | ModuleType):
-                    state["opaque"].append(key)
-            else:
-                if key in self._large and ("hash", hash(frozen)) != mark:
-                    state["large"][key] = frozen
+            if type(mark) in SCALARS:
+                state["first"] |= {key: mark} if key in small else {}
+            if key in opaque or key in self._large or key in self._holding_large:
+                self._look_closer(state, key, mark, value)
         return state
+
+    def _look_closer(self, state: dict[str, Any], key: str, mark: Any, value: Any) -> None:
+        try:
+            frozen = self._freezer.freeze(value, LARGEST)
+        except TooLarge:
+            state["lost"] += [key] * (_sample_of(value) != mark)
+        except NotPlain:
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+                state["lost"].append(key)
+            elif not callable(value) and not isinstance(value, np.dtype | ModuleType):
+                state["opaque"][key] = _length_of(value)
+        else:
+            if self._freezer.is_beyond_copying(value):
+                has_moved = frozen[1] != key
+                state["lost"] += [key] * (not has_moved and _sample_of(value) != mark)
+                state["large"] |= {key: frozen} if has_moved else {}
+            elif frozen != state["small"].get(key, mark):
+                state["large"][key] = frozen
+
+    def portable(self, state: dict[str, Any], snapshot: Snapshot) -> Snapshot:
+        """Without what belongs to a process or to something that does not come back.
+
+        A pid, a time or a temporary folder shows itself: the same first reset has given it another value.
+        """
+        self._history.untie(snapshot.keys() - set(state["tied"]))
+        marks = {key: mark for key, mark, _ in self._members()}
+        foreign = {key for key, first in state["first"].items() if marks.get(key, first) != first}
+        return {key: frozen for key, frozen in snapshot.items() if key not in {*foreign, *state["tied"]}}
 
     def restore(self, snapshot: Snapshot) -> list[str]:
         """Returns the keys that could not be restored."""
@@ -116,49 +175,67 @@ class Attributes:
                 lost += [key] * (path not in self._holders)
                 continue
             try:
-                object.__setattr__(holder, name, self._freezer.thaw(frozen))
-            except (NotPlain, AttributeError, RuntimeError, ValueError):
+                assign = setattr if isinstance(holder, type) else object.__setattr__
+                assign(holder, name, self._freezer.thaw(frozen))
+            except Exception:
                 lost.append(key)
         return lost
 
-    def keep_counting(self, snapshot: Snapshot) -> None:
-        """For what was restored before `mark_start`: it has changed, though it may never do so again."""
-        for key in snapshot:
-            path, _, name = key.rpartition(".")
-            self._holders.get(path, {}).pop(name, None)
+    def go_back_to_start(self, keep: Snapshot) -> None:
+        """Undo a replay that went wrong, but for what `keep` names."""
+        changes = self.small_changes()
+        marks = {key: mark for key, mark, _ in self._members() if key in changes and key not in keep}
+        self.restore({key: mark for key, mark in marks.items() if mark is not _ABSENT})
 
-    def beyond_replay(self, state: dict[str, Any]) -> Snapshot:
-        """What a replayed episode leaves wrong: large values, and what several copies of an env share.
+    def finish_replay(self, state: dict[str, Any]) -> list[str]:
+        """Set what a faithful replay has left wrong, as it may what is large or what copies share.
 
-        The env's own numbers stay as the replay made them, since they may be times or handles.
+        A new array or object stays as the replay made it, since the simulator may hold it too.
         """
-        layers = {self._freezer.path_of(layer) for layer in wrappers_of(self._env)}
         found = self.small_changes()
-        return state["large"] | {
-            key: frozen
-            for key, frozen in state["small"].items()
-            if frozen != found.get(key, _ABSENT)
-            and (key.rpartition(".")[0] not in layers if type(frozen) in SCALARS else frozen[0] == "noted")
-        }
+        wrong = {key: frozen for key, frozen in state["small"].items() if frozen != found.get(key, _ABSENT)}
+        plain = {key: each for key, each in wrong.items() if type(each) in SCALARS or each[0] == "noted"}
+        lengths = {key: _length_of(value) for key, _, value in self._members() if key in state["opaque"]}
+        return [
+            *self.restore(self.portable(state, plain | state["large"])),
+            *(key for key in wrong if key in state["tied"] and type(wrong[key]) in (int, float, str)),
+            *(key for key, length in lengths.items() if length != state["opaque"][key]),
+        ]
 
-    def safe_for_hardware(self, state: dict[str, Any], after_reset: Snapshot) -> Snapshot:
-        """Without what the env's own steps have changed: a joint is no longer where it was then."""
-        layers = wrappers_of(self._env)
-        innermost = f"{self._freezer.path_of(layers[-1])}."
-        return {
-            key: frozen
-            for key, frozen in (state["small"] | state["large"]).items()
-            if not key.startswith(innermost)
-            or type(frozen) is int
-            or _kind_of(frozen) in GENERATORS
-            or frozen == after_reset.get(key, _ABSENT)
-        }
+    def safe_for_hardware(self, state: dict[str, Any]) -> Snapshot:
+        """The wrappers' state, and of the env's own only what no step changes: a joint may have moved."""
+        innermost = f"{self._freezer.path_of(wrappers_of(self._env)[-1])}."
+        safe = {}
+        for key, frozen in (state["small"] | state["large"]).items():
+            first = state["first"].get(key)
+            is_count = type(first) in (int, float) and abs(first) <= LARGEST_FIRST_COUNT
+            is_between_episodes = key in state["small"] and key not in (*state["stepped"], *state["tied"])
+            is_plain = is_count if type(frozen) in SCALARS else frozen[0] == "noted"
+            if (
+                not key.startswith(innermost)
+                or _kind_of(frozen) in GENERATORS
+                or (is_plain and is_between_episodes)
+            ):
+                safe[key] = frozen
+        return safe
+
+    def keep_counting(self, state: dict[str, Any], restored: Snapshot) -> None:
+        """For what was restored before `mark_start`: it has changed, though it may never do so again."""
+        for key in restored:
+            path, _, name = key.rpartition(".")
+            self._holders.get(path, {})[name] = state["first"].get(key, _ABSENT)
+        self._freezer.forget_contents()
+        self._stepped = set(state["stepped"])
 
     def undo_non_finite(self, before: Snapshot) -> None:
-        """One NaN would stay in a wrapper's running statistics for good."""
-        for key, mark, value in self._members():
-            earlier = before.get(key, mark)
-            if _is_non_finite(value) and earlier is not _ABSENT and key not in self._large:
+        """One NaN would stay in running statistics for good. A helper that holds one goes back whole."""
+        members = [(key, mark, value) for key, mark, value in self._members() if key not in self._large]
+        layers = {self._freezer.path_of(layer) for layer in wrappers_of(self._env)}
+        spoiled = {key for key, _, value in members if _is_non_finite(value)}
+        helpers = {key.rpartition(".")[0] for key in spoiled} - layers
+        for key, mark, value in members:
+            is_statistic = key.rpartition(".")[0] in helpers and isinstance(value, int | float | np.ndarray)
+            if (key in spoiled or is_statistic) and (earlier := before.get(key, mark)) is not _ABSENT:
                 self.restore({key: earlier})
 
     def _living_holders(self) -> Iterator[tuple[str, Any]]:
@@ -168,11 +245,11 @@ class Attributes:
 
     def _members(self) -> Iterator[tuple[str, Any, Any]]:
         for path, holder in self._living_holders():
-            for name, value in list(_members_of(holder).items()):
+            for name, value in _members_of(holder).items():
                 if name not in DESCRIPTIONS:
                     yield f"{path}.{name}", self._holders[path].get(name, _ABSENT), value
 
-    def _note(self, path: str, value: Any) -> list[tuple[str, Any]]:
+    def _note(self, path: str, value: Any, is_item: bool) -> list[tuple[str, Any, bool]]:
         """Returns what lies within the value."""
         if type(value) in SCALARS or self._freezer.path_of(value) is not None:
             return []
@@ -183,29 +260,42 @@ class Attributes:
             self._freezer.note(value, path)
             self._holders[path] = {}
             members = _members_of(value).items()
-            return [(f"{path}.{name}", each) for name, each in members if name not in DESCRIPTIONS]
+            return [(f"{path}.{name}", each, False) for name, each in members if name not in DESCRIPTIONS]
         if not isinstance(value, tuple):
-            with suppress(TooLarge, NotPlain):
-                # What is not plain is not held on to: the env may count on its being freed.
-                if not isinstance(value, list | dict | deque):
-                    self._freezer.freeze(value, LARGEST)
+            try:
+                self._freezer.freeze(value, SMALL)
+            except TooLarge:
+                self._freezer.note(value, path)
+            except NotPlain:
+                # It is held on to only for the container around it: the env may count on its being freed.
+                if is_item or isinstance(value, list | dict | deque):
+                    self._freezer.note(value, path)
+            else:
                 self._freezer.note(value, path)
         if isinstance(value, list | tuple | dict | deque) and len(value) <= self._most_holders:
-            items = value.values() if isinstance(value, dict) else value
-            return [(f"{path}[{index}]", item) for index, item in enumerate(items)]
+            items = tuple(value.values() if isinstance(value, dict) else value)
+            return [(f"{path}[{index}]", item, True) for index, item in enumerate(items)]
         return []
 
     def _mark_of(self, key: str, value: Any) -> Any:
         try:
-            return self._freezer.freeze(value, SMALL)
+            frozen = self._freezer.freeze(value, SMALL)
         except NotPlain:
             return _ABSENT
         except TooLarge:
             self._large.add(key)
-        try:
-            return "hash", hash(self._freezer.freeze(value, LARGEST))
-        except (NotPlain, TooLarge):
-            return _sample_of(value)
+            try:
+                return self._freezer.freeze(value, LARGEST)
+            except (NotPlain, TooLarge):
+                return _sample_of(value)
+        if not self._freezer.is_beyond_copying(value):
+            return frozen
+        self._large.add(key)
+        return _sample_of(value)
+
+
+def without_generators(snapshot: Snapshot) -> Snapshot:
+    return {key: frozen for key, frozen in snapshot.items() if _kind_of(frozen) not in GENERATORS}
 
 
 def names_of(keys: list[str]) -> str:
@@ -214,8 +304,12 @@ def names_of(keys: list[str]) -> str:
 
 
 def _members_of(holder: Any) -> dict[str, Any]:
-    """A space keeps nothing but the generator of its samples."""
+    """A space keeps nothing but the generator of its samples. Of a class, only numbers count."""
     members = members_of(holder)
+    if isinstance(holder, type):
+        return {
+            name: each for name, each in members.items() if type(each) in (int, float) and name[:2] != "__"
+        }
     if Space in type(holder).__mro__:
         return {name: members[name] for name in ("_np_random", "spaces") if name in members}
     return members
@@ -247,14 +341,24 @@ def _kind_of(frozen: Frozen) -> str | None:
 
 
 def _sample_of(value: Any) -> Frozen:
-    """Enough to notice most changes of a value that is too large to store."""
-    if isinstance(value, np.ndarray):
-        places = np.linspace(0, value.size - 1, SAMPLED_NUMBERS, dtype=np.int64)
-        return "sample", value.shape, value.flat[places].tobytes()
-    return "sample", len(value) if hasattr(value, "__len__") else None
+    """Enough to notice a change of a value that is too large to store."""
+    if isinstance(value, torch.Tensor) and value.is_cpu and value.dtype != torch.bfloat16:
+        value = value.detach().numpy()
+    if not isinstance(value, np.ndarray) or value.dtype.hasobject or not value.size:
+        return "sample", _length_of(value)
+    if value.nbytes <= LARGEST_CHECKED_BYTES and not isinstance(value, np.memmap):
+        return "sample", value.shape, zlib.crc32(value.ravel("K").view(np.uint8).data)
+    places = np.linspace(0, value.size - 1, SAMPLED_NUMBERS, dtype=np.int64)
+    return "sample", value.shape, value.flat[places].tobytes()
+
+
+def _length_of(value: Any) -> int | None:
+    return len(value) if isinstance(value, list | tuple | dict | set | deque) else None
 
 
 def _is_non_finite(value: Any) -> bool:
+    if isinstance(value, list | deque):
+        return any(map(_is_non_finite, tuple(value)))
     if isinstance(value, np.ndarray | np.floating) and value.dtype.kind == "f":
-        return value.size <= LARGEST and not np.isfinite(value).all()
+        return not np.isfinite(value).all()
     return type(value) is float and not math.isfinite(value)

@@ -49,7 +49,11 @@ class Checked(Wrapper):
         mask = in_info(step.info)
         if mask is None and self._find_mask is not None:
             mask = self._find_mask(step.obs)
-            mask = tree.flatten_rows(mask if isinstance(mask, dict) else torch.as_tensor(mask))
+            mask = (
+                None
+                if mask is None
+                else tree.flatten_rows(mask if isinstance(mask, dict) else torch.as_tensor(mask))
+            )
         return (
             step if mask is None else replace(step, info=step.info | {masks.KEY: mask.to(step.ready.device)})
         )

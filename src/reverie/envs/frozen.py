@@ -7,8 +7,10 @@ import sys
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from datetime import date, datetime
+from datetime import date, timedelta
 from enum import Enum
+from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,14 @@ SCALARS = frozenset({type(None), bool, int, float, str})
 SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
-DATES: dict[str, Any] = {kind.__name__: kind for kind in (date, datetime)}
 ARRAYS = (np.ndarray, np.generic)
-BYTES_PER_ITEM = 256
+# Sizes are in items. These many bytes of an array, or numbers of a flat list, cost as much to copy as one.
+BYTES_PER_ITEM, NUMBERS_PER_ITEM = 256, 16
+SMALL = 256
+LARGEST = 100_000
 DEEPEST = 24
+# A class that is made in another way has more to it than its attributes.
+BARE = (object.__new__, SimpleNamespace.__new__)
 Frozen = Any
 _ENCODE = json.JSONEncoder(default=np.ndarray.tolist, check_circular=False).encode
 
@@ -42,6 +48,12 @@ class Freezer:
         """Whether the objects of a class are no more than their attributes."""
         self._originals: dict[str, Callable[[], Any]] = {}
         self._paths: dict[int, str] = {}
+        self._first: dict[str, Any] = {}
+        """What each noted value held: its contents or, if they are large, their hash."""
+        self._huge: set[str] = set()
+        self._is_brief = False
+        self.has_passed_over = False
+        """Whether the last small copy took a large noted value as a mere reference."""
         self._room = 0
 
     def note(self, value: Any, path: str) -> None:
@@ -51,6 +63,40 @@ class Freezer:
             self._originals[path] = lambda: value
         self._paths[id(value)] = path
 
+    def settle(self) -> None:
+        """From now on, a noted value that holds what it holds now is frozen as a mere reference."""
+        # Those that were noted last lie within the others.
+        for path in reversed(self._originals):
+            value = self.original(path)
+            if self._is_own(type(value)) or isinstance(value, type):
+                continue
+            try:
+                self._first[path] = self._first_contents(value)
+            except TooLarge:
+                self._huge.add(path)
+            except Exception:
+                continue
+
+    def _first_contents(self, value: Any) -> Any:
+        try:
+            self._allow(SMALL)
+            return self._contents(value, 0)
+        except TooLarge:
+            self._allow(LARGEST)
+            return hash(self._contents(value, 0))
+
+    def _allow(self, most_items: int) -> None:
+        self._room = most_items
+        self._is_brief = most_items <= SMALL
+        self.has_passed_over = False
+
+    def forget_contents(self) -> None:
+        """From now on, each noted value is frozen with its contents."""
+        self._first = {path: 0 if type(first) is int else None for path, first in self._first.items()}
+
+    def is_beyond_copying(self, value: Any) -> bool:
+        return self.path_of(value) in self._huge
+
     def path_of(self, value: Any) -> str | None:
         path = self._paths.get(id(value))
         return path if path is not None and self._originals[path]() is value else None
@@ -59,8 +105,13 @@ class Freezer:
         return self._originals[path]() if path in self._originals else None
 
     def freeze(self, value: Any, most_items: int) -> Frozen:
-        self._room = most_items
-        return self._freeze(value, 0)
+        self._allow(most_items)
+        try:
+            return self._freeze(value, 0)
+        except TooLarge:
+            raise
+        except Exception as error:
+            raise NotPlain from error
 
     def _spend(self, items: int) -> None:
         self._room -= items
@@ -75,12 +126,25 @@ class Freezer:
         path = self.path_of(value)
         if path is None:
             return self._contents(value, depth + 1)
-        # The attributes of an object that was noted are looked after one by one.
-        return "noted", path, None if self._is_own(type(value)) else self._contents(value, depth + 1)
+        if path not in self._first:
+            # An object whose attributes are looked after one by one, or something that cannot be copied.
+            return "noted", path, None
+        first = self._first[path]
+        if type(first) is int and self._is_brief:
+            self.has_passed_over = True
+            return "noted", path, None
+        contents = self._contents(value, depth + 1)
+        is_as_it_was = hash(contents) == first if type(first) is int else contents == first
+        return "noted", path, None if is_as_it_was else contents
 
-    def _each(self, values: Any, depth: int) -> tuple[Frozen, ...]:
+    def _each(self, container: Any, depth: int) -> tuple[Frozen, ...]:
+        self._spend(len(container) // NUMBERS_PER_ITEM)
+        # In one go, since a thread of the env may be adding to it.
+        values = tuple(container)
+        if SCALARS.issuperset(map(type, values)):
+            return values
         self._spend(len(values))
-        return tuple([each if type(each) in SCALARS else self._freeze(each, depth) for each in values])
+        return tuple([self._freeze(each, depth) for each in values])
 
     def _contents(self, value: Any, depth: int) -> Frozen:
         kind = type(value)
@@ -92,22 +156,27 @@ class Freezer:
         if SEQUENCES.get(name) is kind:
             return name, self._each(value, depth)
         if MAPPINGS.get(name) is kind:
-            return name, self._each(value, depth), self._each(value.values(), depth)
+            return name, *self._pairs(value, depth)
         if kind is defaultdict:
             factory = next((key for key, each in FACTORIES.items() if each is value.default_factory), None)
-            return name, self._each(value, depth), self._each(value.values(), depth), factory
+            return name, *self._pairs(value, depth), factory
         if kind is deque:
             return name, self._each(value, depth), value.maxlen
         if kind is bytes:
             self._spend(len(value) // BYTES_PER_ITEM)
             return name, value
-        if DATES.get(name) is kind:
-            return name, value.isoformat()
+        if kind is timedelta:
+            return name, value.days, value.seconds, value.microseconds
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             self._spend(value.nbytes // BYTES_PER_ITEM)
             data = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
             return "tensor", str(value.dtype), tuple(value.shape), data, str(value.device)
         return self._object(value, depth)
+
+    def _pairs(self, mapping: Any, depth: int) -> tuple[Frozen, Frozen]:
+        self._spend(len(mapping) // NUMBERS_PER_ITEM)
+        mapping = mapping.copy()
+        return self._each(mapping, depth), self._each(mapping.values(), depth)
 
     def _object(self, value: Any, depth: int) -> Frozen:
         kind = type(value)
@@ -124,12 +193,16 @@ class Freezer:
         named = (kind.__module__, kind.__qualname__)
         if _find_class(*named) is not kind:
             raise NotPlain
+        if isinstance(value, date):
+            return "date", named, value.isoformat()
+        if isinstance(value, PurePath):
+            return "path", named, str(value)
         if isinstance(value, Enum):
             return "enum", named, self._freeze(value.value, depth)
         if isinstance(value, tuple) and hasattr(kind, "_make"):
             return "named_tuple", named, self._each(value, depth)
-        if self._is_own(kind) and not hasattr(kind, "__del__"):
-            return "object", named, self._freeze(dict(members_of(value)), depth)
+        if self._is_own(kind) and kind.__new__ in BARE and not hasattr(kind, "__del__"):
+            return "object", named, self._freeze(members_of(value), depth)
         raise NotPlain
 
     def thaw(self, frozen: Frozen) -> Any:
@@ -142,7 +215,9 @@ class Freezer:
         if original is None and contents is None:
             raise NotPlain
         if contents is None:
-            return original
+            contents = self._first.get(path)
+            if type(contents) is not tuple or self.freeze(original, LARGEST) == frozen:
+                return original
         if contents[0] == "weights" and original is not None:
             original.load_state_dict(self.thaw(contents[1]))
             return original
@@ -165,17 +240,21 @@ class Freezer:
                 return deque(map(self.thaw, items), longest)
             case "bytes", data:
                 return data
-            case name, text if name in DATES:
-                return DATES[name].fromisoformat(text)
+            case "timedelta", days, seconds, microseconds:
+                return timedelta(days, seconds, microseconds)
+            case "date", named, text if kind := _find_class(*named):
+                return kind.fromisoformat(text)
+            case "path", named, text if (kind := _find_class(*named)) and issubclass(kind, PurePath):
+                return kind(text)
             case "tensor", dtype, shape, data, device:
                 held = torch.from_numpy(np.frombuffer(data, np.uint8).copy())
                 return held.view(getattr(torch, dtype.removeprefix("torch."))).reshape(shape).to(device)
-            case "enum", named, value if kind := _find_class(*named):
+            case "enum", named, value if (kind := _find_class(*named)) and issubclass(kind, Enum):
                 return kind(self.thaw(value))
             case "named_tuple", named, items if kind := _find_class(*named):
                 return kind._make(map(self.thaw, items))
             case "object", named, members if (kind := _find_class(*named)) and self._is_own(kind):
-                built = object.__new__(kind)
+                built = kind.__new__(kind)
                 for name, value in self.thaw(members).items():
                     object.__setattr__(built, name, value)
                 return built
@@ -236,7 +315,7 @@ def _refilled(original: Any, new: Any) -> Any:
 
 def members_of(holder: Any) -> dict[str, Any]:
     if hasattr(holder, "__dict__"):
-        return vars(holder)
+        return dict(vars(holder))
     slots = [name for kind in type(holder).__mro__ for name in getattr(kind, "__slots__", ())]
     return {name: getattr(holder, name) for name in slots if hasattr(holder, name)}
 

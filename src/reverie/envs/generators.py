@@ -93,6 +93,7 @@ class SeededGenerators(Generators):
 
     def __init__(self, seed: int, device: torch.device = CPU) -> None:
         super().__init__(device)
+        self.seed = seed
         seeds = random.Random(child_seed(seed, "globals"))
         python = random.Random(seeds.getrandbits(64))
         numpy = np.random.RandomState(seeds.getrandbits(32))
@@ -104,11 +105,18 @@ class SeededGenerators(Generators):
             self._on_device = torch.Generator(device).manual_seed(seeds.getrandbits(63)).get_state()
         self._as_seeded = self._states()
 
-    def drawn(self) -> dict[str, Any]:
-        """The states of those that the env has used."""
-        return {name: state for name, state in self._states().items() if state != self._as_seeded[name]}
+    def state(self) -> tuple[int, dict[str, Any]]:
+        """The seed, and the states of those that the env has drawn from since."""
+        states = self._states()
+        return self.seed, {name: state for name, state in states.items() if state != self._as_seeded[name]}
 
-    def load(self, drawn: dict[str, Any]) -> None:
+    @classmethod
+    def from_state(cls, state: Any, device: torch.device = CPU) -> "SeededGenerators":
+        generators = cls(state[0], device)
+        generators._load(state[1])
+        return generators
+
+    def _load(self, drawn: dict[str, Any]) -> None:
         states = self._as_seeded | drawn
         for name, own in self._own.items():
             # Another build may lay its state out otherwise. The replay then differs, and says so.

@@ -16,6 +16,7 @@ from reverie.core.tree import Tree
 from reverie.envs import frozen
 from reverie.envs.faults import Fault, Faults
 from reverie.envs.generators import SeededGenerators
+from reverie.envs.gym_vector import GymVector
 from reverie.envs.sandbox import Sandbox
 from reverie.envs.wrappers import Wrapper
 
@@ -27,13 +28,11 @@ class Guarded(Wrapper):
 
     def __init__(self, env: Env, sandbox: Sandbox, live: bool = False) -> None:
         super().__init__(env)
-        self.faults = Faults(live, unit="ticks")
+        self.faults = Faults(1, live, unit="ticks")
         self._sandbox = sandbox
-        self._seed = 0
         self._generators = SeededGenerators(0, sandbox.device)
 
     def reset(self, seed: int) -> Step:
-        self._seed = seed
         self._generators = SeededGenerators(seed, self._sandbox.device)
         return self._step_of(self.env.reset, seed)
 
@@ -50,9 +49,9 @@ class Guarded(Wrapper):
         return step
 
     def _start_over(self) -> Step:
-        if hasattr(self.env, "reset_without_seed"):
+        if isinstance(self.env, GymVector):
             return self._step_of(self.env.reset_without_seed)
-        return self._step_of(self.env.reset, child_seed(self._seed, "fault", self.faults.count))
+        return self._step_of(self.env.reset, child_seed(self._generators.seed, "fault", self.faults.count))
 
     def _step_of(self, function: Callable[..., Step], *arguments: Any) -> Step:
         step = self._run(function, *arguments)
@@ -74,19 +73,24 @@ class Guarded(Wrapper):
         finally:
             self._generators.take()
 
+    def own_state(self) -> Any:
+        return self.env.own_state() if isinstance(self.env, GymVector) else None
+
+    def load_own_state(self, state: Any, seeds_anew: bool) -> list[str]:
+        return (
+            self._run(self.env.load_own_state, state, seeds_anew) if isinstance(self.env, GymVector) else []
+        )
+
     def close(self) -> None:
         self._run(self.env.close)
 
     def state_dict(self) -> State:
-        own = {"seed": self._seed, "generators": frozen.dump(self._generators.drawn())}
-        return {**self._run(self.env.state_dict), OWN_KEY: own}
+        return {**self._run(self.env.state_dict), OWN_KEY: frozen.dump(self._generators.state())}
 
     def load_state_dict(self, state: State) -> None:
         self._run(self.env.load_state_dict, {key: value for key, value in state.items() if key != OWN_KEY})
         if OWN_KEY in state:
-            self._seed = state[OWN_KEY]["seed"]
-            self._generators = SeededGenerators(self._seed, self._sandbox.device)
-            self._generators.load(frozen.load(state[OWN_KEY]["generators"]))
+            self._generators = SeededGenerators.from_state(frozen.load(state[OWN_KEY]), self._sandbox.device)
 
 
 @torch.no_grad()

@@ -33,7 +33,7 @@ class GymSlots:
         self.spec = replace(one, num_envs=one.num_envs * len(envs), device=device, info_keys=info_keys)
         self.arrays = SlotArrays(self.spec, action_masks)
         self.simulators = Simulators(envs, self.arrays, one.num_envs, sandbox or Sandbox(device), live=live)
-        self.faults = Faults(live)
+        self.faults = Faults(len(envs), live)
         self._seed = 0
 
     def reset(self, seed: int) -> Step:

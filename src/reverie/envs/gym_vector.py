@@ -15,10 +15,12 @@ from reverie.core.tree import Tree
 from reverie.envs import frozen
 from reverie.envs.attributes import Attributes
 from reverie.envs.gym_wrappers import goal_functions
-from reverie.envs.mask_sources import NAMES, is_in_observation, mask_method
+from reverie.envs.mask_sources import NAMES, key_in_observation, mask_method
 from reverie.envs.step_arrays import StepArrays, number
 
 EVERY_SLOT = slice(None)
+# To undo what a NaN does to a wrapper's statistics.
+TICKS_BETWEEN_SNAPSHOTS = 100
 # As Gymnasium 1.1, Gymnasium 0.29 and Stable-Baselines3 name it.
 FINAL_OBSERVATIONS = ("final_obs", "final_observation", "terminal_observation")
 DECLARE_MODE = (
@@ -56,44 +58,53 @@ class GymVector:
         # Some vector envs share one metadata dict, so the attribute is the better witness.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        self._is_mode_known = mode is not None
+        self._is_mode_declared = mode is not None
+        # Some vector envs write their mode into the base class's dict, which all others then show too.
+        self._is_mode_known = mode is not None and env.metadata is not VectorEnv.metadata
         self._pays_for_first_steps: bool | None = None
         self.arrays = StepArrays(self.spec, action_masks)
         self._second_tick: Step | None = None
         self._gives_masks = False
-        self._has_mask_in_obs = is_in_observation(self.spec.observation_space, self.spec.action_space)
+        self._mask_key = key_in_observation(self.spec.observation_space, self.spec.action_space)
         self._mask_method = mask_method(env) if self.arrays.takes_masks else None
         self._attributes = Attributes(env, env.num_envs)
-        self._owed: tuple[State, bool] | None = None
+        self._recent_attributes: State = {}
+        self._ticks = 0
+        self._first_seed = 0
+        self._goes_on = False
         self._closed = False
 
     def reset(self, seed: int) -> Step:
         seeds: Any = [child_seed(seed, slot) for slot in range(self.spec.num_envs)]
         if not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
             seeds = seeds[0]
-        step = self._reset(seeds)
+        goes_on, self._goes_on = self._goes_on, False
+        step = self._reset(None if goes_on else seeds)
         if not self._attributes.has_started:
+            self._first_seed = seed
             self._attributes.mark_start()
-        if self._owed is None:
-            return step
-        (attributes, seeds_anew), self._owed = self._owed, None
-        self._attributes.restore(attributes)
-        return self._reset(seeds if seeds_anew else None)
+        return step
 
     def reset_without_seed(self) -> Step:
-        self._attributes.undo_non_finite({})
+        self._attributes.undo_non_finite(self._recent_attributes)
         return self._reset(None)
 
     def own_state(self) -> Any:
-        return frozen.dump(self._attributes.all_changes()) if self._attributes.has_started else None
+        if not self._attributes.has_started:
+            return None
+        return frozen.dump(self._attributes.all_changes() | {"first_seed": self._first_seed})
 
     def load_own_state(self, stored: Any, seeds_anew: bool) -> list[str]:
         state = frozen.load(stored)
-        attributes = state["small"] | state["large"]
+        changes = state["small"] | state["large"]
         if self.live:
-            return [*state["lost"], *attributes]
-        self._owed = (attributes, seeds_anew)
-        return list(state["lost"])
+            return [*state["lost"], *changes]
+        self.reset(state["first_seed"])
+        lost = self._attributes.restore(self._attributes.portable(state, changes))
+        self._recent_attributes = self._attributes.small_changes()
+        # Copies in other processes get nothing back, so they need a new seed.
+        self._goes_on = not seeds_anew and isinstance(self.env.unwrapped, SyncVectorEnv)
+        return [*state["lost"], *lost]
 
     def _reset(self, seeds: Any) -> Step:
         inner = self.env.unwrapped
@@ -114,6 +125,9 @@ class GymVector:
         if self._second_tick is not None:
             step, self._second_tick = self._second_tick, None
             return step
+        self._ticks += 1
+        if self._ticks % TICKS_BETWEEN_SNAPSHOTS == 0:
+            self._recent_attributes = self._attributes.small_changes()
         space = self.spec.action_space
         batch = spaces.from_arrays(space, spaces.to_arrays(space, action, "action"))
         arrays = self.arrays
@@ -138,7 +152,7 @@ class GymVector:
             self._pays_for_first_steps = bool(arrays.reward.all())
         elif not self._is_mode_known and restarted.any():
             is_real = arrays.reward[restarted].any() or arrays.last[restarted].any()
-            if is_real or not self._pays_for_first_steps:
+            if is_real or not (self._pays_for_first_steps or self._is_mode_declared):
                 raise BrokenContract(f"The vector env does not say how it resets. {DECLARE_MODE}")
 
     def close(self) -> None:
@@ -168,14 +182,21 @@ class GymVector:
         if not self.arrays.takes_masks:
             return
         key = next((name for name in NAMES if name in info), masks.KEY)
-        if key not in info and self._has_mask_in_obs:
-            info = obs
+        if key not in info and self._mask_key is not None:
+            key, info = self._mask_key, obs
         elif key not in info and self._mask_method is not None:
             info = {key: self._mask_method()}
         if key in info or self._gives_masks:
             self._gives_masks = True
             for slot in np.flatnonzero(slots).tolist():
                 self.arrays.put_mask(slot, _info_of_slot(info, key, slot))
+
+    def _final_mask(self, obs: Any, info: State, slot: int) -> Any:
+        """A method would give that of the next episode."""
+        for key in NAMES:
+            if key in info:
+                return _info_of_slot(info, key, slot)
+        return None if self._mask_key is None else obs[self._mask_key]
 
     def _split_ending(self, obs: Any, info: State) -> Step:
         arrays = self.arrays
@@ -187,11 +208,11 @@ class GymVector:
                     "A vector env that resets in the same step must give the last observations as "
                     'info["final_obs"].'
                 )
+            final_info = _as_columns(info.get("final_info", {}))
             for slot in np.flatnonzero(ended).tolist():
                 arrays.put_observation(slot, finals[slot])
-                # Nothing is decided there, and the mask at hand is the next episode's.
-                arrays.put_mask(slot, None)
-            self._put_info(_as_columns(info.get("final_info", info)), ended)
+                arrays.put_mask(slot, self._final_mask(finals[slot], final_info, slot))
+            self._put_info(final_info or info, ended)
         arrays.ready[:] = ended
         first_tick = arrays.step()
 

@@ -10,9 +10,10 @@ from gymnasium.utils.env_checker import data_equivalence
 from reverie.core import spaces, tree
 from reverie.core.errors import ReverieError, ReverieWarning
 from reverie.core.finite import find_non_finite
+from reverie.core.masks import Choices, mask_of
 from reverie.core.protocols import Env, State
 from reverie.core.seeding import child_seed, forked
-from reverie.envs.wrappers import can_restore
+from reverie.envs.wrappers import can_restore, count_faults
 from reverie.nets.random_policy import RandomPolicy
 
 REPEATED_STEPS = 200
@@ -37,7 +38,9 @@ def check_resumes(env: Any, state: State, found: Findings) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ReverieWarning)
         env.load_state_dict(state)
-    found.warnings += [f"A resume would say: {each.message}" for each in caught]
+    found.warnings += [
+        f"A resume would say: {each.message}" for each in caught if each.category is ReverieWarning
+    ]
 
 
 def play_at_random(env: Env, steps: int, seed: int, found: Findings) -> list[Any]:
@@ -48,7 +51,9 @@ def play_at_random(env: Env, steps: int, seed: int, found: Findings) -> list[Any
     if not tally.decisions:
         found.errors.append(f"No slot gave the result of a decision in {steps:,} ticks.")
         return history
-    if not tally.endings and (env.spec.max_episode_steps or steps + 1) > steps:
+    if not tally.endings and (faults := count_faults(env)) > 1:
+        found.errors.append(f"The env failed {faults:,} times, and ended no episode in good order.")
+    elif not tally.endings and (env.spec.max_episode_steps or steps + 1) > steps:
         found.warnings.append(
             f"No episode ended in {steps:,} steps. If none ever does, set max_episode_steps."
         )
@@ -115,6 +120,8 @@ def _play(env: Env, ticks: int, seed: int, tally: _Tally | None = None) -> list[
         tally.decisions += int((ready & ~step.first).sum())
         tally.endings += int((ready & step.last).sum())
         tally.rewarded |= bool(shown["reward"].any())
+        if (mask := mask_of(step)) is not None and (choices := Choices(spec.action_space)).width:
+            choices.checked(mask, ready & ~step.last)
         tally.look_at(arrays)
         tally.check_bounds(spec.observation_space, shown["observation"])
         if tick < ticks:

@@ -1,9 +1,9 @@
 """Stepping single simulators one after another, and bringing them back to a checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
@@ -12,7 +12,7 @@ from reverie.core.errors import warn
 from reverie.core.protocols import State
 from reverie.core.seeding import child_seed
 from reverie.envs import frozen
-from reverie.envs.attributes import Attributes, names_of
+from reverie.envs.attributes import Attributes, names_of, without_generators
 from reverie.envs.entropy import Entropy
 from reverie.envs.faults import Fault
 from reverie.envs.generators import SeededGenerators
@@ -23,10 +23,12 @@ from reverie.envs.seats import Seat
 from reverie.envs.slot_arrays import SlotArrays
 from reverie.envs.worlds import GymWorld, World
 
+T = TypeVar("T")
 # An episode that never ends must not fill the memory with its actions.
 MAX_REPLAYED_STEPS = 1_000_000
 # Each reset is watched for changes to the process. Steps are only at first: a run undoes later ones itself.
 WATCHED_TICKS = 100
+NOTHING_KEPT: State = {"small": {}, "large": {}, "opaque": {}, "first": {}, "lost": (), "tied": ()}
 
 
 @dataclass
@@ -34,8 +36,7 @@ class EpisodeLog:
     """What it takes to play an episode again, and to know that it came out the same."""
 
     number: int = -1
-    seeded_at: int | None = None
-    """The episode whose number gave the env its seed. None until it has one."""
+    is_seeded: bool = False
     length: int = 0
     fingerprint: int = 0
     over: bool = True
@@ -44,7 +45,7 @@ class EpisodeLog:
     idle: int = 0
     """The ticks so far of a pause that is under way."""
     start: Any = None
-    """The env's attributes and generators before its reset. None if that reset had a seed."""
+    """The env's attributes and generators before its reset. None for its very first."""
 
 
 @dataclass
@@ -82,14 +83,19 @@ class Simulator:
         self._actions = arrays.actions[slots.start : slots.stop]
         self._generators = SeededGenerators(0)
         self._entropy = Entropy()
+        self._first_seed: int | None = None
+        self._was_over = False
+        self._needs_seed = True
+        self._goes_on = False
+        """Whether the env has just been given back its state, which a new seed would wipe."""
         self._owed: State | None = None
-        """Attributes that come back before the next episode."""
-        self._seeds_anew = False
+        """What hardware gets back before its next episode."""
 
     def abandon(self, seed: int) -> None:
         """The next tick seeds the env, and begins the episode after the one in `arrays.episode`."""
         self.seed = seed
         self.log = EpisodeLog(int(self.arrays.episode[self.slots.start]))
+        self._needs_seed = not self._goes_on
 
     def tick(self) -> Fault | None:
         self._generators.install()
@@ -114,45 +120,34 @@ class Simulator:
     def _begin(self, number: int) -> None:
         # Noted first, so that a seed whose reset crashes the process is not tried again.
         self.arrays.episode[self.slots.start] = number
-        self.log = log = EpisodeLog(number, self.log.seeded_at, is_abandoned=False)
-        restored = {} if self._owed is None else self._bring_back(self._owed)
-        if log.seeded_at is None:
-            over = self._reset_with_seed(number)
-        else:
-            log.start = (self.attributes.small_changes(), self._generators.drawn())
-            over = self._reset(None)
+        self.log = log = EpisodeLog(number, self._needs_seed, is_abandoned=False)
+        owed, self._owed, self._goes_on = self._owed, None, False
+        restored = {} if owed is None else self.attributes.safe_for_hardware(owed)
+        self.attributes.restore(restored)
+        if self.attributes.has_started:
+            log.start = (self.attributes.before_reset(), self._generators.state())
+        over = self._reset_with(self._seed_of(number)) if log.is_seeded else self._reset(None)
+        self._needs_seed = False
+        if owed is not None:
+            self.attributes.mark_start()
+            self.attributes.keep_counting(owed, restored)
         if self.live:
-            if restored:
-                self.attributes.mark_start()
-                self.attributes.keep_counting(restored)
-            log.start = (self.attributes.small_changes(), {})
+            self.attributes.after_reset()
         self._note(over)
 
-    def _bring_back(self, state: State) -> State:
-        """Hardware is not reset twice. A simulator is: its first reset may build what it works with."""
-        log = self.log
-        if self.live:
-            restored = self.attributes.safe_for_hardware(state, state["after_reset"])
-            self._use_generators(log.number)
-        else:
-            restored = state["small"] | state["large"]
-            self._reset_with_seed(log.number)
-        self.attributes.restore(restored)
-        self._owed = None
-        log.seeded_at = None if self._seeds_anew or not restored else log.number
-        return restored
+    def _seed_of(self, number: int) -> int:
+        return child_seed(self.seed, self.index, number)
 
-    def _use_generators(self, number: int) -> int:
-        seed = child_seed(self.seed, self.index, number)
-        self._generators = SeededGenerators(seed)
-        self._generators.install()
-        return seed
+    def _use(self, generators: SeededGenerators) -> None:
+        self._generators = generators
+        generators.install()
 
-    def _reset_with_seed(self, number: int) -> bool:
-        over = self._reset(self._use_generators(number))
+    def _reset_with(self, seed: int) -> bool:
+        self._use(SeededGenerators(seed))
+        over = self._reset(seed)
         self._generators.take()
-        self.log.seeded_at = number
         if not self.attributes.has_started:
+            self._first_seed = seed
             self.attributes.mark_start()
         return over
 
@@ -180,6 +175,7 @@ class Simulator:
         for slot in self.slots:
             if arrays.ready[slot]:
                 log.idle = 0
+                arrays.check_mask(slot)
                 log.fingerprint = arrays.checked_fingerprint(slot, log.fingerprint)
 
     def _drop_episode(self) -> None:
@@ -193,76 +189,88 @@ class Simulator:
             return frozen.dump(self._owed)
         if not self.attributes.has_started:
             return None
-        after_reset = self.log.start[0] if self.live and self.log.start else {}
-        others = {"after_reset": after_reset, "generators": self._generators.drawn()}
+        others = {"first_seed": self._first_seed, "generators": self._generators.state()}
         return frozen.dump(self.attributes.all_changes() | others)
-
-    def load_own_state(self, stored: bytes | None, seeds_anew: bool = False) -> list[str]:
-        """It comes back before the next episode. Returns the attributes that do not."""
-        self._seeds_anew = seeds_anew
-        self._owed = state = None if stored is None else frozen.load(stored)
-        if state is None:
-            return []
-        if not self.live:
-            return list(state["lost"])
-        self.attributes.mark_start()
-        safe = self.attributes.safe_for_hardware(state, state["after_reset"])
-        return [*state["lost"], *(key for key in state["small"] | state["large"] if key not in safe)]
 
     def state_dict(self) -> State:
         log = self.log
         start = None if log.start is None or self.live else frozen.dump(log.start)
         return vars(log) | {"actions": bytes(log.actions), "start": start, "own": self.own_state()}
 
-    def restore(self, seed: int, stored: State, obstacle: str | None) -> Loss:
+    def repeat_first_reset(self, state: State | None, number: int | None = None) -> None:
+        """It builds what the env works with, and the stored attributes count from it."""
+        seed = None if state is None else state["first_seed"]
+        if seed is None and number is not None:
+            seed = self._seed_of(number)
+        self._was_over = seed is not None and not self.live and self._reset_with(seed)
+
+    def adopt(self, state: State | None, seeds_anew: bool = False) -> list[str]:
+        """Take stored attributes, with no episode. Returns those that do not come back."""
+        if state is None:
+            return []
+        stored = state["small"] | state["large"]
+        self._generators = SeededGenerators.from_state(state["generators"])
+        if self.live:
+            self._owed = state
+            self.attributes.mark_start()
+            taken = self.attributes.safe_for_hardware(state)
+            lost = [key for key in stored if key not in taken]
+        else:
+            taken = self.attributes.portable(state, stored)
+            lost = self.attributes.restore(taken) + [key for key in state["tied"] if key in stored]
+        self._goes_on = bool(taken or state["generators"][1]) and not seeds_anew
+        self._needs_seed = not self._goes_on
+        return [*state["lost"], *lost]
+
+    def start_again(self, state: State) -> None:
+        """After a crash of the process. Its random numbers are new, or they might lead to the same crash."""
+        self.repeat_first_reset(state)
+        self.arrays.episode[self.slots.start] = self.log.number = self.log.number + 1
+        self._reset_with(self._seed_of(self.log.number))
+        self.adopt(
+            state | {"small": without_generators(state["small"]), "generators": self._generators.state()}
+        )
+
+    def restore(self, saved: EpisodeLog, state: State | None, obstacle: str | None) -> Loss:
         """Replay the latest episode. One that is over is replayed too, to see that nothing is amiss."""
-        self.seed = seed
-        own = stored["own"]
-        saved = EpisodeLog(**{name: value for name, value in stored.items() if name != "own"})
         if saved.length > MAX_REPLAYED_STEPS:
             obstacle = f"an episode of over {MAX_REPLAYED_STEPS:,} steps is not replayed"
-        state = {"small": {}, "large": {}, "lost": (), "opaque": ()} if own is None else frozen.load(own)
         loss = Loss(obstacle, not saved.over)
+        self.arrays.episode[self.slots.start] = saved.number
         if obstacle is None and not saved.is_abandoned:
+            known = state or NOTHING_KEPT
             try:
-                loss.attributes = [*self._replay(saved, state), *state["lost"]]
+                loss.attributes = self._replay(saved, known)
                 if _outcome(self.log) == _outcome(saved):
-                    loss.attributes += self.attributes.restore(self.attributes.beyond_replay(state))
+                    self._needs_seed = False
+                    loss.attributes += [*self.attributes.finish_replay(known), *known["lost"]]
                     return loss
                 loss.cause = "the same start and actions gave other results than before"
+                loss.attributes += known["opaque"]
+                # Or a simulator with a generator of its own would play its first episodes again.
+                self._reset_with(self._seed_of(saved.number + 1))
             except Exception as error:
+                # What was put back may be the cause, and would then break every later resume too.
                 loss.cause = f"in the replay, {Fault.of(error).cause.rstrip('.')}"
-            loss.attributes += state["opaque"]
-        elif obstacle is None and saved.seeded_at is not None and own is not None:
-            with suppress(Exception):
-                self._restore_between_episodes(saved, state)
-                return Loss(attributes=list(state["lost"]))
-        # A new seed, or a simulator with a generator of its own would play its first episodes again.
+                loss.attributes, state = [*known["small"], *known["large"]], None
+                self._needs_seed = True
+            self.attributes.go_back_to_start(keep=dict.fromkeys(known["first"] if state else ()))
         self.log = EpisodeLog(saved.number)
-        self.arrays.episode[self.slots.start] = saved.number
-        loss.attributes += self.load_own_state(own)
+        loss.attributes += self.adopt(state)
         return loss
 
-    def _restore_between_episodes(self, saved: EpisodeLog, state: State) -> None:
-        assert saved.seeded_at is not None
-        self._reset_with_seed(saved.seeded_at)
-        self.attributes.restore(state["small"] | state["large"])
-        self._generators.load(state["generators"])
-        self.log = EpisodeLog(saved.number, saved.seeded_at)
-        self.arrays.episode[self.slots.start] = saved.number
-
     def _replay(self, saved: EpisodeLog, state: State) -> list[str]:
-        assert saved.seeded_at is not None
-        lost = []
-        self.arrays.episode[self.slots.start] = saved.number
-        self.log = log = EpisodeLog(saved.number, is_abandoned=False)
-        over = self._reset_with_seed(saved.seeded_at)
+        lost, over = [], self._was_over
+        self.log = log = EpisodeLog(saved.number, saved.is_seeded, is_abandoned=False)
+        self._generators.install()
         if saved.start is not None:
-            log.start = attributes, generators = frozen.load(saved.start)
-            lost = self.attributes.restore(state["large"] | attributes)
-            self._generators.load(generators)
-            self._generators.install()
-            over = self._reset(None)
+            attributes, generators = frozen.load(saved.start)
+            attributes = self.attributes.portable(state, attributes)
+            log.start = (attributes, generators)
+            lost = self.attributes.restore(self.attributes.portable(state, state["large"]))
+            lost += self.attributes.restore(attributes)
+            self._use(SeededGenerators.from_state(generators))
+            over = self._reset_with(self._seed_of(saved.number)) if saved.is_seeded else self._reset(None)
         self._note(over)
         for records in np.frombuffer(saved.actions, self._actions.dtype).reshape(-1, len(self._actions)):
             self._wait_out_pause(MAX_REPLAYED_STEPS)
@@ -336,18 +344,38 @@ class Simulators:
         return [copy.state_dict() for copy in self.copies]
 
     def restore(self, seed: int, logs: list[State], obstacle: str | None) -> list[Loss]:
-        pairs = zip(self.copies, logs, strict=True)
-        self._watch_again()
-        sandbox = self.sandbox
-        return [sandbox.run(sandbox.watch, copy.restore, seed, log, obstacle) for copy, log in pairs]
+        states = [_loaded(log["own"]) for log in logs]
+        saved = [EpisodeLog(**{name: value for name, value in log.items() if name != "own"}) for log in logs]
+        # All first, in the order of the run, since the copies may share something.
+        for copy, state, log in zip(self.copies, states, saved, strict=True):
+            copy.seed = seed
+            is_replayed = obstacle is None and not log.is_abandoned
+            self._apart(copy.repeat_first_reset, state, log.number if is_replayed else None)
+        triples = zip(self.copies, saved, states, strict=True)
+        return [self._apart(copy.restore, log, state, obstacle) for copy, log, state in triples]
 
     def own_state(self) -> list[bytes | None]:
         return [copy.own_state() for copy in self.copies]
 
-    def load_own_state(self, states: list[bytes | None], seeds_anew: bool) -> list[str]:
+    def load_own_state(self, stored: list[bytes | None], seeds_anew: bool) -> list[str]:
+        pairs = list(zip(self.copies, map(_loaded, stored), strict=False))
+        for copy, state in pairs:
+            self._apart(copy.repeat_first_reset, state)
+        return [key for copy, state in pairs for key in self._apart(copy.adopt, state, seeds_anew)]
+
+    def start_again(self, seed: int, stored: list[bytes | None]) -> None:
+        self.abandon(seed)
+        for copy, state in zip(self.copies, map(_loaded, stored), strict=True):
+            if state is not None:
+                self._apart(copy.start_again, state)
+
+    def _apart(self, function: Callable[..., T], *arguments: Any) -> T:
         self._watch_again()
-        pairs = zip(self.copies, states, strict=False)
-        return [key for copy, state in pairs for key in copy.load_own_state(state, seeds_anew)]
+        return self.sandbox.run(self.sandbox.watch, function, *arguments)
+
+
+def _loaded(stored: bytes | None) -> State | None:
+    return None if stored is None else frozen.load(stored)
 
 
 def warn_of_losses(losses: list[Loss]) -> None:

@@ -21,6 +21,7 @@ from reverie.envs.copies import Copies, already_batched, warn_of_wrappers
 from reverie.envs.guarded import Guarded
 from reverie.envs.gym_slots import GymSlots
 from reverie.envs.gym_vector import GymVector
+from reverie.envs.gym_wrappers import is_gymnasiums_own
 from reverie.envs.sandbox import Sandbox
 from reverie.envs.simulators import world_kind
 from reverie.envs.suites import suite_of
@@ -167,6 +168,10 @@ class EnvSource:
             return self._adopt_batched(first)
         copies = Copies(self.build_one, config.max_episode_steps)
         count = copies.count(request, copies.inspect(first).num_envs)
+        is_known = self.task is not None or is_gymnasiums_own(first)
+        if request.evaluating and not request.insists and not is_known:
+            # Copies of an env that walks through its data would all score its first days.
+            count = 1
         if count > 1 and not self.copyable:
             raise ReverieError(
                 f"num_envs={request.num_envs} needs copies of the env, and a live env or an instance has "

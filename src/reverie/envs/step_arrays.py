@@ -45,6 +45,7 @@ class StepArrays:
         self.ready = place(np.ones(spec.num_envs, bool))
         self.info = {key: place(np.full(spec.num_envs, np.nan, np.float32)) for key in spec.info_keys}
         self._choices = sum(masks.choice_counts(spec.action_space)) if action_masks else 0
+        self._component_starts = np.cumsum([0, *masks.choice_counts(spec.action_space)[:-1]])
         self._mask = place(np.ones((spec.num_envs, self._choices), bool))
         self._gives_masks = place(np.zeros(1, bool))
         self._shared: Step | None = None
@@ -96,6 +97,12 @@ class StepArrays:
             return
         self._gives_masks[0] = True
         self._mask[slot] = True if given is None else masks.flat_mask(self.spec.action_space, given)
+
+    def check_mask(self, slot: int) -> None:
+        if not self._gives_masks[0] or self.last[slot]:
+            return
+        if not np.logical_or.reduceat(self._mask[slot], self._component_starts).all():
+            raise ReverieError(masks.ALLOWS_NOTHING)
 
     def checked_fingerprint(self, slot: int, previous: int) -> int:
         """Extend a running hash with a slot's observation, reward and end flags, which must be finite."""

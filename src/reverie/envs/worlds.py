@@ -8,7 +8,7 @@ from reverie.core import masks, spaces
 from reverie.core.errors import ReverieError
 from reverie.core.records import Spec
 from reverie.envs.gym_wrappers import goal_functions, step_without_action, time_limit
-from reverie.envs.mask_sources import in_info, mask_source
+from reverie.envs.mask_sources import mask_finder
 from reverie.envs.seats import Seat
 
 
@@ -35,8 +35,7 @@ class GymWorld(World):
     def __init__(self, env: Any, seats: list[Seat]) -> None:
         super().__init__(env, seats)
         (self._seat,) = seats
-        takes_masks = self._seat.arrays.takes_masks
-        self._find_mask = mask_source(env, env.observation_space, env.action_space) if takes_masks else None
+        self._find_mask = mask_finder(env) if self._seat.arrays.takes_masks else None
 
     @classmethod
     def spec_of(cls, env: Any) -> Spec:
@@ -72,9 +71,10 @@ class GymWorld(World):
     def _show(self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> bool:
         if type(info) is not dict:
             info = as_info(info)
-        if self._find_mask is not None and in_info(info) is None:
-            is_deciding = obs is not None and not (terminated or truncated)
-            info = {**info, masks.KEY: self._find_mask(obs) if is_deciding else None}
+        # After a time limit the mask still counts, for the value to bootstrap from.
+        if self._find_mask is not None and obs is not None and not terminated:
+            mask = self._find_mask(obs, info)
+            info = info if mask is None else {**info, masks.KEY: mask}
         return self._seat.show(obs, reward, terminated, truncated, info)
 
 

@@ -57,7 +57,7 @@ def own_state_of(env: Env | None) -> Any:
 
 
 def load_own_state(env: Env | None, state: Any, *, seeds_anew: bool = False) -> list[str]:
-    """It takes effect in the next reset. Returns the attributes that do not come back."""
+    """The next reset goes on from it. Returns the attributes that do not come back."""
     layer = layer_with(env, "own_state")
     return [] if layer is None or state is None else list(layer.load_own_state(state, seeds_anew))
 

@@ -48,7 +48,7 @@ def _with_env_attributes(checkpoint: State) -> None:
     if isinstance(env, dict) and env.keys() >= {"seed", "logs", "live"}:
         for log in env["logs"]:
             was_played = bool(log["fingerprint"] or not log["over"])
-            log |= {"seeded_at": log["number"], "is_abandoned": not was_played, "start": None, "own": None}
+            log |= {"is_seeded": True, "is_abandoned": not was_played, "start": None, "own": None}
 
 
 def _with_fences(state: Any) -> None:

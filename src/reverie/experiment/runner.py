@@ -343,6 +343,9 @@ class Runner:
         check_fit(rebuild_spec(state["spec"]), self.flow.env.spec, "the env")
         with fitting(self.folder.checkpoints):
             self.agent.load_state_dict(state["agent"])
+        # Before the training env, which has the last word on whatever the two share.
+        is_same_eval_env = state["settings"].get("eval_env") == self.settings.get("eval_env")
+        self.scorer.load_state_dict(state["scorer"] | ({} if is_same_eval_env else {"env_attributes": None}))
         try:
             self.flow.load_state_dict(state["flow"])
         except KeyError as error:
@@ -352,12 +355,10 @@ class Runner:
             ) from error
         self._unobserved_ticks = state["unobserved_ticks"]
         self.recorder.load_state_dict(state["recorder"])
-        is_same_eval_env = state["settings"].get("eval_env") == self.settings.get("eval_env")
-        self.scorer.load_state_dict(state["scorer"] | ({} if is_same_eval_env else {"env_attributes": None}))
         self.stored_recording = state["recording"]
         if state["unsaved"]:
             warn(
-                f"This resume is not exact: {', '.join(state['unsaved'])} held tensors or arrays in a container, "
+                f"This resume is not exact: {', '.join(state['unsaved'])} held tensors in a container, "
                 "which is not saved. Keep them in an object with state_dict and load_state_dict."
             )
         self.done_at = {duty: state["done_at"][duty] for duty in self.intervals}

@@ -18,6 +18,7 @@ from reverie.core.protocols import Env, Policy, State, Stateful, Storage
 from reverie.core.records import Decision, Metrics, Step
 from reverie.core.seeding import child_seed
 from reverie.core.status import Status
+from reverie.envs.faults import describe_exception
 from reverie.envs.gym_slots import GymSlots
 from reverie.envs.simulators import warn_of_lost_attributes
 from reverie.envs.wrappers import can_restore, count_faults, layer_with, load_own_state, own_state_of
@@ -344,7 +345,7 @@ class Collector:
             )
 
     def state_dict(self) -> State:
-        restorable = self.step is not None and can_restore(self.env)
+        env_state, env_attributes = self._state_of_env()
         boundary = layer_with(self.env, "faults")
         return {
             "seed": self.seed,
@@ -353,11 +354,21 @@ class Collector:
             "carry": self.carry,
             "pending": vars(self.pending),
             "episodes": self.episodes.state_dict(),
-            "env": self.env.state_dict() if restorable and isinstance(self.env, Stateful) else None,
-            "env_attributes": None if restorable else own_state_of(self.env),
+            "env": env_state,
+            "env_attributes": env_attributes,
             "env_faults": None if boundary is None else boundary.faults.state_dict(),
             "was_cut": self._was_cut,
         }
+
+    def _state_of_env(self) -> tuple[State | None, Any]:
+        """Its episodes or, where those cannot come back, its attributes. Neither is worth the agent."""
+        try:
+            if self.step is not None and can_restore(self.env) and isinstance(self.env, Stateful):
+                return self.env.state_dict(), None
+            return None, own_state_of(self.env)
+        except Exception as error:
+            warn(f"The checkpoint lacks the env's state: {describe_exception(error)}.")
+            return None, None
 
     def load_state_dict(self, state: State) -> None:
         device = self.env.spec.device

@@ -41,7 +41,6 @@ class WorkerEnv:
         self.config = config
         self._seed = 0
         self._broken = False
-        self.faults = Faults()
         self._unseen: set[int] = set()
         """The workers whose latest results a save has waited for, and no step has shown."""
         build_seed = random.getrandbits(31)
@@ -81,10 +80,12 @@ class WorkerEnv:
             for worker, part in enumerate(parts)
         ]
         self._own_state: list[bytes | None] = [None] * simulators
+        """As of the last save. A worker that is replaced goes on from it."""
+        self.faults = Faults(simulators)
         self._worker_of_slot = np.repeat(range(len(parts)), [len(part) * seats for part in parts])
 
     def _prepare_for_restarts(self) -> None:
-        self.pool.preparation = partial(_preparation, self._builds, self._shares, self._seed)
+        self.pool.preparation = partial(_preparation, self._builds, self._shares, self._seed, self._own_state)
 
     def follow(self, status: Status) -> None:
         self.pool.status = status
@@ -168,11 +169,11 @@ class WorkerEnv:
         """Once a worker has failed, that of the last save has to do."""
         if not self._broken:
             with suppress(EnvLost):
-                self._own_state = self._ask_each("own_state")
-        return self._own_state
+                self._own_state[:] = self._ask_each("own_state")
+        return list(self._own_state)
 
     def load_own_state(self, state: Any, seeds_anew: bool) -> list[str]:
-        self._own_state = [*state, *self._own_state[len(state) :]][: len(self._own_state)]
+        self._own_state[:] = [*state, *self._own_state[len(state) :]][: len(self._own_state)]
         return self._ask_each("load_own_state", self._own_state, seeds_anew)
 
     def _ask_each(self, method: str, each: list[Any] | None = None, *arguments: Any) -> list[Any]:
@@ -189,7 +190,7 @@ class WorkerEnv:
         state: State = {"seed": self._seed, "live": False}
         if self.config.wait == "all" and not self._broken:
             logs = self._ask_each("logs")
-            self._own_state = [log["own"] for log in logs]
+            self._own_state[:] = [log["own"] for log in logs]
             return state | {"logs": logs}
         owns = self.own_state()
         numbers = self.arrays.episode[:: self._shares[0].seats].tolist()
@@ -203,7 +204,7 @@ class WorkerEnv:
     def load_state_dict(self, state: State) -> None:
         self._seed = state["seed"]
         self._prepare_for_restarts()
-        self._own_state = [log["own"] for log in state["logs"]]
+        self._own_state[:] = [log["own"] for log in state["logs"]]
         parts = [[state["logs"][index] for index in share.simulators] for share in self._shares]
         requests = [request_for("restore", self._seed, logs, obstacle_to_replay(state)) for logs in parts]
         with self._in_use():
@@ -213,5 +214,12 @@ class WorkerEnv:
         warn_of_losses([loss for reply in replies for loss in reply])
 
 
-def _preparation(builds: list[bytes], shares: list[Share], seed: int, worker: Worker) -> list[bytes]:
-    return [builds[worker.index], request_for("take", shares[worker.index]), request_for("abandon", seed)]
+def _preparation(
+    builds: list[bytes], shares: list[Share], seed: int, own_state: list[bytes | None], worker: Worker
+) -> list[bytes]:
+    share = shares[worker.index]
+    return [
+        builds[worker.index],
+        request_for("take", share),
+        request_for("start_again", seed, [own_state[index] for index in share.simulators]),
+    ]

@@ -81,6 +81,9 @@ class Host:
     def abandon(self, seed: int) -> None:
         self.simulators.abandon(seed)
 
+    def start_again(self, seed: int, states: list[bytes | None]) -> None:
+        self.simulators.start_again(seed, states)
+
     def logs(self) -> list[State]:
         return self.simulators.logs()
 
