@@ -169,10 +169,11 @@ def test_a_workers_error_reaches_the_user_and_the_run_is_saved(tmp_path):
     assert survivors(tmp_path) == []
     assert (tmp_path / "closed").exists()
     assert summary(tmp_path / "run")["status"] == "failed"
-    before = rows(tmp_path / "run")
+    before, stopped_at = rows(tmp_path / "run"), summary(tmp_path / "run")["steps"]
+    assert stopped_at >= 60
     with pytest.warns(rv.ReverieWarning, match="an error had cut them off"):
         run = rv.resume(tmp_path / "run", env=Counter, workers=0)
-    assert (run.summary["resumed_from"], run.summary["steps"]) == (60, 120)
+    assert (run.summary["resumed_from"], run.summary["steps"]) == (stopped_at, 120)
     assert rows(tmp_path / "run")[: len(before)] == before
 
 

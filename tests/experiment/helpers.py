@@ -102,11 +102,11 @@ def assert_same_run(first, second):
     assert rows(first) == rows(second)
     for name in ("status", "steps", "episodes", "updates", "eval_return"):
         assert summary(first)[name] == summary(second)[name], name
-    assert best_score(first, second) == pytest.approx(best_score(second, first), rel=1e-4)
+    assert best_scores(first, second) == pytest.approx(best_scores(second, first), rel=1e-4)
 
 
-def best_score(out, other):
-    """As if it had been stopped and scored wherever the other run was."""
+def best_scores(out, other):
+    """Its best score, if it has one, as if it had also been stopped and scored wherever the other was."""
     stops = re.findall(r"at step .* Return (\S+) ±", (Path(other) / "train.log").read_text(encoding="utf-8"))
     scores = [summary(out)["best_return"], *(float(score.replace(",", "")) for score in stops)]
-    return max((score for score in scores if score is not None), default=None)
+    return sorted(score for score in scores if score is not None)[-1:]

@@ -13,6 +13,7 @@ from reverie.agents.base import Agent
 from reverie.agents.configs import AgentConfig, CriticConfig, OffPolicyConfig, OnPolicyConfig, QLearningConfig
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
 from reverie.agents.ppo import PPOConfig
+from reverie.agents.pqn import PQNConfig
 from reverie.agents.sac import SACConfig
 from reverie.agents.trpo import TRPOConfig
 from reverie.core import spaces
@@ -27,11 +28,12 @@ from reverie.nets.distributions import Gaussian
 
 LEARNERS = {"auto": None} | MODEL_FREE
 # Imagined steps are plentiful, so targets can follow sooner, PPO's advantages are more than luck,
-# and TRPO can trust them over its critic.
+# PQN can afford to keep exploring, and TRPO can trust them over its critic.
 LEARNER_DEFAULTS: dict[type, dict[str, Any]] = {
     QLearningConfig: {"target_every": 10},
     CriticConfig: {"tau": 0.05},
     PPOConfig: {"entropy_bonus": 0.0},
+    PQNConfig: {"epsilon": "linear:1:0.2"},
     TRPOConfig: {"max_kl": 0.02, "gae_lambda": 0.95, "epochs": 2},
 }
 # Shared options for which Dyna's default stands, and not the learner's.
@@ -131,7 +133,7 @@ class Dyna(ModelBasedAgent):
         """The learner does its own scaling, so all there is to settle is which learner."""
         self.settle("learner", _usual_learner(self.spec.action_space))
         config = self.config
-        kind = config.learner.config_class or object
+        kind: Any = config.learner.config_class or object
         if not issubclass(kind, OnPolicyConfig | OffPolicyConfig) or issubclass(kind, ModelBasedConfig):
             raise ReverieError(
                 f"Dyna's learner must be a model-free agent or its config, not {config.learner.name}."
@@ -143,7 +145,8 @@ class Dyna(ModelBasedAgent):
         self._refuse_idle_options()
         for family, defaults in self.learner_defaults.items():
             if issubclass(kind, family):
-                config = config.replace(learner=defaults | config.learner.as_table())
+                chosen = config.learner.as_table()
+                config = config.replace(learner=kind.overruled(defaults, chosen) | chosen)
         usual = ON_POLICY_ROLLOUTS if config.is_on_policy else OFF_POLICY_ROLLOUTS
         self.config = config.replace(rollouts=config.rollouts or usual)
 
