@@ -122,7 +122,7 @@ def test_a_part_that_does_not_fit_the_weights_is_refused(tmp_path):
 def test_a_part_of_a_part_is_passed_by_its_dotted_name(tmp_path):
     inner = {"learner.encoder": Encoder}
     run = train(tmp_path, "dyna", Walk, steps=40, **inner)
-    with pytest.raises(rv.ReverieError, match=r"learner\.encoder"):
+    with pytest.raises(rv.ReverieError, match="as encoder="):
         rv.load(tmp_path)
     assert_same_policy(run.policy, rv.load(tmp_path, **inner))
     assert rv.resume(tmp_path, steps=48).summary["steps"] == 48

@@ -213,3 +213,12 @@ def test_an_outlying_error_does_not_raise_the_priority_of_new_transitions(outlie
     assert replay.tree.weights[index].tolist() == [2, 60]
     replay.reprioritize(index, torch.tensor([1e6, 4e6]))
     assert replay.highest == 2000
+
+
+def test_the_transients_of_an_expert_that_mostly_holds_still_are_no_outliers():
+    ages = torch.arange(200.0).repeat(50).unsqueeze(1)
+    rows = torch.randn(len(ages), 3) * torch.where(ages < 40, 1.0, 1e-4)
+    rows[777] = 9999
+    normalizer = Normalizer(3)
+    normalizer.observe(rows, torch.ones(len(rows), dtype=torch.bool), ticks=200)
+    assert normalizer.variance.tolist() == pytest.approx([40 / 200] * 3, rel=0.1)

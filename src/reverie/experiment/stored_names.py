@@ -27,6 +27,9 @@ def supply(
         if prefix and key == "name":
             # A part's name is dealt with under the part's own argument.
             continue
+        if f"learner.{argument}" in given and key not in stored.get("learner", {key}):
+            # Dyna and its learner share this part, and it goes by either name.
+            given[argument] = given.pop(f"learner.{argument}")
         if key == "env_kwargs":
             settings[key] = revived(value)
             if is_hidden(value):

@@ -273,7 +273,7 @@ class Inputs(nn.Module):
             if isinstance(converter, Numbers) and converter.normalizer is not None:
                 for shown in self._goal_paths if path in self._goal_paths else [path]:
                     rows = spaces.at(steps.obs, shown).reshape(-1, converter.size).float()
-                    converter.normalizer.observe(rows, steps.ready.flatten())
+                    converter.normalizer.observe(rows, steps.ready.flatten(), len(steps.ready))
             elif isinstance(converter, Pixels):
                 converter.observe(spaces.at(steps.obs, path).flatten(0, 1), steps.ready.flatten())
 

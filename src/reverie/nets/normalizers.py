@@ -64,10 +64,10 @@ class Normalizer(Scaler):
         super().__init__(size)
         self.fence = Fence(size)
 
-    def observe(self, rows: Tensor, mask: Tensor) -> None:
-        """Merge in the `[B, size]` rows where `mask` holds."""
+    def observe(self, rows: Tensor, mask: Tensor, ticks: int = 1) -> None:
+        """Merge in the `[B, size]` rows of so many `ticks`, where `mask` holds."""
         rows = rows.clamp(-LARGEST, LARGEST)
-        taken, is_spoiled = self.fence.observe(rows, mask.unsqueeze(1))
+        taken, is_spoiled = self.fence.observe(rows, mask.unsqueeze(1), ticks)
         self.count.add_(mask.sum())
         self.mean.mul_(~is_spoiled)
         self._merge(rows, taken, self.fence.taken)

@@ -18,6 +18,9 @@ LEAST_EVIDENCE, MOST_EVIDENCE = 12, 100
 # A reward's size is the task's own once it has come in this many windows, each of this many steps.
 RECURRENCES, WINDOW_STEPS = 3, 128
 MOST_SORTED_ROWS = 4096
+# A rollout or a set of demos may be the only batch, and one round takes the reach only part of the way.
+FURTHER_ROUNDS = 5
+TICKS_THAT_OUTWEIGH_ONE = 48
 
 
 class Fence(Transient):
@@ -46,10 +49,10 @@ class Fence(Transient):
             self.register_buffer(name, torch.zeros(size))
         self.register_buffer("taken", torch.zeros(size, dtype=torch.int64))
 
-    def observe(self, rows: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def observe(self, rows: Tensor, mask: Tensor, ticks: int = 1) -> tuple[Tensor, Tensor]:
         """Which numbers to take in, and which columns turn out to have taken in an outlier earlier.
 
-        `rows` lie within `LARGEST`, and `mask` is `[B, 1]`.
+        `rows` lie within `LARGEST`, and `mask` is `[B, 1]`. They come from this many `ticks`.
         """
         is_new = self.reach == 0
         sizes = rows.abs()
@@ -57,7 +60,11 @@ class Fence(Transient):
         nearest = torch.where(mask & (sizes == smallest), rows, -LARGEST).amax(0)
         self.anchor.copy_(torch.where(is_new & (smallest < self.anchor.abs()), nearest, self.anchor))
         distances = torch.where(mask, (rows - self.anchor).abs(), 0.0)
-        self._widen(distances, is_new)
+        # A fault may strike every slot at once, so one tick cannot move a fence that stands.
+        is_trusted = is_new | (ticks >= TICKS_THAT_OUTWEIGH_ONE)
+        self._widen(distances, is_new, is_trusted)
+        for _ in range(FURTHER_ROUNDS if ticks > 1 else 0):
+            self._widen(distances * is_trusted, is_new, is_trusted)
         limit = self.limit()
         is_spoiled = is_new & (self.largest > self.anchor.abs() + limit)
         self.largest.clamp_(min=torch.where(mask, sizes, 0.0).amax(0))
@@ -69,15 +76,14 @@ class Fence(Transient):
         """The distance from the anchor beyond which a number is an outlier."""
         return torch.where(self.reach > 0, OUTLIER_RATIO * self.reach, 2 * LARGEST)
 
-    def _widen(self, distances: Tensor, is_new: Tensor) -> None:
+    def _widen(self, distances: Tensor, is_new: Tensor, is_trusted: Tensor) -> None:
         is_beyond = distances > self.reach
         beyond = is_beyond.sum(0)
         nearness = torch.where(is_beyond, distances.rsqrt(), 0.0).sum(0)
         self.nearness.mul_(self.evidence).add_(nearness).div_((self.evidence + beyond).clamp(min=1))
         needed = (self.taken / 4 * ~is_new).clamp(LEAST_EVIDENCE, MOST_EVIDENCE)
         surplus = beyond - OUTLIER_SHARE * (distances > 0).sum(0)
-        # A fault may strike every slot at once, so one batch cannot move a fence that stands.
-        self.evidence.add_(torch.where(is_new, surplus, surplus.minimum(0.4 * needed))).clamp_(min=0)
+        self.evidence.add_(torch.where(is_trusted, surplus, surplus.minimum(0.4 * needed))).clamp_(min=0)
         is_proven = self.evidence >= needed
         self.reach.copy_(torch.where(is_proven, self.nearness.reciprocal().square(), self.reach))
         self.evidence.masked_fill_(is_proven, 0.0)
