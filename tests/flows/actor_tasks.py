@@ -49,7 +49,7 @@ class Failing(Constant):
     def step(self, action):
         obs, reward, *rest = super().step(action)
         self.left -= 1
-        if self.left:
+        if self.left > 0 or (self.left and self.how in ("exit", "hang")):
             return obs, reward, *rest
         if self.how == "raise":
             raise ValueError("the arm fell off")

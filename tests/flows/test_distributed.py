@@ -107,7 +107,7 @@ def test_a_run_resumes_with_actors_or_without_and_obeys_masks_on_stacked_frames(
 
 
 def test_an_env_that_raises_ends_the_run_with_its_traceback_and_a_checkpoint(ray, tmp_path):
-    with pytest.raises(EnvLost, match=r"(?s)In actor 0.*actor_tasks\.py.*the arm fell off"):
+    with pytest.raises(EnvLost, match=r"(?s)In actor 0.*too often.*the arm fell off.*actor_tasks\.py"):
         train(tmp_path, partial(Failing, "raise", 20))
     assert (summary(tmp_path)["status"], checkpoint_steps(tmp_path)) == ("failed", [32])
 

@@ -31,7 +31,7 @@ MAY_BE_LACKING = re.compile(
     r"/settings/.*|/flow/(vitals/.*|bonuses|demo_steps|starts_trained|collector/env/logs/\d+/idle)"
 )
 # Version 1 kept neither an env's attributes nor its faults.
-STARTS_AFRESH = re.compile(r"/flow/collector/(env_faults|env/logs/\d+/own)")
+STARTS_AFRESH = re.compile(r"/flow/collector/(env_faults|env/logs/\d+/own)|/scorer/env_attributes")
 
 
 def version_of(file):
