@@ -1,6 +1,7 @@
 import ctypes.util
 import os
 import socket
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,17 @@ def pytest_runtest_makereport(item, call):
         report.outcome = "failed"
         report.longrepr = f"Skipped, which CI does not allow: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A stride that divides no axis of a matrix meets every value of each."""
+    seen = Counter()
+    for item in items:
+        if (matrix := item.get_closest_marker("matrix")) and not item.get_closest_marker("long"):
+            if seen[item.function] % matrix.kwargs["every"]:
+                item.add_marker(pytest.mark.long)
+            seen[item.function] += 1
 
 
 def pytest_runtest_setup(item):

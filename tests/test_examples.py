@@ -18,10 +18,11 @@ from examples import (
     own_model_flow,
 )
 from reverie import testing
+from reverie.experiment.signals import Aborted
 
 
-class Killed(BaseException):
-    """A run would save itself on an ordinary exception from a callback."""
+class Killed(Aborted):
+    """A run would save itself on any other exception from a callback."""
 
 
 @pytest.fixture(autouse=True)

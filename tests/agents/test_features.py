@@ -45,6 +45,7 @@ def test_the_manual_shows_the_table():
 
 
 @pytest.mark.parametrize(("name", "feature"), TICKS)
+@pytest.mark.matrix(every=7)
 def test_a_tick_works(name, feature):
     env = env_for(name, feature)
     if feature == "demos":

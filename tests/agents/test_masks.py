@@ -32,6 +32,7 @@ def strict_taxi(**keywords):
 
 
 @pytest.mark.parametrize("name", CHOOSERS)
+@pytest.mark.matrix(every=2)
 def test_no_illegal_action_on_taxi(name, tmp_path):
     run = rv.train(name, strict_taxi, steps=130, eval_episodes=2, out=tmp_path, **BASE[name])
     policy = rv.load(run.path)

@@ -48,6 +48,7 @@ def test_models_with_few_weights_need_only_a_few_steps(model, planner, tmp_path)
 
 @pytest.mark.parametrize("planner", PLANNERS)
 @pytest.mark.parametrize("model", QUICK_MODELS)
+@pytest.mark.matrix(every=3)
 def test_any_planner_works_in_any_model(model, planner, tmp_path):
     run = rv.train("mpc", Plant, model=QUICK_MODELS[model], planner=planner, out=tmp_path, **SHORT)
     parts = {"model.dynamics": Plant.dynamics} if model == "known" else {}

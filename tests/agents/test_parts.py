@@ -218,6 +218,7 @@ def plain(name):
 
 
 @pytest.mark.parametrize(("name", "change"), CHANGES, ids=str)
+@pytest.mark.matrix(every=3)
 def test_each_option_changes_the_weights(name, change):
     # A planner's only weights are its model's, which follow the data that its plans collect.
     prefix = "learner." if name in MODEL_BASED and name in WITH_NETWORKS else ""
@@ -263,6 +264,7 @@ def showing(space, action_space):
 
 @pytest.mark.parametrize("space", OBSERVATION_SPACES + IMAGES, ids=lambda space: str(space)[:30])
 @pytest.mark.parametrize("name", ONLINE)
+@pytest.mark.matrix(every=7)
 def test_any_observation_space_trains(name, space):
     action_space = usable_spaces(name)[0]
     env = showing(space, action_space)
@@ -290,6 +292,7 @@ class Pretrained(nn.Module):
 
 @pytest.mark.parametrize("as_instance", [False, True])
 @pytest.mark.parametrize("name", WITH_NETWORKS)
+@pytest.mark.matrix(every=3)
 def test_a_users_encoder_keeps_its_weights_and_rests_while_acting(name, as_instance):
     observation_space = Match(usable_spaces(name)[0]).observation_space
     agent, first = trained(name, encoder=Pretrained(observation_space) if as_instance else Pretrained)

@@ -108,6 +108,7 @@ def test_time_limit_is_not_terminal_in_a_plan(agent, tmp_path):
 
 
 @agents
+@pytest.mark.matrix(every=3)
 def test_same_seed_same_weights(agent):
     testing.check_seeding(agent, steps=300, **QUICK[agent])
 
@@ -118,6 +119,7 @@ def test_resume_is_exact(agent):
 
 
 @agents
+@pytest.mark.matrix(every=3)
 def test_loaded_policy_acts_alike(agent):
     testing.check_loading(agent, steps=300, **QUICK[agent])
 

@@ -65,6 +65,7 @@ def test_each_row_of_a_rollout_gets_its_bonus():
 
 @pytest.mark.parametrize("agent", ["ppo", "dqn"])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.matrix(every=3)
 def test_a_bonus_changes_the_weights(name, agent):
     without, full = (trained(agent, intrinsic={"name": name, "weight": weight})[0] for weight in (0, None))
     assert differs(without, full)

@@ -37,10 +37,13 @@ def test_a_loaded_model_passes_gymnasiums_checker_and_ours(exact_run):
     assert "ready for training" in str(rv.check_env(model.as_env(num_envs=3)))
 
 
-def test_an_agent_that_trains_in_a_loaded_model_controls_the_real_env(exact_run, tmp_path):
-    model = rv.load_model(exact_run.path)
+def test_an_agent_that_trains_in_a_loaded_model_controls_the_real_env(tmp_path):
+    # A reward that is learned from 80 steps says nothing of the states that the longer episodes here reach.
+    known = {"model": "linear", "max_episode_steps": 10, "reward_fn": Plant.reward}
+    source = rv.train("mpc", Plant, out=tmp_path / "model", **SHORT | known)
+    model = rv.load_model(source.path, reward_fn=Plant.reward)
     options = {"steps": 60_000, "gamma": 0.95, "eval_episodes": 0}
-    run = rv.train("ppo", model.as_env(num_envs=32, horizon=30), out=tmp_path, **options)
+    run = rv.train("ppo", model.as_env(num_envs=32, horizon=30), out=tmp_path / "agent", **options)
     assert Plant.cost(run.policy.predict) < 1.3 * Plant.cost(Plant.best_action)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import optuna
 
-from reverie.core.errors import ReverieError
+from reverie.core.errors import EnvLost, ReverieError
 from reverie.core.files import write_text
 from reverie.experiment.events import Callback, Event
 from reverie.experiment.seeds import train_apart
@@ -94,7 +94,8 @@ class Job:
         return train_apart(replace(recipe, run_config=config), callbacks, self.cores, self.registered)
 
     def _explain(self, error: Exception, folder: Path, name: str = "error.txt") -> str:
-        if isinstance(error, ReverieError):
+        # An env that fails too often ends its run with an error that has the env's own for its cause.
+        if isinstance(error, ReverieError) and not (isinstance(error, EnvLost) and error.__cause__):
             return str(error)
         write_text(folder / name, scrubbed(traceback.format_exc(), self.plan.config.study))
         return f"{type(error).__name__}: {error}"[:LONGEST_ERROR] + f" (see {name})"

@@ -21,6 +21,7 @@ from reverie.core.imports import is_import_path, is_placeholder
 from reverie.experiment.events import Event
 from reverie.experiment.experiment import Run
 from reverie.experiment.recipe import choose_agent
+from reverie.experiment.signals import Aborted
 from reverie.monitor.recorder import CLOCK_COLUMNS
 from reverie.testing.tasks import Constant, Delayed, Match, Spot
 
@@ -141,7 +142,7 @@ def check_loading(agent: Any, **options: Any) -> None:
     )
 
 
-class _Killed(Exception):
+class _Killed(Aborted):
     """Ends a run with no save, as a kill does."""
 
 

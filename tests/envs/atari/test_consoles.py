@@ -35,6 +35,7 @@ def test_there_are_57_games():
 
 
 @pytest.mark.parametrize("game", GAMES)
+@pytest.mark.matrix(every=7)
 def test_every_frame_equals_ale_pys(game):
     result = compare(game, frames=400, seed=0, reset_every=300)
     assert result.difference is None
@@ -45,6 +46,7 @@ def test_every_frame_equals_ale_pys(game):
 
 
 @pytest.mark.parametrize("game", GAMES)
+@pytest.mark.matrix(every=7)
 def test_the_rules_equal_ale_pys_on_scores_that_short_play_never_reaches(game):
     """Both get the same random values in the bytes that the rules read."""
     ours = Consoles(game, 1)

@@ -19,6 +19,7 @@ def without_gpu(check, **environment):
     return result
 
 
+@pytest.mark.long
 def test_the_kernels_compile_to_ptx():
     result = without_gpu("compile_ptx")
     assert result.stdout.splitlines() == [f"{name}_kernel True True" for name in ("play", "emulate", "show")]

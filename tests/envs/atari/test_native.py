@@ -27,6 +27,7 @@ def same(steps, others):
 
 
 @pytest.mark.parametrize("game", GAMES)
+@pytest.mark.matrix(every=7)
 def test_steps_equal_the_consoles_in_ram_and_ale_pys_vector_env_in_pictures(game):
     result = compare_envs(game, steps=80, seed=0)
     assert result.difference is None
