@@ -112,7 +112,7 @@ HEALTHY = {
         0.95,
         "ppo",
         "reverie.testing:Delayed",
-        {"steps": 6000, "rollout_steps": 128, "lr": 0.01, "env_kwargs": {"action_space": Discrete(2)}}
+        {"steps": 12_000, "rollout_steps": 128, "lr": 0.01, "env_kwargs": {"action_space": Discrete(2)}}
         | {"entropy_bonus": 0},
     ),
     "bang-bang": (

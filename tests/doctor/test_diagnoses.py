@@ -24,6 +24,7 @@ CURES = {
     "wide-noise": "--distribution.log-std -0.5",
     "huge": "--normalize-obs",
     "tiny": "--normalize-obs",
+    "dark": "--scale-images",
     "slipping": "--model ensemble",
     "slow": "--workers 4",
     "own-encoder": "--capture true",

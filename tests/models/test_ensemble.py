@@ -167,3 +167,19 @@ def test_a_members_list_has_each_row_as_often_as_it_counts():
     pool, sizes = listed(torch.tensor([[2.0, 0.0, 1.0], [0.0, 1.0, 0.0]]))
     assert sizes.tolist() == [[3], [1]]
     assert pool.tolist() == [[0, 0, 2, 2], [1, 1, 1, 1]]
+
+
+def test_fresh_noise_is_predicted_by_its_mean_and_a_tightly_held_state_is_not():
+    box = Box(-10, 10, (2,))
+    model = Ensemble(rv.Spec(observation_space=box, action_space=Box(-10, 10, (1,))))
+    obs = torch.randn(600, 2)
+    action = -obs[:, 1:] + 0.1 * torch.randn(600, 1)
+    following = torch.cat([3 + torch.randn(600, 1), obs[:, 1:] + action + 0.5 * torch.randn(600, 1)], dim=1)
+    ones = torch.ones(600, 1)
+    model.fit(
+        rv.Transitions(obs=obs, action=action, reward=ones, cont=ones, valid=ones > 0, next_obs=following)
+    )
+    state, pushed = torch.randn(30, 2), torch.randn(30, 1)
+    predicted = model.predict_members(state, pushed).state
+    assert predicted[:, 0].tolist() == pytest.approx([following[:, 0].mean().item()] * 30, abs=1e-4)
+    assert torch.corrcoef(torch.stack([predicted[:, 1], state[:, 1] + pushed[:, 0]]))[0, 1] > 0.8

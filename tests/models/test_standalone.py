@@ -38,11 +38,11 @@ def test_a_loaded_model_passes_gymnasiums_checker_and_ours(exact_run):
 
 
 def test_an_agent_that_trains_in_a_loaded_model_controls_the_real_env(tmp_path):
-    # A reward that is learned from 80 steps says nothing of the states that the longer episodes here reach.
-    known = {"model": "linear", "max_episode_steps": 10, "reward_fn": Plant.reward}
+    # The agent meets only the starts that the model has seen, so there must be many of them.
+    known = {"model": "linear", "max_episode_steps": 2, "reward_fn": Plant.reward}
     source = rv.train("mpc", Plant, out=tmp_path / "model", **SHORT | known)
     model = rv.load_model(source.path, reward_fn=Plant.reward)
-    options = {"steps": 60_000, "gamma": 0.95, "eval_episodes": 0}
+    options = {"steps": 120_000, "gamma": 0.95, "eval_episodes": 0}
     run = rv.train("ppo", model.as_env(num_envs=32, horizon=30), out=tmp_path / "agent", **options)
     assert Plant.cost(run.policy.predict) < 1.3 * Plant.cost(Plant.best_action)
 

@@ -39,6 +39,10 @@ TREND_RIDGE = 1e-6
 MOST_LEFT_BY_TREND = 0.5
 # What it leaves is scaled as if it were at least this share, so that no time goes into fitting rounding.
 LEAST_LEFT_BY_TREND = 1e-6
+# A number is noise if the model leaves this share of its variance, on at least so many held-out rows.
+NOISE_SHARE, FEWEST_ROWS_FOR_NOISE = 0.85, 20
+# And if wrong actions make its error no more than this many times as large.
+MOST_HARM = 1.5
 Columns = dict[str, Tensor]
 
 
@@ -144,7 +148,42 @@ class Ensemble(VectorModel, Capturing):
         stopping.restore_best()
         chosen = stopping.scores.argsort()[: self.members]
         self.elites.load_state_dict(tree.take(dict(self.network.state_dict()), chosen))
+        if self.trend is not None:
+            self._predict_mean_of_noise(self.trend, data, held_out)
         return metrics
+
+    @torch.no_grad()
+    def _predict_mean_of_noise(self, trend: Trend, data: Transitions, held_out: Tensor) -> None:
+        """A number that comes fresh in each step, as a cue or a demand does, is best predicted by its mean.
+
+        The networks fit a little of such noise, and a planner would then steer by it.
+        """
+        numbers = self.states.number_count
+        went_on = self.next_states_to_fit(data)
+        rows = (held_out & went_on).nonzero().squeeze(1)[:MOST_CHECKED_ROWS]
+        if len(rows) < FEWEST_ROWS_FOR_NOISE:
+            return
+        following = self.encode(data.next_obs)[:, :numbers]
+        mean = following[went_on].mean(0)
+        state, action = tree.take((self.encode(data.obs), data.action), rows)
+
+        def error_with(actions: Tree) -> Tensor:
+            predicted = self.predict_members(*tree.tile((state, actions), self.members)).state[:, :numbers]
+            return (predicted.unflatten(0, (self.members, -1)) - following[rows]).square().mean((0, 1))
+
+        spread = (following[rows] - mean).square().mean(0)
+        error = error_with(action)
+        # Under tight control a plant's state looks like noise too, but other actions would not leave it so.
+        with_other_actions = error_with(tree.map_leaves(lambda leaf: leaf.roll(1, 0), action))
+        is_noise = (error >= NOISE_SHARE * spread) & (with_other_actions <= MOST_HARM * error) & (spread > 0)
+        for column in is_noise.nonzero().flatten().tolist():
+            scaler = self.input_scaler
+            trend.linear[:, column] = 0.0
+            trend.linear[column, column] = -1 / scaler.scale[column]
+            trend.linear[-1, column] = mean[column] - scaler.mean[column]
+            self.target_scaler.mean[column] = 0.0
+            for name in self.elites.layers[-1]:
+                self.elites.get_parameter(name)[..., column] = 0.0
 
     def _scaled_columns(self, data: Transitions, training: Tensor) -> Columns:
         inputs, targets = self.examples(data)
