@@ -8,7 +8,7 @@ from reverie.core.errors import ReverieError, warn
 from reverie.core.records import Spec
 from reverie.envs.gym_wrappers import normalizing_wrappers
 from reverie.envs.registry import Request
-from reverie.envs.simulators import world_kind
+from reverie.envs.simulator import world_kind
 from reverie.envs.worlds import GymWorld
 
 MAX_COPIES = 4096

@@ -11,7 +11,8 @@ from reverie.core.records import Step
 from reverie.core.tree import Tree
 from reverie.envs.faults import Faults
 from reverie.envs.sandbox import Sandbox
-from reverie.envs.simulators import Simulators, obstacle_to_replay, warn_of_losses, world_kind
+from reverie.envs.simulator import world_kind
+from reverie.envs.simulators import Simulators, obstacle_to_replay, warn_of_losses
 from reverie.envs.slot_arrays import SlotArrays
 from reverie.envs.worlds import GymWorld
 

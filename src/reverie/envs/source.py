@@ -23,7 +23,7 @@ from reverie.envs.gym_slots import GymSlots
 from reverie.envs.gym_vector import GymVector
 from reverie.envs.gym_wrappers import is_gymnasiums_own
 from reverie.envs.sandbox import Sandbox
-from reverie.envs.simulators import world_kind
+from reverie.envs.simulator import world_kind
 from reverie.envs.suites import suite_of
 from reverie.envs.suites.base import SuiteTask
 from reverie.envs.workers.env import WorkerEnv

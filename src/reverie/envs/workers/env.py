@@ -24,7 +24,8 @@ from reverie.envs.copies import Copies
 from reverie.envs.faults import Fault, Faults
 from reverie.envs.gym_wrappers import goal_functions
 from reverie.envs.registry import Request
-from reverie.envs.simulators import EpisodeLog, obstacle_to_replay, warn_of_losses
+from reverie.envs.simulator import EpisodeLog
+from reverie.envs.simulators import obstacle_to_replay, warn_of_losses
 from reverie.envs.workers import memory
 from reverie.envs.workers.host import TICK, Share
 from reverie.envs.workers.pool import STARTING_SECONDS, Pool

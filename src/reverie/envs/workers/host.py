@@ -21,7 +21,8 @@ from reverie.core.seeding import GlobalGenerators
 from reverie.core.stop_signals import STOPPING
 from reverie.core.terminal import without_colours
 from reverie.envs.faults import Fault
-from reverie.envs.simulators import Loss, Simulators
+from reverie.envs.simulator import Loss
+from reverie.envs.simulators import Simulators
 from reverie.envs.workers import memory
 
 CLOSING_SECONDS = 5.0
