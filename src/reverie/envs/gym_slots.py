@@ -72,5 +72,7 @@ class GymSlots:
 
     def load_state_dict(self, state: State) -> None:
         self._seed = state["seed"]
+        for copy in self.simulators.copies:
+            copy.may_be_hardware |= state["live"]
         obstacle = obstacle_to_replay(state, self.live)
         warn_of_losses(self.simulators.restore(state["seed"], state["logs"], obstacle))

@@ -70,6 +70,8 @@ class Simulator:
         self.index = index
         self.sandbox = sandbox
         self.live = live
+        self.may_be_hardware = live
+        """A restore then moves nothing. It also holds if only the stored run's env was live."""
         self.is_harmless = is_gymnasiums_own(env)
         """Whether its code is known to leave the process alone."""
         self.seed = 0
@@ -197,7 +199,7 @@ class Simulator:
         seed = None if state is None else state["first_seed"]
         if seed is None and number is not None:
             seed = self._seed_of(number)
-        self._was_over = seed is not None and not self.live and self._reset_with(seed)
+        self._was_over = seed is not None and not self.may_be_hardware and self._reset_with(seed)
 
     def adopt(self, state: State | None, seeds_anew: bool = False) -> list[str]:
         """Take stored attributes, with no episode. Returns those that do not come back."""
@@ -205,7 +207,7 @@ class Simulator:
             return []
         stored = state["small"] | state["large"]
         self._generators = SeededGenerators.from_state(state["generators"])
-        if self.live:
+        if self.may_be_hardware:
             self._owed = state
             self.attributes.mark_start()
             taken = self.attributes.safe_for_hardware(state)
