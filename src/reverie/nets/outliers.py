@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from reverie.compile.control import repeat
 from reverie.nets.layers import Transient
 
 # An outlier lies this many times further out than the usual numbers reach.
@@ -63,7 +64,7 @@ class Fence(Transient):
         # A fault may strike every slot at once, so one tick cannot move a fence that stands.
         is_trusted = is_new | (ticks >= TICKS_THAT_OUTWEIGH_ONE)
         self._widen(distances, is_new, is_trusted)
-        for _ in range(FURTHER_ROUNDS if ticks > 1 else 0):
+        for _ in repeat(FURTHER_ROUNDS if ticks > 1 else 0):
             self._widen(distances * is_trusted, is_new, is_trusted)
         limit = self.limit()
         is_spoiled = is_new & (self.largest > self.anchor.abs() + limit)
