@@ -251,7 +251,9 @@ MEDDLINGS = {
 
 def process_state():
     settings = torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads(), Path.cwd()
-    return settings, np.geterr(), warnings.filters[0], sys.stdout, signal.getsignal(signal.SIGTERM)
+    # An import may add narrower filters at any time.
+    ignores_all = ("ignore", None, Warning, None, 0) in warnings.filters
+    return settings, np.geterr(), ignores_all, sys.stdout, signal.getsignal(signal.SIGTERM)
 
 
 class Meddler(Cue):
