@@ -47,7 +47,7 @@ class TapedGraph:
     def __init__(self, device):
         self.replays = 0
 
-    def rehearse(self, run):
+    def warm_up(self, run):
         with Tape() as tape:
             result = run()
         reads = [operation for operation, *_ in tape.calls if operation.overloadpacket in HOST_READS]

@@ -97,7 +97,7 @@ def deterministic(name, actions, slopes, offsets, **options):
     set_output(agent.network.actor.head, [math.atanh(action) for action in actions])
     set_output(agent.network.critics.head, offsets)
     agent.network.critics.head.weight0[:, 1, 0] = torch.tensor(slopes)
-    agent.target.follow()
+    agent.target.hard_update()
     return agent
 
 
@@ -140,7 +140,7 @@ def test_the_better_of_twin_actors_counts():
 
 def test_the_actor_does_not_train_a_shared_encoder():
     agent = rv.make_agent("drq-v2", spec_of(LINE), encoder="mlp")
-    agent.network.propose(torch.ones(3, 1)).sum().backward()
+    agent.network.actor_forward(torch.ones(3, 1)).sum().backward()
     assert all(weight.grad is None for weight in agent.network.critics.parameters())
     assert all(weight.grad is not None for weight in agent.network.actor.parameters())
 
@@ -209,7 +209,7 @@ def test_ppg_has_an_auxiliary_phase_after_each_run_of_rollouts():
     reports = [agent.update(ppo_rollout(0.5)) for _ in range(7)]
     assert [index for index, report in enumerate(reports) if "auxiliary_kl" in report] == [2, 5]
     assert reports[2]["auxiliary_value_loss"].item() == pytest.approx((5.5 - 2) ** 2)
-    assert not any(name.startswith("kept") for name in agent.lasting_state())
+    assert not any(name.startswith("kept") for name in agent.policy_state_dict())
 
 
 def test_ppgs_clone_weight_holds_the_policy_still():

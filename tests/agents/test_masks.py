@@ -77,7 +77,7 @@ def second_is_legal(**changes):
 def test_a_target_values_only_the_legal_action(name, network):
     agent = rv.make_agent(name, spec_of(), gamma=0.9, hidden=(), network=network, **RAW)
     set_output(getattr(agent.network, "scorer", agent.network).head, [10.0, 2.0])
-    agent.target.follow()
+    agent.target.hard_update()
     assert agent.target_values(second_is_legal()).unique().tolist() == pytest.approx([2.8])
 
 
@@ -85,7 +85,7 @@ def test_a_categorical_target_values_only_the_legal_action():
     atoms = {"atoms": 11, "v_min": 0, "v_max": 10, "even_atoms": True}
     agent = rv.make_agent("dqn", spec_of(), gamma=0.9, hidden=(), categorical=True, **atoms, **RAW)
     set_output(agent.network.head, (50 * torch.eye(11)[[10, 2]]).flatten().tolist())
-    agent.target.follow()
+    agent.target.hard_update()
     assert (agent.target_values(second_is_legal()) @ agent.atoms).item() == pytest.approx(2.8)
 
 

@@ -26,7 +26,7 @@ def flow_of(agent, options):
 
 
 def in_effect(flow, name):
-    learner = flow.agent.innermost
+    learner = flow.agent.unwrapped
     if name.endswith("epsilon"):
         return learner.noise.epsilon.value.item()
     if name == "priority_beta":

@@ -12,7 +12,7 @@ from torch import nn
 import reverie as rv
 from reverie.agents import MODEL_BASED, ONLINE
 from reverie.core.counters import Counters
-from reverie.experiment.head_start import give_head_start
+from reverie.experiment.warm_start import warm_start
 from reverie.testing import Match
 from reverie.testing.checks import usable_spaces
 from tests.agents.tasks import random_demos
@@ -188,7 +188,7 @@ def trained(name, env=None, base=None, demos=None, **options):
     first = {key: weight.clone() for key, weight in agent.named_parameters()}
     experiment = rv.Experiment(env, agent, demos=demos)
     flow = experiment.flow
-    give_head_start(flow, experiment.config, experiment.settings, experiment.journal)
+    warm_start(flow, experiment.config, experiment.settings, experiment.logger)
     flow.status.total_steps = flow.status.pause_at = STEPS
     torch.manual_seed(0)
     while flow.status.steps < STEPS:
@@ -310,7 +310,7 @@ def test_a_users_encoder_keeps_its_weights_and_rests_while_acting(name, as_insta
 
 def test_the_target_gets_batch_norm_statistics():
     agent, _ = trained("dqn", encoder=Pretrained)
-    agent.follow(Counters(rv.Status(steps=10**6)))
+    agent.step_schedules(Counters(rv.Status(steps=10**6)))
     online, target = (network.encoder.layers[1] for network in (agent.network, agent.target.network))
     assert online.running_mean.abs().sum() > 0
     assert torch.equal(target.running_mean, online.running_mean)

@@ -30,7 +30,7 @@ def test_drq_v2s_actor_trains_a_trunk_of_its_own_and_not_the_convolutions():
     agent = rv.make_agent("drq-v2", spec, hidden=[8])
     network = agent.network
     images = torch.randint(256, (2, 4, 3, 16, 16), dtype=torch.uint8)
-    network.propose(agent.inputs(images[0])).sum().backward()
+    network.actor_forward(agent.inputs(images[0])).sum().backward()
     assert all(weight.grad is None for weight in network.critics.parameters())
     before = network.actor.trunk[0].weight.clone()
     agent.update(transitions(images[0], torch.zeros(4, 1), images[1], torch.ones(4), torch.ones(4)))

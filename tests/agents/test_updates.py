@@ -47,9 +47,9 @@ def test_target_is_copied_on_each_crossing(tmp_path):
     copies = []
 
     class Watched(rv.DQN):
-        def follow(self, counters):
+        def step_schedules(self, counters):
             before = self.target.network.head.bias0.clone()
-            super().follow(counters)
+            super().step_schedules(counters)
             if not torch.equal(before, self.target.network.head.bias0):
                 assert torch.equal(self.target.network.head.bias0, self.network.head.bias0)
                 copies.append(int(counters.steps))

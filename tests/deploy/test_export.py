@@ -38,7 +38,7 @@ def policy_of(agent, observations=VECTOR, actions=None, frame_stack=1, **options
     actions = usable_spaces(agent)[0] if actions is None else actions
     spec = rv.Spec(observation_space=observations, action_space=actions, frame_stack=frame_stack)
     built = rv.make_agent(agent, spec, hidden=(8,), **options)
-    for name, weight in built.innermost.named_parameters():
+    for name, weight in built.unwrapped.named_parameters():
         weight.data += torch.randn_like(weight) * (0.5 if weight.numel() < 1000 else 0.01)
         if observations == ATARI and "bias" in name:
             weight.data *= 0.01

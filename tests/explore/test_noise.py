@@ -83,7 +83,7 @@ def test_noise_follows_its_schedule_and_is_off_in_predict(name, setting):
     agent = actor({"name": name, setting: "linear:0.5:0:100steps"})
     assert actions(agent).std() > 1
     assert rv.TrainedPolicy(agent, {}).predict([0.0]).tolist() == [5, 5]
-    agent.follow(Counters(rv.Status(steps=100)))
+    agent.step_schedules(Counters(rv.Status(steps=100)))
     assert actions(agent).std() < 1e-5
 
 

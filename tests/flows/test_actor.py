@@ -62,14 +62,14 @@ def test_an_actor_acts_with_the_weights_and_normalisers_that_it_was_sent(agent):
 
 def test_a_rollout_stops_within_a_tick_of_its_quota(agent):
     with opened(agent) as actor:
-        delivery = collect(actor, agent, steps=5)
-    assert (delivery.steps, int(delivery.rollout.valid.sum()), delivery.is_whole) == (6, 6, False)
+        result = collect(actor, agent, steps=5)
+    assert (result.steps, int(result.rollout.valid.sum()), result.is_whole) == (6, 6, False)
 
 
 def test_an_actors_env_follows_the_whole_runs_progress(agent):
     def open_following():
         env = OPEN_ENV()
-        env.follow = partial(setattr, env, "followed")
+        env.watch_status = partial(setattr, env, "followed")
         return env
 
     run = Status(steps=484, episodes=90, updates=30, total_steps=1000, total_seconds=900.0)

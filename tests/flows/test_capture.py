@@ -85,7 +85,7 @@ def test_captured_functions_keep_their_shapes_and_addresses(agent, taped_graphs)
     seen = {}
 
     def look():
-        lasting = [*flow.agent.parameters(), *flow.agent.innermost.buffers()]
+        lasting = [*flow.agent.parameters(), *flow.agent.unwrapped.buffers()]
         found = {"agent": tuple(lasting), "storage": flow.storage.table.columns["obs"]}
         for key, recording in flow.graphs.recordings.items():
             # The decision is recorded again when the warm-up ends.

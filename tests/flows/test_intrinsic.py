@@ -107,7 +107,7 @@ def test_returns_and_evaluations_hold_no_bonus(tmp_path):
     assert run.summary["eval_return"] == 8
     assert any(row.get("bonus", 0) > 1 and row["bonus/e3b"] > 0 for row in logged)
     plain = rv.make_agent("ppo", run.policy.spec, hidden=[8])
-    assert set(rv.load(tmp_path).agent.lasting_state()) == set(plain.lasting_state())
+    assert set(rv.load(tmp_path).agent.policy_state_dict()) == set(plain.policy_state_dict())
 
 
 def test_the_weight_follows_its_schedule(tmp_path):

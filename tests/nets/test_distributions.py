@@ -78,7 +78,7 @@ def test_squashed_normal_and_its_gradient_equal_a_tanh_transform():
     normal = reference.Normal(params[:, :3], params[:, 3:].exp())
     theirs = reference.TransformedDistribution(normal, reference.TanhTransform(cache_size=1))
     torch.manual_seed(1)
-    unit, log_prob = ours.unit_sample(params)
+    unit, log_prob = ours.rsample(params)
     torch.manual_seed(1)
     expected_unit = theirs.rsample()
     expected = theirs.log_prob(expected_unit).sum(1)

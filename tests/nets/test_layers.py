@@ -23,7 +23,7 @@ def test_a_target_follows_weights_slowly_and_batch_statistics_at_once():
     target = Target(online).train()
     online(torch.tensor([[1.0], [5]]))
     online.weight.data.fill_(5)
-    target.follow(0.25)
+    target.soft_update(0.25)
     target(torch.randn(4, 1))
     network = target.network
     assert (network.weight, network.running_mean, network.running_var) == (2, 3, 8)

@@ -35,7 +35,7 @@ def test_steps_equal_pytorchs_under_a_schedule(monkeypatch, fused, max_grad_norm
     theirs = (torch.optim.AdamW if weight_decay else torch.optim.Adam)(expected, **settings)
     for step in range(15):
         inputs = torch.randn(8, 5) * (1 + step % 3)
-        ours.lr.follow(Counters(Status(steps=step)))
+        ours.lr.step_schedules(Counters(Status(steps=step)))
         ours.minimize(loss_of(weights, inputs))
         theirs.param_groups[0]["lr"] = 0.1 * (1 - step / 20)
         theirs.zero_grad()

@@ -26,7 +26,7 @@ from reverie.explore.augment import Augment, usual_augmentation
 from reverie.nets.distributions import DISTRIBUTIONS, Distribution, build_distribution
 from reverie.nets.encoders import IMAGE_ENCODERS, build_encoders, usual_encoder
 from reverie.nets.features import Inputs
-from reverie.nets.layers import Target, Transient
+from reverie.nets.layers import Target, TrainingOnly
 from reverie.nets.normalizers import Rewards
 from reverie.nets.optim import Rate
 
@@ -82,7 +82,7 @@ class Agent(Configurable, Capturing, nn.Module):
         return self._seed
 
     @property
-    def innermost(self) -> "Agent":
+    def unwrapped(self) -> "Agent":
         """The agent that takes the updates: itself, unless it hands them on."""
         return self
 
@@ -178,10 +178,10 @@ class Agent(Configurable, Capturing, nn.Module):
         self.inputs.observe(steps)
         self.rewards.observe(steps)
 
-    def follow(self, counters: Counters) -> None:
+    def step_schedules(self, counters: Counters) -> None:
         """Bring what depends on the run's progress up to date."""
         for rate in self._changing_rates:
-            rate.follow(counters)
+            rate.step_schedules(counters)
 
     def learning(self) -> AbstractContextManager[None]:
         """Training mode, for updates only. At other times augmentations, dropout and batch norm rest."""
@@ -225,9 +225,9 @@ class Agent(Configurable, Capturing, nn.Module):
         foreign = [kind for kind in kinds if kind not in MODELESS and not is_built_in(kind)]
         return bool(foreign) or Augment in kinds
 
-    def lasting_state(self) -> State:
+    def policy_state_dict(self) -> State:
         """What a policy file holds: the state without what only training needs."""
-        passing = tuple(f"{name}." for name, part in self.named_modules() if isinstance(part, Transient))
+        passing = tuple(f"{name}." for name, part in self.named_modules() if isinstance(part, TrainingOnly))
         state = {name: value for name, value in self.state_dict().items() if not name.startswith(passing)}
         for prefix, part in self.named_modules():
             key = f"{prefix}._extra_state".lstrip(".")
@@ -236,14 +236,14 @@ class Agent(Configurable, Capturing, nn.Module):
                 state[key] = {name: value for name, value in state[key].items() if name not in optimizers}
         return state
 
-    def load_lasting_state(self, state: State) -> None:
-        unfilled = set(self.lasting_state()) ^ set(state)
+    def load_policy_state_dict(self, state: State) -> None:
+        unfilled = set(self.policy_state_dict()) ^ set(state)
         if unfilled:
             raise RuntimeError(f"only one of the two has {', '.join(sorted(unfilled)[:3])}")
         self.load_state_dict(state, strict=False)
         for part in self.modules():
             if isinstance(part, Target):
-                part.follow()
+                part.hard_update()
 
     def get_extra_state(self) -> State:
         return attribute_state(self, skip=("training",))

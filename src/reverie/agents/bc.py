@@ -59,7 +59,7 @@ class BC(Agent):
         return self.distribution.decide(self.policy(step.obs, mask_of(step)), explore), carry
 
     def policy(self, obs: Tree, mask: Tensor | None) -> Tensor:
-        return self.distribution.obeying(
+        return self.distribution.apply_mask(
             self.network["actor"](self.network["encoder"](self.inputs(obs))), mask
         )
 

@@ -34,9 +34,9 @@ def graphs_for(agent: Any, batch: Transitions) -> Graphs:
     return agent.graphs if len(batch.reward) == agent.config.batch_size else EAGER
 
 
-def lend_graphs(agent: Any) -> Graphs:
+def attach_graphs(agent: Any) -> Graphs:
     """The graphs that the agent's options ask for, which its learner and its model then use."""
-    config = agent.innermost.config
+    config = agent.unwrapped.config
     capture = getattr(config, "capture", None)
     graphs = Graphs(agent.spec.device, capture=capture, compile=getattr(config, "compile", False))
     for part in agent.modules():

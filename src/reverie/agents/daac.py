@@ -65,7 +65,7 @@ class DAAC(PolicyGradient):
         config, distribution = self.config, self.distribution
         obs, mask, sample, advantage = (minibatch[name] for name in ("obs", "mask", "sample", "advantage"))
         params, features = self.network.policy_and_features(self.inputs(obs, clean=config.invariance > 0))
-        params = distribution.obeying(params, mask)
+        params = distribution.apply_mask(params, mask)
         log_ratio = distribution.log_prob(params, sample) - minibatch["log_prob"]
         predicted = self.advantage_head(
             torch.cat([features, self.actions(distribution.action(sample))], dim=1)

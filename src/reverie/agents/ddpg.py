@@ -92,7 +92,9 @@ class DDPG(CriticLearner):
         features, shared = slow.encode(following)
         with self.acting():
             proposals = _proposals(slow if self.config.target_actor else self.network, following, shared)
-        return self.returns(batch, _lowest_values(slow.critics, features, self._blurred(proposals)).amax(0))
+        return self.returns(
+            batch, _lowest_values(slow.critics, features, self._with_target_noise(proposals)).amax(0)
+        )
 
     def value(self, obs: Tree) -> Tensor:
         """Its action's value for raw observations, in the units of the rewards that it learns from."""
@@ -103,25 +105,25 @@ class DDPG(CriticLearner):
         network = self.network
         proposals = _proposals(network, obs, shared)
         if self.config.cautious_actor:
-            values = _lowest_values(network.critics, features, self._blurred(proposals))
+            values = _lowest_values(network.critics, features, self._with_target_noise(proposals))
         else:
             # Each actor follows the critic of its own number.
             paired = proposals.expand(network.critic_count, -1, -1)
             values = network.critics.score(features, paired)[: network.actor_count]
         loss = -values.mean()
         self.actor_optimizer.minimize(loss)
-        self.target.follow(self.config.tau)
+        self.target.soft_update(self.config.tau)
         return {"actor_loss": loss.detach()}
 
     def _best_action(self, inputs: Tree) -> Tensor:
         if self.network.actor_count == 1:
-            return self.network.propose(inputs).tanh()
+            return self.network.actor_forward(inputs).tanh()
         features, shared = self.network.encode(inputs)
         proposals = _proposals(self.network, inputs, shared)
         best = _lowest_values(self.network.critics, features, proposals).argmax(0)
         return proposals.gather(0, best.view(1, -1, 1).expand(-1, -1, proposals.shape[2])).squeeze(0)
 
-    def _blurred(self, units: Tensor) -> Tensor:
+    def _with_target_noise(self, units: Tensor) -> Tensor:
         """With clipped noise, and back within the bounds. The gradient passes as if nothing were cut."""
         if self.config.target_noise.is_zero:
             return units
@@ -132,7 +134,7 @@ class DDPG(CriticLearner):
 
 def _proposals(network: TwinCritics, inputs: Tree, shared: Tensor) -> Tensor:
     """`[actors, B, size]` actions from -1 to 1."""
-    return network.propose(inputs, shared).tanh().view(network.actor_count, shared.shape[0], -1)
+    return network.actor_forward(inputs, shared).tanh().view(network.actor_count, shared.shape[0], -1)
 
 
 def _lowest_values(critics: Network, features: Tensor, proposals: Tensor) -> Tensor:

@@ -126,7 +126,7 @@ class Dyna(ModelBasedAgent):
         return "on-policy-dyna" if self.config.is_on_policy else "dyna"
 
     @property
-    def innermost(self) -> Agent:
+    def unwrapped(self) -> Agent:
         return self.learner
 
     def _build_scaling(self) -> None:
@@ -184,9 +184,9 @@ class Dyna(ModelBasedAgent):
             if isinstance(module, Gaussian):
                 module.log_std.data.clamp_(min=math.log(self.config.least_noise))
 
-    def follow(self, counters: Counters) -> None:
-        super().follow(counters)
-        self.learner.follow(counters)
+    def step_schedules(self, counters: Counters) -> None:
+        super().step_schedules(counters)
+        self.learner.step_schedules(counters)
 
     def in_precision(self) -> AbstractContextManager[Any]:
         return self.learner.in_precision()

@@ -125,7 +125,7 @@ class IMPALA(PolicyGradient):
 
         def score(obs: Tree, mask: Tensor | None, taken: Tensor) -> Tensor:
             params, value = self.network(self.inputs(obs))
-            log_prob = self.distribution.log_prob(self.distribution.obeying(params, mask), taken)
+            log_prob = self.distribution.log_prob(self.distribution.apply_mask(params, mask), taken)
             return torch.stack([value, log_prob], dim=1)
 
         # The decision on a row's observation lies in the next row.

@@ -84,7 +84,7 @@ class MPC(ModelBasedAgent):
     def _plan(self, obs: Tree, first: Tensor, mask: Tensor | None, last_plan: Tensor) -> Tensor:
         shifted = torch.cat([last_plan[:, 1:], last_plan[:, -1:]], dim=1)
         guess = torch.where(first.view(-1, 1, 1), 0.0, shifted)
-        with self.planner.lookahead.obeying(mask):
+        with self.planner.lookahead.masking(mask):
             return self.planner.plan(self.world.encode(obs), guess)
 
 

@@ -90,7 +90,7 @@ class PolicyGradient(Agent):
         return self.distribution.decide(self.policy(self.inputs(step.obs), mask_of(step)), explore), carry
 
     def policy(self, inputs: Tree, mask: Tensor | None) -> Tensor:
-        return self.distribution.obeying(self.network.policy(inputs), mask)
+        return self.distribution.apply_mask(self.network.policy(inputs), mask)
 
     def value(self, obs: Tree) -> Tensor:
         """The critic's value of raw observations, in the units of the rewards that it learns from."""
@@ -124,7 +124,7 @@ class PolicyGradient(Agent):
     ) -> tuple[Tensor, Metrics]:
         """The step of A2C and IMPALA. Returns the policy's parameters, and the losses."""
         params, value = self.network(self.inputs(minibatch["obs"]))
-        params = self.distribution.obeying(params, minibatch["mask"])
+        params = self.distribution.apply_mask(params, minibatch["mask"])
         policy_loss = -(
             self.distribution.log_prob(params, minibatch["sample"]) * minibatch["advantage"]
         ).mean()

@@ -16,7 +16,7 @@ from reverie.core.losses import clipped_surrogate
 from reverie.core.options import option
 from reverie.core.records import Metrics, Spec
 from reverie.core.tree import Tree
-from reverie.nets.layers import MLP, Transient
+from reverie.nets.layers import MLP, TrainingOnly
 from reverie.nets.optim import Adam, Rate
 
 
@@ -31,7 +31,7 @@ class PPGConfig(ClippingConfig):
     )
 
 
-class Kept(Transient):
+class Kept(TrainingOnly):
     """The observations, masks and value targets of the rollouts since the last auxiliary phase."""
 
     def __init__(self, device: torch.device) -> None:
@@ -86,7 +86,7 @@ class PPG(PolicyGradient):
 
     def _step(self, minibatch: dict[str, Tree]) -> Metrics:
         params, value = self.network(self.inputs(minibatch["obs"]))
-        params = self.distribution.obeying(params, minibatch["mask"])
+        params = self.distribution.apply_mask(params, minibatch["mask"])
         log_ratio = self.distribution.log_prob(params, minibatch["sample"]) - minibatch["log_prob"]
         policy_loss = clipped_surrogate(log_ratio, minibatch["advantage"], self.clip.value)
         value_loss = functional.mse_loss(value, minibatch["target"])
@@ -118,7 +118,7 @@ class PPG(PolicyGradient):
         distribution = self.distribution
         inputs = self.inputs(batch["obs"])
         params, features = self.network.policy_and_features(inputs)
-        after = distribution.describe(distribution.obeying(params, batch["mask"]))
+        after = distribution.describe(distribution.apply_mask(params, batch["mask"]))
         drift = distribution.kl(batch["before"], after).mean()
         head_loss = functional.mse_loss(self.value_head(features).squeeze(1), batch["target"])
         critic_loss = functional.mse_loss(self.network.value(inputs), batch["target"])

@@ -60,7 +60,7 @@ class PPO(PolicyGradient):
         config = self.config
         obs, mask = minibatch["obs"], minibatch["mask"]
         params, value = self.network(self.inputs(obs, clean=config.invariance > 0))
-        params = self.distribution.obeying(params, mask)
+        params = self.distribution.apply_mask(params, mask)
         log_ratio = self.distribution.log_prob(params, minibatch["sample"]) - minibatch["log_prob"]
         losses = {
             "policy_loss": clipped_surrogate(log_ratio, minibatch["advantage"], self.clip.value),
@@ -69,7 +69,7 @@ class PPO(PolicyGradient):
         loss = torch.add(losses["policy_loss"], losses["value_loss"], alpha=config.value_weight)
         if config.invariance:
             moved_params, moved_value = self.network(self.inputs(obs))
-            drift = self.policy_drift(params, self.distribution.obeying(moved_params, mask))
+            drift = self.policy_drift(params, self.distribution.apply_mask(moved_params, mask))
             losses["invariance_loss"] = drift + 0.5 * functional.mse_loss(moved_value, value.detach())
             loss = loss + config.invariance * losses["invariance_loss"]
         self.optimizer.minimize(self.with_entropy_bonus(loss, params))

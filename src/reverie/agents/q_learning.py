@@ -42,6 +42,6 @@ class QLearner(Agent):
     def initial(self, n: int) -> Tree:
         return self.noise.initial(n)
 
-    def follow(self, counters: Counters) -> None:
-        super().follow(counters)
+    def step_schedules(self, counters: Counters) -> None:
+        super().step_schedules(counters)
         self.target.copy_on_crossing(counters.steps, self.config.target_every)

@@ -12,10 +12,10 @@ from reverie.core.parts import Part, part
 from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
 from reverie.core.tree import Tree
 from reverie.nets.actions import ActionFeatures
-from reverie.nets.compression import ValueRange, expanded, relative_errors
 from reverie.nets.distributions import SquashedNormal
 from reverie.nets.layers import Target
 from reverie.nets.optim import Adam
+from reverie.nets.value_rescaling import ValueRange, relative_errors, unscale_values
 
 
 class SACConfig(SoftConfig):
@@ -53,7 +53,7 @@ class SAC(CriticLearner):
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         distribution = self.distribution
-        params = self.network.propose(self.inputs(step.obs))
+        params = self.network.actor_forward(self.inputs(step.obs))
         action = distribution.action(distribution.sample(params) if explore else distribution.mode(params))
         if explore and self.config.noise.members:
             units, carry = self.noise(self.actions(action), step, carry)
@@ -75,14 +75,14 @@ class SAC(CriticLearner):
         )
         self.critic_optimizer.minimize(loss)
 
-        action, log_prob = self.distribution.unit_sample(self.network.propose(obs, features))
+        action, log_prob = self.distribution.rsample(self.network.actor_forward(obs, features))
         entropy = -log_prob.mean()
         actor_loss = -critics.score(features.detach(), action).amin(0).mean() - temperature * entropy
         surplus = entropy.detach() - self.config.target_entropy * self.actions.size
         # The two terms share no weights, so one step serves both.
         self.actor_optimizer.minimize(actor_loss + self.log_temperature * surplus)
 
-        self.target.follow(self.config.tau)
+        self.target.soft_update(self.config.tau)
         return {
             "critic_loss": loss.detach(),
             "actor_loss": actor_loss.detach(),
@@ -95,18 +95,18 @@ class SAC(CriticLearner):
     def target_values(self, batch: Transitions, temperature: Tensor) -> Tensor:
         following = self.inputs(batch.next_obs)
         with self.acting():
-            action, log_prob = self.distribution.unit_sample(self.network.propose(following))
+            action, log_prob = self.distribution.rsample(self.network.actor_forward(following))
         output = self.target(following, action).amin(0).squeeze(1)
         knee = self.config.value_knee
         if knee is None:
             return self.returns(batch, output - temperature * log_prob)
         # With a knee, the temperature is in the units of the outputs, and means nothing in those of values.
         self.value_range.widen(torch.where(batch.valid, self.rewards(batch.reward), 0.0))
-        return self.returns(batch, self.value_range(expanded(output, knee)))
+        return self.returns(batch, self.value_range(unscale_values(output, knee)))
 
     def value(self, obs: Tree) -> Tensor:
         """The likeliest action's value for raw observations, in the units of the rewards it learns from."""
         inputs = self.inputs(obs)
-        action = self.distribution.action(self.distribution.mode(self.network.propose(inputs)))
+        action = self.distribution.action(self.distribution.mode(self.network.actor_forward(inputs)))
         output = self.network.critics(inputs, self.actions(action)).amin(0).squeeze(1)
-        return output if self.config.value_knee is None else expanded(output, self.config.value_knee)
+        return output if self.config.value_knee is None else unscale_values(output, self.config.value_knee)

@@ -54,7 +54,7 @@ class SACDiscrete(CriticLearner):
         )
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
-        scores = masked(self.network.propose(self.inputs(step.obs)), mask_of(step))
+        scores = masked(self.network.actor_forward(self.inputs(step.obs)), mask_of(step))
         if explore:
             drawn = torch.zeros_like(scores).scatter_(1, self.distribution.sample(scores).long(), 1.0)
             scores, carry = self.noise(drawn, step, carry)
@@ -73,7 +73,7 @@ class SACDiscrete(CriticLearner):
         loss = critic_loss(batch, values.gather(2, taken).squeeze(2) - target)
         self.critic_optimizer.minimize(loss)
 
-        logits = masked(self.network.propose(obs, features), batch.action_mask)
+        logits = masked(self.network.actor_forward(obs, features), batch.action_mask)
         actor_loss = -self._soft_value(logits, values.detach(), temperature).mean()
         entropy = self.distribution.entropy(logits.detach()).mean()
         most = self.distribution.entropy(masked(torch.zeros_like(logits), batch.action_mask)).mean()
@@ -81,7 +81,7 @@ class SACDiscrete(CriticLearner):
         # The two terms share no weights, so one step serves both.
         self.actor_optimizer.minimize(actor_loss + self.log_temperature * surplus)
 
-        self.target.follow(self.config.tau)
+        self.target.soft_update(self.config.tau)
         return {
             "critic_loss": loss.detach(),
             "actor_loss": actor_loss.detach(),
@@ -94,13 +94,13 @@ class SACDiscrete(CriticLearner):
     def target_values(self, batch: Transitions, temperature: Tensor) -> Tensor:
         following = self.inputs(batch.next_obs)
         with self.acting():
-            logits = masked(self.network.propose(following), batch.next_action_mask)
+            logits = masked(self.network.actor_forward(following), batch.next_action_mask)
         return self.returns(batch, self._soft_value(logits, self.target(following), temperature))
 
     def value(self, obs: Tree) -> Tensor:
         """The likeliest action's value for raw observations, in the units of the rewards it learns from."""
         inputs = self.inputs(obs)
-        likeliest = self.network.propose(inputs).argmax(1, keepdim=True)
+        likeliest = self.network.actor_forward(inputs).argmax(1, keepdim=True)
         return self.network.critics(inputs).amin(0).gather(1, likeliest).squeeze(1)
 
     def _soft_value(self, logits: Tensor, values: Tensor, temperature: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""One CUDA graph: a rehearsal that looks for what would break it, the capture, and its replays."""
+"""One CUDA graph: a warm-up that looks for what would break it, the capture, and its replays."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ class CudaGraph:
         self.device = device
         self._graph = torch.cuda.CUDAGraph()
 
-    def rehearse(self, run: Callable[[], Any]) -> tuple[Any, str | None]:
+    def warm_up(self, run: Callable[[], Any]) -> tuple[Any, str | None]:
         """Run for real, on the stream that will capture. Returns the result, and what is in the way."""
         before = torch.cuda.get_sync_debug_mode()
         with _aside(self.device), warnings.catch_warnings(record=True) as caught:

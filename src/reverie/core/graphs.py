@@ -22,7 +22,7 @@ from reverie.core.tree import Tree
 from reverie.core.watch import Watch
 
 # The calls before it are real ones, so capturing changes no result. They let libraries set themselves up.
-REHEARSED_CALL = 3
+WARM_UP_CALLS = 3
 GRAPH_KINDS: dict[str, Any] = {"cuda": CudaGraph}
 # Past this many recordings of one function, making them costs more than they save.
 MOST_RECORDINGS = 32
@@ -210,12 +210,12 @@ class Graphs:
         return _copy_of(recording.outputs)
 
     def _capture(self, function: Function, recording: Recording, run: Callable[[], Any]) -> Any:
-        if recording.calls < REHEARSED_CALL:
+        if recording.calls < WARM_UP_CALLS:
             return run()
         if recording.graph is None:
             assert self._graph_kind is not None
             recording.graph = self._graph_kind(self.device)
-            result, obstacle = recording.graph.rehearse(run)
+            result, obstacle = recording.graph.warm_up(run)
             if obstacle is not None:
                 self._give_up(function, recording, obstacle, is_a_surprise=True)
             return result

@@ -150,7 +150,7 @@ def _observations(policy: TrainedPolicy) -> Tree:
     """Near those that it was trained on, where its normalisers know them, and in the space's own types."""
     generator = np.random.default_rng(0)
     leaves = dict(spaces.leaves(policy.spec.observation_space))
-    inputs = getattr(policy.agent.innermost, "inputs", None)
+    inputs = getattr(policy.agent.unwrapped, "inputs", None)
     arrays = []
     for index, leaf in enumerate(leaves.values()):
         shape = (CHECKED_ROWS, *leaf.shape)

@@ -40,7 +40,7 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def write_json(policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None, path: Path) -> Runner:
-    agent = policy.agent.innermost
+    agent = policy.agent.unwrapped
     encoder, head = _acting_network(agent)
     layers = [] if isinstance(encoder, Identity) else _layers(encoder.layers, "relu")
     described = {

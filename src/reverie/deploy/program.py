@@ -22,7 +22,7 @@ from reverie.core.tree import Tree
 from reverie.experiment.policy import TrainedPolicy
 from reverie.nets.actions import BoxScale
 from reverie.nets.features import Pixels
-from reverie.nets.layers import Transient
+from reverie.nets.layers import TrainingOnly
 
 OPSET = 18
 Runner = Callable[[Tree, np.ndarray | None], list[np.ndarray]]
@@ -58,8 +58,8 @@ class Program(nn.Module):
 
 def _own_copy(agent: Agent) -> Agent:
     """On the CPU, and without what only training needs."""
-    acting = agent.innermost
-    dropped = {id(part): None for part in acting.children() if isinstance(part, Transient)}
+    acting = agent.unwrapped
+    dropped = {id(part): None for part in acting.children() if isinstance(part, TrainingOnly)}
     # An env's methods, which hindsight replay uses, need not be copyable.
     dropped |= {id(acting.spec): acting.spec, id(acting.config): acting.config}  # type: ignore[dict-item]
     copied = copy.deepcopy(acting, dropped).cpu().eval().requires_grad_(False)

@@ -204,7 +204,7 @@ class Attributes:
 
     def safe_for_hardware(self, state: dict[str, Any]) -> Snapshot:
         """The wrappers' state, and of the env's own only what no step changes: a joint may have moved."""
-        innermost = f"{self._freezer.path_of(wrappers_of(self._env)[-1])}."
+        unwrapped = f"{self._freezer.path_of(wrappers_of(self._env)[-1])}."
         safe = {}
         for key, frozen in (state["small"] | state["large"]).items():
             first = state["first"].get(key)
@@ -212,7 +212,7 @@ class Attributes:
             is_between_episodes = key in state["small"] and key not in (*state["stepped"], *state["tied"])
             is_plain = is_count if type(frozen) in SCALARS else frozen[0] == "noted"
             if (
-                not key.startswith(innermost)
+                not key.startswith(unwrapped)
                 or _kind_of(frozen) in GENERATORS
                 or (is_plain and is_between_episodes)
             ):

@@ -30,12 +30,12 @@ class Wrapper:
             self.env.load_state_dict(state["env"])
 
 
-def let_follow(env: Env, status: Status) -> None:
+def share_status(env: Env, status: Status) -> None:
     """Show a run's counters to an env that has schedules, and so a method `follow`."""
     if isinstance(env, Wrapper):
-        let_follow(env.env, status)
-    elif hasattr(env, "follow"):
-        env.follow(status)
+        share_status(env.env, status)
+    elif hasattr(env, "watch_status"):
+        env.watch_status(status)
 
 
 def layer_with(env: Any, name: str) -> Any:

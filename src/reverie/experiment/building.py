@@ -44,7 +44,7 @@ def make_flow(choice: Any, env: Env, agent: Agent, open_env: Callable[[], Env] |
     if part.source is None:
         part = Part.choose("flow", FLOWS, {"name": _usual_flow(agent), **part.options})
     takes_actors = inspect.isclass(part.source) and issubclass(part.source, Distributed)
-    if _has_actors(agent.innermost) and not takes_actors:
+    if _has_actors(agent.unwrapped) and not takes_actors:
         raise ReverieError(f"The flow {part.name} collects in this process. Set actors=0.")
     with in_float32():
         flow = part.build(env, agent, open_env) if takes_actors else part.build(env, agent)

@@ -31,7 +31,6 @@ from reverie.experiment import config_file, tensor_file
 from reverie.experiment.building import make_flow
 from reverie.experiment.events import Callback
 from reverie.experiment.folder import RunFolder
-from reverie.experiment.head_start import give_head_start
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.policy_file import restore_policy
 from reverie.experiment.recordings import start_recording
@@ -40,10 +39,11 @@ from reverie.experiment.run_config import CHANGEABLE_ON_RESUME, MACHINE_SETTINGS
 from reverie.experiment.runner import Runner, same_goal
 from reverie.experiment.signals import Aborted
 from reverie.experiment.taken_keys import refusing_unknown_keys
+from reverie.experiment.warm_start import warm_start
 from reverie.flows import FLOWS
 from reverie.flows.base import Flow
 from reverie.flows.evaluation import Cancelled
-from reverie.monitor.journal import Journal
+from reverie.monitor.logger import Logger
 from reverie.monitor.trackers import Trackers
 from reverie.storage.datasets import check_destination
 
@@ -99,7 +99,7 @@ class Experiment:
             raise ReverieError("The flow was built on another env or agent than the experiment's.")
         self.threads = _choose_threads(self.config.threads, agent)
         self.trackers = Trackers(self.config.log_to)
-        self.journal = Journal(self.config.quiet)
+        self.logger = Logger(self.config.quiet)
         self.settings = self._describe(type(flow) if isinstance(flow, Flow) else flow)
         """What `config.toml` will hold."""
         self.may_differ: tuple[str, ...] = MACHINE_SETTINGS
@@ -121,12 +121,12 @@ class Experiment:
             stack.callback(setattr, self.flow.graphs, "is_busy", None)
             stack.enter_context(in_float32())
             stack.enter_context(refusing_overflow())
-            stack.enter_context(self.journal.catching_warnings())
+            stack.enter_context(self.logger.catching_warnings())
             check_out(self.config)
             # Before the folder is made, so that what is refused leaves nothing behind.
             if self.config.out is None or not RunFolder(self.config.out).checkpoint_files():
                 with using_threads(self.threads):
-                    give_head_start(self.flow, self.config, self.settings, self.journal)
+                    warm_start(self.flow, self.config, self.settings, self.logger)
             if self.flow.is_offline and self.eval_env is None and self.config.eval_episodes:
                 warn("The policy gets no score, since the env cannot be copied. Name an eval_env for that.")
             folder = self._claim_folder(stack)
@@ -138,7 +138,7 @@ class Experiment:
                     raise ReverieError(
                         f"{folder.path} is finished, so this needs more steps: {'; '.join(changed)}."
                     )
-                self.journal.say(f"{folder.path} is already finished. Resume it with more steps to go on.")
+                self.logger.say(f"{folder.path} is already finished. Resume it with more steps to go on.")
                 restore_policy(self.agent, tensor_file.load(folder.policy, "policy"), folder.policy)
             else:
                 stack.enter_context(using_threads(self.threads))
@@ -219,7 +219,7 @@ class Experiment:
         checkpoint = self._load_checkpoint(folder) if resuming else None
         if not resuming:
             config_file.write_config(folder.config, self.settings)
-        self.journal.open(folder.log)
+        self.logger.open(folder.log)
         folder.remove_partial_files()
         keep_freed_memory()
         runner = Runner(
@@ -228,7 +228,7 @@ class Experiment:
             self.config,
             self.settings,
             folder,
-            self.journal,
+            self.logger,
             self.callbacks,
             self.trackers,
             rescue=lambda: self._rescue(runner, report),
@@ -275,11 +275,11 @@ class Experiment:
             if not isinstance(error, Aborted):
                 runner.save_after_error()
         except (Exception, Stuck) as failure:
-            self.journal.note(f"While saving: {type(failure).__name__}: {failure}")
+            self.logger.note(f"While saving: {type(failure).__name__}: {failure}")
         try:
             self.flow.close()
         except (Exception, Stuck) as failure:
-            self.journal.note(f"While closing the env: {type(failure).__name__}: {failure}")
+            self.logger.note(f"While closing the env: {type(failure).__name__}: {failure}")
         was_told_to_stop = runner.signals.received is not None and isinstance(error, Stuck | EnvLost)
         if was_told_to_stop and (runner.is_concluding or not runner.saver.has_unsaved_work):
             return report.interrupt()
@@ -296,7 +296,7 @@ class Experiment:
     def _announce(self, folder: RunFolder, resumed_from: int | None) -> None:
         spec = self.env.spec
         verb = "Training" if resumed_from is None else f"Resuming from step {resumed_from:,}:"
-        self.journal.say(
+        self.logger.say(
             f"{verb} {self.settings['agent']} on {self.settings['env']} in {folder.path} "
             f"(slots: {spec.num_envs}, device: {spec.device}, threads: {self.threads})"
         )

@@ -30,7 +30,7 @@ from reverie.experiment.run_config import CHANGEABLE_ON_RESUME
 from reverie.experiment.scoring import episodes_needed
 from reverie.experiment.stored_names import supply
 from reverie.hub.entries import is_from_hub
-from reverie.monitor.journal import Journal
+from reverie.monitor.logger import Logger
 
 # Copies of a simulator cost memory and start-up time; slots of a native env cost nothing.
 EVALUATION_COPIES = 4
@@ -43,10 +43,10 @@ def launch(
     """Build and run. When resuming, `stored` are the run's settings, which parts keep their names from."""
     callbacks = check_callbacks(callbacks)
     check_out(recipe.run_config)
-    journal = Journal(recipe.run_config.quiet)
+    logger = Logger(recipe.run_config.quiet)
     for note in notes:
-        journal.note(note)
-    with journal.catching_warnings():
+        logger.note(note)
+    with logger.catching_warnings():
         # An env's constructor may draw a map or a goal from the global generators.
         with (
             ExitStack() as on_failure,
@@ -54,7 +54,7 @@ def launch(
         ):
             experiment = _build(recipe, callbacks, on_failure)
             on_failure.pop_all()
-        experiment.journal = journal
+        experiment.logger = logger
         if stored is not None:
             changes = {
                 name: value for name, value in experiment.settings.items() if name in CHANGEABLE_ON_RESUME
@@ -64,7 +64,7 @@ def launch(
             experiment.may_differ += CHANGEABLE_ON_RESUME
         elif recipe.preset_changes:
             listed = ", ".join(f"{name}={value}" for name, value in recipe.preset_changes.items())
-            journal.say(f"The preset {recipe.preset} sets {listed}")
+            logger.say(f"The preset {recipe.preset} sets {listed}")
         return experiment.run()
 
 

@@ -7,7 +7,7 @@ import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 
 from reverie.agents.base import Agent
-from reverie.agents.capturing import lend_graphs
+from reverie.agents.capturing import attach_graphs
 from reverie.core import masks, spaces, tree
 from reverie.core.devices import in_fp32
 from reverie.core.errors import NonFiniteError, ReverieError, warn
@@ -30,7 +30,7 @@ class TrainedPolicy:
     def __init__(self, agent: Agent, settings: dict[str, Any], *, from_hub: bool = False) -> None:
         self.from_hub = from_hub
         self.agent = agent.eval()
-        self.graphs = lend_graphs(agent) if agent.graphs is EAGER else agent.graphs
+        self.graphs = attach_graphs(agent) if agent.graphs is EAGER else agent.graphs
         self.spec = agent.spec
         self.settings = settings
         """The settings of the run that it came from."""
@@ -64,7 +64,7 @@ class TrainedPolicy:
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The agent's weights and normalisers, without its optimisers and target networks."""
-        state = self.agent.lasting_state()
+        state = self.agent.policy_state_dict()
         return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
 
     def _as_batch(self, obs: Any, frames: bool = False) -> tuple[Tree, bool]:

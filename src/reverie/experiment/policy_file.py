@@ -49,14 +49,14 @@ def _policy_state(agent: Agent, settings: dict[str, Any], steps: int) -> State:
         "training_parts": list(agent.training_parts),
         "spec": describe_spec(agent.spec),
         "steps": steps,
-        "weights": agent.lasting_state(),
+        "weights": agent.policy_state_dict(),
     }
 
 
 def restore_policy(agent: Agent, state: State, file: Path) -> None:
     """Give `agent` the weights in `state`, which was read from `file`."""
     with fitting(file), refusing_unknown_keys(file):
-        agent.load_lasting_state(state["weights"])
+        agent.load_policy_state_dict(state["weights"])
         restored = _policy_state(agent, state["settings"], state["steps"])
         if not is_built_in(type(agent)):
             # It may build some of its stateful attributes only when it learns, and act without them.

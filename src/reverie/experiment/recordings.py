@@ -27,5 +27,5 @@ def start_recording(runner: Runner, resuming: bool) -> Recording:
         if collector.step is not None:
             recording.add(collector.pending, collector.step)
     writer.claim(owner, runner.status.steps)
-    runner.journal.say(f"Recording in {path}")
+    runner.logger.say(f"Recording in {path}")
     return recording

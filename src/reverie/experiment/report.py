@@ -21,7 +21,7 @@ class Report:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.folder = runner.folder
-        self.journal = runner.journal
+        self.logger = runner.logger
         self.resumed_from: int | None = None
         self._origin = {"versions": provenance.versions(), "git_commit": provenance.git_commit()}
 
@@ -70,22 +70,22 @@ class Report:
         best = self.runner.scorer.best
         if score is not None and best is not None and best > score.mean:
             words += f". An earlier policy scored {best:,.5g}: reverie.load({str(self.folder.best)!r})"
-        self.journal.say(words)
+        self.logger.say(words)
         return summary
 
     def interrupt(self) -> dict[str, Any]:
         received = self.runner.signals.received
         cause = received.name if received else self.runner.status.stop_reason
         summary = self.write("interrupted", stopped_by=cause)
-        self.journal.say(f"Saved at step {self.runner.status.steps:,}. To go on: {self._resume_command()}")
+        self.logger.say(f"Saved at step {self.runner.status.steps:,}. To go on: {self._resume_command()}")
         self._draw(None)
         return summary
 
     def fail(self, error: BaseException) -> None:
         message = f"{type(error).__name__}: {error}"
-        self.journal.note(f"error: {message}")
+        self.logger.note(f"error: {message}")
         advice = f" To go on: {self._resume_command()}" if self.folder.checkpoint_files() else ""
-        self.journal.say(
+        self.logger.say(
             f"Stopped at step {self.runner.status.steps:,}. {self.runner.saver.describe_disk()}{advice}"
         )
         # The disk may be what failed, and the first error is the one to report.

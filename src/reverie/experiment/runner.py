@@ -16,7 +16,7 @@ from reverie.core.space_format import check_fit, describe_spec, rebuild_spec
 from reverie.core.state import unsaved_attributes
 from reverie.core.status import next_multiple
 from reverie.core.stop_signals import interruptible
-from reverie.envs.wrappers import is_unrepeatable, let_follow
+from reverie.envs.wrappers import is_unrepeatable, share_status
 from reverie.experiment.events import Callback, Event
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy_file import check_weights, fitting
@@ -28,7 +28,7 @@ from reverie.experiment.taken_keys import check_taken
 from reverie.flows.base import Flow
 from reverie.flows.deadline import Deadline
 from reverie.flows.evaluation import Cancelled, Evaluation
-from reverie.monitor.journal import Journal
+from reverie.monitor.logger import Logger
 from reverie.monitor.progress import Progress
 from reverie.monitor.recorder import Recorder
 from reverie.monitor.trackers import Trackers
@@ -52,7 +52,7 @@ class Runner:
         config: RunConfig,
         settings: dict[str, Any],
         folder: RunFolder,
-        journal: Journal,
+        logger: Logger,
         callbacks: Sequence[Callback],
         trackers: Trackers,
         rescue: Callable[[], object],
@@ -63,7 +63,7 @@ class Runner:
         self.config = config
         self.settings = settings
         self.folder = folder
-        self.journal = journal
+        self.logger = logger
         self.callbacks = callbacks
         self.trackers = trackers
         self.device = flow.env.spec.device
@@ -72,8 +72,8 @@ class Runner:
         self.recorder = Recorder()
         self.scorer = Scorer(self.agent, eval_env, config, self.recorder)
         if eval_env is not None:
-            let_follow(eval_env, self.status)
-        self.saver = Saver(folder, self.agent, self.status, settings, journal)
+            share_status(eval_env, self.status)
+        self.saver = Saver(folder, self.agent, self.status, settings, logger)
         self.metric_files = MetricFiles(folder.path)
         self.intervals = {"log": config.log_every, "eval": config.eval_every, "save": config.checkpoint_every}
         self.done_at = dict.fromkeys(self.intervals, 0)
@@ -115,7 +115,7 @@ class Runner:
         status = self.status
         while self._unobserved_ticks:
             self.flow.observe(tree.to_device(Step(**self._unobserved_ticks.pop(0)), self.device))
-        with Progress(status, self.recorder, self.journal) as progress:
+        with Progress(status, self.recorder, self.logger) as progress:
             self._do_duties()
             while not (reason := self._reason_to_stop()):
                 status.pause_at = min(status.total_steps or math.inf, *map(self._due_at, self.intervals))
@@ -123,7 +123,7 @@ class Runner:
                     self._wait_for_ending_if_due()
                 if not self._watches_each_cycle():
                     status.let_cycle_last(SECONDS_IN_A_CYCLE)
-                self.agent.follow(self.flow.collector.counters)
+                self.agent.step_schedules(self.flow.collector.counters)
                 self._is_in_cycle = True
                 with keeping_settings():
                     metrics = self.flow.advance()
@@ -181,7 +181,7 @@ class Runner:
             self.recorder.log_all(self.flow.finish() or {})
             self.saver.write_policy()
             if not self.status.updates and self.config.init_from is None:
-                self.journal.say("The run ended before the agent's first update, so its policy is untrained.")
+                self.logger.say("The run ended before the agent's first update, so its policy is untrained.")
         if self.recorder.has_unwritten_values or self.done_at["log"] < self.status.steps:
             self._write_row()
         for key in self.flow.env.spec.info_keys:
@@ -289,7 +289,7 @@ class Runner:
             return
         metrics = metrics_of(score)
         self.recorder.log_all(metrics)
-        self.journal.say(f"step {steps:,}  evaluation {score.mean:,.5g} ± {score.std:,.3g}")
+        self.logger.say(f"step {steps:,}  evaluation {score.mean:,.5g} ± {score.std:,.3g}")
         self._keep_if_best(score)
         if self.scorer.meets_target(score):
             self.status.stop_reason = "target_return"
@@ -332,7 +332,7 @@ class Runner:
             "recording": recording.state_dict()
             if isinstance(recording, Recording)
             else self.stored_recording,
-            "unsaved": [*unsaved_attributes(self.agent.innermost), *unsaved_attributes(self.flow)],
+            "unsaved": [*unsaved_attributes(self.agent.unwrapped), *unsaved_attributes(self.flow)],
             "done_at": self.done_at,
             "late_decisions": 0 if self.deadline is None else self.deadline.late,
             "reached_target": self.status.stop_reason == "target_return",

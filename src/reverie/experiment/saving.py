@@ -8,18 +8,18 @@ from reverie.core.protocols import State
 from reverie.core.status import Status
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy_file import save_policy
-from reverie.monitor.journal import Journal
+from reverie.monitor.logger import Logger
 
 
 class Saver:
     def __init__(
-        self, folder: RunFolder, agent: Agent, status: Status, settings: dict[str, Any], journal: Journal
+        self, folder: RunFolder, agent: Agent, status: Status, settings: dict[str, Any], logger: Logger
     ) -> None:
         self.folder = folder
         self.agent = agent
         self.status = status
         self.settings = settings
-        self.journal = journal
+        self.logger = logger
         self._saved_at = (0, 0)
         self._policy_steps: int | None = None
 
@@ -36,7 +36,7 @@ class Saver:
             try:
                 path = self.folder.save_checkpoint(self.status.steps, state)
                 self.note_saved()
-                self.journal.note(f"saved {path.name}")
+                self.logger.note(f"saved {path.name}")
             finally:
                 self.write_policy()
         except WriteError as error:

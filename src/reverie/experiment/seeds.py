@@ -21,7 +21,7 @@ from reverie.experiment.folder import RunFolder
 from reverie.experiment.launch import launch
 from reverie.experiment.processes import call_apart
 from reverie.experiment.recipe import Recipe
-from reverie.monitor.journal import Journal
+from reverie.monitor.logger import Logger
 
 MOST_SEEDS = 1000
 JOBS = Option(
@@ -48,8 +48,8 @@ def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any, jobs: Any = None) -
     configs = [config.replace(seed=seed, out=parent.path / f"seed-{seed}", quiet=True) for seed in chosen]
     for each in configs:
         check_out(each)
-    journal = Journal(config.quiet)
-    journal.say(f"Training {len(chosen)} seeds in {parent.path}, {at_once} at a time")
+    logger = Logger(config.quiet)
+    logger.say(f"Training {len(chosen)} seeds in {parent.path}, {at_once} at a time")
     registered = registered_envs([recipe.env, recipe.eval_env])
     calls = [
         partial(train_apart, replace(recipe, run_config=each), callbacks, share, registered)
@@ -59,9 +59,9 @@ def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any, jobs: Any = None) -
     with closing(call_apart(calls, at_once)) as finished:
         for number, result in finished:
             results[chosen[number]] = result
-            journal.say(f"seed {chosen[number]}: {_outcome(result)}")
+            logger.say(f"seed {chosen[number]}: {_outcome(result)}")
     _raise_failures(results, parent)
-    journal.say(f"To see them together: reverie compare {shlex.quote(str(parent.path))}")
+    logger.say(f"To see them together: reverie compare {shlex.quote(str(parent.path))}")
     return [results[seed] for seed in chosen]
 
 

@@ -63,7 +63,7 @@ def start_from(source: str, wanted: tuple[str, ...], agent: Agent, settings: dic
     """Load the `wanted` parts, or else all that fit. It imports nothing that the file names."""
     file = find_policy(source)
     stored = tensor_file.load(file, "policy")
-    state = agent.lasting_state()
+    state = agent.policy_state_dict()
     theirs, ours = _Side(stored["weights"], stored["settings"]), _Side(state, settings)
     transfer = Transfer()
     taken: Weights = {}
@@ -90,7 +90,7 @@ def start_from(source: str, wanted: tuple[str, ...], agent: Agent, settings: dic
     changed = tuple(end for name, end in STARTING_VALUES.items() if ours.differs_from(theirs, (name,)))
     taken = {ours.names[name]: value for name, value in taken.items() if not name.endswith(changed)}
     with fitting(file):
-        agent.load_lasting_state(state | taken)
+        agent.load_policy_state_dict(state | taken)
     for module in agent.modules():
         if isinstance(module, Normalizer | Rewards):
             module.trust_statistics()

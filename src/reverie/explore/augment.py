@@ -13,7 +13,7 @@ from reverie.core.parts import Part
 from reverie.explore.augmentation import AmplitudeScaling, Augmentation, GaussianNoise
 from reverie.explore.colors import ColorJitter, Convolution, Grayscale
 from reverie.explore.geometry import Crop, Cutout, CutoutColor, Flip, Rotate, Shift, Translate
-from reverie.nets.layers import Transient
+from reverie.nets.layers import TrainingOnly
 
 AUGMENTATIONS = {
     "auto": None,
@@ -40,7 +40,7 @@ def usual_augmentation(shapes: list[Shape]) -> str:
     return ",".join(["shift"] * any(images) + ["gaussian-noise"] * (not all(images)))
 
 
-class Augment(Transient):
+class Augment(TrainingOnly):
     def __init__(self, choice: Part, shapes: list[Shape], keep_layout: bool) -> None:
         """Unless the encoder is one that can `keep_layout`, it gets contiguous memory, which `view` needs."""
         super().__init__()

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from reverie.agents.base import Agent
-from reverie.agents.capturing import lend_graphs
+from reverie.agents.capturing import attach_graphs
 from reverie.agents.impala import ActorsConfig
 from reverie.core.errors import EnvLost, ReverieError
 from reverie.core.protocols import Env
@@ -23,7 +23,7 @@ from reverie.core.records import Rollout, Spec
 from reverie.core.seeding import GlobalGenerators, child_seed
 from reverie.core.space_format import check_fit
 from reverie.core.status import Status
-from reverie.envs.wrappers import let_follow
+from reverie.envs.wrappers import share_status
 from reverie.flows.collector import Collector
 from reverie.flows.episodes import Episode
 
@@ -51,7 +51,7 @@ class Weights:
     @classmethod
     def of(cls, agent: Agent, status: Status) -> "Weights":
         return cls(
-            state=agent.lasting_state(),
+            state=agent.policy_state_dict(),
             counters=status.state_dict(),
             total_steps=status.total_steps,
             total_seconds=status.total_seconds,
@@ -59,14 +59,14 @@ class Weights:
 
     def load_into(self, agent: Agent, status: Status) -> None:
         """An env's own schedules follow the status, so it gets the whole run's progress."""
-        agent.load_lasting_state(self.state)
+        agent.load_policy_state_dict(self.state)
         status.load_state_dict(self.counters)
         status.total_steps = self.total_steps
         status.total_seconds = self.total_seconds
 
 
 @dataclass(kw_only=True)
-class Delivery:
+class ActorResult:
     rollout: Rollout
     version: int
     """That of the weights that it was collected with."""
@@ -111,10 +111,10 @@ class Actor:
         _check_env(env, setup.spec)
         self.agent = setup.agent(env.spec, config).eval()
         self.status = Status()
-        let_follow(env, self.status)
+        share_status(env, self.status)
         self.storage = config.storage.build(env.spec, config.rollout_steps)
         self.collector = Collector(env, self.agent, self.storage, status=self.status)
-        self.collector.run_on(lend_graphs(self.agent))
+        self.collector.run_on(attach_graphs(self.agent))
         self.collector.seed = child_seed(seed, "env")
         # The learner gave the same ones when it opened the env.
         self.warnings.clear()
@@ -128,7 +128,7 @@ class Actor:
         while not (is_whole := self.storage.full) and status.steps - steps_before < most_steps:
             self.collector.tick()
         cautions, self.warnings = self.warnings, []
-        delivery = Delivery(
+        result = ActorResult(
             rollout=self.storage.drain(),
             version=status.updates,
             steps=status.steps - steps_before,
@@ -136,7 +136,7 @@ class Actor:
             episodes=self.collector.episodes.take_finished(),
             warnings=cautions,
         )
-        return pack(delivery)
+        return pack(result)
 
     def close(self) -> None:
         if self.env is not None:

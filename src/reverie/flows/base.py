@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from reverie.agents.base import Agent
-from reverie.agents.capturing import lend_graphs
+from reverie.agents.capturing import attach_graphs
 from reverie.agents.configs import AgentConfig
 from reverie.compile.control import is_recording, needs_python, on_host, when
 from reverie.core import masks, tree
@@ -20,7 +20,7 @@ from reverie.core.protocols import Env, State, Storage
 from reverie.core.records import Metrics, Step, Transitions
 from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.status import Status
-from reverie.envs.wrappers import let_follow
+from reverie.envs.wrappers import share_status
 from reverie.flows.bonuses import Bonuses
 from reverie.flows.collector import Collector
 from reverie.flows.vitals import Vitals
@@ -51,20 +51,20 @@ class Flow:
         self.agent = agent.to(env.spec.device).eval()
         self.storage: Any = storage
         self.status = Status()
-        self.graphs = lend_graphs(agent)
+        self.graphs = attach_graphs(agent)
         self.collector = Collector(env, agent, storage, status=self.status)
         self.collector.run_on(self.graphs)
         self._counters = self.collector.counters
-        let_follow(env, self.status)
-        self.vitals = Vitals(agent.innermost, env.spec)
+        share_status(env, self.status)
+        self.vitals = Vitals(agent.unwrapped, env.spec)
         self.learns_between_episodes = False
         self.demo_steps = 0
         self.starts_trained = False
         """Whether `init_from` gave the agent what it needs to act."""
         self.bonuses: Bonuses | None = None
-        config = agent.innermost.config
+        config = agent.unwrapped.config
         if isinstance(config, AgentConfig) and config.intrinsic.members:
-            self.bonuses = Bonuses(agent.innermost, env.spec, self.status)
+            self.bonuses = Bonuses(agent.unwrapped, env.spec, self.status)
             self.prepare_for_bonuses(self.collector)
         elif getattr(config, "reward_free", False):
             raise ReverieError("reward_free needs a bonus to learn from. Name one, as in --intrinsic rnd.")
@@ -125,16 +125,16 @@ class Flow:
         return self.collector.latest()
 
     def _collect(self) -> None:
-        self._follow()
+        self._step_schedules()
         self.collector.advance()
         self.graphs.call(self._see_actions)
 
     def _see_actions(self) -> None:
         self.vitals.see_actions(self.collector.pending.action, self.collector.step)
 
-    def _follow(self) -> None:
+    def _step_schedules(self) -> None:
         """Bring the agent's schedules up to date."""
-        self.graphs.loop(self.agent.follow, counters=self._counters)
+        self.graphs.loop(self.agent.step_schedules, counters=self._counters)
 
     def observe(self, step: Step) -> None:
         """Show one real tick to the agent's normalisers."""
@@ -166,7 +166,7 @@ class Flow:
         sums.clear()
         with agent.learning(), agent.in_precision(), torch.enable_grad():
             for batch in batches:
-                self._follow()
+                self._step_schedules()
                 sums.add(self._update(batch))
                 self._counters.updates += 1
         if not is_recording():

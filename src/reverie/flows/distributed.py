@@ -17,9 +17,9 @@ from reverie.core.errors import ReverieError, require, warn
 from reverie.core.protocols import Env, State
 from reverie.core.records import Metrics
 from reverie.core.seeding import child_seed
-from reverie.flows.actor import CPU, Delivery, Setup, Weights, pack, unpack
+from reverie.flows.actor import CPU, ActorResult, Setup, Weights, pack, unpack
+from reverie.flows.actor_pool import ActorHandle, ActorPool
 from reverie.flows.base import config_of
-from reverie.flows.fleet import Fleet, Post
 from reverie.flows.on_policy import SMALLEST_LAST_ROLLOUT, OnPolicy
 
 
@@ -44,18 +44,18 @@ class Distributed(OnPolicy):
         require("ray", "ray")
         super().__init__(env, agent)
         self._setup = _packed_setup(agent, open_env)
-        self._fleet: Fleet | None = None
+        self._pool: ActorPool | None = None
         self._exits = ExitStack()
         self._running_returns: dict[int, Tensor] = {}
         self._warnings: set[str] = set()
         self._bytes = 0
 
     def advance(self) -> Metrics | None:
-        fleet = self._fleet or self._start()
+        pool = self._pool or self._start()
         while not self.status.paused:
-            self._ask_for_rollouts(fleet)
-            if (received := fleet.receive()) is not None:
-                return self._learn_from_actor(fleet, *received)
+            self._ask_for_rollouts(pool)
+            if (received := pool.receive()) is not None:
+                return self._learn_from_actor(pool, *received)
         return None
 
     def finish(self) -> Metrics | None:
@@ -74,7 +74,7 @@ class Distributed(OnPolicy):
         self.collector.step = None
         warn("The actors start new episodes, so this resume is not exact.")
 
-    def _start(self) -> Fleet:
+    def _start(self) -> ActorPool:
         refuse_with_actors(
             record=self.collector.recording is not None,
             control_period=self.collector.deadline is not None,
@@ -84,60 +84,60 @@ class Distributed(OnPolicy):
         config = self.config
         cpus = math.ceil(config.actors * config.actor_cpus)
         ray = self._exits.enter_context(connected(config.ray_address, cpus))
-        self._fleet = Fleet(ray, config, self._setup, self._next_seed)
-        self._exits.callback(self._fleet.close)
-        return self._fleet
+        self._pool = ActorPool(ray, config, self._setup, self._next_seed)
+        self._exits.callback(self._pool.close)
+        return self._pool
 
     def _next_seed(self) -> int:
         self.actors_started += 1
         return child_seed(self.collector.seed or 0, "actor", self.actors_started)
 
-    def _ask_for_rollouts(self, fleet: Fleet) -> None:
+    def _ask_for_rollouts(self, pool: ActorPool) -> None:
         """Keep the actors busy, but never ask for more steps than the run has left."""
         status = self.status
         weights = b""
-        while (post := fleet.free_post()) is not None:
-            left = (status.total_steps or math.inf) - status.steps - fleet.reserved_steps
+        while (handle := pool.free_handle()) is not None:
+            left = (status.total_steps or math.inf) - status.steps - pool.reserved_steps
             if left <= 0:
                 return
             weights = weights or pack(Weights.of(self.agent, status))
             steps = int(min(left, self.config.rollout_steps))
-            fleet.ask(post, weights, steps, overshoot=self.env.spec.num_envs - 1)
+            pool.ask(handle, weights, steps, overshoot=self.env.spec.num_envs - 1)
             self._bytes += len(weights)
 
-    def _learn_from_actor(self, fleet: Fleet, post: Post, packed: bytes) -> Metrics:
+    def _learn_from_actor(self, pool: ActorPool, handle: ActorHandle, packed: bytes) -> Metrics:
         status = self.status
-        delivery: Delivery = unpack(packed)
-        self._count(delivery)
+        result: ActorResult = unpack(packed)
+        self._count(result)
         # Before the update, so that the actor works while the learner does.
-        self._ask_for_rollouts(fleet)
+        self._ask_for_rollouts(pool)
         metrics: Metrics = {
-            "policy_lag": status.updates - delivery.version,
-            "queued_rollouts": fleet.queued,
-            "running_actors": len(fleet.running),
-            "lost_actors": fleet.lost,
-            "wait_seconds": fleet.waited,
+            "policy_lag": status.updates - result.version,
+            "queued_rollouts": pool.queued,
+            "running_actors": len(pool.running),
+            "lost_actors": pool.lost,
+            "wait_seconds": pool.waited,
             "message_bytes": self._bytes + len(packed),
         }
-        fleet.waited = 0.0
+        pool.waited = 0.0
         self._bytes = 0
-        rollout = tree.to_device(delivery.rollout, self.env.spec.device)
+        rollout = tree.to_device(result.rollout, self.env.spec.device)
         # The reward normaliser follows each slot's return, and each actor has slots of its own.
         running = self.agent.rewards.running
-        running.copy_(self._running_returns.get(post.number, torch.zeros_like(running)))
+        running.copy_(self._running_returns.get(handle.number, torch.zeros_like(running)))
         self.show(rollout.steps)
         self.vitals.see_actions(rollout.decisions.action, rollout.steps)
-        self._running_returns[post.number] = running.clone()
-        worthwhile = delivery.is_whole or delivery.steps >= SMALLEST_LAST_ROLLOUT * self.config.rollout_steps
-        if delivery.steps and (worthwhile or not status.updates):
+        self._running_returns[handle.number] = running.clone()
+        worthwhile = result.is_whole or result.steps >= SMALLEST_LAST_ROLLOUT * self.config.rollout_steps
+        if result.steps and (worthwhile or not status.updates):
             metrics |= self.learn([rollout])
         return metrics
 
-    def _count(self, delivery: Delivery) -> None:
-        self.status.steps += delivery.steps
-        self.status.episodes += len(delivery.episodes)
-        self.collector.episodes.finished.extend(delivery.episodes)
-        for message in delivery.warnings:
+    def _count(self, result: ActorResult) -> None:
+        self.status.steps += result.steps
+        self.status.episodes += len(result.episodes)
+        self.collector.episodes.finished.extend(result.episodes)
+        for message in result.warnings:
             if message not in self._warnings:
                 self._warnings.add(message)
                 warn(f"In an actor: {message}")

@@ -123,4 +123,4 @@ def drain(storage: Any, agent: Agent) -> Rollout:
 
 
 def _pads(storage: Any, agent: Agent) -> bool:
-    return type(storage) is RolloutStorage and agent.innermost.takes_padded_rollouts
+    return type(storage) is RolloutStorage and agent.unwrapped.takes_padded_rollouts

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any, Self
 
 from reverie.core.status import Status
-from reverie.monitor.journal import Journal
+from reverie.monitor.logger import Logger
 from reverie.monitor.recorder import Recorder
 
 SECONDS_BETWEEN_LINES = 10.0
@@ -14,17 +14,17 @@ SECONDS_BETWEEN_FRAMES = 0.2
 
 
 class Progress:
-    def __init__(self, status: Status, recorder: Recorder, journal: Journal) -> None:
+    def __init__(self, status: Status, recorder: Recorder, logger: Logger) -> None:
         self.status = status
         self.recorder = recorder
-        self.journal = journal
+        self.logger = logger
         self._began = (status.steps, status.seconds)
         self._next_line = status.seconds + SECONDS_BETWEEN_LINES
         self._next_frame = 0.0
         self._bar: Any = None
 
     def __enter__(self) -> Self:
-        if sys.stdout.isatty() and not self.journal.quiet:
+        if sys.stdout.isatty() and not self.logger.quiet:
             from rich import progress
 
             # Drawn from the training thread, which a refreshing thread would only slow down.
@@ -40,7 +40,7 @@ class Progress:
             with suppress(OSError):
                 self._bar.stop()
         else:
-            self.journal.say(self.describe())
+            self.logger.say(self.describe())
 
     def refresh(self) -> None:
         now = self.status.seconds
@@ -49,7 +49,7 @@ class Progress:
             self._draw()
         if now >= self._next_line:
             self._next_line = now + SECONDS_BETWEEN_LINES
-            write = self.journal.say if self._bar is None else self.journal.note
+            write = self.logger.say if self._bar is None else self.logger.note
             write(self.describe())
 
     def describe(self) -> str:

@@ -17,7 +17,7 @@ Activation = Literal["relu", "tanh", "silu"]
 ACTIVATIONS = {"relu": torch.relu_, "tanh": torch.tanh_, "silu": functional.silu}
 
 
-class Transient(nn.Module):
+class TrainingOnly(nn.Module):
     """A part that only training needs. Checkpoints hold it, and policy files leave it out."""
 
 
@@ -89,8 +89,8 @@ class MLP(nn.Module):
             return affine(*self.layers[-1], x.float())
 
 
-class Target(Transient):
-    """A copy of a network that follows it slowly. It never trains."""
+class Target(TrainingOnly):
+    """A target network: a slow copy of the online one, which never trains."""
 
     def __init__(self, online: nn.Module) -> None:
         super().__init__()
@@ -106,16 +106,19 @@ class Target(Transient):
         return self.network(*inputs)
 
     @torch.no_grad()
-    def follow(self, share: float = 1.0) -> None:
-        """Move `share` of the way to the online weights, and copy running statistics outright."""
-        torch._foreach_lerp_(self._weights, self._online_weights, share)
+    def soft_update(self, tau: float) -> None:
+        """Polyak averaging: move `tau` of the way to the online weights. Running statistics are copied."""
+        torch._foreach_lerp_(self._weights, self._online_weights, tau)
         if self._has_statistics:
             for mine, theirs in zip(self.network.buffers(), self._online[0].buffers(), strict=True):
                 mine.copy_(theirs)
 
+    def hard_update(self) -> None:
+        self.soft_update(1.0)
+
     def copy_on_crossing(self, steps: Tensor, every: int) -> None:
         """Steps arrive many at a time, so this looks for a crossing rather than for a multiple."""
-        when(steps // every > self.crossings, self.follow)
+        when(steps // every > self.crossings, self.hard_update)
         self.crossings.clamp_(min=steps // every)
 
     def get_extra_state(self) -> int:

@@ -139,7 +139,7 @@ class TwinCritics(nn.Module):
         shared = encoder.maps(inputs) if self.has_trunk else encoder(inputs)
         return encoder.projection(shared) if self.has_trunk else shared, shared
 
-    def propose(self, inputs: Tree, shared: Tensor | None = None) -> Tensor:
+    def actor_forward(self, inputs: Tree, shared: Tensor | None = None) -> Tensor:
         """The actor's outputs. What `encode` gave it for the same inputs may save a pass."""
         if not self.shared_encoder:
             return self.actor(inputs)

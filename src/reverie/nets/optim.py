@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from reverie.core.counters import Counters
 from reverie.core.devices import without_autocast
 from reverie.core.schedules import Schedule
-from reverie.nets.layers import Transient
+from reverie.nets.layers import TrainingOnly
 
 
 class Rate(nn.Module):
@@ -21,11 +21,11 @@ class Rate(nn.Module):
         self.schedule = schedule if isinstance(schedule, Schedule) else Schedule.constant(schedule)
         self.register_buffer("value", torch.tensor(float(self.schedule.start)))
 
-    def follow(self, counters: Counters) -> None:
+    def step_schedules(self, counters: Counters) -> None:
         self.value.fill_(self.schedule.as_tensor(counters))
 
 
-class Adam(Transient):
+class Adam(TrainingOnly):
     """Adam with gradient clipping and decoupled weight decay, straight on PyTorch's fused kernel.
 
     `torch.optim.Adam` gives the same numbers, but takes over a second to import its compiler,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from reverie.compile.control import repeat
-from reverie.nets.layers import Transient
+from reverie.nets.layers import TrainingOnly
 
 # An outlier lies this many times further out than the usual numbers reach.
 OUTLIER_RATIO = 30.0
@@ -24,7 +24,7 @@ FURTHER_ROUNDS = 5
 TICKS_THAT_OUTWEIGH_ONE = 48
 
 
-class Fence(Transient):
+class Fence(TrainingOnly):
     """Finds the outliers in a stream of rows, for each of `size` columns.
 
     Distances are from the reading nearest to 0, and those of 0 do not count, so a sparse column is judged by
@@ -90,7 +90,7 @@ class Fence(Transient):
         self.evidence.masked_fill_(is_proven, 0.0)
 
 
-class Ceiling(Transient):
+class Ceiling(TrainingOnly):
     """The largest reward that is believed. Only recurrence tells a rare prize or penalty from a fault."""
 
     steps: Tensor

@@ -26,7 +26,7 @@ class RandomPolicy:
         def draw(leaf: Any, distribution: Any, mask: Tensor | None) -> Tensor:
             params = torch.zeros(len(step.ready), distribution.inputs, device=step.ready.device)
             if not isinstance(leaf, Box):
-                return distribution.action(distribution.sample(distribution.obeying(params, mask)))
+                return distribution.action(distribution.sample(distribution.apply_mask(params, mask)))
             params.uniform_(-1, 1)
             if leaf.dtype.kind != "f":
                 # Rounding would give each bound half the share of the integers in between.

@@ -58,7 +58,7 @@ class Lookahead(nn.Module):
         return self._world[0]
 
     @contextmanager
-    def obeying(self, mask: Tensor | None) -> Iterator[None]:
+    def masking(self, mask: Tensor | None) -> Iterator[None]:
         """Within it, each slot's plans start with an allowed action. A model knows no later masks."""
         self._first_mask = mask
         try:
@@ -68,7 +68,7 @@ class Lookahead(nn.Module):
 
     def action(self, units: Tensor, mask: Tensor | None = None) -> Tree:
         """`[rows, width]` numbers as members of the action space."""
-        return self.decoder.action(self.decoder.mode(self.decoder.obeying(units, mask)))
+        return self.decoder.action(self.decoder.mode(self.decoder.apply_mask(units, mask)))
 
     def returns(self, state: Tree, candidates: Tensor) -> Tensor:
         """The `[slots, count]` expected returns of `[slots, count, horizon, width]` plans."""
@@ -79,7 +79,7 @@ class Lookahead(nn.Module):
         units = candidates.flatten(0, 1).transpose(0, 1).repeat(1, self.copies, 1)
         if self._first_mask is not None:
             mask = self._first_mask.repeat_interleave(count, dim=0).repeat(self.copies, 1)
-            units[0] = self.decoder.obeying(units[0], mask)
+            units[0] = self.decoder.apply_mask(units[0], mask)
         actions = tree.map_leaves(
             lambda leaf: leaf.unflatten(0, (self.horizon, -1)), self.action(units.flatten(0, 1))
         )

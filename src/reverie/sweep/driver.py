@@ -12,7 +12,7 @@ from reverie.experiment.events import Callback
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.processes import Stopped, pack
 from reverie.experiment.seeds import registered_envs
-from reverie.monitor.journal import Journal
+from reverie.monitor.logger import Logger
 from reverie.sweep.executors import Executor, executor_for
 from reverie.sweep.folder import SweepFolder, taking_turns
 from reverie.sweep.plan import Plan
@@ -27,7 +27,7 @@ class Driver:
         self.plan = plan
         self.config = plan.config
         self.first = plan.recipe(plan.first_point)
-        self.journal = Journal(self.config.quiet)
+        self.logger = Logger(self.config.quiet)
         self._stack = ExitStack()
         self._executor: Executor | None = None
         # What cannot be sent to the trials is refused before there is a folder.
@@ -37,7 +37,7 @@ class Driver:
         else:
             self.folder = SweepFolder(self.config.out)
         self.study = self._open_study()
-        self.journal.open(self.folder.log)
+        self.logger.open(self.folder.log)
         self.job = Job(
             plan=plan,
             folder=self.folder,
@@ -52,11 +52,11 @@ class Driver:
             if self.study.is_owed(self.study.trials().get(index)):
                 self._run_trials([index])
             else:
-                self.journal.say(f"Already done: {self._result(index)}")
+                self.logger.say(f"Already done: {self._result(index)}")
         result = self._result(index)
         if result.state == "failed":
             raise ReverieError(f"Trial {index} failed. {result.error} To run it again, add --retry-failed.")
-        self.journal.say("Once every task has ended, run this without --index for the report.")
+        self.logger.say("Once every task has ended, run this without --index for the report.")
         return result.as_dict() | {"path": str(self.folder.trial(index))}
 
     def run_all(self) -> dict[str, Any]:
@@ -67,7 +67,7 @@ class Driver:
             trials = self.study.trials()
             owed = [index for index in range(self.plan.size) if self.study.is_owed(trials.get(index))]
             if done := self.plan.size - len(owed):
-                self.journal.say(f"{done:,} of the {self.plan.size:,} trials in {self.folder.path} are done.")
+                self.logger.say(f"{done:,} of the {self.plan.size:,} trials in {self.folder.path} are done.")
             if owed:
                 self._run_trials(owed)
             results = [Result.of(self.plan, each) for _, each in sorted(self.study.trials().items())]
@@ -77,7 +77,7 @@ class Driver:
             if report.best is not None and seeds:
                 self._run_fresh(report.best.first, seeds)
             summary = report.write_summary()
-        report.tell(self.journal)
+        report.tell(self.logger)
         if "finished" not in report.counts:
             errors = [each.error for each in results if each.error]
             raise ReverieError(f"No trial in {self.folder.path} finished. {next(iter(errors), '')}".strip())
@@ -102,7 +102,7 @@ class Driver:
     def _run_trials(self, indices: list[int]) -> None:
         executor, job = self._ready_for(len(indices))
         what = f"trial {indices[0]}" if len(indices) == 1 else f"{len(indices):,} trials"
-        self.journal.say(f"Running {what} in {self.folder.path}, {executor.describe(len(indices))}")
+        self.logger.say(f"Running {what} in {self.folder.path}, {executor.describe(len(indices))}")
         calls = [partial(job.run_trial, index) for index in indices]
         with self._telling_how_to_go_on(), closing(executor.run(calls)) as outcomes:
             stopped = []
@@ -115,13 +115,13 @@ class Driver:
                     raise outcome
                 if isinstance(outcome, ReverieError):
                     self._record_crash(index, outcome)
-                self.journal.say(str(self._result(index)))
+                self.logger.say(str(self._result(index)))
         if stopped:
             raise ReverieError(f"{stopped[0]} {self._way_on()}")
 
     def _run_fresh(self, best: Result, seeds: list[int]) -> None:
         executor, job = self._ready_for(len(seeds))
-        self.journal.say(f"Training the best setting on fresh seeds, in {self.folder.fresh(best.index)}")
+        self.logger.say(f"Training the best setting on fresh seeds, in {self.folder.fresh(best.index)}")
         calls = [partial(job.run_fresh, best.index, best.point, seed) for seed in seeds]
         with self._telling_how_to_go_on(), closing(executor.run(calls)) as outcomes:
             for number, outcome in outcomes:
@@ -158,5 +158,5 @@ class Driver:
         try:
             yield
         except (KeyboardInterrupt, SystemExit):
-            self.journal.say(f"Stopped. {self._way_on()}")
+            self.logger.say(f"Stopped. {self._way_on()}")
             raise

@@ -8,7 +8,7 @@ from reverie.core.errors import require
 from reverie.experiment.config_file import read_config
 from reverie.experiment.events import Callback
 from reverie.experiment.experiment import check_callbacks
-from reverie.monitor.journal import Journal
+from reverie.monitor.logger import Logger
 from reverie.sweep.addresses import check_address
 from reverie.sweep.folder import SweepFolder
 from reverie.sweep.plan import Plan
@@ -59,7 +59,7 @@ def _dry_run(plan: Plan, folder: SweepFolder | None) -> dict[str, Any]:
             folder.check_same(plan.record())
     runs = plan.size * len(plan.seeds_of(0))
     fresh = len(plan.fresh_seeds) if plan.has_a_best else 0
-    Journal(plan.config.quiet).say(
+    Logger(plan.config.quiet).say(
         f"{plan.size:,} trials ({plan.config.sampler}), with the indices 0-{plan.size - 1}. "
         f"They make up to {runs:,} runs, and {fresh:,} more on fresh seeds."
     )

@@ -13,7 +13,7 @@ from reverie.core.terminal import printable
 from reverie.experiment.config_file import storable, write_config
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.run_config import MACHINE_SETTINGS
-from reverie.monitor.journal import Journal
+from reverie.monitor.logger import Logger
 from reverie.sweep.figures import draw_history, draw_importance
 from reverie.sweep.folder import SweepFolder, write_json
 from reverie.sweep.importance import importance
@@ -68,17 +68,17 @@ class Report:
         }
         return write_json(self.folder.summary, summary)
 
-    def tell(self, journal: Journal) -> None:
+    def tell(self, logger: Logger) -> None:
         counts = ", ".join(f"{count:,} {state}" for state, count in self.counts.items())
-        journal.say(f"Trials: {counts}. They are listed in {self.folder.table}")
+        logger.say(f"Trials: {counts}. They are listed in {self.folder.table}")
         if "failed" in self.counts:
-            journal.say("To run the failed ones again, add --retry-failed.")
+            logger.say("To run the failed ones again, add --retry-failed.")
         if self.best is not None:
-            journal.say(f"\n{self._ranking()}\n")
-            journal.say(self._verdict(self.best.score))
-            journal.say(f"To train with it: reverie train --config {shlex.quote(str(self.folder.best))}")
+            logger.say(f"\n{self._ranking()}\n")
+            logger.say(self._verdict(self.best.score))
+            logger.say(f"To train with it: reverie train --config {shlex.quote(str(self.folder.best))}")
         if "finished" in self.counts:
-            journal.say(f"To see the trials together: reverie compare {shlex.quote(str(self.folder.path))}")
+            logger.say(f"To see the trials together: reverie compare {shlex.quote(str(self.folder.path))}")
 
     def _describe_best(self) -> dict[str, Any] | None:
         if self.best is None:

@@ -88,7 +88,7 @@ class WorkerEnv:
     def _prepare_for_restarts(self) -> None:
         self.pool.preparation = partial(_preparation, self._builds, self._shares, self._seed, self._own_state)
 
-    def follow(self, status: Status) -> None:
+    def watch_status(self, status: Status) -> None:
         self.pool.status = status
 
     def reset(self, seed: int) -> Step:

@@ -59,7 +59,7 @@ class Distribution(nn.Module):
         """`params` with no probability left on the forbidden choices. Here they are taken for logits."""
         return masks.masked(params, mask) if self.choices else params
 
-    def obeying(self, params: Tensor, mask: Tensor | None) -> Tensor:
+    def apply_mask(self, params: Tensor, mask: Tensor | None) -> Tensor:
         if mask is None:
             return params
         if mask.shape[1] != self.choices:
@@ -69,7 +69,7 @@ class Distribution(nn.Module):
             )
         return self.masked(params, mask)
 
-    def unit_sample(self, params: Tensor) -> tuple[Tensor, Tensor]:
+    def rsample(self, params: Tensor) -> tuple[Tensor, Tensor]:
         """A Box action from -1 to 1 that gradients flow through, and its log-probability."""
         raise ReverieError(f"This agent needs a squashed distribution, which {type(self).__name__} is not.")
 

@@ -85,7 +85,7 @@ class SquashedNormal(Distribution):
         mean, log_std = self._split(params)
         return _normal_log_prob((sample - mean) / log_std.exp(), log_std + _log_tanh_slope(sample))
 
-    def unit_sample(self, params: Tensor) -> tuple[Tensor, Tensor]:
+    def rsample(self, params: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = self._split(params)
         noise = torch.randn_like(mean)
         sample = torch.addcmul(mean, noise, log_std.exp())

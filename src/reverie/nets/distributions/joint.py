@@ -50,8 +50,8 @@ class Joint(Distribution):
         triples = zip(self.parts, before, after, strict=True)
         return torch.stack([part.kl(old, new) for part, old, new in triples]).sum(0)
 
-    def unit_sample(self, params: Tensor) -> tuple[Tensor, Tensor]:
-        units, log_probs = zip(*[part.unit_sample(own) for part, own in self._pairs(params)], strict=True)
+    def rsample(self, params: Tensor) -> tuple[Tensor, Tensor]:
+        units, log_probs = zip(*[part.rsample(own) for part, own in self._pairs(params)], strict=True)
         return torch.cat(units, dim=1), torch.stack(log_probs).sum(0)
 
     def action(self, sample: Tensor) -> Tree:

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from reverie.nets.layers import Transient
+from reverie.nets.layers import TrainingOnly
 
 # Beyond this an output stands for a value that float32 could not square.
 LARGEST_OUTPUT = 20.0
 
 
-def expanded(outputs: Tensor, knee: float) -> Tensor:
+def unscale_values(outputs: Tensor, knee: float) -> Tensor:
     return knee * outputs.clamp(-LARGEST_OUTPUT, LARGEST_OUTPUT).sinh()
 
 
@@ -20,12 +20,12 @@ def relative_errors(outputs: Tensor, targets: Tensor, knee: float) -> Tensor:
     (Pohlen et al. 2018), or clipping the errors, would misjudge every gamble.
     """
     with torch.no_grad():
-        values = expanded(outputs, knee)
+        values = unscale_values(outputs, knee)
         errors = (values - targets) / (values.square() + knee**2).sqrt()
     return errors + (outputs - outputs.detach())
 
 
-class ValueRange(Transient):
+class ValueRange(TrainingOnly):
     """Holds values to what the rewards so far could add up to.
 
     A value is exponential in its output, so one stray target would otherwise raise the next without end.

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import reverie as rv
-from reverie.nets.compression import ValueRange, expanded, relative_errors
 from reverie.nets.optim import Adam
+from reverie.nets.value_rescaling import ValueRange, relative_errors, unscale_values
 
 KNEE = 0.02
 
@@ -17,7 +17,7 @@ def learned(targets):
     for update in range(800):
         optimizer.lr.value.fill_(0.05 * 0.99 ** max(update - 300, 0))
         optimizer.minimize(relative_errors(outputs, torch.tensor(targets), KNEE).square().mean())
-    return expanded(outputs, KNEE)[:, 0].tolist()
+    return unscale_values(outputs, KNEE)[:, 0].tolist()
 
 
 def test_a_gamble_is_worth_its_mean_at_any_size():

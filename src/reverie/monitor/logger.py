@@ -10,7 +10,7 @@ from typing import Any
 from reverie.core.terminal import without_colours
 
 
-class Journal:
+class Logger:
     """Lines wait in memory until `open` names the file, since some come before the folder exists."""
 
     def __init__(self, quiet: bool = False) -> None:

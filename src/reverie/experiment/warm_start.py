@@ -9,10 +9,10 @@ from reverie.experiment.demos import read_demos
 from reverie.experiment.run_config import RunConfig
 from reverie.experiment.transfer import start_from
 from reverie.flows.base import Flow
-from reverie.monitor.journal import Journal
+from reverie.monitor.logger import Logger
 
 
-def give_head_start(flow: Flow, config: RunConfig, settings: dict[str, Any], journal: Journal) -> None:
+def warm_start(flow: Flow, config: RunConfig, settings: dict[str, Any], logger: Logger) -> None:
     name = settings["agent"]
     if config.demos is None and flow.is_offline:
         raise ReverieError(f"{name} learns from recorded steps. Name a dataset, a run or arrays as demos.")
@@ -26,10 +26,10 @@ def give_head_start(flow: Flow, config: RunConfig, settings: dict[str, Any], jou
     if config.init_from is not None:
         transfer = start_from(config.init_from, config.init_parts, flow.agent, settings)
         flow.starts_trained = ("model" if isinstance(flow.agent, MPC) else "policy") in transfer.loaded
-        say = warn if transfer.has_mismatch else journal.say
+        say = warn if transfer.has_mismatch else logger.say
         say(f"Loaded from {config.init_from}: {', '.join(transfer.loaded)}.{transfer.reasons}")
     if config.demos is not None:
         trajectories, source = read_demos(config.demos, flow.env.spec, outcomes=not flow.is_offline)
         with forked(flow.env.spec.device, child_seed(config.seed, "demos")):
             flow.take_demos(trajectories)
-        journal.say(f"Took {flow.demo_steps:,} steps in {len(trajectories):,} episodes from {source}")
+        logger.say(f"Took {flow.demo_steps:,} steps in {len(trajectories):,} episodes from {source}")
