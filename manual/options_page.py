@@ -3,15 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from manual.option_tables import (
-    FUNCTIONS,
-    Member,
-    declarations,
-    family,
-    option_table,
-    options_of,
-    own_docstring,
-)
+from manual.option_tables import FUNCTIONS, declarations, option_table, options_of, own_docstring
 from manual.text import page
 from reverie.agents import AGENTS
 from reverie.analysis.comparison import CompareConfig
@@ -35,6 +27,9 @@ INTRODUCTION = """\
 An option has [one name](training.md#options) in Python (`num_envs=16`), on the command line
 (`--num-envs 16`) and in a TOML file. A [preset](training.md#presets) may change the defaults below. `none`
 turns a limit off, or leaves the value to Reverie. A rate may follow a [schedule](training.md#schedules)."""
+AGENT_TABLES = """\
+Each table has all the hyperparameters of one agent, its own first. Every agent also takes the options of
+[a run](#options-of-a-run) and of [an env](#options-of-an-env). [Agents](agents.md) says which to choose."""
 COMMANDS: dict[str, Mapping[str, Any]] = {
     "Options of a run": RunConfig.fields | OTHER_OPTIONS | train.SEVERAL_RUNS,
     "Options of an env": EnvConfig.fields,
@@ -45,23 +40,6 @@ COMMANDS: dict[str, Mapping[str, Any]] = {
     "Options of export": export.OPTIONS,
     "Options of hub push": PushConfig.fields,
     "Options of ask": AskConfig.fields,
-}
-# A class that is not named here is headed by the names of those that share it.
-SHARED = {
-    "DeviceConfig": "Every agent on a GPU",
-    "AgentConfig": "All agents but the planners",
-    "OnPolicyConfig": "On-policy agents",
-    "PolicyGradientConfig": "Policy gradient agents",
-    "ClippingConfig": "Clipped policy updates",
-    "InvarianceConfig": "Invariance to augmentations",
-    "ReplayConfig": "Warm-up and replay",
-    "OffPolicyConfig": "Off-policy agents",
-    "QLearningConfig": "Q-learning agents",
-    "CriticConfig": "Actors with critics",
-    "SoftConfig": "Entropy and temperature",
-    "ModelBasedConfig": "Model-based agents",
-    "SamplingConfig": "Sampling planners",
-    "BonusConfig": "Every intrinsic reward",
 }
 # A heading for each kind of part, and the noun that follows each part's name.
 PARTS = {
@@ -84,24 +62,28 @@ def options_page() -> str:
     for heading, options in COMMANDS.items():
         blocks += [f"## {heading}", option_table(options)]
     agents = {name: choose_agent(name).source for name in AGENTS}
-    blocks += ["## Agents", "See [Agents](agents.md) for which to choose."]
-    blocks += family([_agent(name, agent) for name, agent in agents.items()], SHARED)
+    blocks += ["## Agents", AGENT_TABLES]
+    for name, agent in agents.items():
+        blocks += _agent(name, agent)
     catalogs = _catalogs([RunConfig, *(agent.Config for agent in agents.values())])
     for kind in sorted(catalogs, key=list(PARTS).index):
         blocks += _parts(kind, catalogs[kind])
     blocks += ["## Suites", "See [Suites](suites.md), [Atari](atari.md) and [Game engines](engines.md)."]
-    suites = [_suite(suite) for suite in (*SUITES, BridgeTask)]
-    return page([*blocks, *family([suite for suite in suites if suite.options], SHARED)])
+    for suite in (*SUITES, BridgeTask):
+        blocks += _suite(suite)
+    return page(blocks)
 
 
-def _agent(name: str, agent: Any) -> Member:
+def _agent(name: str, agent: Any) -> list[str]:
     defaults = f"By default `steps` is {agent.default_steps:,} and `num_envs` is {agent.default_num_envs}."
-    return Member(name, f"{_summary(agent)}\n{defaults}", declarations(agent.Config), agent.Config)
+    return [f"### {name}", f"{_summary(agent)}\n{defaults}", option_table(declarations(agent.Config))]
 
 
-def _suite(suite: Any) -> Member:
+def _suite(suite: Any) -> list[str]:
+    if not suite.Config.fields:
+        return []
     about = f"For envs such as `{suite.prefix}/{suite.example}`."
-    return Member(f"{suite.prefix} envs", about, declarations(suite.Config), suite.Config, "env_kwargs.")
+    return [f"### {suite.prefix} envs", about, option_table(declarations(suite.Config), "env_kwargs.")]
 
 
 def _catalogs(configs: list[type[Options]]) -> dict[str, dict[str, Any]]:
@@ -116,19 +98,18 @@ def _catalogs(configs: list[type[Options]]) -> dict[str, dict[str, Any]]:
 
 def _parts(kind: str, catalog: dict[str, Any]) -> list[str]:
     heading, noun = PARTS[kind]
-    members = []
+    sections = []
     without_options = []
     for name in [name for name, source in catalog.items() if source is not None]:
         part = Part.choose(kind, catalog, name)
         if options := options_of(part):
-            about = _summary(part.source)
-            members.append(Member(f"{name} {noun}", about, options, part.config_class, f"{kind}."))
+            sections += [f"### {name} {noun}", _summary(part.source), option_table(options, f"{kind}.")]
         else:
             without_options.append(f"- `{name}`: {_summary(part.source)}")
     choosing = f"The option `{kind}` chooses among them."
     if without_options:
         choosing += " These have no options:"
-    return [f"## {heading}", choosing, "\n".join(without_options), *family(members, SHARED)]
+    return [f"## {heading}", choosing, "\n".join(without_options), *sections]
 
 
 def _summary(thing: Any) -> str:

@@ -1,6 +1,5 @@
 """Plain Markdown, which reads the same in the site, in a repository browser and in a terminal."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 NOTICE = "<!-- `python -m manual` writes this page from the code. Edit the code instead. -->"
@@ -15,11 +14,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
         return ""
     lines = [_row(header), "|---" * len(header) + "|"]
     return "\n".join([*lines, *map(_row, rows)])
-
-
-def link_to(heading: str) -> str:
-    anchor = re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-")
-    return f"[{heading}](#{anchor})"
 
 
 def listed(words: Sequence[str], conjunction: str = "and") -> str:

@@ -79,14 +79,27 @@ def test_questions_name_only_sections_that_exist():
 @pytest.mark.parametrize(
     ("question", "section"),
     [
-        ("what does --gae-lambda do?", "options.md#policy-gradient-agents"),
-        ("--max-grad-norm means what?", "options.md#all-agents-but-the-planners"),
+        ("what does --gae-lambda do in a2c?", "options.md#a2c"),
+        ("the default tau of td3", "options.md#td3"),
+        ("sac batch_size", "options.md#sac"),
         ("rv.load_model", "api.md#load_model"),
         ("PETTINGZOO", "slow-envs.md#pettingzoo"),
     ],
 )
 def test_a_name_finds_its_reference(asked, question, section):
     assert section in [passage["section"] for passage in asked(question)["passages"]]
+
+
+@pytest.mark.parametrize(
+    ("question", "row"),
+    [
+        ("what does --gae-lambda do?", "| `gae_lambda` |"),
+        ("--max-grad-norm means what?", "| `max_grad_norm` |"),
+    ],
+)
+def test_an_option_of_many_agents_is_shown_once(asked, question, row):
+    passages = [each for each in asked(question)["passages"] if each["section"].startswith("options.md")]
+    assert sum(row in passage["text"] for passage in passages) == 1
 
 
 @pytest.mark.parametrize(

@@ -35,14 +35,10 @@ def test_the_api_page_has_exactly_the_public_names():
 
 
 @pytest.mark.parametrize("agent", AGENTS)
-def test_a_reader_of_the_options_page_arrives_at_an_agents_real_defaults(agent):
+def test_an_agents_table_has_all_its_options_with_their_real_defaults(agent):
     pieces = re.split(r"^#+ (.+)$", text_of("options.md"), flags=re.MULTILINE)[1:]
     sections = dict(zip(pieces[::2], pieces[1::2], strict=True))
-    shown = {}
-    for heading in [*re.findall(r"\[(.+?)\]\(#", sections[agent]), agent]:
-        shown |= re.findall(r"^\| `(\w+)` \| `(.+?)`", sections[heading], flags=re.MULTILINE)
-    for changed in re.findall(r"^Its own defaults: .+", sections[agent], flags=re.MULTILINE):
-        shown |= re.findall(r"`(\w+)` is `(.+?)`", changed)
+    shown = dict(re.findall(r"^\| `(\w+)` \| `(.+?)`", sections[agent], flags=re.MULTILINE))
     config = choose_agent(agent).source.Config
     assert set(shown) == set(config.fields)
     assert by_name(config(**shown)) == by_name(config())

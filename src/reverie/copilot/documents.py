@@ -16,6 +16,7 @@ class Document:
     heading: Words
     blocks: list[Words]
     questions: list[Words]
+    group: str
 
     @classmethod
     def of(cls, section: Section, questions: Sequence[str]) -> "Document":
@@ -24,6 +25,7 @@ class Document:
             heading=words_of(section.headings[-1]),
             blocks=[words_of(block.text) for block in section.blocks],
             questions=[words_of(question) for question in questions],
+            group=section.group,
         )
 
     @property

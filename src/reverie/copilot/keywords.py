@@ -30,9 +30,12 @@ class Keywords:
         counts = np.zeros((len(self.rows), len(documents)), np.float32)
         for column, each in enumerate(counted):
             counts[:, column] = np.bincount([self.rows[stem(word)] for word in each], minlength=len(counts))
-        spread = np.count_nonzero(counts, axis=1)
+        # A word is no more common for standing in every table of a group.
+        groups = np.array([document.group for document in documents])
+        in_group = np.array([counts[:, groups == group].any(1) for group in np.unique(groups)])
+        spread = in_group.sum(0)
         lengths = counts.sum(0) / counts.sum(0).mean()
-        self.rarity = np.log1p((len(documents) - spread + 0.5) / (spread + 0.5), dtype=np.float32)
+        self.rarity = np.log1p((len(in_group) - spread + 0.5) / (spread + 0.5), dtype=np.float32)
         self.presence = counts / (counts + SATURATION * (1 - LENGTH_EFFECT + LENGTH_EFFECT * lengths))
 
     def knows(self, word: str) -> bool:

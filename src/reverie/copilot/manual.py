@@ -44,6 +44,11 @@ class Section:
     def title(self) -> str:
         return " > ".join(self.headings)
 
+    @property
+    def group(self) -> str:
+        """The option tables of one kind, such as the agents', repeat each other's rows, and are one group."""
+        return self.headings[1] if self.page == "options" and len(self.headings) > 2 else self.address
+
 
 def read_manual(folder: Path = PAGES) -> list[Section]:
     return [section for path in sorted(folder.glob("*.md")) for section in _sections_of(path)]

@@ -41,7 +41,7 @@ class Index:
         self.meanings = Meanings(documents, self.keywords.rarity_of)
 
     def search(self, question: str) -> list[Match]:
-        """The best first. Empty if the manual does not seem to cover the question."""
+        """The best first, and one of each group. Empty if the manual does not seem to cover the question."""
         words = words_of(question)
         if not without_fillers(words):
             return []
@@ -59,7 +59,7 @@ class Index:
             Match(section, float(score), each[: len(section.blocks)].tolist())
             for section, score, each in zip(self.sections, scores, lines, strict=True)
         ]
-        return sorted(matches, key=lambda match: -match.score)
+        return _one_of_each_group(matches, question)
 
     def _by_options(self, question: str) -> np.ndarray:
         """Whether a section of the option reference has a row for a name that the question spells out."""
@@ -67,3 +67,12 @@ class Index:
         rows = tuple(f"| `{name.replace('-', '_')}` |" for name in names)
         has_row = [any(block.text.startswith(rows) for block in each.blocks) for each in self.sections]
         return np.logical_and(has_row, [each.page == "options" for each in self.sections])
+
+
+def _one_of_each_group(matches: list[Match], question: str) -> list[Match]:
+    """The best first. A group is shown by the table that the question names, or else by its best."""
+    names = re.findall(r"[\w-]+", question.lower())
+    groups: dict[str, list[Match]] = {}
+    for match in sorted(matches, key=lambda match: -match.score):
+        groups.setdefault(match.section.group, []).append(match)
+    return [max(group, key=lambda match: match.section.anchor in names) for group in groups.values()]
