@@ -63,6 +63,7 @@ def test_findings_are_printed_and_given_to_the_model(asked, printed, tmp_path):
     assert finding in served.requests[0].body["messages"][-1]["content"]
 
 
+@pytest.mark.long
 def test_a_run_without_findings_is_not_called_healthy(printed, tmp_path):
     helpers.train(tmp_path / "run")
     assert "The doctor has no finding" in printed(QUESTION, "--run", tmp_path / "run")
@@ -109,6 +110,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.matrix(every=4)
 def test_a_fault_falls_back_to_the_passages_and_says_so(printed, fault):
     respond, reason = FAULTS[fault]
     with serving(respond) as served:

@@ -7,6 +7,7 @@ from reverie.copilot.manual import read_manual
 from reverie.copilot.search import Index
 from tests.copilot.servers import completion, serving
 
+pytestmark = pytest.mark.long
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # So small a model copes only with a plain page, and this one does not change with the manual.
 PAGE = """\

@@ -5,6 +5,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
+# `make test` follows these, and `make test-long` all the others.
+ALWAYS_FOLLOWED = ["README.md", "quickstart.md", "CONTRIBUTING.md", "from-sb3.md", "envs.md", "extending.md"]
+
 # Python that runs before a page's examples, for what the page leaves to its reader.
 GIVEN = {
     "model-based.md": """

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import tomllib
 from pathlib import Path
 from string import Template
 
@@ -11,11 +12,14 @@ import torch
 
 import reverie as rv
 from reverie.cli.main import main
+from reverie.cli.suggestions import validate
 from tests.manual.examples import examples_of
 from tests.manual.pages import FIRST_WORK, VARIABLES
 
 # Signs of a hub, a tracker, a cluster, a server or an engine. Such an example is never run.
 ELSEWHERE = re.compile(r"\b(?!hub:|sqlite:)\w+://|ray.address|endpoint|wandb|mlflow|bridge/")
+# Checking such a command would import its code, or ask for a GPU.
+NEEDS_MORE = re.compile(r"examples\.\w+:|--device cuda")
 USES_A_RUN = re.compile(r"runs/a\b")
 WRITES_THAT_RUN = re.compile(r"""out[ =]["']?runs/a\b""")
 
@@ -40,6 +44,26 @@ def follow(name, markdown, given="", cannot_run=()):
         except Exception as error:
             error.add_note(f"In {name}, from line {example.line}:\n{example.text}")
             raise
+
+
+def check(name, markdown):
+    """Without running anything: the syntax of Python and TOML, Reverie's names, and each command's words."""
+    for example in examples_of(markdown):
+        try:
+            _validate(example)
+        except Exception as error:
+            error.add_note(f"In {name}, from line {example.line}:\n{example.text}")
+            raise
+
+
+def _validate(example):
+    if example.kind == "python":
+        compile(example.text, "example", "exec")
+        assert set(re.findall(r"\brv\.(\w+)", example.text)) <= set(rv.__all__), "No such name."
+    elif example.kind == "file":
+        tomllib.loads(example.text)
+    elif not NEEDS_MORE.search(example.text):
+        validate(_words(example))
 
 
 def _run(example, session):

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from reverie import ReverieError
 from tests.experiment.helpers import summary
 from tests.manual.brevity import cut_short
 from tests.manual.examples import examples_of
-from tests.manual.pages import CANNOT_RUN, GIVEN, PAGES, ROOT
-from tests.manual.reader import follow
+from tests.manual.pages import ALWAYS_FOLLOWED, CANNOT_RUN, GIVEN, PAGES, ROOT
+from tests.manual.reader import check, follow
 
 TEXTS = {page.name: page.read_text(encoding="utf-8") for page in PAGES}
+WITH_EXAMPLES = [name for name, text in TEXTS.items() if examples_of(text)]
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation stopped")
 
 
@@ -29,7 +31,32 @@ def shell(*lines):
     return "\n".join(["```sh", *lines, "```"])
 
 
-@pytest.mark.parametrize("name", [name for name, text in TEXTS.items() if examples_of(text)])
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+def test_a_page_has_valid_syntax_names_and_options(name):
+    check(name, TEXTS[name])
+
+
+@pytest.mark.parametrize(
+    ("page", "error"),
+    [
+        (shell("reverie train ppo CartPole-v1 --learning-rate 1"), "learning_rate"),
+        ("```python\nrv.trian()\n```", "No such name"),
+        ("```python\nrv.train(\n```", "never closed"),
+    ],
+    ids=["option", "name", "syntax"],
+)
+def test_a_wrong_example_is_caught_without_running_it(page, error):
+    with pytest.raises((ReverieError, AssertionError, SyntaxError), match=error):
+        check("page", page)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ALWAYS_FOLLOWED else pytest.param(name, marks=pytest.mark.long)
+        for name in WITH_EXAMPLES
+    ],
+)
 def test_a_page_can_be_followed(name, request):
     if "dmc/" in TEXTS[name]:
         request.getfixturevalue("osmesa")

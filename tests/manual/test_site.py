@@ -13,6 +13,7 @@ def build(config, site):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.long
 def test_every_picture_script_and_style_is_in_the_site(tmp_path):
     assert build(ROOT / "mkdocs.yml", tmp_path).returncode == 0
     fetched = [
