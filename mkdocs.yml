@@ -32,6 +32,8 @@ nav:
       - quickstart.md
       - agents.md
       - from-sb3.md
+      - glossary.md
+      - limits.md
       - ask.md
   - Training:
       - training.md

@@ -15,7 +15,8 @@ SOURCE = Path(__file__).parent.parent / "src"
 INTRODUCTION = """\
 These are all the public names, and their public members. Use them as `rv.NAME` after `import reverie as rv`.
 Anything else, other than in `reverie.testing` and `reverie.envs.atari`, is internal and may change.
-[Options](options.md) has the keywords that `**options` stands for."""
+[Options](options.md) has the keywords that `**options` stands for, and the
+[glossary](glossary.md) explains slot, tick, flow and carry."""
 AGENT_CLASSES = """\
 Each is an [`Agent`](#agent), and is built as `PPO(spec, config)` or by [`make_agent`](#make_agent). A config
 object, such as `PPOConfig(gamma=0.9)`, may stand wherever an agent's name does."""

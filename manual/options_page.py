@@ -26,7 +26,9 @@ from reverie.sweep.config import SweepConfig
 INTRODUCTION = """\
 An option has [one name](training.md#options) in Python (`num_envs=16`), on the command line
 (`--num-envs 16`) and in a TOML file. A [preset](training.md#presets) may change the defaults below. `none`
-turns a limit off, or leaves the value to Reverie. A rate may follow a [schedule](training.md#schedules)."""
+turns a limit off, or leaves the value to Reverie. Some follow a [schedule](training.md#schedules).
+The [glossary](glossary.md) explains slot, tick, flow and carry, and lists hyperparameters by their usual
+names."""
 AGENT_TABLES = """\
 Each table has all the hyperparameters of one agent, its own first. Every agent also takes the options of
 [a run](#options-of-a-run) and of [an env](#options-of-an-env). [Agents](agents.md) says which to choose."""

@@ -7,11 +7,12 @@ import pytest
 
 from reverie.copilot.manual import read_manual, read_questions
 from reverie.copilot.passages import GAP, LONGEST_PASSAGE, excerpt, find_passages
-from reverie.copilot.search import Index
+from reverie.copilot.search import MISSING_FEATURES, Index
 
 # Each file here is one set of questions, and must reach the target by itself.
 SETS = sorted((Path(__file__).parent / "questions").glob("*.toml"))
 TARGET = 0.85
+NO_ANSWER_TARGET = 0.65
 PAGE = """\
 # Garden
 
@@ -83,6 +84,8 @@ def test_questions_name_only_sections_that_exist():
         ("the default tau of td3", "options.md#td3"),
         ("sac batch_size", "options.md#sac"),
         ("rv.load_model", "api.md#load_model"),
+        ("what is the update-to-data ratio?", "glossary.md#hyperparameters-by-their-usual-names"),
+        ("what does cont mean?", "glossary.md#stepping-an-env"),
         ("PETTINGZOO", "slow-envs.md#pettingzoo"),
     ],
 )
@@ -108,6 +111,8 @@ def test_an_option_of_many_agents_is_shown_once(asked, question, row):
         "who won the world cup?",
         "how do I bake sourdough bread?",
         "what is it?",
+        "write me a poem about the sea",
+        "can I use Comet or Neptune?",
         "qwerty asdf",
         "你好",
         "\udcff",
@@ -116,6 +121,57 @@ def test_an_option_of_many_agents_is_shown_once(asked, question, row):
 def test_a_question_that_is_not_covered_says_so(asked, printed, question):
     assert asked(question)["passages"] == []
     assert printed(question).startswith("The manual does not seem to cover this.")
+
+
+@pytest.mark.parametrize(
+    ("question", "row"),
+    [
+        ("how do I use an LSTM policy?", "frame_stack"),
+        ("how do I train with DreamerV3?", "World models"),
+        ("td-mpc2", "World models"),
+        ("how do I train on a TPU?", "One GPU"),
+        ("Is MCTS possible for chess, shogi, xiangqi, draughts?", "Sampling planners"),
+    ],
+)
+def test_a_missing_feature_gets_its_row_of_the_limits_first(asked, question, row):
+    first, *others = asked(question)["passages"]
+    assert first["section"] == MISSING_FEATURES
+    assert first["section"] not in [passage["section"] for passage in others]
+    header, _, only_row = first["text"].splitlines()
+    assert "Not built in" in header
+    assert row in only_row
+
+
+def test_a_name_that_the_manual_lacks_is_pointed_out(asked, printed):
+    assert asked("how do I use Isaac Gym?")["unknown_words"] == ["isaac"]
+    assert printed("how do I use Isaac Gym?").startswith("The manual never mentions 'isaac', so")
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "gamma",
+        "what is a slot?",
+        "Polyak averaging",
+        "my Macbook",
+        "My Kuka arm is costly to run. Which agent?",
+    ],
+)
+def test_a_question_that_is_covered_gets_no_warning(printed, question):
+    assert printed(question).startswith("[1] ")
+
+
+def test_it_mostly_says_so_when_there_is_no_answer(asked):
+    questions = cases_of(Path(__file__).with_name("no_answer.toml"))
+    missed = []
+    for question in questions:
+        answer = asked(question)
+        first = [passage["section"] for passage in answer["passages"][:1]]
+        if first not in ([], [MISSING_FEATURES]) and not answer["unknown_words"]:
+            missed.append(question)
+    print(f"no answer: {len(questions) - len(missed)} of {len(questions)}")
+    assert len(questions) >= 20
+    assert len(missed) <= (1 - NO_ANSWER_TARGET) * len(questions), missed
 
 
 def test_a_page_is_split_at_its_headings(tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reverie.copilot.commands import Parser, screen
-from reverie.copilot.passages import Passage, find_passages
+from reverie.copilot.passages import Passage, find_passages, unknown_words
 from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
 from reverie.core.sharing import shareable
@@ -39,6 +39,8 @@ class Answer:
     question: str
     passages: list[Passage]
     """Empty if the manual does not cover the question."""
+    unknown_words: list[str]
+    """The question's words that the manual lacks, if they are a notable part of it."""
     findings: list[str] | None
     """None if no run was named."""
     answer: str | None = None
@@ -53,7 +55,10 @@ class Answer:
 def ask(question: str, config: AskConfig, parser: Parser) -> Answer:
     question = _checked(question)
     findings = None if config.run is None else _findings_of(config.run)
-    found = Answer(question=question, passages=find_passages(question, config.passages), findings=findings)
+    passages = find_passages(question, config.passages)
+    found = Answer(
+        question=question, passages=passages, unknown_words=unknown_words(question), findings=findings
+    )
     return _with_reply(found, config, parser) if config.endpoint else found
 
 

@@ -23,6 +23,10 @@ def find_passages(question: str, count: int) -> list[Passage]:
     return [Passage(match.section.address, match.section.title, excerpt(match)) for match in matches]
 
 
+def unknown_words(question: str) -> list[str]:
+    return _index().unknown_words(question)
+
+
 def excerpt(match: Match) -> str:
     """The best blocks that fit, in the page's order."""
     blocks = match.section.blocks

@@ -1,16 +1,17 @@
 """Ranking the manual's sections for a question."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from reverie.copilot.documents import Document
+from reverie.copilot.documents import Document, Words
 from reverie.copilot.keywords import Keywords
 from reverie.copilot.manual import Section
 from reverie.copilot.meanings import Meanings
-from reverie.copilot.words import without_fillers, words_of
+from reverie.copilot.words import as_phrase, terms_for, without_fillers, words_of
 
 # Beside the question's own words, which weigh 1.
 TERMS_WEIGHT = 0.5
@@ -18,12 +19,17 @@ PAIRS_WEIGHT = 0.2
 GIST_WEIGHT = 8.0
 TOPIC_WEIGHT = 6.0
 LINE_WEIGHT = 3.0
-OPTION_WEIGHT = 4.0
+OPTION_WEIGHT = 6.0
 # Their many short sections would otherwise crowd out the guides, on one shared word.
 HANDICAP_OF_PAGE = {"api": 1.5, "options": 1.5, "benchmarks": 1.5}
-# A question with words that the manual lacks is covered only if it has enough others, and scores well.
-LEAST_KNOWN_SHARE = 0.4
-LEAST_SCORE = 7.5
+# A question with words that the manual lacks is covered only if they are not most of it, and it scores well.
+MOST_UNKNOWN = 0.6
+LEAST_SCORE = 8.5
+# From this fraction on, the user is told which they are.
+NOTABLY_UNKNOWN = 0.25
+# Its bold terms are features that Reverie lacks. Other sections would offer something that sounds alike.
+MISSING_FEATURES = "limits.md#what-reverie-does-not-have"
+BOLD = re.compile(r"\*\*(.+?)\*\*")
 
 
 @dataclass(frozen=True)
@@ -52,14 +58,40 @@ class Index:
         scores += GIST_WEIGHT * gists + TOPIC_WEIGHT * topics + LINE_WEIGHT * best_lines
         scores += OPTION_WEIGHT * self._by_options(question)
         scores -= [HANDICAP_OF_PAGE.get(section.page, 0) for section in self.sections]
-        known_share = np.mean([self.keywords.knows(word) for word in without_fillers(words)])
-        if known_share < 1 and (known_share < LEAST_KNOWN_SHARE or scores.max() < LEAST_SCORE):
-            return []
         matches = [
             Match(section, float(score), each[: len(section.blocks)].tolist())
             for section, score, each in zip(self.sections, scores, lines, strict=True)
         ]
+        unknown = len(self._unknown(words)) / len(without_fillers(words))
+        if missing := self._missing_features(words):
+            matches.append(missing)
+        elif unknown > MOST_UNKNOWN or (unknown and scores.max() < LEAST_SCORE):
+            return []
         return _one_of_each_group(matches, question)
+
+    def unknown_words(self, question: str) -> list[str]:
+        """Those that the manual lacks, if they are a notable part of the question."""
+        words = words_of(question)
+        unknown = self._unknown(words)
+        is_notable = len(unknown) >= NOTABLY_UNKNOWN * len(without_fillers(words))
+        return list(dict.fromkeys(unknown)) if is_notable else []
+
+    def _unknown(self, words: Words) -> Words:
+        return [
+            word for word in without_fillers(words) if not (self.keywords.knows(word) or terms_for([word]))
+        ]
+
+    def _missing_features(self, words: Words) -> Match | None:
+        """The rows for those that the question names, with a score above all others."""
+        for section in [each for each in self.sections if each.address == MISSING_FEATURES]:
+            rows = tuple(
+                block
+                for block in section.blocks
+                if any(as_phrase(words_of(term)) in as_phrase(words) for term in BOLD.findall(block.text))
+            )
+            if rows:
+                return Match(replace(section, blocks=rows), math.inf, [1.0] * len(rows))
+        return None
 
     def _by_options(self, question: str) -> np.ndarray:
         """Whether a section of the option reference has a row for a name that the question spells out."""

@@ -21,6 +21,9 @@ def for_terminal(answer: Answer) -> str:
         parts += ["The doctor finds:", *(_indented(finding) for finding in answer.findings)]
     elif answer.findings is not None:
         parts.append("The doctor has no finding. `reverie doctor RUN` lists what it could not check.")
+    if answer.passages and answer.unknown_words:
+        words = ", ".join(f"'{printable(word)}'" for word in answer.unknown_words)
+        parts.append(f"The manual never mentions {words}, so the nearest sections may not answer this.")
     return "\n\n".join([*parts, *_from_the_manual(answer)])
 
 
