@@ -6,7 +6,7 @@ from gymnasium.vector import SyncVectorEnv
 
 from reverie.api import make_env
 from reverie.core.errors import ReverieError, ReverieWarning
-from reverie.envs.gym_slots import GymSlots
+from reverie.envs.sync_env import SyncEnv
 from tests.envs.toy_envs import Counter, Echo
 
 SHARED = Counter()
@@ -48,8 +48,8 @@ def test_a_refused_env_is_closed():
 
 
 def test_an_option_that_changes_the_task_rules_out_the_twin():
-    assert make_env("Pendulum-v1", g=3.0).simulators.copies[0].world.env.unwrapped.g == 3
-    assert isinstance(make_env("gym/Pendulum-v1"), GymSlots)
+    assert make_env("Pendulum-v1", g=3.0).sub_envs[0].adapter.env.unwrapped.g == 3
+    assert isinstance(make_env("gym/Pendulum-v1"), SyncEnv)
 
 
 @pytest.mark.parametrize("prefix", ["", "gym/", "gymnasium.envs:"])

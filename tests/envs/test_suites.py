@@ -81,7 +81,7 @@ def test_the_control_suites_steps_are_the_librarys_own():
     oracle = suite.load("cartpole", "swingup")
     oracle.reset()
     with oracle.physics.reset_context():
-        oracle.physics.set_state(env.simulators.copies[0].world.env.unwrapped.simulator.physics.get_state())
+        oracle.physics.set_state(env.sub_envs[0].adapter.env.unwrapped.simulator.physics.get_state())
     for decision in range(250):
         assert not step.last
         step = env.step(torch.tensor([[0.5]]))
@@ -97,7 +97,7 @@ def test_the_control_suites_steps_are_the_librarys_own():
 def test_the_quadruped_steps_and_has_its_own_camera():
     env = rv.make_env("dmc/quadruped-walk")
     assert play(env, 2)[-1].obs.shape == (1, 78)
-    assert env.simulators.copies[0].world.env.unwrapped.config.camera == 2
+    assert env.sub_envs[0].adapter.env.unwrapped.config.camera == 2
 
 
 def test_pixels_come_three_deep_and_render_in_a_process_that_set_nothing_up():

@@ -192,7 +192,7 @@ def test_closing_ends_a_hung_worker_with_a_result_unread(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "CLOSING_SECONDS", 0.2)
     monkeypatch.setattr("reverie.envs.workers.env.PATIENCE_SECONDS", 0.2)
     env = rv.make_env(Troubled, folder=tmp_path, workers=1, wait="any")
-    block = Path("/dev/shm") / env._shares[0].block
+    block = Path("/dev/shm") / env._shards[0].block
     step = env.reset(0)
     while not step.ready:
         step = env.step(torch.tensor([0]))

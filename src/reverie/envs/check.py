@@ -1,4 +1,4 @@
-"""Finding what is wrong with an env before a run is spent on it."""
+"""Finding what is wrong with an env, by random play, before a run is spent on it."""
 
 import warnings
 from collections.abc import Iterator
@@ -9,22 +9,27 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import Box
+from gymnasium.utils.env_checker import data_equivalence
 
-from reverie.core import spaces
-from reverie.core.errors import ReverieError
+from reverie.core import spaces, tree
+from reverie.core.errors import ReverieError, ReverieWarning
+from reverie.core.finite import find_non_finite
+from reverie.core.masks import Choices, mask_of
 from reverie.core.options import Options, nest, option
-from reverie.core.protocols import Env
+from reverie.core.protocols import Env, State
 from reverie.core.records import Spec
-from reverie.core.seeding import forked
+from reverie.core.seeding import child_seed, forked
 from reverie.core.terminal import without_colours
-from reverie.envs import probes
 from reverie.envs.config import EnvConfig
 from reverie.envs.faults import describe_exception
 from reverie.envs.source import EnvSource, is_instance
 from reverie.envs.typed_options import keeping_text
-from reverie.envs.wrappers import layer_with
+from reverie.envs.wrappers import can_restore, count_faults, layer_with
 from reverie.nets.actions import bounded
 from reverie.nets.features import is_image
+from reverie.nets.random_policy import RandomPolicy
+
+REPEATED_STEPS = 200
 
 
 class CheckConfig(Options):
@@ -80,17 +85,17 @@ def _probe(source: EnvSource, config: CheckConfig, report: CheckReport) -> None:
         if config.live:
             report.facts.append("Live: the env was neither reset nor stepped.")
             return
-        history = probes.play_at_random(env, config.steps, config.seed, report)
-        if report.errors or layer_with(env, "simulators") is None:
+        history = play_at_random(env, config.steps, config.seed, report)
+        if report.errors or layer_with(env, "sub_envs") is None:
             return
         if not source.copyable:
-            probes.check_repeats(env, history, config.seed, report)
+            check_repeats(env, history, config.seed, report)
             return
         state = env.state_dict()  # type: ignore[attr-defined]
     with _opened(source) as copy:
-        probes.check_repeats(copy, history, config.seed, report)
+        check_repeats(copy, history, config.seed, report)
     with _opened(source) as copy:
-        probes.check_resumes(copy, state, report)
+        check_resumes(copy, state, report)
 
 
 @contextmanager
@@ -132,3 +137,109 @@ def _inspect_spaces(spec: Spec, report: CheckReport) -> None:
                 f"{spaces.label('The observation', path)} is an image of {leaf.dtype}. It takes "
                 "more memory than uint8."
             )
+
+
+def check_repeats(env: Env, history: list[Any], seed: int, report: CheckReport) -> None:
+    repeated = _play(env, len(history) - 1, seed)
+    if not data_equivalence(history, repeated, exact=True):
+        report.warnings.append(
+            "The same seed and actions gave other results, so runs cannot be repeated. Call "
+            "super().reset(seed=seed), and draw from self.np_random. Only the first reset gets a seed."
+        )
+
+
+def check_resumes(env: Any, state: State, report: CheckReport) -> None:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ReverieWarning)
+        env.load_state_dict(state)
+    report.warnings += [
+        f"A resume would say: {each.message}" for each in caught if each.category is ReverieWarning
+    ]
+
+
+def play_at_random(env: Env, steps: int, seed: int, report: CheckReport) -> list[Any]:
+    """Returns the first steps, as arrays."""
+    stats = _PlayStats()
+    history = _play(env, steps, seed, stats)
+    report.facts.append(f"{stats.decisions:,} random steps ended {stats.endings:,} episodes.")
+    if not stats.decisions:
+        report.errors.append(f"No slot gave the result of a decision in {steps:,} ticks.")
+        return history
+    if not stats.endings and (faults := count_faults(env)) > 1:
+        report.errors.append(f"The env failed {faults:,} times, and ended no episode in good order.")
+    elif not stats.endings and (env.spec.max_episode_steps or steps + 1) > steps:
+        report.warnings.append(
+            f"No episode ended in {steps:,} steps. If none ever does, set max_episode_steps."
+        )
+    if not stats.rewarded:
+        report.warnings.append("Every reward was 0. An agent learns nothing until it finds one that is not.")
+    if not stats.moved:
+        report.warnings.append("The observation never changed.")
+    report.warnings += stats.out_of_bounds.values()
+    if not can_restore(env):
+        report.facts.append("It has no state_dict, so a resumed run starts new episodes.")
+    return history
+
+
+class _PlayStats:
+    decisions = 0
+    endings = 0
+    rewarded = False
+    moved = False
+    _first_seen: list[np.ndarray] | None = None
+
+    def __init__(self) -> None:
+        self.out_of_bounds: dict[spaces.Path, str] = {}
+
+    def check_bounds(self, space: Any, obs: Any) -> None:
+        for path, leaf in spaces.leaves(space):
+            if not isinstance(leaf, Box) or path in self.out_of_bounds:
+                continue
+            values = spaces.at(obs, path).numpy()
+            with np.errstate(over="ignore"):
+                outside = (values < leaf.low.astype(values.dtype)) | (values > leaf.high.astype(values.dtype))
+            if outside.any():
+                self.out_of_bounds[path] = (
+                    f"{spaces.label('The observation', path)} holds {values[outside].flat[0]:.6g}, outside "
+                    f"the bounds of {leaf}. Training takes it as it is."
+                )
+
+    def note_motion(self, leaves: list[np.ndarray]) -> None:
+        """Compare the ready slots' observations with the first one that any slot showed."""
+        if not len(leaves[0]):
+            return
+        if self._first_seen is None:
+            self._first_seen = [rows[0] for rows in leaves]
+        self.moved |= any((rows != seen).any() for rows, seen in zip(leaves, self._first_seen, strict=True))
+
+
+def _play(env: Env, ticks: int, seed: int, stats: _PlayStats | None = None) -> list[Any]:
+    stats = stats or _PlayStats()
+    spec = env.spec
+    # Gymnasium's own draws overflow on the widest bounds.
+    policy = RandomPolicy(spec)
+    history = []
+    step = env.reset(seed)
+    for tick in range(ticks + 1):
+        step = tree.map_leaves(lambda leaf: leaf.cpu().clone(), step)
+        ready = step.ready
+        shown = tree.take(
+            {"observation": step.obs, "reward": step.reward, "cont": step.cont}, ready.nonzero().squeeze(1)
+        )
+        if fault := find_non_finite(shown, ""):
+            raise ReverieError(f"The {fault[0]} held {fault[2]} after {tick} steps.")
+        arrays = [leaf.numpy() for _, leaf in tree.named_leaves(shown["observation"])]
+        if tick <= REPEATED_STEPS:
+            history.append((arrays, shown["reward"].numpy(), step.last.numpy()))
+        stats.decisions += int((ready & ~step.first).sum())
+        stats.endings += int((ready & step.last).sum())
+        stats.rewarded |= bool(shown["reward"].any())
+        if (mask := mask_of(step)) is not None and (choices := Choices(spec.action_space)).width:
+            choices.checked(mask, ready & ~step.last)
+        stats.note_motion(arrays)
+        stats.check_bounds(spec.observation_space, shown["observation"])
+        if tick < ticks:
+            with forked(spec.device, child_seed(seed, tick)):
+                decision, _ = policy.act(step, {}, explore=True)
+            step = env.step(decision.action)
+    return history

@@ -22,7 +22,7 @@ class EnvConfig(Options):
     log_info: tuple[str, ...] = option((), "Keys of the env's info to log for each episode, such as success.")
     action_masks: bool = option(True, "Obey info['action_mask'], if the env gives it.")
     live: bool = option(False, "The env is real hardware: open it once, and never replay or probe it.")
-    workers: int = option(0, "Processes that share out the copies of the env.", low=0, high=1024)
+    workers: int = option(0, "Processes among which the copies of the env are divided.", low=0, high=1024)
     wait: Literal["all", "any"] = option("all", "A step waits for all workers, or for any slot to be ready.")
     worker_timeout: float | None = option(120.0, "Seconds before a silent worker counts as hung.", above=0)
     worker_restarts: int = option(3, "How often each worker may die or hang before the run ends.", low=0)

@@ -35,7 +35,7 @@ class Fault:
         return Fault(EnvLost(f"{heading}\n{details}"), self.cause)
 
 
-class Faults:
+class FaultTracker:
     """Counts an env's faults, and raises unless they are rare."""
 
     def __init__(self, copies: int, live: bool = False, unit: str = "steps") -> None:

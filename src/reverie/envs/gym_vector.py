@@ -12,7 +12,7 @@ from reverie.core.protocols import State
 from reverie.core.records import Spec, Step
 from reverie.core.seeding import child_seed
 from reverie.core.tree import Tree
-from reverie.envs import frozen
+from reverie.envs import snapshots
 from reverie.envs.attributes import Attributes
 from reverie.envs.gym_wrappers import goal_functions
 from reverie.envs.mask_sources import NAMES, key_in_observation, mask_method
@@ -55,56 +55,50 @@ class GymVector:
             max_episode_steps=_time_limit(env),
             goals=_goal_functions(env),
         )
-        # Some vector envs share one metadata dict, so the attribute is the better witness.
+        # Some vector envs share one metadata dict, so the attribute is more reliable.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._is_mode_declared = mode is not None
         # Some vector envs write their mode into the base class's dict, which all others then show too.
         self._is_mode_known = mode is not None and env.metadata is not VectorEnv.metadata
-        self._pays_for_first_steps: bool | None = None
+        self._rewards_first_steps: bool | None = None
         self.arrays = StepArrays(self.spec, action_masks)
         self._second_tick: Step | None = None
-        self._gives_masks = False
         self._mask_key = key_in_observation(self.spec.observation_space, self.spec.action_space)
         self._mask_method = mask_method(env) if self.arrays.takes_masks else None
         self._attributes = Attributes(env, env.num_envs)
         self._recent_attributes: State = {}
         self._ticks = 0
-        self._first_seed = 0
-        self._goes_on = False
+        self._is_restored = False
         self._closed = False
 
     def reset(self, seed: int) -> Step:
         seeds: Any = [child_seed(seed, slot) for slot in range(self.spec.num_envs)]
         if not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
             seeds = seeds[0]
-        goes_on, self._goes_on = self._goes_on, False
-        step = self._reset(None if goes_on else seeds)
-        if not self._attributes.has_started:
-            self._first_seed = seed
-            self._attributes.mark_start()
+        is_restored, self._is_restored = self._is_restored, False
+        step = self._reset(None if is_restored else seeds)
+        self._attributes.after_seeded_reset(seed)
         return step
 
-    def reset_without_seed(self) -> Step:
+    def reset_after_fault(self, seed: int) -> Step:
+        """Gymnasium seeds an env only once, so `seed` is not used."""
         self._attributes.undo_non_finite(self._recent_attributes)
         return self._reset(None)
 
-    def own_state(self) -> Any:
-        if not self._attributes.has_started:
-            return None
-        return frozen.dump(self._attributes.all_changes() | {"first_seed": self._first_seed})
+    def own_state(self) -> bytes | None:
+        return self._attributes.dump()
 
-    def load_own_state(self, stored: Any, seeds_anew: bool) -> list[str]:
-        state = frozen.load(stored)
-        changes = state["small"] | state["large"]
+    def load_own_state(self, stored: bytes, seeds_anew: bool) -> list[str]:
+        state = snapshots.load(stored)
         if self.live:
-            return [*state["lost"], *changes]
+            return [*state["lost"], *(state["small"] | state["large"])]
         self.reset(state["first_seed"])
-        lost = self._attributes.restore(self._attributes.portable(state, changes))
+        _, lost = self._attributes.load(state)
         self._recent_attributes = self._attributes.small_changes()
         # Copies in other processes get nothing back, so they need a new seed.
-        self._goes_on = not seeds_anew and isinstance(self.env.unwrapped, SyncVectorEnv)
-        return [*state["lost"], *lost]
+        self._is_restored = not seeds_anew and isinstance(self.env.unwrapped, SyncVectorEnv)
+        return lost
 
     def _reset(self, seeds: Any) -> Step:
         inner = self.env.unwrapped
@@ -114,9 +108,9 @@ class GymVector:
         self._put(obs, 0.0, False, False, info)
         arrays.first[:] = True
         self._second_tick = None
-        forgetful = isinstance(inner, AsyncVectorEnv) and not inner.shared_memory
-        if forgetful and self.mode is AutoresetMode.NEXT_STEP:
-            # Its workers still owe the autoreset of an ended slot, and pay it on the next step.
+        defers_autoreset = isinstance(inner, AsyncVectorEnv) and not inner.shared_memory
+        if defers_autoreset and self.mode is AutoresetMode.NEXT_STEP:
+            # Its workers have yet to autoreset an ended slot, and do so on the next step.
             arrays.last[:] = ended
             arrays.ready[:] = ~ended
         return arrays.step()
@@ -136,23 +130,23 @@ class GymVector:
         self._put(obs, reward, terminated, truncated, info)
         info = info or {}
         if self.mode is AutoresetMode.NEXT_STEP:
-            self._look_at_mode(restarted, info)
+            self._infer_mode(restarted, info)
         arrays.first[:] = restarted
         arrays.reward[restarted] = 0.0
         if self.mode is AutoresetMode.NEXT_STEP or not arrays.last.any():
             return arrays.step()
         return self._split_ending(obs, info)
 
-    def _look_at_mode(self, restarted: np.ndarray, info: State) -> None:
+    def _infer_mode(self, restarted: np.ndarray, info: State) -> None:
         """A step that only resets has no reward. That tells it from a real one, if real ones have some."""
         arrays = self.arrays
         if arrays.last.any() and any(key in info for key in FINAL_OBSERVATIONS):
             self.mode = AutoresetMode.SAME_STEP
-        elif self._pays_for_first_steps is None:
-            self._pays_for_first_steps = bool(arrays.reward.all())
+        elif self._rewards_first_steps is None:
+            self._rewards_first_steps = bool(arrays.reward.all())
         elif not self._is_mode_known and restarted.any():
             is_real = arrays.reward[restarted].any() or arrays.last[restarted].any()
-            if is_real or not (self._pays_for_first_steps or self._is_mode_declared):
+            if is_real or not (self._rewards_first_steps or self._is_mode_declared):
                 raise BrokenContract(f"The vector env does not say how it resets. {DECLARE_MODE}")
 
     def close(self) -> None:
@@ -186,8 +180,7 @@ class GymVector:
             key, info = self._mask_key, obs
         elif key not in info and self._mask_method is not None:
             info = {key: self._mask_method()}
-        if key in info or self._gives_masks:
-            self._gives_masks = True
+        if key in info or self.arrays.gives_masks[0]:
             for slot in np.flatnonzero(slots).tolist():
                 self.arrays.put_mask(slot, _info_of_slot(info, key, slot))
 

@@ -1,10 +1,15 @@
-"""Looking through a Gymnasium env's wrappers."""
+"""Looking through a Gymnasium env's wrappers, and those that a video needs."""
 
 import itertools
 from types import SimpleNamespace
 from typing import Any
 
 import gymnasium
+import numpy as np
+import torch
+
+from reverie.core.errors import warn
+from reverie.core.records import Step
 
 OWN_MODULES = (
     *(f"gymnasium.envs.{family}." for family in ("classic_control", "toy_text", "box2d", "mujoco")),
@@ -58,13 +63,17 @@ def _time_limits(env: gymnasium.Env) -> list[Any]:
     return [each for each in wrappers_of(env) if isinstance(each, gymnasium.wrappers.TimeLimit)]
 
 
-def normalizing_wrappers(env: Any) -> list[str]:
-    """The names of Gymnasium's wrappers on `env` whose statistics outlive an episode."""
+def warn_of_wrappers(env: Any) -> None:
+    """Of those of Gymnasium whose statistics outlive an episode."""
     chain = wrappers_of(env)
     if isinstance(chain[-1], gymnasium.vector.SyncVectorEnv):
         chain += wrappers_of(chain[-1].envs[0])
     names = {kind.__name__ for each in chain for kind in type(each).__mro__}
-    return sorted(names & {"NormalizeObservation", "NormalizeReward"})
+    for wrapper in sorted(names & {"NormalizeObservation", "NormalizeReward"}):
+        warn(
+            f"Gymnasium's {wrapper} keeps its statistics in each copy of the env, so a saved policy lacks "
+            "them, and an evaluation has others. Remove it: agents have normalize_obs and normalize_reward."
+        )
 
 
 class WithoutPauses(gymnasium.Wrapper):
@@ -82,3 +91,29 @@ class WithoutPauses(gymnasium.Wrapper):
             obs, later, *rest = step_without_action(self.env)
             reward += later
         return obs, reward, *rest
+
+
+class SingleSlot(gymnasium.Env):
+    """An `Env` of one slot with discrete actions, as a Gymnasium env. A subclass renders it."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 15}
+        self.observation_space = env.spec.observation_space
+        self.action_space = env.spec.action_space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._observe(self.env.reset(int(self.np_random.integers(2**31)))), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        step = self.env.step(torch.tensor([int(action)]))
+        terminated = bool(step.last and step.cont == 0)
+        return self._observe(step), float(step.reward), terminated, bool(step.last) and not terminated, {}
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _observe(self, step: Step) -> np.ndarray:
+        self.obs: np.ndarray = step.obs.numpy().reshape(self.observation_space.shape)
+        return self.obs

@@ -3,7 +3,7 @@
 import importlib.util
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -17,6 +17,7 @@ from reverie.envs.control_tasks import TASKS, Task
 
 FORCE_GYMNASIUM = "gym/"
 EXTRA_OF_MODULE = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
+VERSION = re.compile(r"-v\d+$")
 KEYWORDS_OF_MAKE = ("max_episode_steps", "disable_env_checker")
 
 
@@ -25,20 +26,20 @@ class Request(NamedTuple):
 
     num_envs: int
     device: torch.device
-    insists: bool = False
+    is_explicit: bool = False
     """Whether the user chose `num_envs`. If not, the factory's own default stands."""
     evaluating: bool = False
     info_keys: tuple[str, ...] = ()
     action_masks: bool = True
     load_policy: Callable[[str], Any] | None = None
-    """For an env in which saved policies play. They are read on a higher floor."""
+    """For an env in which saved policies play. A higher layer reads them."""
 
 
 Factory = Callable[[Request], Any]
 
 
 def native_twin(name: str, kwargs: dict[str, Any]) -> Task | None:
-    """The batched twin of a plain id, unless an option or a new registration has changed the task."""
+    """The native version of a plain id, unless an option or a new registration has changed the task."""
     if name not in TASKS or set(kwargs) - {"max_episode_steps"}:
         return None
     spec = gymnasium.registry.get(name)
@@ -50,11 +51,17 @@ def native_twin(name: str, kwargs: dict[str, Any]) -> Task | None:
 
 def is_id(name: str) -> bool:
     """Whether Gymnasium's registry builds it. Its own `module:Id` names the module that registers it."""
-    if not is_import_path(name) or re.search(r"-v\d+$", name):
+    if not is_import_path(name) or VERSION.search(name):
         return True
     module, _, attribute = name.removeprefix(FORCE_GYMNASIUM).partition(":")
     is_factory = callable(getattr(import_module(module), attribute, None))
     return not is_factory and _newest(attribute) is not None
+
+
+def registered_envs(envs: Iterable[Any]) -> dict[str, Any]:
+    """Their entries in Gymnasium's registry. A new process has not run the caller's gymnasium.register."""
+    names = [name.removeprefix(FORCE_GYMNASIUM) for name in envs if isinstance(name, str)]
+    return {name: gymnasium.registry[name] for name in names if name in gymnasium.registry}
 
 
 def find_constructor(name: str) -> Any:
@@ -102,7 +109,7 @@ def bind(factory: Any, kwargs: dict[str, Any]) -> Factory:
 
     def make(request: Request) -> Any:
         passed = {name: getattr(request, name) for name in wanted}
-        if "num_envs" in passed and not request.insists:
+        if "num_envs" in passed and not request.is_explicit:
             default = signature.parameters["num_envs"].default
             passed["num_envs"] = default if isinstance(default, int) else request.num_envs
         return factory(**passed, **kwargs)
@@ -118,25 +125,17 @@ def _registration(name: str) -> Any:
     if name not in gymnasium.registry and importlib.util.find_spec("ale_py"):
         # It registers Gymnasium's Atari ids when it is imported.
         import_module("ale_py")
-    return _find_spec(name)
-
-
-def _newest(name: str) -> str | None:
-    """The id that `gymnasium.make` takes a name with no version for."""
-    ids = [known for known in gymnasium.registry if re.sub(r"-v\d+$", "", known) == name]
-    return max(ids, key=lambda known: gymnasium.registry[known].version or 0, default=None)
-
-
-def _find_spec(name: str) -> Any:
-    registry = gymnasium.registry
-    if name in registry:
-        return registry[name]
-    stem = re.sub(r"-v\d+$", "", name).lower()
-    versions = [known for known in registry if re.sub(r"-v\d+$", "", known).lower() == stem]
-    if versions:
-        newest = max(versions, key=lambda known: registry[known].version or 0)
+    if name in gymnasium.registry:
+        return gymnasium.registry[name]
+    if newest := _newest(VERSION.sub("", name), str.lower):
         raise ReverieError(f"Unknown env '{name}'. Did you mean '{newest}'?")
-    raise unknown("env", name, registry, "Your own is named as package.module:factory.")
+    raise unknown("env", name, gymnasium.registry, "Your own is named as package.module:factory.")
+
+
+def _newest(name: str, fold: Callable[[str], str] = str) -> str | None:
+    """The id that `gymnasium.make` takes a name with no version for."""
+    ids = [known for known in gymnasium.registry if fold(VERSION.sub("", known)) == fold(name)]
+    return max(ids, key=lambda known: gymnasium.registry[known].version or 0, default=None)
 
 
 def _entry_point(spec: Any) -> Any:

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -14,25 +13,22 @@ from reverie.core.errors import ReverieError
 from reverie.core.imports import is_built_in, name_of
 from reverie.core.protocols import Env
 from reverie.envs import registry
-from reverie.envs.checked import Checked, as_spec
+from reverie.envs.adapters import adapter_for, check_spaces
+from reverie.envs.batched import CheckedEnv, SandboxedEnv, as_spec
 from reverie.envs.config import EnvConfig
 from reverie.envs.control import ControlEnv
-from reverie.envs.copies import Copies, already_batched, warn_of_wrappers
-from reverie.envs.guarded import Guarded
-from reverie.envs.gym_slots import GymSlots
 from reverie.envs.gym_vector import GymVector
-from reverie.envs.gym_wrappers import is_gymnasiums_own
+from reverie.envs.gym_wrappers import is_gymnasiums_own, warn_of_wrappers
 from reverie.envs.sandbox import Sandbox
-from reverie.envs.simulator import world_kind
 from reverie.envs.suites import suite_of
 from reverie.envs.suites.base import SuiteTask
+from reverie.envs.sync_env import SyncEnv, already_batched, count_copies, inspect_env
 from reverie.envs.workers.env import WorkerEnv
-from reverie.envs.worlds import check_spaces
 from reverie.envs.wrappers import FrameStack, OnDevice
 
 
 def is_instance(env: Any) -> bool:
-    if world_kind(env) is not None or isinstance(env, VectorEnv):
+    if adapter_for(env) is not None or isinstance(env, VectorEnv):
         return True
     return isinstance(env, Env) and not isinstance(env, type)
 
@@ -81,7 +77,7 @@ class EnvSource:
         request = registry.Request(
             slots,
             self.device,
-            insists=asked is not None,
+            is_explicit=asked is not None,
             evaluating=evaluating,
             info_keys=self.config.log_info,
             action_masks=self.config.action_masks,
@@ -164,12 +160,12 @@ class EnvSource:
         config = self.config
         first = self.build_one(request)
         on_failure.callback(first.close)
-        if world_kind(first) is None:
+        if adapter_for(first) is None:
             return self._adopt_batched(first)
-        copies = Copies(self.build_one, config.max_episode_steps)
-        count = copies.count(request, copies.inspect(first).num_envs)
+        one = inspect_env(first, config.max_episode_steps)
+        count = count_copies(request, one.num_envs)
         is_known = self.task is not None or is_gymnasiums_own(first)
-        if request.evaluating and not request.insists and not is_known:
+        if request.evaluating and not request.is_explicit and not is_known:
             # Copies of an env that walks through its data would all score its first days.
             count = 1
         if count > 1 and not self.copyable:
@@ -179,10 +175,10 @@ class EnvSource:
             )
         envs = [first]
         for _ in range(count - 1):
-            envs.append(copies.build())
+            envs.append(self.build_one())
             on_failure.callback(envs[-1].close)
-        live = not self.copyable
-        return GymSlots(envs, self.device, config.log_info, live, config.action_masks, self.sandbox)
+        spec = replace(one, num_envs=one.num_envs * count, device=self.device, info_keys=config.log_info)
+        return SyncEnv(envs, spec, config.action_masks, self.sandbox, live=not self.copyable)
 
     def _open_workers(self, request: registry.Request) -> Env:
         config = self.config
@@ -193,16 +189,14 @@ class EnvSource:
                 "workers build their own copies of the env, and a live env or an instance has none. "
                 "Pass an id or a function that builds it."
             )
-        if request.insists and request.num_envs < config.workers:
+        if request.is_explicit and request.num_envs < config.workers:
             raise ReverieError(f"workers is {config.workers}, but num_envs is only {request.num_envs}.")
         count = config.workers
         if request.evaluating:
             # A score must not depend on the clock.
             config = config.replace(wait="all")
             count = min(count, request.num_envs)
-        registration = gymnasium.registry.get(self.name.removeprefix(registry.FORCE_GYMNASIUM))
-        copies = Copies(_Blueprint(self.env, config, registration), config.max_episode_steps)
-        return WorkerEnv(copies, config, request, count)
+        return WorkerEnv(PortableSource(self.env, config), config, request, count)
 
     def _adopt_batched(self, built: Any) -> Env:
         config = self.config
@@ -213,9 +207,9 @@ class EnvSource:
         if is_vector:
             env = GymVector(built, self.device, config.log_info, config.action_masks, config.live)
         elif not is_built_in(type(built)):
-            env = Checked(built, config.action_masks)
+            env = CheckedEnv(built, config.action_masks)
         if env is not built:
-            env = Guarded(env, self.sandbox, live=not self.copyable)
+            env = SandboxedEnv(env, self.sandbox, live=not self.copyable)
         if config.max_episode_steps is not None:
             raise ReverieError("max_episode_steps cannot reset one slot of a batched env. Limit it inside.")
         return env if resolve_device(env.spec.device) == self.device else OnDevice(env, self.device)
@@ -232,23 +226,14 @@ class EnvSource:
         return FrameStack(env, depth)
 
 
-@dataclass
-class _Blueprint:
-    """Builds copies in any process. An id that this program registered travels with it."""
+class PortableSource:
+    """A source that can be pickled for another process. An id that this program registered goes with it."""
 
-    env: Any
-    config: EnvConfig
-    registration: Any
+    def __init__(self, env: Any, config: EnvConfig) -> None:
+        self.env = env
+        self.config = config.replace(device="cpu")
+        self.registered = registry.registered_envs([env])
 
-    def __call__(self) -> Any:
-        return self._source.build_one()
-
-    @property
-    def sandbox(self) -> Sandbox:
-        return self._source.sandbox
-
-    @cached_property
-    def _source(self) -> EnvSource:
-        if self.registration is not None:
-            gymnasium.registry[self.registration.id] = self.registration
-        return EnvSource(self.env, self.config.replace(device="cpu"))
+    def __call__(self) -> EnvSource:
+        gymnasium.registry.update(self.registered)
+        return EnvSource(self.env, self.config)

@@ -1,4 +1,4 @@
-"""The host arrays in which Gymnasium's results are gathered into a `Step`."""
+"""The host arrays between envs and the learner: results go one way, and actions the other."""
 
 import math
 import zlib
@@ -14,40 +14,40 @@ from reverie.core import masks, spaces
 from reverie.core.devices import upload
 from reverie.core.errors import NonFiniteError, ReverieError
 from reverie.core.records import Spec, Step
-from reverie.envs import mask_sources
+from reverie.core.tree import Tree
 
-# Up to here Python adds up an array sooner than NumPy sets out to.
+# Up to this size, Python's sum is faster than a call to NumPy.
 FEW_NUMBERS = 64
 Slots = int | slice
-Place = Callable[[np.ndarray], np.ndarray]
+Allocator = Callable[[np.ndarray], np.ndarray]
 """Gives an array its memory."""
 
 
-def in_place(array: np.ndarray) -> np.ndarray:
+def private_memory(array: np.ndarray) -> np.ndarray:
     return array
 
 
 class StepArrays:
     """Results are copied in, so an env may rewrite its own arrays in place."""
 
-    def __init__(self, spec: Spec, action_masks: bool = True, place: Place = in_place) -> None:
+    def __init__(self, spec: Spec, action_masks: bool = True, allocate: Allocator = private_memory) -> None:
         self.spec = spec
         self._on_cpu = spec.device.type == "cpu"
         blank = spaces.blank_arrays(spec.observation_space, spec.num_envs)
         self.leaves = [
-            (path, leaf, place(spaces.at(blank, path)))
+            (path, leaf, allocate(spaces.at(blank, path)))
             for path, leaf in spaces.leaves(spec.observation_space)
         ]
-        self.reward = place(np.zeros(spec.num_envs, np.float32))
-        self.cont = place(np.ones(spec.num_envs, np.float32))
-        self.first = place(np.zeros(spec.num_envs, bool))
-        self.last = place(np.zeros(spec.num_envs, bool))
-        self.ready = place(np.ones(spec.num_envs, bool))
-        self.info = {key: place(np.full(spec.num_envs, np.nan, np.float32)) for key in spec.info_keys}
+        self.reward = allocate(np.zeros(spec.num_envs, np.float32))
+        self.cont = allocate(np.ones(spec.num_envs, np.float32))
+        self.first = allocate(np.zeros(spec.num_envs, bool))
+        self.last = allocate(np.zeros(spec.num_envs, bool))
+        self.ready = allocate(np.ones(spec.num_envs, bool))
+        self.info = {key: allocate(np.full(spec.num_envs, np.nan, np.float32)) for key in spec.info_keys}
         self._choices = sum(masks.choice_counts(spec.action_space)) if action_masks else 0
         self._component_starts = np.cumsum([0, *masks.choice_counts(spec.action_space)[:-1]])
-        self._mask = place(np.ones((spec.num_envs, self._choices), bool))
-        self._gives_masks = place(np.zeros(1, bool))
+        self._mask = allocate(np.ones((spec.num_envs, self._choices), bool))
+        self.gives_masks = allocate(np.zeros(1, bool))
         self._shared: Step | None = None
         self._plain_layouts = _plain_layouts(spec.observation_space)
         self._rows_of_slot: dict[int, tuple[list[Any], list[Any], list[np.ndarray]]] = {}
@@ -73,33 +73,25 @@ class StepArrays:
                 spaces.check_choices(leaf, value, spaces.label("The env's observation", path))
             rows[slots] = value
 
-    def put_start(self, slot: int, obs: Any, info: Mapping[str, Any]) -> None:
-        self.put_result(slot, obs, 0.0, False, False, info)
-        self.first[slot] = True
-
     def put_result(
-        self, slot: int, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]
+        self, slot: int, reward: float, terminated: Any, over: bool, info: Mapping[str, Any]
     ) -> None:
-        self.put_observation(slot, obs)
-        self.reward[slot] = reward if type(reward) is float else number(reward, "reward")
+        self.reward[slot] = reward
         self.cont[slot] = 0.0 if terminated else 1.0
-        self.first[slot] = False
-        self.last[slot] = bool(terminated or truncated)
+        self.last[slot] = over
         for key, values in self.info.items():
             reported = info.get(key)
             values[slot] = math.nan if reported is None else number(reported, f"info[{key!r}]")
-        if self._choices:
-            self.put_mask(slot, mask_sources.in_info(info) if info else None)
 
     def put_mask(self, slot: int, given: Any) -> None:
         """A result that comes without a mask allows everything."""
-        if not self._choices or (given is None and not self._gives_masks[0]):
+        if not self._choices or (given is None and not self.gives_masks[0]):
             return
-        self._gives_masks[0] = True
+        self.gives_masks[0] = True
         self._mask[slot] = True if given is None else masks.flat_mask(self.spec.action_space, given)
 
     def check_mask(self, slot: int) -> None:
-        if not self._gives_masks[0] or self.last[slot]:
+        if not self.gives_masks[0] or self.last[slot]:
             return
         if not np.logical_or.reduceat(self._mask[slot], self._component_starts).all():
             raise ReverieError(masks.ALLOWS_NOTHING)
@@ -136,13 +128,13 @@ class StepArrays:
 
     def shared_step(self) -> Step:
         """On the arrays' own memory."""
-        if self._shared is None or (self._gives_masks[0] and masks.KEY not in self._shared.info):
+        if self._shared is None or (self.gives_masks[0] and masks.KEY not in self._shared.info):
             self._shared = self._step_of(torch.from_numpy)
         return self._shared
 
     def _step_of(self, convert: Callable[[np.ndarray], torch.Tensor]) -> Step:
         paths = [path for path, _, _ in self.leaves]
-        info = self.info | {masks.KEY: self._mask} if self._gives_masks[0] else self.info
+        info = self.info | {masks.KEY: self._mask} if self.gives_masks[0] else self.info
         return Step(
             obs=spaces.assemble(paths, [convert(rows) for _, _, rows in self.leaves]),
             reward=convert(self.reward),
@@ -159,6 +151,105 @@ class StepArrays:
             if self._on_cpu
             else upload(torch.from_numpy(array), self.spec.device)
         )
+
+
+class SlotArrays(StepArrays):
+    """With the actions, for envs that are stepped one by one."""
+
+    def __init__(self, spec: Spec, action_masks: bool = True, allocate: Allocator = private_memory) -> None:
+        super().__init__(spec, action_masks, allocate)
+        leaves = list(spaces.leaves(spec.action_space))
+        columns = [("", spaces.array_dtype(leaf), spaces.shape_of(leaf)) for _, leaf in leaves]
+        # One record a slot, so that an action is logged as one run of bytes.
+        self.actions = allocate(np.zeros(spec.num_envs, dtype=columns))
+        self.episode = allocate(np.full(spec.num_envs, -1))
+        """In a sub-env's first slot: the number of its latest episode, which decides the seed."""
+        self._action_paths = [path for path, _ in leaves]
+        self._columns = [self.actions[name] for name in self.actions.dtype.names or ()]
+        space = spec.action_space
+        self._is_choice = isinstance(space, Discrete)
+        self._is_plain = isinstance(space, Box) and space.dtype == np.float32 and space.shape != ()
+        self._source: Tree = None
+        self._source_arrays: list[np.ndarray] = []
+
+    def put_actions(self, action: Tree, slots: np.ndarray | slice = slice(None)) -> None:
+        for rows, given in zip(self._columns, self._arrays_of(action), strict=True):
+            rows[slots] = given.reshape(rows.shape)[slots]
+
+    def put_reused_actions(self, action: Tree) -> None:
+        """For a caller that changes its tensors in place. NumPy's views of them are then made only once."""
+        if action is not self._source:
+            self._source, self._source_arrays = action, self._arrays_of(action)
+        for rows, given in zip(self._columns, self._source_arrays, strict=False):
+            rows[...] = given if given.shape == rows.shape else given.reshape(rows.shape)
+
+    def action_of(self, slot: int) -> Any:
+        """As a Gymnasium env takes it."""
+        if self._is_plain:
+            return self._columns[0][slot].copy()
+        if self._is_choice:
+            return self._columns[0].item(slot)
+        action = spaces.assemble(self._action_paths, [rows[slot] for rows in self._columns])
+        return spaces.from_arrays(self.spec.action_space, action)
+
+    def _arrays_of(self, action: Tree) -> list[np.ndarray]:
+        return [spaces.at(action, path).numpy(force=True) for path in self._action_paths]
+
+
+class SlotWriter:
+    """Writes one agent's episodes into its slot.
+
+    An observation of None means that no decision is wanted. Rewards then wait for the next one.
+    """
+
+    def __init__(self, arrays: SlotArrays, slot: int) -> None:
+        self.arrays = arrays
+        self.slot = slot
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget any episode under way. The next observation is a first one."""
+        self.in_episode = False
+        self._pending_reward = 0.0
+        self._pending_truncation = False
+        self.idle()
+
+    def idle(self) -> None:
+        self.wants_action = False
+        self.arrays.ready[self.slot] = False
+
+    def action(self) -> Any:
+        return self.arrays.action_of(self.slot) if self.wants_action else None
+
+    def write(
+        self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any], mask: Any
+    ) -> bool:
+        """Returns whether the episode is over. One that ends before its first decision leaves no trace."""
+        if obs is None:
+            return self._pause(reward, terminated, truncated)
+        arrays, slot = self.arrays, self.slot
+        over = bool(terminated or truncated or self._pending_truncation)
+        is_ready = self.in_episode or not over
+        if is_ready:
+            reward = number(reward, "reward") + self._pending_reward if self.in_episode else 0.0
+            arrays.put_observation(slot, obs)
+            arrays.put_result(slot, reward, terminated, over, info)
+            arrays.put_mask(slot, mask)
+            arrays.first[slot] = not self.in_episode
+        arrays.ready[slot] = is_ready
+        self.in_episode = self.wants_action = not over
+        self._pending_reward = 0.0
+        self._pending_truncation = False
+        return over
+
+    def _pause(self, reward: Any, terminated: Any, truncated: Any) -> bool:
+        if terminated and self.in_episode:
+            raise ReverieError("The env ended an episode with None. An ending needs its final observation.")
+        self.idle()
+        self._pending_reward += number(reward, "reward")
+        # A time limit may fall in a pause. The next observation is then the final one.
+        self._pending_truncation |= bool(truncated) and self.in_episode
+        return bool(terminated or truncated) and not self.in_episode
 
 
 def _plain_layouts(space: Space) -> set[tuple[tuple[int, ...], np.dtype]]:

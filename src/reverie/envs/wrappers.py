@@ -31,7 +31,7 @@ class Wrapper:
 
 
 def share_status(env: Env, status: Status) -> None:
-    """Show a run's counters to an env that has schedules, and so a method `follow`."""
+    """Show a run's counters to an env that has schedules, and so a method `watch_status`."""
     if isinstance(env, Wrapper):
         share_status(env.env, status)
     elif hasattr(env, "watch_status"):

@@ -1,37 +1,17 @@
-"""How a run's actors come by their envs."""
+"""How a run's actors open their envs."""
 
-from dataclasses import dataclass
-from typing import Any
-
-import gymnasium
+from collections.abc import Callable
+from functools import partial
 
 from reverie.core.errors import ReverieError
 from reverie.core.protocols import Env
-from reverie.envs.config import EnvConfig
-from reverie.envs.registry import FORCE_GYMNASIUM
-from reverie.envs.source import EnvSource
+from reverie.envs.source import EnvSource, PortableSource
 from reverie.experiment.policy_file import load_policy
 from reverie.experiment.recipe import Recipe
 from reverie.flows.distributed import refuse_with_actors
 
 
-@dataclass
-class ActorEnv:
-    """Opens the run's env on the CPU of any process. An id that this program registered travels with it."""
-
-    env: Any
-    config: EnvConfig
-    default_slots: int
-    registration: Any
-
-    def __call__(self) -> Env:
-        if self.registration is not None:
-            gymnasium.registry[self.registration.id] = self.registration
-        source = EnvSource(self.env, self.config)
-        return source.open(self.default_slots, load_policy=lambda path: load_policy(path, {}))
-
-
-def actor_env(recipe: Recipe, source: EnvSource) -> ActorEnv | None:
+def actor_env(recipe: Recipe, source: EnvSource) -> Callable[[], Env] | None:
     """None if the run has no actors. It opens nothing, so a robot is not woken only to be refused."""
     if not getattr(recipe.agent.source.Config(**recipe.agent.options), "actors", 0):
         return None
@@ -46,7 +26,8 @@ def actor_env(recipe: Recipe, source: EnvSource) -> ActorEnv | None:
         control_period=run.control_period is not None,
         train_between=run.train_between == "episodes",
     )
-    registration = gymnasium.registry.get(source.name.removeprefix(FORCE_GYMNASIUM))
-    return ActorEnv(
-        recipe.env, recipe.env_config.replace(device="cpu"), recipe.default_num_envs, registration
-    )
+    return partial(_open, PortableSource(recipe.env, recipe.env_config), recipe.default_num_envs)
+
+
+def _open(source: PortableSource, default_slots: int) -> Env:
+    return source().open(default_slots, load_policy=lambda path: load_policy(path, {}))

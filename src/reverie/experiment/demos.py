@@ -16,8 +16,7 @@ from reverie.core.space_format import outline, rebuild_spec
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.run_config import ARRAYS
 from reverie.storage import datasets
-from reverie.storage.arrays import NAMES, from_arrays
-from reverie.storage.conflicts import allow_what_was_taken, check_stacks
+from reverie.storage.arrays import NAMES, check_stacks, from_arrays, unmask_taken_actions
 from reverie.storage.trajectories import Trajectory, from_replay_state
 
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, EOFError, AssertionError, zipfile.BadZipFile)
@@ -34,7 +33,7 @@ def read_demos(source: Any, spec: Spec, *, outcomes: bool) -> tuple[list[Traject
             episodes = iter([source] if isinstance(source, Mapping) else source)
         found = [each for arrays in episodes for each in from_arrays(arrays, spec, outcomes=outcomes) if each]
         check_stacks(found, spec)
-        allow_what_was_taken(found, spec.action_space)
+        unmask_taken_actions(found, spec.action_space)
     except ReverieError as error:
         raise ReverieError(f"Cannot take demos from {name}: {str(error).rstrip('.')}.") from error
     except UNREADABLE as error:

@@ -1,7 +1,7 @@
-"""One recipe on several seeds, in processes that share out the cores."""
+"""One recipe on several seeds, in processes that divide the cores between them."""
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,7 @@ from reverie.core.devices import usable_cores
 from reverie.core.errors import ReverieError
 from reverie.core.imports import name_of
 from reverie.core.options import Option
+from reverie.envs.registry import registered_envs
 from reverie.envs.source import EnvSource
 from reverie.experiment.experiment import check_out
 from reverie.experiment.folder import RunFolder
@@ -44,7 +45,7 @@ def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any, jobs: Any = None) -
         raise ReverieError(f"{parent.path} is a run's own folder. Name another out.")
     at_once = min(len(chosen), jobs or max(usable_cores() // (config.threads or 1), 1))
     # With a core or more to spare for each, a small agent still chooses to use only one.
-    share = max(usable_cores() // at_once, 1)
+    cores = max(usable_cores() // at_once, 1)
     configs = [config.replace(seed=seed, out=parent.path / f"seed-{seed}", quiet=True) for seed in chosen]
     for each in configs:
         check_out(each)
@@ -52,7 +53,7 @@ def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any, jobs: Any = None) -
     logger.say(f"Training {len(chosen)} seeds in {parent.path}, {at_once} at a time")
     registered = registered_envs([recipe.env, recipe.eval_env])
     calls = [
-        partial(train_apart, replace(recipe, run_config=each), callbacks, share, registered)
+        partial(train_apart, replace(recipe, run_config=each), callbacks, cores, registered)
         for each in configs
     ]
     results: dict[int, Any] = {}
@@ -72,12 +73,6 @@ def check_repeatable(recipe: Recipe) -> None:
         )
     if isinstance(recipe.run_config.record, str):
         raise ReverieError("With several runs, each records in its own folder. Give record no folder.")
-
-
-def registered_envs(envs: Iterable[Any]) -> dict[str, Any]:
-    """A new process has not run the caller's gymnasium.register."""
-    names = [name.removeprefix("gym/") for name in envs if isinstance(name, str)]
-    return {name: gymnasium.registry[name] for name in names if name in gymnasium.registry}
 
 
 def train_apart(recipe: Recipe, callbacks: Any, cores: int, registered: dict[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from reverie.flows.collector import Collector
 from reverie.flows.vitals import Vitals
 from reverie.storage.hindsight import Hindsight
 from reverie.storage.replay import Replay
-from reverie.storage.trajectories import Trajectory, as_ticks, longest_share, share_out
+from reverie.storage.trajectories import Trajectory, as_ticks, assign_to_slots, most_rows
 
 Config = TypeVar("Config")
 WITH_BONUSES = "a bonus runs in PyTorch"
@@ -100,11 +100,11 @@ class Flow:
     def take_demos(self, trajectories: Sequence[Trajectory]) -> None:
         """Store recorded steps as if they had just been taken, but count none of them."""
         spec = getattr(self.storage, "spec", self.env.spec)
-        shares = share_out(trajectories, spec.num_envs)
-        if isinstance(self.storage, Replay) and longest_share(shares) > self.storage.held:
+        shares = assign_to_slots(trajectories, spec.num_envs)
+        if isinstance(self.storage, Replay) and most_rows(shares) > self.storage.held:
             raise ReverieError(
                 f"The demos do not fit the replay. Raise storage.capacity from {self.storage.capacity:,} "
-                f"to at least {longest_share(shares) * spec.num_envs:,}."
+                f"to at least {most_rows(shares) * spec.num_envs:,}."
             )
         lacking = {key for key in spec.info_keys for each in trajectories if key not in each.info}
         if lacking and isinstance(self.storage, Hindsight):

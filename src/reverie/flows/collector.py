@@ -19,8 +19,7 @@ from reverie.core.records import Decision, Metrics, Step
 from reverie.core.seeding import child_seed
 from reverie.core.status import Status
 from reverie.envs.faults import describe_exception
-from reverie.envs.gym_slots import GymSlots
-from reverie.envs.simulators import warn_of_lost_attributes
+from reverie.envs.sync_env import SyncEnv, warn_of_lost_attributes
 from reverie.envs.wrappers import can_restore, count_faults, layer_with, load_own_state, own_state_of
 from reverie.flows.deadline import Deadline
 from reverie.flows.episodes import EpisodeTotals
@@ -69,7 +68,7 @@ class Collector:
         self._blank_obs = spaces.blank(spec.observation_space, spec.num_envs, spec.device)
         self._choices = masks.Choices(spec.action_space).to(spec.device)
         self._is_native = getattr(env, "can_be_captured", False)
-        self._shares_step = type(env) is GymSlots and spec.device.type == "cpu"
+        self._shares_step = type(env) is SyncEnv and spec.device.type == "cpu"
         self._has_own_generators = layer_with(env, "faults") is not None
         self._arrived: Any = None
         """The env's latest step, as it came."""

@@ -10,7 +10,7 @@ from reverie.core.protocols import Env, State
 from reverie.core.records import Metrics, Transitions
 from reverie.flows.base import Flow, config_of
 from reverie.storage.replay import Replay
-from reverie.storage.trajectories import Trajectory, longest_share, share_out
+from reverie.storage.trajectories import Trajectory, assign_to_slots, most_rows
 
 UPDATES_A_CYCLE = 50
 # More slots only fill the replay sooner.
@@ -30,7 +30,7 @@ class Offline(Flow):
 
     def take_demos(self, trajectories: Sequence[Trajectory]) -> None:
         slots = min(len(trajectories), MOST_SLOTS)
-        self._make_room(slots, longest_share(share_out(trajectories, slots)))
+        self._make_room(slots, most_rows(assign_to_slots(trajectories, slots)))
         super().take_demos(trajectories)
 
     def advance(self) -> Metrics | None:

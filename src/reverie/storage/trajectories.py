@@ -44,28 +44,28 @@ def from_replay_state(state: State, frame_stack: int) -> Iterator[Trajectory]:
                 yield Trajectory(**seen, **done)
 
 
-def share_out(trajectories: Sequence[Trajectory], slots: int) -> list[list[Trajectory]]:
+def assign_to_slots(trajectories: Sequence[Trajectory], slots: int) -> list[list[Trajectory]]:
     """Each goes, whole, to the slot that has the fewest rows so far."""
-    shares: list[list[Trajectory]] = [[] for _ in range(slots)]
+    per_slot: list[list[Trajectory]] = [[] for _ in range(slots)]
     rows = np.zeros(slots, np.int64)
     for trajectory in trajectories:
         slot = int(rows.argmin())
-        shares[slot].append(trajectory)
+        per_slot[slot].append(trajectory)
         rows[slot] += len(trajectory) + 1
-    return shares
+    return per_slot
 
 
-def longest_share(shares: list[list[Trajectory]]) -> int:
-    return max(sum(len(trajectory) + 1 for trajectory in share) for share in shares)
+def most_rows(per_slot: list[list[Trajectory]]) -> int:
+    return max(sum(len(trajectory) + 1 for trajectory in assigned) for assigned in per_slot)
 
 
-def as_ticks(shares: list[list[Trajectory]], spec: Spec) -> Iterator[tuple[Decision, Step]]:
-    """`[T, N]` blocks of steps, each with the decision that led to it. A slot idles once its share is out."""
-    blank = _blank_row(shares, spec)
-    numbers = sum(leaf.numel() for leaf in tree.leaves(blank)) * len(shares)
-    length = longest_share(shares)
+def as_ticks(per_slot: list[list[Trajectory]], spec: Spec) -> Iterator[tuple[Decision, Step]]:
+    """`[T, N]` blocks of steps, each with the decision that led to it. A slot idles once its rows are out."""
+    blank = _blank_row(per_slot, spec)
+    numbers = sum(leaf.numel() for leaf in tree.leaves(blank)) * len(per_slot)
+    length = most_rows(per_slot)
     block = min(max(NUMBERS_AT_ONCE // numbers, 1), length)
-    streams = [_blocks(share, spec, blank, block) for share in shares]
+    streams = [_blocks(assigned, spec, blank, block) for assigned in per_slot]
     for _ in range(0, length, block):
         rows = tree.map_leaves(
             lambda *slots: torch.stack(slots, dim=1), *[next(stream) for stream in streams]
@@ -74,10 +74,10 @@ def as_ticks(shares: list[list[Trajectory]], spec: Spec) -> Iterator[tuple[Decis
         yield Decision(rows.pop("action")), Step(**rows)
 
 
-def _blank_row(shares: list[list[Trajectory]], spec: Spec) -> dict[str, Tree]:
+def _blank_row(per_slot: list[list[Trajectory]], spec: Spec) -> dict[str, Tree]:
     cpu = torch.device("cpu")
     info = {key: torch.full((1,), torch.nan) for key in spec.info_keys}
-    if any(masks.KEY in trajectory.info for share in shares for trajectory in share):
+    if any(masks.KEY in trajectory.info for assigned in per_slot for trajectory in assigned):
         info[masks.KEY] = torch.ones(1, sum(masks.choice_counts(spec.action_space)), dtype=torch.bool)
     flags = {name: torch.zeros(1, dtype=torch.bool) for name in ("first", "last", "ready")}
     return flags | {
@@ -89,11 +89,11 @@ def _blank_row(shares: list[list[Trajectory]], spec: Spec) -> dict[str, Tree]:
     }
 
 
-def _blocks(share: list[Trajectory], spec: Spec, blank: Tree, size: int) -> Iterator[Tree]:
+def _blocks(assigned: list[Trajectory], spec: Spec, blank: Tree, size: int) -> Iterator[Tree]:
     """One slot's rows, `size` at a time, and then blank ones for ever."""
     waiting: list[Tree] = []
     room = size
-    for trajectory in share:
+    for trajectory in assigned:
         start = 0
         while start <= len(trajectory):
             rows = torch.arange(start, min(start + room, len(trajectory) + 1))

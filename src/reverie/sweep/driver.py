@@ -8,10 +8,10 @@ from typing import Any
 
 from reverie.core.errors import ReverieError, warn
 from reverie.core.imports import name_of
+from reverie.envs.registry import registered_envs
 from reverie.experiment.events import Callback
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.processes import Stopped, pack
-from reverie.experiment.seeds import registered_envs
 from reverie.monitor.logger import Logger
 from reverie.sweep.executors import Executor, executor_for
 from reverie.sweep.folder import SweepFolder, taking_turns

@@ -14,7 +14,7 @@ from reverie.envs.atari.ale import AleEnv
 from reverie.envs.atari.emulator.game import games
 from reverie.envs.atari.games import AtariProtocol
 from reverie.envs.atari.hardware import CPU, emulating_device
-from reverie.envs.atari.native import FilmedNativeGame
+from reverie.envs.atari.native import RenderedNativeGame
 from tests.envs.atari.helpers import TINY, column, play
 from tests.experiment.helpers import assert_same_run, settings, stop_at
 
@@ -130,7 +130,7 @@ def test_another_games_state_is_refused():
 
 def test_a_video_shows_what_flickers():
     """Asteroids draws the ship and the rocks on alternate frames."""
-    game = FilmedNativeGame("asteroids", AtariProtocol(noop_max=0), stacked=True)
+    game = RenderedNativeGame("asteroids", AtariProtocol(noop_max=0), stacked=True)
     game.reset(seed=0)
     for _ in range(20):
         seen = game.step(0)[0]

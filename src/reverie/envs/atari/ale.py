@@ -103,7 +103,7 @@ class AleEnv:
         return step if self.spec.device.type == "cpu" else tree.to_device(step, self.spec.device)
 
 
-class FilmedGame(gymnasium.Env):
+class RenderedGame(gymnasium.Env):
     """One game that gives single grey frames, and renders in colour.
 
     The vector env gives one kind of picture, so a second console plays along, from the same seed.

@@ -1,8 +1,9 @@
 """Atari games on Reverie's own emulator."""
 
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
@@ -12,18 +13,23 @@ from reverie.core.errors import ReverieError
 from reverie.core.protocols import State
 from reverie.core.records import Spec, Step
 from reverie.core.seeding import child_seed
-from reverie.envs.atari.emulator import jobs
-from reverie.envs.atari.emulator.controls import FIRE
+from reverie.envs.atari.emulator import boot, jobs
+from reverie.envs.atari.emulator.controls import FIRE, NOOP
+from reverie.envs.atari.emulator.formulas import OVER
 from reverie.envs.atari.emulator.game import game_record
 from reverie.envs.atari.emulator.machines import Machines
 from reverie.envs.atari.emulator.memory import Records
 from reverie.envs.atari.emulator.palette import RGB
+from reverie.envs.atari.emulator.picture import shrink_screen
 from reverie.envs.atari.emulator.records import CONSOLE, SCRATCH, SETTINGS, SLOT
 from reverie.envs.atari.games import FRAME_SKIP, SIDE, AtariProtocol
 from reverie.envs.atari.hardware import CPU, check_room, check_state, facts_of, open_backend, rom_of
-from reverie.envs.atari.starts import starts_of
+from reverie.envs.gym_wrappers import SingleSlot
 
 RAM_SIZE = 128
+MAX_BOOTS = 8
+POOL_SIZE = 256
+"""Where there are many numbers of idle frames, there are fewer boots."""
 
 
 class NativeEnv:
@@ -141,27 +147,14 @@ def _settings(protocol: AtariProtocol, actions: list[int]) -> np.ndarray:
     return settings
 
 
-class FilmedNativeGame(gymnasium.Env):
+class RenderedNativeGame(SingleSlot):
     """One game that gives single frames, and renders in colour."""
 
     def __init__(self, game: str, protocol: AtariProtocol, stacked: bool) -> None:
-        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 15}
-        self.env = NativeEnv(game, protocol, 1, CPU, 1)
+        super().__init__(NativeEnv(game, protocol, 1, CPU, 1))
         self.camera = Machines(facts_of(game), rom_of(game), 1, CPU, open_backend(CPU))
-        shape = self.env.spec.observation_space.shape
-        self.observation_space = Box(
-            0, 255, (SIDE, SIDE) if stacked and shape != (RAM_SIZE,) else shape, np.uint8
-        )
-        self.action_space = self.env.spec.action_space
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        super().reset(seed=seed)
-        return self._observation(self.env.reset(int(self.np_random.integers(2**31)))), {}
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        step = self.env.step(torch.tensor([int(action)]))
-        terminated = bool(step.last and step.cont == 0)
-        return self._observation(step), float(step.reward), terminated, bool(step.last) and not terminated, {}
+        if stacked and protocol.obs_type != "ram":
+            self.observation_space = Box(0, 255, (SIDE, SIDE), np.uint8)
 
     def render(self) -> Any:
         """The env draws in grey, so a copy of its console plays on in colour. Some objects flicker."""
@@ -169,5 +162,41 @@ class FilmedNativeGame(gymnasium.Env):
         self.camera.play(torch.ones(1, dtype=torch.bool), self.env.slots["held_action"], frames=2)
         return RGB[self.camera.screens[0].numpy()].max(0).repeat(2, axis=0).repeat(2, axis=1)
 
-    def _observation(self, step: Step) -> np.ndarray:
-        return np.reshape(step.obs.numpy(), self.observation_space.shape or ())
+
+@dataclass(frozen=True)
+class Starts:
+    """The pool of states from which episodes start: boot by boot, and then by the number of idle frames.
+
+    A game's reset takes 68 frames or more, which would stall a batch. So a few successive resets are played
+    once. They differ in some games, because the old RAM and the timer leak through.
+    """
+
+    consoles: Tensor
+    views: Tensor
+    """Each one's first observation, flat."""
+
+
+@lru_cache(maxsize=8)
+def starts_of(game: str, delays: int, fires: bool, shows_ram: bool) -> Starts:
+    machine = Machines(facts_of(game), rom_of(game), 1, CPU, open_backend(CPU))
+    it = torch.ones(1, dtype=torch.bool)
+    boot.load(machine)
+    consoles = []
+    views = []
+    for _ in range(min(max(POOL_SIZE // delays, 1), MAX_BOOTS)):
+        boot.reset(machine, it)
+        if fires:
+            machine.play(it, FIRE)
+        for delay in range(delays):
+            # As in ale-py, FIRE takes the place of the first idle frame.
+            if delay > fires:
+                machine.play(it, NOOP)
+            if machine.variables[0, OVER]:
+                boot.reset(machine, it)
+            consoles.append(machine.consoles.raw[0].clone())
+            views.append(machine.ram[0].clone() if shows_ram else _picture(machine))
+    return Starts(torch.stack(consoles), torch.stack(views))
+
+
+def _picture(machine: Machines) -> Tensor:
+    return torch.from_numpy(shrink_screen(machine.screen[0].numpy())).flatten()

@@ -4,31 +4,56 @@ import math
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
 from reverie.core import spaces
+from reverie.core.coercion import coerce
 from reverie.core.devices import check_fits
-from reverie.core.errors import EnvLost, ReverieError
+from reverie.core.errors import EnvLost, ReverieError, unknown, warn
+from reverie.core.options import Options, option, plain
 from reverie.core.records import Spec, Step
+from reverie.core.schedules import Schedule
 from reverie.core.seeding import child_seed
+from reverie.core.space_format import check_fit
 from reverie.core.status import Status
 from reverie.core.tree import Tree
-from reverie.envs.bridge.behaviours import MAX_AGENTS, Behaviour
-from reverie.envs.bridge.cast import Cast
-from reverie.envs.bridge.config import BridgeConfig
 from reverie.envs.bridge.engine import Engine
-from reverie.envs.bridge.messages import TOKEN_VARIABLE, read_hello, read_step
+from reverie.envs.bridge.messages import MAX_AGENTS, TOKEN_VARIABLE, Behaviour, read_hello, read_step
 from reverie.envs.bridge.server import Link, Server
 from reverie.envs.bridge.wire import Malformed, Message
 from reverie.envs.registry import Request
-from reverie.envs.seats import Seat
-from reverie.envs.slot_arrays import SlotArrays
+from reverie.envs.step_arrays import SlotArrays, SlotWriter
 
 IDLE_TICK_SECONDS = 0.5
 """A step that has no slot ready returns after this, so that a run can still be stopped."""
 TRAINING_TIME_SCALE = 20.0
+
+
+class BridgeConfig(Options):
+    behaviour: str | None = option(None, "The behaviour to train; by default the only one without a policy.")
+    policies: dict[str, Any] = option({}, "For other behaviours, the run or policy file that drives each.")
+    parameters: dict[str, Any] = option({}, "Numbers or schedules that the engine gets with each reset.")
+    time_scale: float | None = option(None, "Speed of the game; 20 in training, 1 in evaluation.", above=0)
+    host: str = option("127.0.0.1", "The address to listen on. Any but loopback needs a token.")
+    timeout: float | None = option(60.0, "Seconds of silence after which an engine is dropped.", above=0)
+    patience: float | None = option(600.0, "Seconds to wait while no engine is connected.", above=0)
+
+    def check(self) -> None:
+        self.schedules()
+
+    def schedules(self) -> dict[str, Schedule]:
+        return {name: coerce(f"parameters.{name}", Schedule, each) for name, each in self.parameters.items()}
+
+    def record(self) -> dict[str, Any]:
+        parameters = {name: plain(schedule) for name, schedule in self.schedules().items()}
+        paths = {
+            name: str(each) if hasattr(each, "__fspath__") else each for name, each in self.policies.items()
+        }
+        return super().record() | {"parameters": parameters, "policies": paths}
 
 
 class BridgeEnv:
@@ -37,25 +62,25 @@ class BridgeEnv:
     spec: Spec
 
     def __init__(self, port: int, config: BridgeConfig, request: Request) -> None:
-        if request.insists and request.num_envs > MAX_AGENTS:
+        if request.is_explicit and request.num_envs > MAX_AGENTS:
             raise ReverieError(f"A bridge has at most {MAX_AGENTS:,} slots, not {request.num_envs:,}.")
         self.config = config
         self.request = request
         self.address = f"port {port} of {config.host}"
-        self.cast = Cast(config, request.load_policy)
+        self.mapping = PolicyMapping(config, request.load_policy)
         self.engines: dict[Link, Engine] = {}
         self._schedules = config.schedules()
         self._status = Status()
         self._seed: int | None = None
         self._resets = 0
-        self._seats: list[Seat] = []
+        self._writers: list[SlotWriter] = []
         self._waited = 0.0
         self._token = os.environ.get(TOKEN_VARIABLE, "")
         self.server = Server(config.host, port, self._token, config.timeout)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             print(f"Waiting for an engine on {self.address}.", file=sys.stderr, flush=True)
-            while not self._seats:
+            while not self._writers:
                 self._listen(IDLE_TICK_SECONDS)
             on_failure.pop_all()
 
@@ -85,11 +110,11 @@ class BridgeEnv:
             self.arrays.ready[:] = False
             self._listen(seconds)
             for engine in self.engines.values():
-                engine.show()
+                engine.write_tick()
             if self.arrays.ready.any() or time.monotonic() >= until:
                 return self.arrays.step()
-            is_owed = any(link.awaits_reply for link in self.engines)
-            seconds = 0.0 if is_owed else until - time.monotonic()
+            is_reply_due = any(link.awaits_reply for link in self.engines)
+            seconds = 0.0 if is_reply_due else until - time.monotonic()
 
     def _answer(self, engine: Engine) -> None:
         if not engine.link.awaits_reply:
@@ -141,24 +166,24 @@ class BridgeEnv:
 
     def _admit(self, link: Link, behaviours: dict[str, Behaviour]) -> None:
         """A first engine that does not suit the options is the user's mistake. A later one is dropped."""
-        is_first = not self._seats
+        is_first = not self._writers
         try:
-            trained = self.cast.admit(behaviours)
+            trained = self.mapping.admit(behaviours)
             if is_first:
                 self._make_slots(trained)
-            seats = self._reserve(trained)
+            writers = self._reserve(trained)
         except ReverieError as error:
             if is_first:
                 raise
             raise Malformed(str(error).rstrip(".")) from None
-        self.engines[link] = Engine(link, behaviours, trained.name, seats, self.cast.policies)
+        self.engines[link] = Engine(link, behaviours, trained.name, writers, self.mapping.policies)
 
     def _make_slots(self, trained: Behaviour) -> None:
         request = self.request
         self.spec = Spec(
             observation_space=trained.observation_space,
             action_space=trained.action_space,
-            num_envs=request.num_envs if request.insists else trained.agents,
+            num_envs=request.num_envs if request.is_explicit else trained.agents,
             device=request.device,
             info_keys=request.info_keys,
         )
@@ -166,15 +191,69 @@ class BridgeEnv:
         slots = self.spec.num_envs
         check_fits(8 * values * slots, torch.device("cpu"), f"A bridge of {slots:,} slots", "Use fewer.")
         self.arrays = SlotArrays(self.spec, request.action_masks)
-        self._seats = [Seat(self.arrays, slot) for slot in range(slots)]
+        self._writers = [SlotWriter(self.arrays, slot) for slot in range(slots)]
 
-    def _reserve(self, trained: Behaviour) -> list[Seat]:
+    def _reserve(self, trained: Behaviour) -> list[SlotWriter]:
         self._forget_the_dropped()
-        taken = {seat for engine in self.engines.values() for seat in engine.seats}
-        free = [seat for seat in self._seats if seat not in taken]
+        taken = {writer for engine in self.engines.values() for writer in engine.writers}
+        free = [writer for writer in self._writers if writer not in taken]
         if len(free) < trained.agents:
             raise ReverieError(
                 f"The engine has {trained.agents} agents of {trained.name}, but {len(free)} of the "
-                f"{len(self._seats)} slots are free. Raise num_envs."
+                f"{len(self._writers)} slots are free. Raise num_envs."
             )
         return free[: trained.agents]
+
+
+class PolicyMapping:
+    """Which policy plays which behaviour: the learner's one, and saved ones the others."""
+
+    def __init__(self, config: BridgeConfig, load_policy: Callable[[str], Any] | None) -> None:
+        self._asked = config.behaviour
+        self.trained: Behaviour | None = None
+        self.policies = {name: _as_policy(name, each, load_policy) for name, each in config.policies.items()}
+        if self._asked in self.policies:
+            raise ReverieError(f"{self._asked} is the behaviour to train, so it cannot also be in policies.")
+
+    def admit(self, behaviours: dict[str, Behaviour]) -> Behaviour:
+        """The behaviour to train among an engine's. The first engine decides its spaces."""
+        name = self._choose(behaviours) if self.trained is None else self.trained.name
+        if name not in behaviours:
+            raise unknown("behaviour", name, behaviours)
+        if self.trained not in (None, behaviours[name]):
+            raise ReverieError(f"Its {name} has other observations or actions than the first engine's.")
+        for other, behaviour in behaviours.items():
+            if other in self.policies:
+                _check_policy(self.policies[other], behaviour)
+            elif other != name:
+                warn(f"No policy drives the behaviour {other}, so its agents get no actions.")
+        self.trained = behaviours[name]
+        return self.trained
+
+    def _choose(self, behaviours: dict[str, Behaviour]) -> str:
+        for name in self.policies:
+            if name not in behaviours:
+                raise unknown("behaviour in policies:", name, behaviours)
+        candidates = [name for name in behaviours if name not in self.policies]
+        if self._asked is None and len(candidates) != 1:
+            raise ReverieError(
+                f"The engine has the behaviours {', '.join(behaviours)}, and a run trains one that has no "
+                "policy. Name it, as in --env-kwargs.behaviour NAME."
+            )
+        return self._asked or candidates[0]
+
+
+def _as_policy(name: str, given: Any, load_policy: Callable[[str], Any] | None) -> Any:
+    if isinstance(given, str | os.PathLike) and load_policy is not None:
+        return load_policy(str(given))
+    if not hasattr(given, "player"):
+        raise ReverieError(f"policies.{name} must be a run, a policy file or a loaded policy, not {given!r}.")
+    return given
+
+
+def _check_policy(policy: Any, behaviour: Behaviour) -> None:
+    seen = behaviour.observation_space
+    if policy.spec.frame_stack > 1:
+        seen = spaces.stacked(seen, policy.spec.frame_stack)
+    offered = Spec(observation_space=seen, action_space=behaviour.action_space)
+    check_fit(policy.spec, offered, f"the behaviour {behaviour.name}")

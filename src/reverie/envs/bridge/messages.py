@@ -1,15 +1,24 @@
-"""Reading what an engine says. A message is checked whole before any of it is used."""
+"""Reading what an engine says: its behaviours and steps. A message is checked whole before it is used."""
 
+import base64
 import hmac
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from reverie.core import masks
-from reverie.envs.bridge.behaviours import MAX_AGENTS, Behaviour
 from reverie.envs.bridge.wire import Malformed, Message, expect, name_in, only, quoted, whole
 
+MAX_AGENTS = 4096
+MAX_OBSERVATIONS = 32
+MAX_VALUES = 2**22
+MAX_AXES = 4
+MAX_ACTIONS = 4096
+DTYPES: dict[str, np.dtype] = {"float32": np.dtype("<f4"), "uint8": np.dtype("u1")}
 PROTOCOL = 1
 TOKEN_VARIABLE = "REVERIE_BRIDGE_TOKEN"
 ENDS = ("terminated", "truncated")
@@ -18,7 +27,120 @@ LARGEST_NUMBER = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
-class Report:
+class Behaviour:
+    """A kind of agent, with its spaces. Two are equal if one policy can play both."""
+
+    name: str
+    observations: dict[str, tuple[tuple[int, ...], str]]
+    """The shape and the dtype of each."""
+    continuous: int
+    discrete: tuple[int, ...]
+    agents: int = field(compare=False)
+    """The most that the engine has in an episode at once."""
+
+    @classmethod
+    def parse(cls, name: str, given: Any) -> "Behaviour":
+        what = f"the behaviour {name_in(name, 'the name of a behaviour')}"
+        given = only(given, ("agents", "observations", "continuous", "discrete"), what)
+        declared = expect(given.get("observations"), dict, f"the observations of {what}")
+        whole(len(declared), 1, MAX_OBSERVATIONS, f"the number of observations of {what}")
+        observations = {
+            key: _layout(name_in(key, "an observation's name"), declared[key]) for key in declared
+        }
+        values = sum(math.prod(shape) for shape, _ in observations.values())
+        whole(values, 1, MAX_VALUES, f"the number of values that {what} observes")
+        continuous = whole(given.get("continuous", 0), 0, MAX_ACTIONS, f"continuous, in {what},")
+        branches = expect(given.get("discrete", []), list, f"discrete, in {what},")
+        discrete = tuple(
+            whole(count, 1, MAX_ACTIONS, f"a branch's choices, in {what},") for count in branches
+        )
+        whole(continuous + sum(discrete), 1, MAX_ACTIONS, f"the actions and choices of {what}")
+        agents = whole(given.get("agents"), 1, MAX_AGENTS, f"agents, in {what},")
+        return cls(name, observations, continuous, discrete, agents)
+
+    @property
+    def observation_space(self) -> Space:
+        boxes: dict[str, Space] = {
+            key: Box(0, 255, shape, np.uint8) if dtype == "uint8" else Box(-np.inf, np.inf, shape, np.float32)
+            for key, (shape, dtype) in self.observations.items()
+        }
+        return Dict(boxes) if len(boxes) > 1 else next(iter(boxes.values()))
+
+    @property
+    def action_space(self) -> Space:
+        parts: dict[str, Space] = {}
+        if self.continuous:
+            parts["continuous"] = Box(-1, 1, (self.continuous,), np.float32)
+        if self.discrete:
+            several = len(self.discrete) > 1
+            parts["discrete"] = MultiDiscrete(list(self.discrete)) if several else Discrete(self.discrete[0])
+        return Dict(parts) if len(parts) > 1 else next(iter(parts.values()))
+
+    def read_observation(self, given: Any, agent: str) -> Any:
+        given = only(given, tuple(self.observations), f"the observation of {agent}")
+        arrays = {
+            key: _array(given.get(key), shape, DTYPES[dtype], f"the observation {key} of {agent}")
+            for key, (shape, dtype) in self.observations.items()
+        }
+        return arrays if len(arrays) > 1 else next(iter(arrays.values()))
+
+    def read_mask(self, given: Any, agent: str) -> np.ndarray:
+        what = f"the mask of {agent}"
+        mask = _array(expect(given, list, what), (sum(self.discrete),), DTYPES["uint8"], what) != 0
+        if not all(branch.any() for branch in np.split(mask, np.cumsum(self.discrete)[:-1])):
+            raise Malformed(f"{what} allows no choice in some branch")
+        return mask
+
+    def write_action(self, action: Any) -> Message:
+        kinds = [kind for kind in ("continuous", "discrete") if getattr(self, kind)]
+        parts = action if len(kinds) > 1 else {kinds[0]: action}
+        return {kind: np.ravel(parts.get(kind, [])).tolist() for kind in ("continuous", "discrete")}
+
+
+def _layout(key: str, given: Any) -> tuple[tuple[int, ...], str]:
+    what = f"the observation {key}"
+    given = only(given, ("shape", "dtype"), what)
+    sides = expect(given.get("shape"), list, f"the shape of {what}")
+    whole(len(sides), 1, MAX_AXES, f"the number of axes of {what}")
+    dtype = expect(given.get("dtype", "float32"), str, f"the dtype of {what}")
+    if dtype not in DTYPES:
+        raise Malformed(f"the dtype of {what} must be {' or '.join(DTYPES)}, not {quoted(dtype)}")
+    return tuple(whole(side, 1, MAX_VALUES, f"a side of {what}") for side in sides), dtype
+
+
+def _array(given: Any, shape: tuple[int, ...], dtype: np.dtype, what: str) -> np.ndarray:
+    """From a flat list of numbers, or from raw bytes in Base64."""
+    size = math.prod(shape)
+    if isinstance(given, str):
+        try:
+            values = np.frombuffer(base64.b64decode(given, validate=True), dtype)
+        except ValueError:
+            raise Malformed(f"{what} is a string, but not {dtype.name} values in Base64") from None
+    elif isinstance(given, list) and set(map(type, given)) <= {int, float, bool}:
+        values = _from_numbers(given, dtype, what)
+    else:
+        raise Malformed(f"{what} must be a flat list of numbers or a Base64 string, not {quoted(given)}")
+    if values.size != size:
+        raise Malformed(f"{what} has {values.size:,} values, where {size:,} were declared")
+    if not np.isfinite(values).all():
+        raise Malformed(f"{what} holds NaN or infinity")
+    return values.reshape(shape)
+
+
+def _from_numbers(numbers: list[Any], dtype: np.dtype, what: str) -> np.ndarray:
+    try:
+        exact = np.array(numbers, np.float64)
+    except OverflowError:
+        raise Malformed(f"{what} holds a number that is too large") from None
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = exact.astype(dtype)
+    if dtype.kind == "u" and (values != exact).any():
+        raise Malformed(f"{what} must hold whole numbers from 0 to 255")
+    return values
+
+
+@dataclass(frozen=True)
+class AgentStep:
     """An agent asks for a decision or, with `end`, shows its final observation."""
 
     id: str
@@ -32,8 +154,8 @@ class Report:
 @dataclass(frozen=True)
 class Frame:
     left: list[str]
-    endings: list[Report]
-    decisions: list[Report]
+    endings: list[AgentStep]
+    decisions: list[AgentStep]
 
 
 def read_hello(message: Message, token: str) -> dict[str, Behaviour]:
@@ -60,15 +182,15 @@ def read_step(message: Message, behaviours: dict[str, Behaviour]) -> Frame:
     # An agent may end one episode and begin the next in one step.
     whole(len(agents), 0, 2 * MAX_AGENTS, "the number of agents in a step")
     whole(len(left), 0, MAX_AGENTS, "the number of agents that left")
-    reports = [_read_report(each, behaviours) for each in agents]
-    decisions = [report for report in reports if report.end is None]
-    if len({report.id for report in decisions}) < len(decisions):
+    steps = [_read_agent(each, behaviours) for each in agents]
+    decisions = [agent for agent in steps if agent.end is None]
+    if len({agent.id for agent in decisions}) < len(decisions):
         raise Malformed("two agents with one id ask for a decision in the same step")
-    endings = [report for report in reports if report.end is not None]
+    endings = [agent for agent in steps if agent.end is not None]
     return Frame([name_in(each, "an id in left") for each in left], endings, decisions)
 
 
-def _read_report(given: Any, behaviours: dict[str, Behaviour]) -> Report:
+def _read_agent(given: Any, behaviours: dict[str, Behaviour]) -> AgentStep:
     given = only(given, AGENT_FIELDS, "an agent")
     identity = name_in(given.get("id"), "an agent's id")
     agent = f"agent {identity}"
@@ -86,7 +208,8 @@ def _read_report(given: Any, behaviours: dict[str, Behaviour]) -> Report:
     if end is None and given.get("mask") not in (None, []):
         info[masks.KEY] = behaviours[name].read_mask(given["mask"], agent)
     obs = behaviours[name].read_observation(given.get("observation"), agent)
-    return Report(identity, name, obs, _number(given.get("reward", 0), f"the reward of {agent}"), end, info)
+    reward = _number(given.get("reward", 0), f"the reward of {agent}")
+    return AgentStep(identity, name, obs, reward, end, info)
 
 
 def _number(value: Any, what: str) -> float:

@@ -5,11 +5,11 @@ from typing import Any
 from reverie.core.errors import ReverieError, warn
 from reverie.core.protocols import Env
 from reverie.core.records import Spec
-from reverie.envs.atari.ale import AleEnv, FilmedGame
+from reverie.envs.atari.ale import AleEnv, RenderedGame
 from reverie.envs.atari.emulator.game import games
 from reverie.envs.atari.games import FRAME_STACK, AtariProtocol, find_rom, game_of
 from reverie.envs.atari.hardware import emulating_device, facts_of, has_cuda_compiler
-from reverie.envs.atari.native import RAM_SIZE, FilmedNativeGame, NativeEnv
+from reverie.envs.atari.native import RAM_SIZE, NativeEnv, RenderedNativeGame
 from reverie.envs.registry import Request
 from reverie.envs.suites.base import SuiteTask, simplified
 
@@ -63,9 +63,9 @@ class AtariTask(SuiteTask):
         device = emulating_device(request.device, self.config.on_cpu or request.evaluating)
         return NativeEnv(self.task, self.config, request.num_envs, device, frame_stack)
 
-    def build_for_rendering(self, frame_stack: int) -> FilmedGame | FilmedNativeGame:
-        filmed = FilmedGame if self.config.backend == "ale" else FilmedNativeGame
-        return filmed(self.task, self.config, stacked=frame_stack > 1)
+    def build_for_rendering(self, frame_stack: int) -> RenderedGame | RenderedNativeGame:
+        rendered = RenderedGame if self.config.backend == "ale" else RenderedNativeGame
+        return rendered(self.task, self.config, stacked=frame_stack > 1)
 
     def _choose_backend(self) -> str:
         asked = self.config.backend

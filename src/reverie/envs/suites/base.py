@@ -61,7 +61,7 @@ class SuiteTask:
 
     @classmethod
     def runs_on_cuda(cls, name: str, options: dict[str, Any]) -> bool:
-        """Whether the task itself would run on a card, so that the presets for one suit it."""
+        """Whether the task itself would run on a GPU, so that the presets for one suit it."""
         return False
 
     @classmethod

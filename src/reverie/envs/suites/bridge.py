@@ -2,8 +2,7 @@
 
 from reverie.core.errors import ReverieError
 from reverie.core.protocols import Env
-from reverie.envs.bridge.config import BridgeConfig
-from reverie.envs.bridge.env import BridgeEnv
+from reverie.envs.bridge.env import BridgeConfig, BridgeEnv
 from reverie.envs.registry import Request
 from reverie.envs.suites.base import SuiteTask
 

@@ -15,7 +15,7 @@ from reverie.envs.suites.base import GymnasiumTask
 EPISODE_STEPS = 1000
 PIXEL_STACK = 3
 PIXEL_REPEAT = 2
-FILMED_SIZE = (240, 320)
+RENDERED_SIZE = (240, 320)
 # The quadruped's first camera does not follow it.
 CAMERA_OF_DOMAIN = {"quadruped": 2}
 
@@ -89,7 +89,7 @@ class ControlSuiteEnv(gymnasium.Env):
         return self._observe(result), reward, bool(terminated), result.last() and not terminated, {}
 
     def render(self) -> Any:
-        return self._draw(*FILMED_SIZE)
+        return self._draw(*RENDERED_SIZE)
 
     def close(self) -> None:
         self.simulator.physics.free()

@@ -24,7 +24,7 @@ class PettingZooTask(GymnasiumTask):
 
     def make(self, render_mode: str | None) -> Any:
         library = self.library()
-        # In parallel, all of a world's slots are ready at once.
+        # In parallel, all of an env's slots are ready at once.
         kind = "parallel" if self.task in library.parallel_registry else "aec"
         try:
             return library.make(kind, self.task, **self.config.options)

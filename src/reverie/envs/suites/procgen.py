@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-import gymnasium
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
@@ -15,6 +14,7 @@ from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
 from reverie.core.records import Spec, Step
 from reverie.core.seeding import child_seed
+from reverie.envs.gym_wrappers import SingleSlot
 from reverie.envs.registry import Request
 from reverie.envs.suites.base import SuiteTask
 
@@ -65,8 +65,8 @@ class ProcgenTask(SuiteTask):
     def build(self, request: Request, frame_stack: int) -> "ProcgenEnv":
         return ProcgenEnv(self, request.num_envs, request.device)
 
-    def build_for_rendering(self, frame_stack: int) -> "FilmedLevel":
-        return FilmedLevel(self)
+    def build_for_rendering(self, frame_stack: int) -> "RenderedLevel":
+        return RenderedLevel(ProcgenEnv(self, 1, torch.device("cpu")))
 
 
 class ProcgenEnv:
@@ -112,28 +112,8 @@ class ProcgenEnv:
         return tree.to_device(step, self.spec.device)
 
 
-class FilmedLevel(gymnasium.Env):
+class RenderedLevel(SingleSlot):
     """One game, which renders what the agent sees, enlarged."""
 
-    def __init__(self, task: ProcgenTask) -> None:
-        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 15}
-        self.game = ProcgenEnv(task, 1, torch.device("cpu"))
-        self.observation_space = SCREEN
-        self.action_space = self.game.spec.action_space
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        super().reset(seed=seed)
-        self._screen = self.game.reset(int(self.np_random.integers(2**31))).obs[0].numpy()
-        return self._screen, {}
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        step = self.game.step(torch.tensor([action]))
-        self._screen = step.obs[0].numpy()
-        terminated = bool(step.cont == 0)
-        return self._screen, float(step.reward), terminated, bool(step.last) and not terminated, {}
-
     def render(self) -> Any:
-        return self._screen.transpose(1, 2, 0).repeat(4, axis=0).repeat(4, axis=1)
-
-    def close(self) -> None:
-        self.game.close()
+        return self.obs.transpose(1, 2, 0).repeat(4, axis=0).repeat(4, axis=1)

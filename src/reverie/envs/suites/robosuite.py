@@ -15,12 +15,12 @@ from reverie.core.seeding import forked
 from reverie.envs.suites.base import GymnasiumTask
 
 CONTROL_HZ = 20
-FILMED_SIDE = 256
+RENDERED_SIDE = 256
 
 
 class RobosuiteConfig(Options):
     robot: str = option("Panda", "The arm; a task for two arms gets two of it.")
-    shaped: bool = option(True, "Pay for reaching and grasping too, and not only for success.")
+    shaped: bool = option(True, "Reward reaching and grasping too, and not only success.")
     horizon: int = option(500, "Decisions in an episode, 20 a second.", low=1)
 
 
@@ -80,7 +80,7 @@ class RobosuiteEnv(gymnasium.Env):
         return _state(observations), reward, False, False, {"success": self.simulator._check_success()}
 
     def render(self) -> Any:
-        return self.simulator.sim.render(FILMED_SIDE, FILMED_SIDE, camera_name="frontview")[::-1]
+        return self.simulator.sim.render(RENDERED_SIDE, RENDERED_SIDE, camera_name="frontview")[::-1]
 
     def close(self) -> None:
         self.simulator.close()

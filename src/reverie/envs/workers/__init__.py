@@ -1,1 +1,1 @@
-"""Simulators in worker processes, which share their results with the learner through memory."""
+"""SubEnvGroup in worker processes, which share their results with the learner through memory."""

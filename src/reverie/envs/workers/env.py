@@ -3,7 +3,7 @@
 import random
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -20,16 +20,14 @@ from reverie.core.seeding import child_seed
 from reverie.core.status import Status
 from reverie.core.tree import Tree
 from reverie.envs.config import EnvConfig
-from reverie.envs.copies import Copies
-from reverie.envs.faults import Fault, Faults
+from reverie.envs.faults import Fault, FaultTracker
 from reverie.envs.gym_wrappers import goal_functions
 from reverie.envs.registry import Request
-from reverie.envs.simulator import EpisodeLog
-from reverie.envs.simulators import obstacle_to_replay, warn_of_losses
+from reverie.envs.sub_env import EpisodeLog
+from reverie.envs.sync_env import count_copies, obstacle_to_replay, warn_if_inexact
 from reverie.envs.workers import memory
-from reverie.envs.workers.host import TICK, Share
-from reverie.envs.workers.pool import STARTING_SECONDS, Pool
-from reverie.envs.workers.worker import Worker, request_for
+from reverie.envs.workers.host import TICK, Shard
+from reverie.envs.workers.pool import STARTING_SECONDS, Pool, Worker, request_for
 
 PATIENCE_SECONDS = 5.0
 """With wait="any", a step that has no slot ready returns after this, so that a run can still be stopped."""
@@ -38,7 +36,7 @@ PATIENCE_SECONDS = 5.0
 class WorkerEnv:
     """With wait="all" it gives the very steps and checkpoints that the same copies give in one process."""
 
-    def __init__(self, copies: Copies, config: EnvConfig, request: Request, count: int) -> None:
+    def __init__(self, source: Callable[[], Any], config: EnvConfig, request: Request, count: int) -> None:
         self.config = config
         self._seed = 0
         self._broken = False
@@ -46,7 +44,7 @@ class WorkerEnv:
         """The workers whose latest results a save has waited for, and no step has shown."""
         build_seed = random.getrandbits(31)
         try:
-            builds = [request_for("build", copies, child_seed(build_seed, index)) for index in range(count)]
+            builds = [request_for("build", source, child_seed(build_seed, index)) for index in range(count)]
         except Exception as error:
             raise ReverieError(
                 f"The env's factory or options cannot be sent to a worker: {error}."
@@ -54,39 +52,41 @@ class WorkerEnv:
         with ExitStack() as self._closing:
             self.pool = Pool(count, config.worker_timeout, config.worker_restarts)
             self._closing.callback(self.pool.close)
-            one, has_goals, cautions = self.pool.ask_all(builds, STARTING_SECONDS)[0]
-            for caution in cautions:
-                warnings.warn(caution, stacklevel=2)
-            self._share_out(one, copies.count(request, one.num_envs, at_least=count), request.device)
-            self.pool.ask_all([request_for("take", share) for share in self._shares], STARTING_SECONDS)
+            one, has_goals, caught = self.pool.ask_all(builds, STARTING_SECONDS)[0]
+            for warning in caught:
+                warnings.warn(warning, stacklevel=2)
+            self._make_shards(one, count_copies(request, one.num_envs, at_least=count), request.device)
+            self.pool.ask_all([request_for("attach", shard) for shard in self._shards], STARTING_SECONDS)
             if has_goals:
                 # Hindsight replay calls a goal env's functions in the learner.
-                local = copies.build()
+                local = source().build_one()
                 self._closing.callback(local.close)
                 self.spec: Spec = replace(self.spec, goals=goal_functions(local))
             self._closing = self._closing.pop_all()
         self._builds = builds
         self._prepare_for_restarts()
 
-    def _share_out(self, one: Spec, simulators: int, device: torch.device) -> None:
+    def _make_shards(self, one: Spec, copies: int, device: torch.device) -> None:
         config = self.config
-        seats = one.num_envs
-        self.spec = replace(one, num_envs=simulators * seats, device=device, info_keys=config.log_info)
+        agents = one.num_envs
+        self.spec = replace(one, num_envs=copies * agents, device=device, info_keys=config.log_info)
         block, self.arrays = memory.create(self.spec, config.action_masks)
         self._closing.callback(Finalize(self, block.unlink, exitpriority=5))
         on_cpu = replace(self.spec, device=torch.device("cpu"))
-        parts = np.array_split(range(simulators), len(self.pool.workers))
-        self._shares = [
-            Share(worker, range(part[0], part[-1] + 1), seats, on_cpu, config.action_masks, block.name)
-            for worker, part in enumerate(parts)
+        parts = np.array_split(range(copies), len(self.pool.workers))
+        self._shards = [
+            Shard(range(part[0], part[-1] + 1), agents, on_cpu, config.action_masks, block.name)
+            for part in parts
         ]
-        self._own_state: list[bytes | None] = [None] * simulators
+        self._own_state: list[bytes | None] = [None] * copies
         """As of the last save. A worker that is replaced goes on from it."""
-        self.faults = Faults(simulators)
-        self._worker_of_slot = np.repeat(range(len(parts)), [len(part) * seats for part in parts])
+        self.faults = FaultTracker(copies)
+        self._worker_of_slot = np.repeat(range(len(parts)), [len(part) * agents for part in parts])
 
     def _prepare_for_restarts(self) -> None:
-        self.pool.preparation = partial(_preparation, self._builds, self._shares, self._seed, self._own_state)
+        self.pool.restart_requests = partial(
+            _restart_requests, self._builds, self._shards, self._seed, self._own_state
+        )
 
     def watch_status(self, status: Status) -> None:
         self.pool.status = status
@@ -99,7 +99,7 @@ class WorkerEnv:
             self._seed = seed
             self._prepare_for_restarts()
             self.arrays.episode[:] = -1
-            self.pool.ask_all([request_for("abandon", seed)] * len(self._shares))
+            self.pool.ask_all([request_for("abandon", seed)] * len(self._shards))
             step = self._tick()
         self.faults.judge(self._take_faults())
         return step
@@ -107,7 +107,7 @@ class WorkerEnv:
     def step(self, action: Tree) -> Step:
         with self._in_use():
             # A worker that is still busy has yet to read its actions.
-            self.arrays.put_actions(action, self._at_rest())
+            self.arrays.put_actions(action, self._idle_slots())
             step = self._tick()
         steps = None if self.config.wait == "all" else int(step.ready.sum())
         self.faults.note_tick(self._take_faults(), step, steps)
@@ -127,8 +127,8 @@ class WorkerEnv:
         vars(self).pop("arrays", None)
         self._closing.close()
 
-    def _at_rest(self) -> np.ndarray:
-        return np.array([not worker.owed for worker in self.pool.workers])[self._worker_of_slot]
+    def _idle_slots(self) -> np.ndarray:
+        return np.array([not worker.pending for worker in self.pool.workers])[self._worker_of_slot]
 
     def _tick(self) -> Step:
         pool = self.pool
@@ -137,13 +137,13 @@ class WorkerEnv:
             return self._show_unseen()
         while True:
             for worker in pool.workers:
-                if not worker.owed:
+                if not worker.pending:
                     worker.ask(TICK, pool.timeout)
             if self.config.wait == "all":
                 pool.wait_for_all()
                 return self.arrays.step()
             pool.wait_for_any(until)
-            ready = self._at_rest() & self.arrays.ready
+            ready = self._idle_slots() & self.arrays.ready
             if ready.any() or time.monotonic() >= until:
                 return replace(self.arrays.step(), ready=torch.from_numpy(ready).to(self.spec.device))
 
@@ -180,11 +180,11 @@ class WorkerEnv:
     def _ask_each(self, method: str, each: list[Any] | None = None, *arguments: Any) -> list[Any]:
         """Each worker gets its part of `each`. Returns their replies, end to end."""
         requests = []
-        for share in self._shares:
-            part = [] if each is None else [[each[index] for index in share.simulators]]
+        for shard in self._shards:
+            part = [] if each is None else [[each[index] for index in shard.copies]]
             requests.append(request_for(method, *part, *arguments))
         with self._in_use():
-            self._unseen |= {worker.index for worker in self.pool.workers if worker.owed}
+            self._unseen |= {worker.index for worker in self.pool.workers if worker.pending}
             return [item for reply in self.pool.ask_all(requests) for item in reply]
 
     def state_dict(self) -> State:
@@ -194,7 +194,7 @@ class WorkerEnv:
             self._own_state[:] = [log["own"] for log in logs]
             return state | {"logs": logs}
         owns = self.own_state()
-        numbers = self.arrays.episode[:: self._shares[0].seats].tolist()
+        numbers = self.arrays.episode[:: self._shards[0].agents].tolist()
         logs = [
             vars(EpisodeLog(number, over=False)) | {"actions": b"", "own": own}
             for number, own in zip(numbers, owns, strict=True)
@@ -206,21 +206,21 @@ class WorkerEnv:
         self._seed = state["seed"]
         self._prepare_for_restarts()
         self._own_state[:] = [log["own"] for log in state["logs"]]
-        parts = [[state["logs"][index] for index in share.simulators] for share in self._shares]
+        parts = [[state["logs"][index] for index in shard.copies] for shard in self._shards]
         requests = [request_for("restore", self._seed, logs, obstacle_to_replay(state)) for logs in parts]
         with self._in_use():
             # A replay takes as long as its episode did, after up to two resets.
             longest = max(sum(log["length"] + 2 for log in logs) for logs in parts)
             replies = self.pool.ask_all(requests, (self.config.worker_timeout or 0) * longest)
-        warn_of_losses([loss for reply in replies for loss in reply])
+        warn_if_inexact([report for reply in replies for report in reply])
 
 
-def _preparation(
-    builds: list[bytes], shares: list[Share], seed: int, own_state: list[bytes | None], worker: Worker
+def _restart_requests(
+    builds: list[bytes], shards: list[Shard], seed: int, own_state: list[bytes | None], worker: Worker
 ) -> list[bytes]:
-    share = shares[worker.index]
+    shard = shards[worker.index]
     return [
         builds[worker.index],
-        request_for("take", share),
-        request_for("start_again", seed, [own_state[index] for index in share.simulators]),
+        request_for("attach", shard),
+        request_for("restart", seed, [own_state[index] for index in shard.copies]),
     ]

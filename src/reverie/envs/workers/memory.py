@@ -9,7 +9,7 @@ import numpy as np
 
 from reverie.core.errors import ReverieError
 from reverie.core.records import Spec
-from reverie.envs.slot_arrays import SlotArrays
+from reverie.envs.step_arrays import SlotArrays
 
 CACHE_LINE = 64
 LINUX_SHARED_MEMORY = Path("/dev/shm")
@@ -44,7 +44,7 @@ def _arrays_in(block: Block, spec: Spec, action_masks: bool, fills: bool) -> Slo
     """Every process places the same arrays in the same order."""
     offset = 0
 
-    def place(array: np.ndarray) -> np.ndarray:
+    def allocate(array: np.ndarray) -> np.ndarray:
         nonlocal offset
         assert block.buf is not None
         shared = np.frombuffer(block.buf, array.dtype, array.size, offset).reshape(array.shape)
@@ -53,7 +53,7 @@ def _arrays_in(block: Block, spec: Spec, action_masks: bool, fills: bool) -> Slo
             shared[...] = array
         return shared
 
-    return SlotArrays(spec, action_masks, place)
+    return SlotArrays(spec, action_masks, allocate)
 
 
 def _padded(array: np.ndarray) -> int:

@@ -1,17 +1,28 @@
 """Starting workers, waiting for them, and replacing those that die or hang."""
 
 import math
+import multiprocessing
+import pickle
+import select
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from multiprocessing.util import Finalize
+from typing import Any
+
+import cloudpickle
 
 from reverie.core.errors import EnvLost, warn
 from reverie.core.status import Status
 from reverie.core.stop_signals import STOPPING, STOPPING_SECONDS
-from reverie.envs.workers.host import CLOSING_SECONDS
-from reverie.envs.workers.worker import Worker
+from reverie.envs.faults import Fault
+from reverie.envs.workers import host
+from reverie.envs.workers.host import CLOSING_SECONDS, TickFaults
 
+SPAWN = multiprocessing.get_context("spawn")
 STARTING_SECONDS = 120.0
 """What a new process gets on top of the timeout, to import and to build."""
 SIGNALS = [each.name for each in STOPPING]
@@ -19,12 +30,104 @@ LONGEST_WAIT = 0.5
 QUICK_REPLY = 0.05
 
 
+class Worker:
+    """The learner's handle on one worker process."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.restarts = 0
+        self.request = host.TICK
+        """The latest one, which a restart repeats."""
+        self.reply: Any = None
+        self.faults: list[Fault] = []
+        """Those of its envs that the learner has yet to count."""
+        self.deadline = 0.0
+        self.start()
+
+    def start(self) -> None:
+        self.connection, theirs = SPAWN.Pipe()
+        name = f"reverie-worker-{self.index}"
+        self.process = SPAWN.Process(target=host.serve, args=(self.index, theirs), name=name)
+        with _ctrl_c_held_back():
+            self.process.start()
+        theirs.close()
+        # Connection.poll builds a selector on every call. Windows has nothing else.
+        self._poller = select.poll() if hasattr(select, "poll") else None
+        if self._poller is not None:
+            self._poller.register(self.connection, select.POLLIN)
+        self.pending = 0
+        """Replies that have not been read."""
+
+    def ask(self, request: bytes, seconds: float) -> None:
+        self.request = request
+        self.pending += 1
+        self.deadline = time.monotonic() + seconds
+        # A death shows when the reply is read.
+        with suppress(ConnectionError):
+            self.connection.send_bytes(request)
+
+    def answers_within(self, seconds: float) -> bool:
+        if self._poller is None:
+            return self.connection.poll(seconds)
+        return bool(self._poller.poll(seconds * 1000))
+
+    def receive(self) -> bool:
+        """Read one reply. False if the process has died."""
+        try:
+            message = self.connection.recv_bytes()
+        except (EOFError, ConnectionError):
+            return False
+        self.pending -= 1
+        self.reply = None if message == host.TICK else pickle.loads(message)
+        if isinstance(self.reply, TickFaults):
+            self.faults += self.reply.faults
+        elif isinstance(self.reply, Exception):
+            raise self.reply
+        return True
+
+    def cause_of_death(self) -> str:
+        self.process.join(1.0)
+        code = self.process.exitcode
+        if code is not None and code < 0:
+            return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        return f"exited with status {code}"
+
+    def end(self, seconds: float = 0.0) -> None:
+        """Give it so long to close its envs, and then kill it and whatever it started."""
+        self.connection.close()
+        self.process.join(max(seconds, 0.0))
+        assert self.process.pid is not None
+        host.kill_group(self.process.pid)
+        self.process.kill()
+        self.process.join()
+
+
+@contextmanager
+def _ctrl_c_held_back() -> Iterator[None]:
+    """A new process inherits this, and so is not interrupted in its imports."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    # Starting it would lift the block.
+    resource_tracker.ensure_running()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def request_for(method: str, *arguments: Any) -> bytes:
+    """cloudpickle also carries lambdas, and the classes of a script or a notebook."""
+    return bytes(cloudpickle.dumps((method, arguments)))
+
+
 class Pool:
     def __init__(self, count: int, timeout: float | None, restarts: int) -> None:
         self.timeout = timeout or math.inf
         self.restarts = restarts
         self.workers: list[Worker] = []
-        self.preparation: Callable[[Worker], list[bytes]] | None = None
+        self.restart_requests: Callable[[Worker], list[bytes]] | None = None
         """The requests that bring a new process to where a lost one was. None while they first start."""
         self.status = Status()
         self._stopping_since = math.inf
@@ -43,7 +146,7 @@ class Pool:
 
     def wait_for_all(self) -> None:
         for worker in self.workers:
-            while worker.owed:
+            while worker.pending:
                 # Watching one pipe is much cheaper. A slow reply is the time to look after the others.
                 if worker.answers_within(QUICK_REPLY):
                     self._receive(worker)
@@ -52,7 +155,7 @@ class Pool:
 
     def wait_for_any(self, until: float) -> None:
         """Sleep until some reply has come, and read all that have."""
-        busy = {worker.connection: worker for worker in self.workers if worker.owed}
+        busy = {worker.connection: worker for worker in self.workers if worker.pending}
         until = min([until, *(worker.deadline for worker in busy.values())])
         answered = wait(list(busy), min(max(until - time.monotonic(), 0.0), LONGEST_WAIT))
         now = time.monotonic()
@@ -76,7 +179,7 @@ class Pool:
 
     def _replace(self, worker: Worker, cause: str) -> None:
         worker.end()
-        if self.preparation is None:
+        if self.restart_requests is None:
             raise EnvLost(
                 f"Worker {worker.index} {cause} while it started. A script that uses workers must keep its "
                 'own work under `if __name__ == "__main__":`, because each worker imports that script.'
@@ -92,7 +195,7 @@ class Pool:
         )
         interrupted = worker.request
         worker.start()
-        for request in [*self.preparation(worker), interrupted]:
+        for request in [*self.restart_requests(worker), interrupted]:
             worker.ask(request, self.timeout + STARTING_SECONDS)
 
 

@@ -1,4 +1,4 @@
-"""Copies of plain Python values, as nested tuples that can be compared and stored. Nothing is pickled."""
+"""Snapshots of plain Python values, as nested tuples that can be compared and stored. Nothing is pickled."""
 
 import base64
 import json
@@ -28,7 +28,7 @@ LARGEST = 100_000
 DEEPEST = 24
 # A class that is made in another way has more to it than its attributes.
 BARE = (object.__new__, SimpleNamespace.__new__)
-Frozen = Any
+Snapshot = Any
 _ENCODE = json.JSONEncoder(default=np.ndarray.tolist, check_circular=False).encode
 
 
@@ -40,8 +40,8 @@ class TooLarge(Exception):
     """A value has more items than were allowed."""
 
 
-class Freezer:
-    """What was `note`d is thawed in place, since other attributes or a simulator may share it."""
+class Snapshotter:
+    """A tracked value is rebuilt in place, since other attributes or a simulator may share it."""
 
     def __init__(self, is_own: Callable[[type], bool]) -> None:
         self._is_own = is_own
@@ -49,23 +49,23 @@ class Freezer:
         self._originals: dict[str, Callable[[], Any]] = {}
         self._paths: dict[int, str] = {}
         self._first: dict[str, Any] = {}
-        """What each noted value held: its contents or, if they are large, their hash."""
+        """What each tracked value held: its contents or, if they are large, their hash."""
         self._huge: set[str] = set()
         self._is_brief = False
-        self.has_passed_over = False
-        """Whether the last small copy took a large noted value as a mere reference."""
+        self.has_skipped_large = False
+        """Whether the last small copy took a large tracked value as a mere reference."""
         self._room = 0
 
-    def note(self, value: Any, path: str) -> None:
+    def track(self, value: Any, path: str) -> None:
         try:
             self._originals[path] = weakref.ref(value)
         except TypeError:
             self._originals[path] = lambda: value
         self._paths[id(value)] = path
 
-    def settle(self) -> None:
-        """From now on, a noted value that holds what it holds now is frozen as a mere reference."""
-        # Those that were noted last lie within the others.
+    def record_baseline(self) -> None:
+        """From now on, a tracked value that holds what it holds now is copied as a mere reference."""
+        # Those that were tracked last lie within the others.
         for path in reversed(self._originals):
             value = self.original(path)
             if self._is_own(type(value)) or isinstance(value, type):
@@ -88,10 +88,10 @@ class Freezer:
     def _allow(self, most_items: int) -> None:
         self._room = most_items
         self._is_brief = most_items <= SMALL
-        self.has_passed_over = False
+        self.has_skipped_large = False
 
     def forget_contents(self) -> None:
-        """From now on, each noted value is frozen with its contents."""
+        """From now on, each tracked value is copied with its contents."""
         self._first = {path: 0 if type(first) is int else None for path, first in self._first.items()}
 
     def is_beyond_copying(self, value: Any) -> bool:
@@ -104,10 +104,10 @@ class Freezer:
     def original(self, path: str) -> Any:
         return self._originals[path]() if path in self._originals else None
 
-    def freeze(self, value: Any, most_items: int) -> Frozen:
+    def capture(self, value: Any, most_items: int) -> Snapshot:
         self._allow(most_items)
         try:
-            return self._freeze(value, 0)
+            return self._capture(value, 0)
         except TooLarge:
             raise
         except Exception as error:
@@ -118,7 +118,7 @@ class Freezer:
         if self._room < 0:
             raise TooLarge
 
-    def _freeze(self, value: Any, depth: int) -> Frozen:
+    def _capture(self, value: Any, depth: int) -> Snapshot:
         if type(value) in SCALARS:
             return value
         if depth > DEEPEST:
@@ -131,22 +131,22 @@ class Freezer:
             return "noted", path, None
         first = self._first[path]
         if type(first) is int and self._is_brief:
-            self.has_passed_over = True
+            self.has_skipped_large = True
             return "noted", path, None
         contents = self._contents(value, depth + 1)
         is_as_it_was = hash(contents) == first if type(first) is int else contents == first
         return "noted", path, None if is_as_it_was else contents
 
-    def _each(self, container: Any, depth: int) -> tuple[Frozen, ...]:
+    def _each(self, container: Any, depth: int) -> tuple[Snapshot, ...]:
         self._spend(len(container) // NUMBERS_PER_ITEM)
         # In one go, since a thread of the env may be adding to it.
         values = tuple(container)
         if SCALARS.issuperset(map(type, values)):
             return values
         self._spend(len(values))
-        return tuple([self._freeze(each, depth) for each in values])
+        return tuple([self._capture(each, depth) for each in values])
 
-    def _contents(self, value: Any, depth: int) -> Frozen:
+    def _contents(self, value: Any, depth: int) -> Snapshot:
         kind = type(value)
         name = kind.__name__
         if isinstance(value, ARRAYS) and value.dtype.kind not in "OVT":
@@ -173,12 +173,12 @@ class Freezer:
             return "tensor", str(value.dtype), tuple(value.shape), data, str(value.device)
         return self._object(value, depth)
 
-    def _pairs(self, mapping: Any, depth: int) -> tuple[Frozen, Frozen]:
+    def _pairs(self, mapping: Any, depth: int) -> tuple[Snapshot, Snapshot]:
         self._spend(len(mapping) // NUMBERS_PER_ITEM)
         mapping = mapping.copy()
         return self._each(mapping, depth), self._each(mapping.values(), depth)
 
-    def _object(self, value: Any, depth: int) -> Frozen:
+    def _object(self, value: Any, depth: int) -> Snapshot:
         kind = type(value)
         if kind is np.random.Generator:
             return "generator", _ENCODE(value.bit_generator.state)
@@ -189,7 +189,7 @@ class Freezer:
         if kind is torch.Generator:
             return "torch_generator", value.get_state().numpy().tobytes(), str(value.device)
         if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
-            return "weights", self._freeze(value.state_dict(), depth)
+            return "weights", self._capture(value.state_dict(), depth)
         named = (kind.__module__, kind.__qualname__)
         if _find_class(*named) is not kind:
             raise NotPlain
@@ -198,46 +198,48 @@ class Freezer:
         if isinstance(value, PurePath):
             return "path", named, str(value)
         if isinstance(value, Enum):
-            return "enum", named, self._freeze(value.value, depth)
+            return "enum", named, self._capture(value.value, depth)
         if isinstance(value, tuple) and hasattr(kind, "_make"):
             return "named_tuple", named, self._each(value, depth)
         if self._is_own(kind) and kind.__new__ in BARE and not hasattr(kind, "__del__"):
-            return "object", named, self._freeze(members_of(value), depth)
+            return "object", named, self._capture(members_of(value), depth)
         raise NotPlain
 
-    def thaw(self, frozen: Frozen) -> Any:
-        if type(frozen) in SCALARS:
-            return frozen
-        if frozen[0] != "noted":
-            return self._build(frozen)
-        _, path, contents = frozen
+    def rebuild(self, snapshot: Snapshot) -> Any:
+        if type(snapshot) in SCALARS:
+            return snapshot
+        if snapshot[0] != "noted":
+            return self._build(snapshot)
+        _, path, contents = snapshot
         original = self.original(path)
         if original is None and contents is None:
             raise NotPlain
         if contents is None:
             contents = self._first.get(path)
-            if type(contents) is not tuple or self.freeze(original, LARGEST) == frozen:
+            if type(contents) is not tuple or self.capture(original, LARGEST) == snapshot:
                 return original
         if contents[0] == "weights" and original is not None:
-            original.load_state_dict(self.thaw(contents[1]))
+            original.load_state_dict(self.rebuild(contents[1]))
             return original
         if isinstance(original, defaultdict):
             contents = ("dict", *contents[1:3])
         return _refilled(original, self._build(contents))
 
-    def _build(self, frozen: Frozen) -> Any:
-        match frozen:
+    def _build(self, snapshot: Snapshot) -> Any:
+        match snapshot:
             case ("array" | "number") as form, dtype, shape, data:
                 array = np.frombuffer(data, dtype).reshape(shape).copy()
                 return array if form == "array" else array[()]
             case name, items if name in SEQUENCES:
-                return SEQUENCES[name](map(self.thaw, items))
+                return SEQUENCES[name](map(self.rebuild, items))
             case name, keys, values if name in MAPPINGS:
-                return MAPPINGS[name](dict(zip(map(self.thaw, keys), map(self.thaw, values), strict=True)))
+                return MAPPINGS[name](
+                    dict(zip(map(self.rebuild, keys), map(self.rebuild, values), strict=True))
+                )
             case "defaultdict", keys, values, str(factory):
                 return defaultdict(FACTORIES[factory], self._build(("dict", keys, values)))
             case "deque", items, longest:
-                return deque(map(self.thaw, items), longest)
+                return deque(map(self.rebuild, items), longest)
             case "bytes", data:
                 return data
             case "timedelta", days, seconds, microseconds:
@@ -250,20 +252,20 @@ class Freezer:
                 held = torch.from_numpy(np.frombuffer(data, np.uint8).copy())
                 return held.view(getattr(torch, dtype.removeprefix("torch."))).reshape(shape).to(device)
             case "enum", named, value if (kind := _find_class(*named)) and issubclass(kind, Enum):
-                return kind(self.thaw(value))
+                return kind(self.rebuild(value))
             case "named_tuple", named, items if kind := _find_class(*named):
-                return kind._make(map(self.thaw, items))
+                return kind._make(map(self.rebuild, items))
             case "object", named, members if (kind := _find_class(*named)) and self._is_own(kind):
                 built = kind.__new__(kind)
-                for name, value in self.thaw(members).items():
+                for name, value in self.rebuild(members).items():
                     object.__setattr__(built, name, value)
                 return built
-        return _build_generator(frozen)
+        return _build_generator(snapshot)
 
 
-def _build_generator(frozen: Frozen) -> Any:
+def _build_generator(snapshot: Snapshot) -> Any:
     built: Any
-    match frozen:
+    match snapshot:
         case ("generator" | "random_state") as form, text:
             state = json.loads(text)
             bits = getattr(np.random, state["bit_generator"])()
@@ -328,9 +330,9 @@ def _find_class(module: str, name: str) -> Any:
     return found if isinstance(found, type) else None
 
 
-def dump(frozen: Any) -> bytes:
+def dump(snapshot: Any) -> bytes:
     """As bytes, which a checkpoint keeps outside its size-limited header."""
-    return json.dumps(frozen, default=lambda data: {"$bytes": base64.b64encode(data).decode()}).encode()
+    return json.dumps(snapshot, default=lambda data: {"$bytes": base64.b64encode(data).decode()}).encode()
 
 
 def load(data: bytes) -> Any:

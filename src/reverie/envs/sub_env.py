@@ -2,28 +2,24 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-import gymnasium
 import numpy as np
 
 from reverie.core.protocols import State
 from reverie.core.seeding import child_seed
-from reverie.envs import frozen
+from reverie.envs import snapshots
+from reverie.envs.adapters import GymAdapter, adapter_for
 from reverie.envs.attributes import Attributes, without_generators
-from reverie.envs.entropy import Entropy
 from reverie.envs.faults import Fault
-from reverie.envs.generators import SeededGenerators
+from reverie.envs.generators import Entropy, SeededGenerators
 from reverie.envs.gym_wrappers import is_gymnasiums_own
-from reverie.envs.petting_zoo import petting_world
 from reverie.envs.sandbox import Sandbox
-from reverie.envs.seats import Seat
-from reverie.envs.slot_arrays import SlotArrays
-from reverie.envs.worlds import GymWorld, World
+from reverie.envs.step_arrays import SlotArrays, SlotWriter
 
 # An episode that never ends must not fill the memory with its actions.
 MAX_REPLAYED_STEPS = 1_000_000
-NOTHING_KEPT: State = {"small": {}, "large": {}, "opaque": {}, "first": {}, "lost": (), "tied": ()}
+EMPTY_STATE: State = {"small": {}, "large": {}, "opaque": {}, "first": {}, "lost": (), "tied": ()}
 
 
 @dataclass
@@ -44,7 +40,7 @@ class EpisodeLog:
 
 
 @dataclass
-class Loss:
+class RestoreReport:
     """What a restore could not bring back."""
 
     cause: str | None = None
@@ -53,18 +49,13 @@ class Loss:
     attributes: list[str] = field(default_factory=list)
 
 
-def world_kind(env: Any) -> type[World] | None:
-    """None for an env that is already batched."""
-    return GymWorld if isinstance(env, gymnasium.Env) else petting_world(env)
-
-
-class Simulator:
-    """One copy of an env. As Gymnasium asks, it gets a seed in its first reset and in no later one."""
+class SubEnv:
+    """As Gymnasium asks, the env gets a seed in its first reset and in no later one."""
 
     def __init__(
         self, env: Any, arrays: SlotArrays, slots: range, index: int, sandbox: Sandbox, live: bool
     ) -> None:
-        self.world = (world_kind(env) or GymWorld)(env, [Seat(arrays, slot) for slot in slots])
+        self.adapter = (adapter_for(env) or GymAdapter)(env, [SlotWriter(arrays, slot) for slot in slots])
         self.arrays = arrays
         self.slots = slots
         self.index = index
@@ -72,7 +63,7 @@ class Simulator:
         self.live = live
         self.may_be_hardware = live
         """A restore then moves nothing. It also holds if only the stored run's env was live."""
-        self.is_harmless = is_gymnasiums_own(env)
+        self.is_trusted = is_gymnasiums_own(env)
         """Whether its code is known to leave the process alone."""
         self.seed = 0
         self.log = EpisodeLog()
@@ -80,35 +71,36 @@ class Simulator:
         self._actions = arrays.actions[slots.start : slots.stop]
         self._generators = SeededGenerators(0)
         self._entropy = Entropy()
-        self._first_seed: int | None = None
         self._was_over = False
-        self._needs_seed = True
-        self._goes_on = False
-        """Whether the env has just been given back its state, which a new seed would wipe."""
-        self._owed: State | None = None
+        self._phase: Literal["unseeded", "restored", "running"] = "unseeded"
+        """A restored env keeps its state through `abandon`, since a new seed would wipe it."""
+        self._pending_state: State | None = None
         """What hardware gets back before its next episode."""
 
     def abandon(self, seed: int) -> None:
         """The next tick seeds the env, and begins the episode after the one in `arrays.episode`."""
         self.seed = seed
         self.log = EpisodeLog(int(self.arrays.episode[self.slots.start]))
-        self._needs_seed = not self._goes_on
+        if self._phase == "running":
+            self._phase = "unseeded"
 
     def tick(self) -> Fault | None:
         self._generators.install()
         try:
-            return self.tick_as_it_is()
+            return self.bare_tick()
         finally:
             self._generators.take()
 
-    def tick_as_it_is(self) -> Fault | None:
+    def bare_tick(self) -> Fault | None:
+        """On the generators that are installed."""
         try:
             if self.log.over:
                 self._begin(self.log.number + 1)
             else:
                 self._advance()
         except Exception as error:
-            self._drop_episode()
+            self.log.over = self.log.is_abandoned = True
+            self.adapter.clear()
             with suppress(Exception):
                 self.attributes.undo_non_finite((self.log.start or ({}, {}))[0])
             return Fault.of(error)
@@ -117,20 +109,20 @@ class Simulator:
     def _begin(self, number: int) -> None:
         # Noted first, so that a seed whose reset crashes the process is not tried again.
         self.arrays.episode[self.slots.start] = number
-        self.log = log = EpisodeLog(number, self._needs_seed, is_abandoned=False)
-        owed, self._owed, self._goes_on = self._owed, None, False
-        restored = {} if owed is None else self.attributes.safe_for_hardware(owed)
+        self.log = log = EpisodeLog(number, self._phase == "unseeded", is_abandoned=False)
+        pending, self._pending_state = self._pending_state, None
+        restored = {} if pending is None else self.attributes.safe_for_hardware(pending)
         self.attributes.restore(restored)
         if self.attributes.has_started:
             log.start = (self.attributes.before_reset(), self._generators.state())
         over = self._reset_with(self._seed_of(number)) if log.is_seeded else self._reset(None)
-        self._needs_seed = False
-        if owed is not None:
+        self._phase = "running"
+        if pending is not None:
             self.attributes.mark_start()
-            self.attributes.keep_counting(owed, restored)
+            self.attributes.keep_counting(pending, restored)
         if self.live:
             self.attributes.after_reset()
-        self._note(over)
+        self._log_tick(over)
 
     def _seed_of(self, number: int) -> int:
         return child_seed(self.seed, self.index, number)
@@ -143,18 +135,15 @@ class Simulator:
         self._use(SeededGenerators(seed))
         over = self._reset(seed)
         self._generators.take()
-        if not self.attributes.has_started:
-            self._first_seed = seed
-            self.attributes.mark_start()
+        self.attributes.after_seeded_reset(seed)
         return over
 
     def _reset(self, seed: int | None) -> bool:
-        for seat in self.world.seats:
-            seat.vacate()
-        if self.is_harmless:
-            return self.world.begin(seed)
+        self.adapter.clear()
+        if self.is_trusted:
+            return self.adapter.reset(seed)
         key = (self.seed, self.index, self.log.number)
-        return self.sandbox.watch(self._entropy.during, self.world.begin, seed, key)
+        return self.sandbox.watch(self._entropy.during, self.adapter.reset, seed, key)
 
     def _advance(self) -> None:
         log = self.log
@@ -163,9 +152,9 @@ class Simulator:
             log.length += 1
             if not self.live and log.length <= MAX_REPLAYED_STEPS:
                 log.actions += self._actions.tobytes()
-        self._note(self.world.advance())
+        self._log_tick(self.adapter.step())
 
-    def _note(self, over: bool) -> None:
+    def _log_tick(self, over: bool) -> None:
         log, arrays = self.log, self.arrays
         log.over = over
         log.idle += 1
@@ -175,23 +164,15 @@ class Simulator:
                 arrays.check_mask(slot)
                 log.fingerprint = arrays.checked_fingerprint(slot, log.fingerprint)
 
-    def _drop_episode(self) -> None:
-        self.log.over = self.log.is_abandoned = True
-        for seat in self.world.seats:
-            seat.vacate()
-
     def own_state(self) -> bytes | None:
         """What outlives an episode."""
-        if self._owed is not None:
-            return frozen.dump(self._owed)
-        if not self.attributes.has_started:
-            return None
-        others = {"first_seed": self._first_seed, "generators": self._generators.state()}
-        return frozen.dump(self.attributes.all_changes() | others)
+        if self._pending_state is not None:
+            return snapshots.dump(self._pending_state)
+        return self.attributes.dump(generators=self._generators.state())
 
     def state_dict(self) -> State:
         log = self.log
-        start = None if log.start is None or self.live else frozen.dump(log.start)
+        start = None if log.start is None or self.live else snapshots.dump(log.start)
         return vars(log) | {"actions": bytes(log.actions), "start": start, "own": self.own_state()}
 
     def repeat_first_reset(self, state: State | None, number: int | None = None) -> None:
@@ -205,21 +186,18 @@ class Simulator:
         """Take stored attributes, with no episode. Returns those that do not come back."""
         if state is None:
             return []
-        stored = state["small"] | state["large"]
         self._generators = SeededGenerators.from_state(state["generators"])
         if self.may_be_hardware:
-            self._owed = state
+            self._pending_state = state
             self.attributes.mark_start()
             taken = self.attributes.safe_for_hardware(state)
-            lost = [key for key in stored if key not in taken]
+            lost = [*state["lost"], *(key for key in state["small"] | state["large"] if key not in taken)]
         else:
-            taken = self.attributes.portable(state, stored)
-            lost = self.attributes.restore(taken) + [key for key in state["tied"] if key in stored]
-        self._goes_on = bool(taken or state["generators"][1]) and not seeds_anew
-        self._needs_seed = not self._goes_on
-        return [*state["lost"], *lost]
+            taken, lost = self.attributes.load(state)
+        self._phase = "restored" if (taken or state["generators"][1]) and not seeds_anew else "unseeded"
+        return lost
 
-    def start_again(self, state: State) -> None:
+    def restart(self, state: State) -> None:
         """After a crash of the process. Its random numbers are new, or they might lead to the same crash."""
         self.repeat_first_reset(state)
         self.arrays.episode[self.slots.start] = self.log.number = self.log.number + 1
@@ -228,47 +206,47 @@ class Simulator:
             state | {"small": without_generators(state["small"]), "generators": self._generators.state()}
         )
 
-    def restore(self, saved: EpisodeLog, state: State | None, obstacle: str | None) -> Loss:
+    def restore(self, saved: EpisodeLog, state: State | None, obstacle: str | None) -> RestoreReport:
         """Replay the latest episode. One that is over is replayed too, to see that nothing is amiss."""
         if saved.length > MAX_REPLAYED_STEPS:
             obstacle = f"an episode of over {MAX_REPLAYED_STEPS:,} steps is not replayed"
-        loss = Loss(obstacle, not saved.over)
+        report = RestoreReport(obstacle, not saved.over)
         self.arrays.episode[self.slots.start] = saved.number
         if obstacle is None and not saved.is_abandoned:
-            known = state or NOTHING_KEPT
+            known = state or EMPTY_STATE
             try:
-                loss.attributes = self._replay(saved, known)
+                report.attributes = self._replay(saved, known)
                 if _outcome(self.log) == _outcome(saved):
-                    self._needs_seed = False
-                    loss.attributes += [*self.attributes.finish_replay(known), *known["lost"]]
-                    return loss
-                loss.cause = "the same start and actions gave other results than before"
-                loss.attributes += known["opaque"]
+                    self._phase = "running"
+                    report.attributes += [*self.attributes.finish_replay(known), *known["lost"]]
+                    return report
+                report.cause = "the same start and actions gave other results than before"
+                report.attributes += known["opaque"]
                 # Or a simulator with a generator of its own would play its first episodes again.
                 self._reset_with(self._seed_of(saved.number + 1))
             except Exception as error:
                 # What was put back may be the cause, and would then break every later resume too.
-                loss.cause = f"in the replay, {Fault.of(error).cause.rstrip('.')}"
-                loss.attributes, state = [*known["small"], *known["large"]], None
-                self._needs_seed = True
+                report.cause = f"in the replay, {Fault.of(error).cause.rstrip('.')}"
+                report.attributes, state = [*known["small"], *known["large"]], None
+                self._phase = "unseeded"
             self.attributes.go_back_to_start(keep=dict.fromkeys(known["first"] if state else ()))
         self.log = EpisodeLog(saved.number)
-        loss.attributes += self.adopt(state)
-        return loss
+        report.attributes += self.adopt(state)
+        return report
 
     def _replay(self, saved: EpisodeLog, state: State) -> list[str]:
         lost, over = [], self._was_over
         self.log = log = EpisodeLog(saved.number, saved.is_seeded, is_abandoned=False)
         self._generators.install()
         if saved.start is not None:
-            attributes, generators = frozen.load(saved.start)
+            attributes, generators = snapshots.load(saved.start)
             attributes = self.attributes.portable(state, attributes)
             log.start = (attributes, generators)
             lost = self.attributes.restore(self.attributes.portable(state, state["large"]))
             lost += self.attributes.restore(attributes)
             self._use(SeededGenerators.from_state(generators))
             over = self._reset_with(self._seed_of(saved.number)) if saved.is_seeded else self._reset(None)
-        self._note(over)
+        self._log_tick(over)
         for records in np.frombuffer(saved.actions, self._actions.dtype).reshape(-1, len(self._actions)):
             self._wait_out_pause(MAX_REPLAYED_STEPS)
             if not log.over:
