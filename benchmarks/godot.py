@@ -3,9 +3,11 @@
 The clock covers all of rv.train. The policy then plays 200 episodes in a new engine, off the clock.
 """
 
+import atexit
 import socket
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -24,9 +26,21 @@ PROJECT = Path(__file__).parents[1] / "engines" / "godot3"
 EPISODES = 200
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+def reserve_port() -> int:
+    """A port for a server that has yet to start, or starts several times.
+
+    Its socket stays bound, so that the system gives the port to nobody else. As it never listens, Linux lets
+    a server bind beside it. Other systems do not, so there it is closed.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port = int(holder.getsockname()[1])
+    if sys.platform == "linux":
+        atexit.register(holder.close)
+    else:
+        holder.close()
+    return port
 
 
 @contextmanager
@@ -45,7 +59,7 @@ def measure(seeds: int = SEEDS) -> list[Arm]:
 
 
 def run_trial(arm: Arm, seed: int) -> Trial:
-    port = free_port()
+    port = reserve_port()
     name = f"bridge/{port}"
     with tempfile.TemporaryDirectory() as folder, engine(port):
         began = time.perf_counter()

@@ -17,9 +17,10 @@ from tests.experiment.helpers import rows
 def port():
     if shutil.which(godot.ENGINE) is None:
         pytest.skip(f"needs: apt-get install {godot.ENGINE}")
-    return godot.free_port()
+    return godot.reserve_port()
 
 
+@pytest.mark.long
 def test_ppo_learns_it_although_the_engine_is_killed_on_the_way(port, tmp_path):
     with godot.engine(port) as first, ExitStack() as later:
         replacements = []

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import reverie as rv
-from benchmarks.godot import free_port
+from benchmarks.godot import reserve_port
 from reverie.nets.random_policy import RandomPolicy
 from tests.experiment.helpers import train
 
@@ -42,7 +42,7 @@ def logged(log):
 
 
 def test_the_editors_steps_arrive_as_whole_episodes(start, tmp_path):
-    port, unity_port = free_port(), free_port()
+    port, unity_port = reserve_port(), reserve_port()
     relay = start("reverie-unity", port, "--unity-port", unity_port, "--survey", 20)
     editor = start("python", STAND_IN, tmp_path / "log", "--mlagents-port", unity_port)
     options = {"behaviour": SEEKER, "parameters": {"rocks": 3}, "time_scale": 7, "patience": 60}
@@ -71,15 +71,16 @@ def test_the_editors_steps_arrive_as_whole_episodes(start, tmp_path):
     assert {entry["continuous"][0] for entry in actions} >= set(batch.action["continuous"][:, 0].tolist())
 
 
+@pytest.mark.long
 def test_a_build_is_started_trained_on_evaluated_and_ended(start, tmp_path):
     build = tmp_path / "game.x86_64"
     command = shlex.join(map(str, [BIN / "python", STAND_IN, tmp_path / "log"]))
     build.write_text(f'#!/bin/sh\necho $$ > "$0.pid"\nexec {command} "$@"\n')
     build.chmod(0o755)
-    port = free_port()
+    port = reserve_port()
 
     def relay():
-        return start("reverie-unity", port, build, "--unity-port", free_port(), "--survey", 20)
+        return start("reverie-unity", port, build, "--unity-port", reserve_port(), "--survey", 20)
 
     started = relay()
     run = train(
@@ -98,6 +99,6 @@ def test_a_build_is_started_trained_on_evaluated_and_ended(start, tmp_path):
 
 
 def test_a_missing_build_is_one_message(start, tmp_path):
-    relay = start("reverie-unity", free_port(), tmp_path / "nothing", "--unity-port", free_port())
+    relay = start("reverie-unity", reserve_port(), tmp_path / "nothing", "--unity-port", reserve_port())
     assert "Couldn't launch" in relay.stderr.read().splitlines()[-1]
     assert relay.wait(60) == 2

@@ -41,6 +41,7 @@ from tests.envs.unruly import (
 from tests.experiment.helpers import assert_same_weights, checkpoints, rows, stop_at, train
 
 exact = pytest.mark.filterwarnings("error:.*not exact")
+MASK_PLACES = ["method", "singular method", "attribute", "obs", "plural obs", "plural info"]
 
 
 def play(env, ticks, seed=None):
@@ -65,6 +66,7 @@ def test_the_days_advance_and_a_resume_is_exact(tmp_path):
     assert rows(tmp_path / "whole") == rows(tmp_path / "cut")
 
 
+@pytest.mark.matrix(every=3)
 @exact
 @pytest.mark.filterwarnings("ignore:Gymnasium's Normalize")
 @pytest.mark.parametrize(
@@ -145,22 +147,6 @@ def test_a_thread_may_change_an_attribute_during_a_save():
         assert all(b"Listening.readings" in env.own_state()[0] for _ in range(3))
     finally:
         done.set()
-
-
-def test_a_replaced_worker_goes_on_from_the_last_save():
-    class Crashing(Days):
-        def step(self, action):
-            return os._exit(1) if action else super().step(action)
-
-    env = rv.make_env(Crashing, workers=1, log_info=["day"])
-    try:
-        play(env, 47, seed=0)
-        env.state_dict()
-        with pytest.warns(rv.ReverieWarning, match="starts again"):
-            env.step(torch.ones(1, dtype=torch.int64))
-        assert env.step(torch.zeros(1, dtype=torch.int64)).info["day"] == 5
-    finally:
-        env.close()
 
 
 def test_an_evaluation_plays_each_day_once(tmp_path):
@@ -320,10 +306,13 @@ def undisturbed(tmp_path_factory):
     return train(tmp_path_factory.mktemp("run"), env=Meddler, num_envs=2).path
 
 
+QUICK_MEDDLINGS = {("seeds", "step"), ("backward", "step"), ("folder", "constructor"), ("signal", "reset")}
+
+
 def meddlings():
     for how in MEDDLINGS:
         for where in ("constructor", "reset", "step"):
-            is_quick = where == "step" or how == "seeds" or (how, where) == ("folder", "constructor")
+            is_quick = (how, where) in QUICK_MEDDLINGS
             yield pytest.param(how, where, marks=[] if is_quick else pytest.mark.long)
 
 
@@ -338,6 +327,14 @@ def test_what_an_env_does_to_the_process_stays_with_it(how, where, undisturbed, 
     assert_same_weights(undisturbed, tmp_path / "run")
     assert process_state() == before
     assert seen == [before[:4]] * len(seen) or torch.get_num_threads() != 1
+
+
+@pytest.mark.parametrize("how", MEDDLINGS)
+@pytest.mark.parametrize("where", ["constructor", "reset", "step"])
+def test_it_stays_with_an_env_that_is_only_stepped(how, where):
+    before = process_state()
+    play(rv.make_env(partial(Meddler, how, where)), 12, seed=0)
+    assert process_state() == before
 
 
 def test_an_env_keeps_its_own_settings():
@@ -362,6 +359,7 @@ def test_a_run_is_in_float32_whatever_an_import_has_set(undisturbed, tmp_path):
     assert_same_weights(undisturbed, tmp_path)
 
 
+@pytest.mark.matrix(every=2)
 @pytest.mark.parametrize("how", ["seeds", "backward"])
 def test_a_vector_env_is_kept_apart_too(how, tmp_path):
     for name in (None, how):
@@ -370,9 +368,8 @@ def test_a_vector_env_is_kept_apart_too(how, tmp_path):
     assert_same_weights(tmp_path / "None", tmp_path / how)
 
 
-@pytest.mark.parametrize(
-    "where", ["method", "singular method", "attribute", "obs", "plural obs", "plural info"]
-)
+@pytest.mark.matrix(every=6)
+@pytest.mark.parametrize("where", MASK_PLACES)
 def test_a_mask_is_obeyed_wherever_it_is(where, tmp_path):
     SEEN.clear()
     run = train(tmp_path / "run", env=Doors, env_kwargs={"where": where}, num_envs=2)
@@ -380,6 +377,13 @@ def test_a_mask_is_obeyed_wherever_it_is(where, tmp_path):
     rv.evaluate(run.policy, Doors, env_kwargs={"where": where}, episodes=1, video=tmp_path / "a.gif")
     assert len(SEEN["legal"]) > 150
     assert all(SEEN["legal"])
+
+
+@pytest.mark.parametrize("where", MASK_PLACES)
+def test_random_play_finds_a_mask_wherever_it_is(where):
+    SEEN.clear()
+    assert rv.check_env(Doors, env_kwargs={"where": where}, steps=30).ok
+    assert set(SEEN["legal"]) == {True}
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
@@ -412,8 +416,8 @@ def test_check_refuses_what_would_stop_a_run():
 
         length = 252
 
-    assert "allows no action" in " ".join(rv.check_env(DeadEnd).errors)
-    assert "ended no episode" in " ".join(rv.check_env(OffByOne).errors)
+    assert "allows no action" in " ".join(rv.check_env(DeadEnd, steps=30).errors)
+    assert "ended no episode" in " ".join(rv.check_env(OffByOne, steps=600).errors)
 
 
 def test_masks_can_be_turned_off(tmp_path):
@@ -447,6 +451,7 @@ class Undeclared(gymnasium.vector.VectorEnv):
         return np.full((2, 1), self.age, np.float32), reward, over, np.zeros(2, bool), info
 
 
+@pytest.mark.matrix(every=2)
 @pytest.mark.parametrize("way", [(False,), (True, "final_obs"), (True, "final_observation")])
 def test_a_vector_envs_way_of_resetting_is_told_from_what_it_does(way, tmp_path):
     assert rv.check_env(Undeclared(*way), steps=30).ok

@@ -58,7 +58,8 @@ def test_an_env_may_change_its_action_in_place():
     assert 0.5 < flow.storage.everything().action.abs().max() <= 1
 
 
-def test_evaluation_gives_up_on_a_slot_that_stays_idle():
+def test_evaluation_gives_up_on_a_slot_that_stays_idle(monkeypatch):
+    monkeypatch.setattr("reverie.flows.evaluation.STALLED_TICKS", 50)
     env = Own(lambda step: replace(step, ready=torch.tensor([True, True, False])))
     agent = rv.make_agent("ppo", rv.make_env(env).spec, hidden=())
     with pytest.warns(rv.ReverieWarning, match=r"slots \[2\]"):

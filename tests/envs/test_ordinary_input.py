@@ -10,7 +10,7 @@ import torch
 
 import reverie as rv
 from reverie.experiment.demos import read_demos
-from tests.experiment.helpers import train_words
+from tests.experiment.helpers import train, train_words
 
 PACKAGE = """
 import gymnasium
@@ -55,12 +55,17 @@ def test_a_factory_goes_before_an_id_of_its_name(package):
         rv.make_env("mazes:Missing")
 
 
+@pytest.mark.long
 def test_gymnasiums_warnings_have_no_colour_codes(package, tmp_path):
     words = train_words(tmp_path / "run", env="mazes:Loud", steps=8, eval_episodes=0)
     shown = subprocess.run(
         [sys.executable, "-m", "reverie", *words], cwd=tmp_path, capture_output=True, text=True
     )
-    for text in (shown.stderr, (tmp_path / "run" / "train.log").read_text(), str(rv.check_env("mazes:Loud"))):
+    for text in (
+        shown.stderr,
+        (tmp_path / "run" / "train.log").read_text(),
+        str(rv.check_env("mazes:Loud", steps=5)),
+    ):
         assert "Mind the gap" in text
         assert "\x1b" not in text
 
@@ -73,6 +78,13 @@ def test_nor_have_those_of_a_worker(package, capfd):
     shown = capfd.readouterr().err
     assert "Mind the gap" in shown
     assert "\x1b" not in shown
+
+
+def test_nor_have_those_in_a_log_or_a_check(package, tmp_path):
+    train(tmp_path / "run", env="mazes:Loud", steps=8, eval_episodes=0)
+    for text in ((tmp_path / "run" / "train.log").read_text(), str(rv.check_env("mazes:Loud", steps=5))):
+        assert "Mind the gap" in text
+        assert "\x1b" not in text
 
 
 def demos_with(folder, **more):

@@ -65,7 +65,12 @@ def transitions_by_slot(factory, count=80, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"max_episode_steps": 7}, {"frame_stack": 3}, {"max_episode_steps": 9, "workers": 2, "wait": "any"}],
+    [
+        {},
+        {"max_episode_steps": 7},
+        {"frame_stack": 3},
+        pytest.param({"max_episode_steps": 9, "workers": 2, "wait": "any"}, marks=pytest.mark.long),
+    ],
     ids=str,
 )
 def test_each_slot_stores_what_it_would_without_pauses(options):
@@ -74,6 +79,7 @@ def test_each_slot_stores_what_it_would_without_pauses(options):
     assert paused == transitions_by_slot(cartpole, **plain)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("agent", "space", "steps"),
     [
@@ -94,6 +100,7 @@ def test_agents_learn_under_pauses(agent, space, steps, tmp_path):
     assert run.summary["eval_return"] >= 0.9
 
 
+@pytest.mark.matrix(every=2)
 @pytest.mark.parametrize("stop", [31, 70])
 def test_a_resume_in_a_pause_is_exact(stop, tmp_path):
     train(tmp_path / "whole", "dqn", hesitant_cartpole, num_envs=3)
@@ -108,7 +115,7 @@ def test_a_pausing_env_passes_the_check_and_is_filmed(tmp_path):
     def filmed(render_mode=None):
         return Hesitant(gymnasium.make("CartPole-v1", render_mode=render_mode))
 
-    run = train(tmp_path / "run", "ppo", filmed)
+    run = train(tmp_path / "run", "ppo", filmed, steps=8, capture=False)
     rv.evaluate(run, filmed, episodes=1, max_steps=3, video=tmp_path / "film.gif")
     with Image.open(tmp_path / "film.gif") as film:
         assert film.n_frames > 1

@@ -1,5 +1,3 @@
-from contextlib import closing
-
 import numpy as np
 import pettingzoo
 import pytest
@@ -7,7 +5,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import reverie as rv
-from reverie.nets.random_policy import RandomPolicy
+from tests.envs.marks import eager_and_compiled
 from tests.envs.toy_envs import Announcer
 from tests.experiment.helpers import assert_same_run, stop_at, train
 
@@ -73,20 +71,10 @@ def test_each_player_is_ready_on_its_turn_and_both_see_the_end():
     assert (end.reward.tolist(), end.last.tolist(), end.cont.tolist()) == ([1, -1], [True, True], [0, 0])
 
 
-def test_workers_give_the_same_games():
-    def play(**options):
-        torch.manual_seed(0)
-        with closing(rv.make_env(TIC_TAC_TOE, num_envs=6, **options)) as env:
-            torch.manual_seed(0)
-            collector = rv.Collector(env, RandomPolicy(env.spec))
-            return [collector.tick().obs["observation"].tolist() for _ in range(30)]
-
-    assert play(workers=2) == play()
-
-
-def test_a_resume_in_mid_game_is_exact(tmp_path):
-    train(tmp_path / "whole", "dqn", TIC_TAC_TOE, num_envs=4)
-    train(tmp_path / "cut", "dqn", TIC_TAC_TOE, num_envs=4, callbacks=[stop_at(50)])
+@eager_and_compiled
+def test_a_resume_in_mid_game_is_exact(capture, tmp_path):
+    train(tmp_path / "whole", "dqn", TIC_TAC_TOE, num_envs=4, capture=capture)
+    train(tmp_path / "cut", "dqn", TIC_TAC_TOE, num_envs=4, capture=capture, callbacks=[stop_at(50)])
     rv.resume(tmp_path / "cut")
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
 
@@ -111,6 +99,7 @@ def wins_after_self_play(out, seed):
     return wins
 
 
+@pytest.mark.long
 def test_ppo_learns_tic_tac_toe_by_self_play(tmp_path):
     """A random player, taking each side in turn, wins 88 of 200. About one seed in five stays near 130."""
     assert np.median([wins_after_self_play(tmp_path / str(seed), seed) for seed in range(3)]) >= 140
@@ -131,7 +120,7 @@ def test_an_agent_that_leaves_without_an_ending_is_named(dropped):
             collector.tick()
 
 
-def test_a_world_ends_with_its_agents_even_if_it_still_lists_them():
+def test_an_env_ends_with_its_agents_even_if_it_still_lists_them():
     class Untidy(Relay):
         def step(self, actions):
             result = super().step(actions)

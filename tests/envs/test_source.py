@@ -42,12 +42,12 @@ def test_a_mistake_is_refused_by_name(env, options, message):
 
 def test_a_refused_env_is_closed():
     robot = Counter()
-    with pytest.raises(ReverieError):
+    with pytest.raises(ReverieError, match="needs copies"):
         make_env(robot, num_envs=2)
     assert robot.closed == 1
 
 
-def test_an_option_that_changes_the_task_rules_out_the_twin():
+def test_an_option_that_changes_the_task_rules_out_the_native_env():
     assert make_env("Pendulum-v1", g=3.0).sub_envs[0].adapter.env.unwrapped.g == 3
     assert isinstance(make_env("gym/Pendulum-v1"), SyncEnv)
 

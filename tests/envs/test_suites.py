@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +14,14 @@ from PIL import Image
 
 import reverie as rv
 from reverie.cli.main import main
+from reverie.envs.config import EnvConfig
+from reverie.envs.source import EnvSource
 from reverie.envs.suites import SUITES
 from reverie.envs.suites.procgen import ProcgenTask
 from reverie.experiment import launch
 from reverie.experiment.recipe import Recipe
 from reverie.nets.random_policy import RandomPolicy
+from tests.envs.marks import eager_and_compiled
 from tests.experiment.helpers import assert_same_run, settings, stop_at
 
 BRIEF = {"steps": 48, "eval_episodes": 1, "eval_max_steps": 4, "batch_size": 8, "hidden": [8], "num_envs": 1}
@@ -34,6 +37,7 @@ RUNS = {
     "robosuite/Lift": ("sac", REPLAY),
     "highway/parking": ("sac", REPLAY),
 }
+ROBOSUITE = pytest.param("robosuite/Lift", marks=pytest.mark.long)
 pytestmark = [pytest.mark.usefixtures("osmesa"), pytest.mark.filterwarnings("ignore:Evaluation stopped")]
 
 
@@ -48,6 +52,18 @@ def test_every_suite_is_run_here():
     }
 
 
+@pytest.mark.parametrize("env", [name for name in RUNS if not name.startswith("robosuite")] + [ROBOSUITE])
+def test_it_steps_and_renders(env):
+    source = EnvSource(env, EnvConfig(device="cpu", env_kwargs=RUNS[env][1].get("env_kwargs")))
+    with closing(source.open()) as opened:
+        assert play(opened, 3)[-1].reward.isfinite().all()
+    with closing(source.build_for_rendering()) as rendered:
+        rendered.reset(seed=0)
+        rendered.step(rendered.action_space.sample())
+        assert rendered.render().std() > 1
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("env", RUNS)
 def test_it_trains_with_its_preset_and_is_filmed(env, tmp_path):
     agent, options = RUNS[env]
@@ -61,6 +77,7 @@ def test_it_trains_with_its_preset_and_is_filmed(env, tmp_path):
         assert np.asarray(film.convert("L")).std() > 1
 
 
+@pytest.mark.matrix(every=4)
 @pytest.mark.parametrize(
     "env", ["dmc/walker-walk", "minigrid/DoorKey-6x6", "robosuite/Lift", "highway/parking"]
 )
@@ -100,6 +117,7 @@ def test_the_quadruped_steps_and_has_its_own_camera():
     assert env.sub_envs[0].adapter.env.unwrapped.config.camera == 2
 
 
+@pytest.mark.long
 def test_pixels_come_three_deep_and_render_in_a_process_that_set_nothing_up():
     program = (
         "import os, reverie as rv\n"
@@ -114,6 +132,7 @@ def test_pixels_come_three_deep_and_render_in_a_process_that_set_nothing_up():
     assert result.stdout.splitlines() == ["(1, 3, 84, 84, 3) torch.uint8 True 500", "None"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("env", ["bullet/HopperBulletEnv-v0", "robosuite/Lift"])
 def test_a_talkative_simulator_leaves_json_alone(env):
     words = [Path(sys.executable).with_name("reverie"), "check", env, "--steps", "3", "--json"]
@@ -167,9 +186,12 @@ def test_a_test_split_keeps_the_training_envs_options(tmp_path):
         }
 
 
-def test_the_test_levels_stay_unseen_after_a_resume_and_in_a_later_evaluation(tmp_path, monkeypatch):
+@eager_and_compiled
+def test_the_test_levels_stay_unseen_after_a_resume_and_in_a_later_evaluation(capture, tmp_path, monkeypatch):
     options = RUNS["procgen/starpilot"][1] | {
         "env_kwargs": {"levels": 5},
+        "steps": 16,
+        "capture": capture,
         "eval_max_steps": 2,
         "eval_episodes": 1,
     }

@@ -1,5 +1,6 @@
-"""Real spawned processes. Each takes seconds to start, so a test checks several things."""
+"""Real worker processes."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -8,7 +9,9 @@ import textwrap
 import time
 from contextlib import closing
 from functools import partial
+from multiprocessing import forkserver
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import psutil
@@ -17,10 +20,26 @@ import torch
 
 import reverie as rv
 from reverie.core import tree
-from reverie.envs.workers import pool
+from reverie.envs.workers import host, pool
+from reverie.nets.random_policy import RandomPolicy
 from tests.agents.tasks import BitFlip
+from tests.envs.marks import eager_and_compiled
 from tests.envs.toy_envs import Announcer, Counter
+from tests.envs.unruly import Days
 from tests.experiment.helpers import assert_same_run, checkpoints, rows, stop_at, summary, train
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_workers():
+    """Each spawned worker imports PyTorch, and a fork server does so once. Scripts still spawn."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["reverie.public", __name__])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool, "SPAWN", context)
+        patch.setattr(pool, "CLOSING_SECONDS", 120)
+        patch.setattr("reverie.envs.workers.env.PATIENCE_SECONDS", 120)
+        yield
+    forkserver._forkserver._stop()
 
 
 class Troubled(Counter):
@@ -39,9 +58,9 @@ class Troubled(Counter):
             if order.stem == "die":
                 os.kill(os.getpid(), signal.SIGKILL)
             if order.stem == "stop":
-                os.kill(os.getppid(), signal.SIGTERM)
+                os.kill(multiprocessing.parent_process().pid, signal.SIGTERM)
             if order.stem in ("hang", "stop"):
-                (self.folder / "hanging").touch()
+                (self.folder / f"{os.getpid()}.hanging").touch()
                 time.sleep(600)
             raise KeyError("a bug")
         return super().step(action)
@@ -67,7 +86,7 @@ class Gated(Counter):
         return super().reset(**options)
 
 
-def survivors(folder, seconds=10):
+def survivors(folder):
     def is_alive(pid):
         try:
             return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
@@ -76,7 +95,7 @@ def survivors(folder, seconds=10):
 
     pids = [int(file.stem) for file in folder.glob("*.pid")]
     assert pids
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + 60
     while any(map(is_alive, pids)) and time.monotonic() < deadline:
         time.sleep(0.05)
     return list(filter(is_alive, pids))
@@ -109,8 +128,9 @@ def test_waiting_for_all_gives_the_steps_of_one_process():
     assert rest == expected_rest
 
 
-def test_a_run_moves_between_workers_and_one_process_exactly(tmp_path):
-    options = {"num_envs": 2, "storage": "her", "eval_episodes": 0}
+@eager_and_compiled
+def test_a_run_moves_between_workers_and_one_process_exactly(capture, tmp_path):
+    options = {"capture": capture, "num_envs": 2, "storage": "her", "eval_episodes": 0}
     train(tmp_path / "whole", "dqn", BitFlip, **options)
     train(tmp_path / "cut", "dqn", BitFlip, **options, workers=1, callbacks=[stop_at(45)])
     rv.resume(tmp_path / "cut", workers=0, callbacks=[stop_at(85)])
@@ -135,8 +155,13 @@ def test_a_slow_reset_costs_the_other_slots_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("wait", "trouble", "cause"), [("all", "hang", "no answer"), ("any", "die", "signal 9")]
 )
-def test_a_lost_worker_is_replaced_up_to_the_limit(wait, trouble, cause, tmp_path):
-    options = {"workers": 1, "num_envs": 2, "wait": wait, "worker_timeout": 2, "worker_restarts": 1}
+def test_a_lost_worker_is_replaced_up_to_the_limit(wait, trouble, cause, tmp_path, monkeypatch):
+    def monotonic():
+        """Each hang costs an hour at once."""
+        return time.monotonic() + 3600 * len(list(tmp_path.glob("*.hanging")))
+
+    monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=monotonic))
+    options = {"workers": 1, "num_envs": 2, "wait": wait, "worker_restarts": 1}
     with closing(rv.make_env(Troubled, folder=tmp_path, **options)) as env:
         replay = rv.Replay(env.spec, capacity=100)
         collector = rv.Collector(env, Announcer(), replay)
@@ -156,6 +181,35 @@ def test_a_lost_worker_is_replaced_up_to_the_limit(wait, trouble, cause, tmp_pat
             for _ in range(5):
                 collector.tick()
     assert survivors(tmp_path) == []
+
+
+def test_a_replaced_worker_goes_on_from_the_last_save():
+    class Crashing(Days):
+        def step(self, action):
+            return os._exit(1) if action else super().step(action)
+
+    env = rv.make_env(Crashing, workers=1, log_info=["day"])
+    try:
+        env.reset(0)
+        for _ in range(47):
+            env.step(torch.zeros(1, dtype=torch.int64))
+        env.state_dict()
+        with pytest.warns(rv.ReverieWarning, match="starts again"):
+            env.step(torch.ones(1, dtype=torch.int64))
+        assert env.step(torch.zeros(1, dtype=torch.int64)).info["day"] == 5
+    finally:
+        env.close()
+
+
+def test_workers_give_the_same_games_of_two_players():
+    def play(**options):
+        torch.manual_seed(0)
+        with closing(rv.make_env("pettingzoo/classic/tictactoe-v3", num_envs=6, **options)) as env:
+            torch.manual_seed(0)
+            collector = rv.Collector(env, RandomPolicy(env.spec))
+            return [collector.tick().obs["observation"].tolist() for _ in range(30)]
+
+    assert play(workers=2) == play()
 
 
 def test_a_workers_error_reaches_the_user_and_the_run_is_saved(tmp_path):
@@ -180,8 +234,8 @@ def test_a_workers_error_reaches_the_user_and_the_run_is_saved(tmp_path):
 def test_sigterm_saves_the_run_while_a_worker_hangs(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "STOPPING_SECONDS", 0.2)
     monkeypatch.setattr(pool, "CLOSING_SECONDS", 0.2)
-    with pytest.raises(SystemExit):
-        (tmp_path / "stop.order").touch()
+    (tmp_path / "stop.order").touch()
+    with pytest.raises(SystemExit, match=f"^{128 + signal.SIGTERM}$"):
         train(tmp_path / "run", "dqn", partial(Troubled, tmp_path), workers=1, eval_episodes=0)
     assert summary(tmp_path / "run")["status"] == "interrupted"
     assert checkpoints(tmp_path / "run")
@@ -207,6 +261,27 @@ def test_closing_ends_a_hung_worker_with_a_result_unread(tmp_path, monkeypatch):
         env.step(torch.tensor([0]))
 
 
+def step_until_killed(folder):
+    """A learner whose worker is forked, and so takes on the shorter wait."""
+    pool.SPAWN = multiprocessing.get_context("fork")
+    host.CLOSING_SECONDS = 0
+    env = rv.make_env(Troubled, folder=folder, workers=1)
+    env.reset(0)
+    (folder / "hang.order").touch()
+    env.step(torch.tensor([0]))
+
+
+def test_workers_do_not_outlive_a_learner_that_is_killed(tmp_path):
+    learner = pool.SPAWN.Process(target=step_until_killed, args=(tmp_path,))
+    learner.start()
+    while not any(tmp_path.glob("*.hanging")):
+        assert learner.is_alive()
+        time.sleep(0.05)
+    learner.kill()
+    learner.join()
+    assert survivors(tmp_path) == []
+
+
 def script(folder, body):
     file = folder / "script.py"
     file.write_text(f"import reverie as rv\nfrom tests.envs.test_workers import *\n{textwrap.dedent(body)}")
@@ -216,7 +291,8 @@ def script(folder, body):
     )
 
 
-def test_workers_do_not_outlive_a_learner_that_is_killed(tmp_path):
+@pytest.mark.long
+def test_spawned_workers_do_not_outlive_a_script_that_is_killed(tmp_path):
     learner = script(
         tmp_path,
         """
@@ -227,14 +303,15 @@ def test_workers_do_not_outlive_a_learner_that_is_killed(tmp_path):
             env.step(torch.tensor([0]))
         """,
     )
-    while not (tmp_path / "hanging").exists():
+    while not any(tmp_path.glob("*.hanging")):
         assert learner.poll() is None, learner.stderr.read()
         time.sleep(0.05)
     learner.kill()
     learner.communicate()
-    assert survivors(tmp_path, seconds=20) == []
+    assert survivors(tmp_path) == []
 
 
+@pytest.mark.long
 def test_a_script_that_forgets_to_close_still_ends(tmp_path):
     body = "if __name__ == '__main__':\n    env = rv.make_env(Troubled, folder=sys.argv[1], workers=1)"
     learner = script(tmp_path, body)
@@ -242,6 +319,12 @@ def test_a_script_that_forgets_to_close_still_ends(tmp_path):
     assert survivors(tmp_path) == []
 
 
+def test_a_worker_that_dies_as_it_starts_is_not_replaced():
+    with pytest.raises(rv.ReverieError, match=r"exited with status 3 while it started.*__main__"):
+        rv.make_env(lambda: os._exit(3), workers=1)
+
+
+@pytest.mark.long
 def test_a_script_without_a_main_guard_is_told(tmp_path):
     errors = script(tmp_path, "rv.make_env(Counter, workers=1)").communicate(timeout=120)[1]
     assert 'under `if __name__ == "__main__":`' in errors.splitlines()[-1]

@@ -16,6 +16,7 @@ from benchmarks.oracle import ale_console, compare
 from reverie.envs.atari import Consoles
 from reverie.envs.atari.emulator.game import games
 from reverie.envs.atari.emulator.palette import GREY, RGB
+from tests.envs.marks import emulates
 
 GAMES = list(games())
 
@@ -34,8 +35,8 @@ def test_there_are_57_games():
     assert len(GAMES) == 57
 
 
+@emulates
 @pytest.mark.parametrize("game", GAMES)
-@pytest.mark.matrix(every=7)
 def test_every_frame_equals_ale_pys(game):
     result = compare(game, frames=400, seed=0, reset_every=300)
     assert result.difference is None
@@ -45,8 +46,8 @@ def test_every_frame_equals_ale_pys(game):
     ]
 
 
+@emulates
 @pytest.mark.parametrize("game", GAMES)
-@pytest.mark.matrix(every=7)
 def test_the_rules_equal_ale_pys_on_scores_that_short_play_never_reaches(game):
     """Both get the same random values in the bytes that the rules read."""
     ours = Consoles(game, 1)
@@ -84,6 +85,7 @@ def test_the_palette_is_ale_pys():
         assert np.array_equal(GREY[theirs.getScreen()], theirs.getScreenGrayscale())
 
 
+@emulates
 def test_a_finished_game_stands_still_and_only_the_masked_consoles_reset():
     ours = Consoles("breakout", 2)
     theirs = ale_console("breakout")
@@ -102,6 +104,7 @@ def test_a_finished_game_stands_still_and_only_the_masked_consoles_reset():
     assert torch.equal(ours.screen[1], other[1])
 
 
+@emulates
 def test_a_console_plays_the_same_alone_in_a_batch_and_on_any_threads():
     actions = np.random.default_rng(0).integers(18, size=(120, 7))
     batches = [Consoles("boxing", 7, threads=threads) for threads in (1, 3)]
@@ -116,6 +119,7 @@ def test_a_console_plays_the_same_alone_in_a_batch_and_on_any_threads():
     assert torch.equal(batches[0].screen[5:6], alone.screen)
 
 
+@emulates
 def test_a_saved_state_comes_back_through_a_file(tmp_path):
     consoles = Consoles("hero", 3)
     play(consoles, 30)
@@ -128,6 +132,7 @@ def test_a_saved_state_comes_back_through_a_file(tmp_path):
     assert torch.equal(play(fresh, 50, seed=1), expected)
 
 
+@emulates
 def test_a_restore_with_a_mask_leaves_the_others():
     consoles = Consoles("boxing", 2)
     state, early = consoles.save(), consoles.ram
@@ -136,6 +141,7 @@ def test_a_restore_with_a_mask_leaves_the_others():
     assert torch.equal(consoles.ram, torch.stack([late[0], early[1]]))
 
 
+@emulates
 def test_clones_go_their_own_way():
     consoles = Consoles("boxing", 2)
     before = play(consoles, 40)[-1]
@@ -146,6 +152,7 @@ def test_clones_go_their_own_way():
     assert torch.equal(play(consoles.clone(), 20), play(consoles, 20))
 
 
+@emulates
 def test_copies_and_pickles_play_on():
     consoles = Consoles("boxing", 2)
     play(consoles, 10)
@@ -154,6 +161,7 @@ def test_copies_and_pickles_play_on():
     assert all(torch.equal(play(twin, 10), expected) for twin in twins)
 
 
+@emulates
 def test_a_forked_process_plays_on():
     consoles = Consoles("boxing", 2, threads=2)
     play(consoles, 3)
@@ -163,11 +171,13 @@ def test_a_forked_process_plays_on():
     assert child.exitcode == 0
 
 
+@emulates
 @pytest.mark.parametrize("name", ["ms_pacman", "MsPacman", "ms-pacman", "atari/ms_pacman", "ALE/MsPacman-v5"])
 def test_a_game_has_its_usual_spellings(name):
     assert Consoles(name, 1).game == "ms_pacman"
 
 
+@emulates
 @pytest.mark.parametrize(
     ("call", "words"),
     [
@@ -198,6 +208,7 @@ def test_bad_input_is_named_and_changes_nothing(call, words):
     assert torch.equal(pong.ram, before)
 
 
+@emulates
 def test_a_second_process_loads_the_compiled_code_in_silence():
     Consoles("pong", 1)
     program = (
@@ -210,6 +221,7 @@ def test_a_second_process_loads_the_compiled_code_in_silence():
     assert (result.stdout, result.stderr) == ("1\n", "")
 
 
+@emulates
 def test_a_first_compile_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     program = "from reverie.envs.atari import Consoles; Consoles('pong', 1)"

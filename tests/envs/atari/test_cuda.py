@@ -10,6 +10,7 @@ import torch
 import reverie as rv
 from reverie.envs.atari import Consoles
 from reverie.envs.atari.emulator.game import games
+from tests.envs.marks import emulates
 
 
 def without_gpu(check, **environment):
@@ -26,46 +27,47 @@ def test_the_kernels_compile_to_ptx():
     assert "Compiling the Atari emulator for CUDA" in result.stderr
 
 
+@emulates
 def test_the_simulated_kernels_equal_the_cpus():
     assert without_gpu("simulate", NUMBA_ENABLE_CUDASIM="1").stdout == "equal\n"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("game", games())
-def test_consoles_on_a_card_equal_the_cpus(game):
-    host, card = Consoles(game, 5), Consoles(game, 5, "cuda", consoles_per_block=2)
+def test_consoles_on_a_gpu_equal_the_cpus(game):
+    host, gpu = Consoles(game, 5), Consoles(game, 5, "cuda", consoles_per_block=2)
     for frame in range(300):
         indices = torch.randint(len(host.minimal_actions), (5,))
-        assert torch.equal(card.act(indices.cuda()).cpu(), host.act(indices))
+        assert torch.equal(gpu.act(indices.cuda()).cpu(), host.act(indices))
         if frame == 200:
-            for consoles in (host, card):
+            for consoles in (host, gpu):
                 consoles.reset([True, False, True, False, False])
         for name in ("ram", "screen", "lives", "game_over"):
-            assert torch.equal(getattr(card, name).cpu(), getattr(host, name)), (name, frame)
+            assert torch.equal(getattr(gpu, name).cpu(), getattr(host, name)), (name, frame)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("game", games())
-def test_the_env_on_a_card_equals_the_cpus(game):
+def test_the_env_on_a_gpu_equals_the_cpus(game):
     options = {"num_envs": 5, "sticky": 0.25, "life_loss": True, "max_frames": 302}
-    host, card = (rv.make_env(f"atari/{game}", device=device, **options) for device in ("cpu", "cuda"))
-    expected, step = host.reset(0), card.reset(0)
+    host, gpu = (rv.make_env(f"atari/{game}", device=device, **options) for device in ("cpu", "cuda"))
+    expected, step = host.reset(0), gpu.reset(0)
     for _ in range(100):
         for name in ("obs", "reward", "cont", "first", "last"):
             assert torch.equal(getattr(step, name).cpu(), getattr(expected, name)), name
         action = torch.randint(int(host.spec.action_space.n), (5,))
-        expected, step = host.step(action), card.step(action.cuda())
+        expected, step = host.step(action), gpu.step(action.cuda())
 
 
 @pytest.mark.gpu
 def test_a_step_follows_pytorchs_stream_and_never_waits_for_it():
-    host, card = (rv.make_env("atari/pong", num_envs=8, device=device) for device in ("cpu", "cuda"))
+    host, gpu = (rv.make_env("atari/pong", num_envs=8, device=device) for device in ("cpu", "cuda"))
     host.reset(0)
     with torch.cuda.stream(torch.cuda.Stream()):
-        card.reset(0)
+        gpu.reset(0)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            steps = [card.step(torch.full([8], 2, device="cuda")) for _ in range(20)]
+            steps = [gpu.step(torch.full([8], 2, device="cuda")) for _ in range(20)]
         finally:
             torch.cuda.set_sync_debug_mode("default")
         last = steps[-1].obs.cpu()

@@ -1,5 +1,6 @@
 """Atari games on both back ends, with `ALEInterface` and Gymnasium's wrappers as the oracles."""
 
+from dataclasses import replace
 from functools import partial
 
 import ale_py
@@ -15,10 +16,14 @@ import reverie as rv
 from reverie.core import tree
 from reverie.envs.atari.games import find_rom, game_of
 from tests.envs.atari.helpers import SHORT_GAMES, TINY, column, play
+from tests.envs.marks import emulates
 from tests.experiment.helpers import rows, settings, stop_at
 
+BACKENDS = [pytest.param("native", marks=emulates), "ale"]
+ON_ALE = TINY | {"env_kwargs": SHORT_GAMES | {"backend": "ale"}}
 
-@pytest.fixture(params=["native", "ale"])
+
+@pytest.fixture(params=BACKENDS)
 def make(request):
     return partial(rv.make_env, backend=request.param)
 
@@ -30,7 +35,7 @@ def gymnasiums_pong():
 
 @pytest.fixture(scope="module")
 def iqn_run(tmp_path_factory):
-    return rv.train("iqn", "atari/pong", out=tmp_path_factory.mktemp("iqn"), **TINY)
+    return rv.train("iqn", "atari/pong", out=tmp_path_factory.mktemp("iqn"), capture=False, **ON_ALE)
 
 
 def test_observations_are_gymnasiums_to_within_one_grey_level(make):
@@ -61,6 +66,7 @@ def test_lost_lives_and_clipping_leave_one_whole_unclipped_game(make):
     assert steps[length + 1].first
 
 
+@emulates
 def test_a_run_that_learns_from_lives_and_clipped_rewards_reports_whole_raw_games(tmp_path):
     one_game = {"steps": 1500, "num_envs": 1, "warmup_steps": 1490, "storage.capacity": 2000}
     options = TINY | one_game | {"eval_episodes": 0, "env_kwargs": {"life_loss": True}, "log_every": 100}
@@ -112,11 +118,13 @@ def test_frames_stored_once_give_the_stacks_that_the_agent_saw(make):
 
 
 def test_a_million_transitions_take_under_7_5_gb():
-    replay = rv.PrioritizedReplay(rv.make_env("atari/pong", num_envs=16).spec, capacity=10_000)
+    spec = replace(rv.make_env("atari/pong", backend="ale").spec, num_envs=16)
+    replay = rv.PrioritizedReplay(spec, capacity=10_000)
     columns = [column for column in replay.table.columns.values() if torch.is_tensor(column)]
     assert 100 * sum(each.nbytes for each in [*columns, *replay.tree.levels]) < 7.5e9
 
 
+@pytest.mark.long
 def test_options_change_the_game(make):
     def pictures(**options):
         return column(play(make("atari/breakout", **{"noop_max": 0} | options), 12)[0], "obs")
@@ -132,6 +140,7 @@ def test_slots_start_after_different_numbers_of_idle_frames(make):
     assert len(steps[0].obs.unique(dim=0)) > 1
 
 
+@emulates
 @pytest.mark.parametrize(
     ("name", "sticky"), [("atari/pong", 0), ("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)]
 )
@@ -182,9 +191,9 @@ def test_bad_input_is_named(name, options, words):
         rv.make_env(name, **options)
 
 
+@pytest.mark.long
 def test_a_resume_on_ale_py_starts_new_games_and_says_so(tmp_path):
-    options = TINY | {"env_kwargs": SHORT_GAMES | {"backend": "ale"}}
-    rv.train("rainbow", "atari/pong", out=tmp_path, callbacks=[stop_at(88)], **options)
+    rv.train("rainbow", "atari/pong", out=tmp_path, callbacks=[stop_at(88)], **ON_ALE)
     with pytest.warns(rv.ReverieWarning, match="Abandoned the unfinished episodes"):
         assert rv.resume(tmp_path).summary["status"] == "finished"
 
@@ -197,7 +206,7 @@ def test_a_saved_policy_plays_behind_gymnasiums_wrappers(iqn_run):
         assert rv.evaluate(policy, env, episodes=1).lengths == [30]
 
 
-@pytest.mark.parametrize("backend", ["native", "ale"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_video_is_in_colour_beside_the_returns(iqn_run, backend, tmp_path):
     rv.evaluate(iqn_run.path, episodes=1, video=tmp_path / "pong.gif", env_kwargs={"backend": backend})
     with Image.open(tmp_path / "pong.gif") as video:

@@ -16,6 +16,7 @@ from reverie.envs.atari.games import AtariProtocol
 from reverie.envs.atari.hardware import CPU, emulating_device
 from reverie.envs.atari.native import RenderedNativeGame
 from tests.envs.atari.helpers import TINY, column, play
+from tests.envs.marks import emulates
 from tests.experiment.helpers import assert_same_run, settings, stop_at
 
 GAMES = list(games())
@@ -26,14 +27,15 @@ def same(steps, others):
     return all(torch.equal(column(steps, name), column(others, name)) for name in names)
 
 
+@emulates
 @pytest.mark.parametrize("game", GAMES)
-@pytest.mark.matrix(every=7)
 def test_steps_equal_the_consoles_in_ram_and_ale_pys_vector_env_in_pictures(game):
     result = compare_envs(game, steps=80, seed=0)
     assert result.difference is None
     assert result.frames == 4 * 80
 
 
+@emulates
 @pytest.mark.parametrize(
     ("game", "options"),
     [
@@ -53,6 +55,7 @@ def test_each_option_means_what_it_does_on_ale_py(game, options):
     assert (column(ours[:end], "obs").int() - column(theirs[:end], "obs").int()).abs().max() <= 1
 
 
+@emulates
 def test_first_episodes_start_after_every_number_of_idle_frames_below_noop_max():
     theirs = ale_console("seaquest")
     theirs.reset_game()
@@ -65,6 +68,7 @@ def test_first_episodes_start_after_every_number_of_idle_frames_below_noop_max()
     assert len(expected) == 5
 
 
+@emulates
 def test_later_episodes_start_from_several_resets():
     steps, _ = play(rv.make_env("atari/assault", num_envs=50, obs_type="ram", noop_max=0, max_frames=4), 2)
     assert steps[2].first.all()
@@ -72,6 +76,7 @@ def test_later_episodes_start_from_several_resets():
     assert len(steps[2].obs.unique(dim=0)) > 1
 
 
+@emulates
 def test_an_action_takes_hold_after_a_geometric_number_of_frames():
     """The paddle turns on each frame that RIGHT is held, so where it ends up counts those frames."""
     env = rv.make_env("atari/breakout", num_envs=2000, obs_type="ram", noop_max=0, sticky=0.5)
@@ -82,6 +87,7 @@ def test_an_action_takes_hold_after_a_geometric_number_of_frames():
     assert held.bincount() / 2000 == pytest.approx([1 / 16, 1 / 16, 1 / 8, 1 / 4, 1 / 2], abs=0.035)
 
 
+@emulates
 def test_a_state_saved_under_sticky_actions_holds_the_held_action():
     env = rv.make_env("atari/boxing", num_envs=8, obs_type="ram", sticky=0.9, max_frames=160)
     play(env, 20)
@@ -94,6 +100,7 @@ def test_a_state_saved_under_sticky_actions_holds_the_held_action():
     assert same([env.step(action) for action in actions], expected)
 
 
+@emulates
 @pytest.mark.parametrize("game", ["alien", "qbert"])
 def test_steps_do_not_depend_on_the_threads_or_the_other_slots(game):
     """These games have frames that end early, and so leave part of a thread's screen unpainted."""
@@ -109,6 +116,7 @@ def test_steps_do_not_depend_on_the_threads_or_the_other_slots(game):
     assert torch.equal(first_slots(7, 3), expected)
 
 
+@emulates
 def test_a_seed_repeats_and_another_differs():
     env = rv.make_env("atari/seaquest", num_envs=4, sticky=0.25)
     expected = play(env, 10)[0]
@@ -116,6 +124,7 @@ def test_a_seed_repeats_and_another_differs():
     assert same(play(env, 10)[0], expected)
 
 
+@emulates
 def test_an_observation_is_the_callers_to_change():
     env = rv.make_env("atari/pong")
     expected = play(env, 1)[0]
@@ -123,11 +132,13 @@ def test_an_observation_is_the_callers_to_change():
     assert torch.equal(env.step(torch.tensor([0])).obs[:, 2], expected[0].obs[:, 3])
 
 
+@emulates
 def test_another_games_state_is_refused():
     with pytest.raises(rv.ReverieError, match="state is of pong"):
         rv.make_env("atari/qbert").load_state_dict(rv.make_env("atari/pong").state_dict())
 
 
+@emulates
 def test_a_video_shows_what_flickers():
     """Asteroids draws the ship and the rocks on alternate frames."""
     game = RenderedNativeGame("asteroids", AtariProtocol(noop_max=0), stacked=True)
@@ -140,14 +151,15 @@ def test_a_video_shows_what_flickers():
     assert shown.mean() > 0.02
 
 
-def test_a_card_without_the_extra_is_fed_from_the_cpu_with_a_warning(monkeypatch):
-    card = torch.device("cuda", 0)
-    assert (emulating_device(card, on_cpu=False), emulating_device(card, on_cpu=True)) == (card, CPU)
+def test_a_gpu_without_the_extra_is_fed_from_the_cpu_with_a_warning(monkeypatch):
+    gpu = torch.device("cuda", 0)
+    assert (emulating_device(gpu, on_cpu=False), emulating_device(gpu, on_cpu=True)) == (gpu, CPU)
     monkeypatch.setitem(sys.modules, "numba_cuda", None)
     with pytest.warns(rv.ReverieWarning, match="atari-cuda"):
-        assert emulating_device(card, on_cpu=False) == CPU
+        assert emulating_device(gpu, on_cpu=False) == CPU
 
 
+@emulates
 def test_ram_is_one_frame_unless_stacked():
     assert rv.make_env("atari/pong", obs_type="ram").spec.observation_space == Box(0, 255, (128,), np.uint8)
     steps, _ = play(rv.make_env("atari/pong", obs_type="ram", noop_max=0, frame_stack=3), 1)
@@ -157,6 +169,7 @@ def test_ram_is_one_frame_unless_stacked():
     assert torch.equal(steps[1].obs[:, 1], consoles.ram)
 
 
+@emulates
 def test_another_game_falls_back_to_ale_py_and_says_so(recwarn):
     assert isinstance(rv.make_env("atari/adventure", backend="ale"), AleEnv)
     assert not isinstance(rv.make_env("atari/pong"), AleEnv)
@@ -180,6 +193,7 @@ def test_bad_options_are_named(name, options, words):
         rv.make_env(name, **options)
 
 
+@emulates
 @pytest.mark.parametrize(
     ("action", "words"), [([0, 6], "0 to 5, not 6"), ([-1, 0], "not -1"), ([0], "2 slots")]
 )
@@ -190,6 +204,7 @@ def test_a_bad_action_is_named(action, words):
         env.step(torch.tensor(action))
 
 
+@emulates
 def test_a_resume_in_mid_game_is_exact(tmp_path):
     options = TINY | {"steps": 140, "env_kwargs": {"max_frames": 120, "sticky": 0.25}}
     whole = rv.train("dqn", "atari/pong", out=tmp_path / "whole", **options)
@@ -198,6 +213,7 @@ def test_a_resume_in_mid_game_is_exact(tmp_path):
     assert_same_run(parts.path, whole.path)
 
 
+@emulates
 @pytest.mark.parametrize("agent", ["dqn", "ppo"])
 def test_an_agent_trains_on_ram_without_the_pixel_preset_and_is_filmed(agent, tmp_path):
     game = {"obs_type": "ram", "max_frames": 120}

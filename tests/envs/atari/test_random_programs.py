@@ -10,6 +10,7 @@ from reverie.envs.atari.emulator.game import games
 from reverie.envs.atari.emulator.machines import Machines
 from reverie.envs.atari.emulator.opcodes import IMMEDIATE, IMPLIED, INSTRUCTIONS, ZERO_PAGE, Family, Op
 from reverie.envs.atari.hardware import CPU, open_backend
+from tests.envs.marks import emulates
 
 LDA_NUMBER, LDA, LDA_FAR, STA, STA_FAR, ADC, EOR, INC = 0xA9, 0xA5, 0xAD, 0x85, 0x8D, 0x65, 0x45, 0xE6
 PHP, PLA, NOP, JMP = 0x08, 0x68, 0xEA, 0x4C
@@ -79,6 +80,7 @@ def cartridge(seed):
     return bytes(code).ljust(4092, bytes([NOP])) + bytes([0x00, 0xF0] * 2)
 
 
+@emulates
 @pytest.mark.parametrize("seed", range(40))
 def test_ram_and_screen_equal_ale_pys(seed, tmp_path):
     rom = tmp_path / "phoenix.bin"

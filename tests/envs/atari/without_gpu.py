@@ -1,4 +1,4 @@
-"""What can be checked of the CUDA back end with no card: python -m tests.envs.atari.without_gpu CHECK
+"""What can be checked of the CUDA back end with no GPU: python -m tests.envs.atari.without_gpu CHECK
 
 Each check changes Numba for the whole process, so it runs in one of its own.
 """
@@ -77,9 +77,9 @@ class Compiling(OnThreads):
 def compile_ptx():
     bare = Consoles("pong", 1)
     rv.make_env("atari/pong")
-    card = SimpleNamespace(compute_capability=(9, 0))
+    gpu = SimpleNamespace(compute_capability=(9, 0))
     with (
-        mock.patch("numba.cuda.dispatcher.get_current_device", return_value=card),
+        mock.patch("numba.cuda.dispatcher.get_current_device", return_value=gpu),
         mock.patch.object(consoles, "open_backend", return_value=Compiling(1)),
         mock.patch.object(native, "open_backend", return_value=Compiling(1)),
     ):

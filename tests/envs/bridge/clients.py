@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import reverie as rv
-from benchmarks.godot import free_port
+from benchmarks.godot import reserve_port
 
 WALKER = {"agents": 2, "observations": {"place": {"shape": [1]}}, "discrete": [100]}
 
@@ -57,7 +57,7 @@ class Client:
 
 def open_bridge(greeting=None, **options):
     """The env, its first engine, and its port."""
-    port = free_port()
+    port = reserve_port()
     with ThreadPoolExecutor(1) as threads:
         client = threads.submit(Client, port, greeting or hello())
         return rv.make_env(f"bridge/{port}", **options), client.result(), port

@@ -1,3 +1,4 @@
+import itertools
 import os
 import select
 import struct
@@ -5,6 +6,7 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,8 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete
 
 import reverie as rv
 from reverie.envs.bridge import env as bridge
-from tests.envs.bridge.clients import WALKER, Client, agent, framed, free_port, hello, open_bridge, step
+from reverie.envs.bridge import server
+from tests.envs.bridge.clients import WALKER, Client, agent, framed, hello, open_bridge, reserve_port, step
 from tests.envs.toy_envs import Announcer, Counter
 from tests.experiment.helpers import contents, settings, summary, train
 
@@ -77,7 +80,7 @@ def test_agents_are_tracked_by_id_and_endings_come_first():
     assert table.client.receive() == {"type": "close"}
 
 
-def test_agents_pause_and_leave_and_so_may_the_world():
+def test_agents_pause_and_leave_and_so_may_the_engine():
     with closing(Table()) as table:
         table.client.send({"type": "wait"})
         assert table.play(step())["actions"] == []
@@ -156,7 +159,9 @@ def test_a_saved_policy_drives_another_behaviour(tmp_path):
     ],
     ids=["json", "size", "nan", "field", "mask", "crowd", "stall"],
 )
-def test_a_bad_engine_is_told_and_dropped_while_another_goes_on(data, cause):
+def test_a_bad_engine_is_told_and_dropped_while_another_goes_on(data, cause, monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(server, "time", clock)
     with closing(Table(num_envs=4, timeout=1)) as table:
         table.play(step(agent("a", 1)))
         bad = Client(table.port, hello())
@@ -167,6 +172,7 @@ def test_a_bad_engine_is_told_and_dropped_while_another_goes_on(data, cause):
             while not select.select([bad.socket], [], [], 0)[0]:
                 table.client.send({"type": "wait"})
                 table.collector.tick()
+                clock.now += 0.125
         assert cause in bad.receive()["message"]
         table.play(step(agent("a", 2, reward=1)))
         assert table.transitions() == [[1, 11, 1, 2, 1]]
@@ -207,7 +213,7 @@ def test_a_later_engine_that_does_not_fit_is_turned_away(greeting, cause, monkey
 def test_bad_options_are_refused_by_name(name, options, message, monkeypatch):
     monkeypatch.delenv("REVERIE_BRIDGE_TOKEN", raising=False)
     with pytest.raises(rv.ReverieError, match=message):
-        rv.make_env(name.format(free_port()), **options)
+        rv.make_env(name.format(reserve_port()), **options)
 
 
 def test_the_behaviour_must_be_named_among_several_and_a_port_serves_one_run():
@@ -235,7 +241,7 @@ def start_engine():
 
 def test_a_run_outlives_its_engines_and_learns(start_engine, tmp_path, monkeypatch):
     monkeypatch.setenv("REVERIE_BRIDGE_TOKEN", "not-for-the-disk")
-    port = free_port()
+    port = reserve_port()
     engines = [start_engine(port)]
 
     def kill_engines(event):
@@ -243,9 +249,12 @@ def test_a_run_outlives_its_engines_and_learns(start_engine, tmp_path, monkeypat
             engines[-1].kill()
             if len(engines) == 1:
                 engines.append(start_engine(port))
+            else:
+                hurried.setattr(bridge, "time", SimpleNamespace(monotonic=itertools.count(step=100).__next__))
 
-    level = {"parameters": {"width": "linear:0.5:1"}, "patience": 5}
+    level = {"parameters": {"width": "linear:0.5:1"}, "patience": 300}
     with (
+        monkeypatch.context() as hurried,
         pytest.warns(rv.ReverieWarning, match="it disconnected"),
         pytest.raises(rv.ReverieError, match="No engine was connected"),
     ):
@@ -263,7 +272,7 @@ def test_a_run_outlives_its_engines_and_learns(start_engine, tmp_path, monkeypat
 
     with pytest.raises(rv.ReverieError, match="cannot be changed on resume"):
         rv.resume(tmp_path, env_kwargs={"behaviour": "boat"})
-    port = free_port()
+    port = reserve_port()
     engine = start_engine(port)
     with pytest.warns(rv.ReverieWarning, match="Abandoned the unfinished episodes"):
         run = rv.resume(tmp_path, env=f"bridge/{port}", env_kwargs={"patience": 60})
