@@ -306,7 +306,7 @@ def undisturbed(tmp_path_factory):
     return train(tmp_path_factory.mktemp("run"), env=Meddler, num_envs=2).path
 
 
-QUICK_MEDDLINGS = {("seeds", "step"), ("backward", "step"), ("folder", "constructor"), ("signal", "reset")}
+QUICK_MEDDLINGS = {("seeds", "step"), ("backward", "step"), ("folder", "constructor")}
 
 
 def meddlings():
@@ -460,6 +460,7 @@ def test_a_vector_envs_way_of_resetting_is_told_from_what_it_does(way, tmp_path)
     assert (run.summary["train_return"], run.summary["eval_length"]) == (5, 5)
 
 
+@pytest.mark.matrix(every=2)
 @pytest.mark.parametrize("way", [(True,), (True, None, 0.0), (False, None, 0.0)])
 def test_where_it_cannot_be_told_the_fix_is_named(way, tmp_path):
     assert "autoreset_mode" in " ".join(rv.check_env(Undeclared(*way), steps=30).errors)

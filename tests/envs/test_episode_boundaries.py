@@ -24,7 +24,16 @@ VECTORS = {
     "async": partial(AsyncVectorEnv, context="fork"),
     "async-pipes": partial(AsyncVectorEnv, context="fork", shared_memory=False),
 }
-WAYS = [("slots", None), ("pauses", None), *[(kind, mode) for kind in VECTORS for mode in AutoresetMode]]
+WAYS = [("slots", None), ("pauses", None)] + [
+    # Only with next-step autoreset are the kinds of vector env told apart.
+    pytest.param(
+        kind,
+        mode,
+        marks=[] if kind == "sync-no-copy" or mode is AutoresetMode.NEXT_STEP else pytest.mark.long,
+    )
+    for kind in VECTORS
+    for mode in AutoresetMode
+]
 
 
 def open_counters(kind, mode, truncates=False):

@@ -37,7 +37,7 @@ RUNS = {
     "robosuite/Lift": ("sac", REPLAY),
     "highway/parking": ("sac", REPLAY),
 }
-ROBOSUITE = pytest.param("robosuite/Lift", marks=pytest.mark.long)
+SLOW = ("dmc/walker-walk", "robosuite/Lift")
 pytestmark = [pytest.mark.usefixtures("osmesa"), pytest.mark.filterwarnings("ignore:Evaluation stopped")]
 
 
@@ -52,7 +52,9 @@ def test_every_suite_is_run_here():
     }
 
 
-@pytest.mark.parametrize("env", [name for name in RUNS if not name.startswith("robosuite")] + [ROBOSUITE])
+@pytest.mark.parametrize(
+    "env", [pytest.param(name, marks=[pytest.mark.long] * (name in SLOW)) for name in RUNS]
+)
 def test_it_steps_and_renders(env):
     source = EnvSource(env, EnvConfig(device="cpu", env_kwargs=RUNS[env][1].get("env_kwargs")))
     with closing(source.open()) as opened:

@@ -14,7 +14,8 @@ from PIL import Image
 
 import reverie as rv
 from reverie.core import tree
-from reverie.envs.atari.games import find_rom, game_of
+from reverie.envs.atari.ale import RenderedGame
+from reverie.envs.atari.games import AtariProtocol, find_rom, game_of
 from tests.envs.atari.helpers import SHORT_GAMES, TINY, column, play
 from tests.envs.marks import emulates
 from tests.experiment.helpers import rows, settings, stop_at
@@ -35,7 +36,7 @@ def gymnasiums_pong():
 
 @pytest.fixture(scope="module")
 def iqn_run(tmp_path_factory):
-    return rv.train("iqn", "atari/pong", out=tmp_path_factory.mktemp("iqn"), capture=False, **ON_ALE)
+    return rv.train("iqn", "atari/pong", out=tmp_path_factory.mktemp("iqn"), **ON_ALE)
 
 
 def test_observations_are_gymnasiums_to_within_one_grey_level(make):
@@ -198,6 +199,17 @@ def test_a_resume_on_ale_py_starts_new_games_and_says_so(tmp_path):
         assert rv.resume(tmp_path).summary["status"] == "finished"
 
 
+def test_ale_py_shows_grey_frames_and_renders_in_colour():
+    game = RenderedGame("pong", AtariProtocol(), stacked=True)
+    game.reset(seed=0)
+    for _ in range(20):
+        frame = game.step(0)[0]
+    assert frame.shape == (84, 84)
+    red, _, blue = game.render()[200, 100].astype(int)
+    assert red > blue + 50
+
+
+@pytest.mark.long
 def test_a_saved_policy_plays_behind_gymnasiums_wrappers(iqn_run):
     policy = rv.load(iqn_run.path)
     stacked = FrameStackObservation(gymnasiums_pong(), 4)
@@ -206,6 +218,7 @@ def test_a_saved_policy_plays_behind_gymnasiums_wrappers(iqn_run):
         assert rv.evaluate(policy, env, episodes=1).lengths == [30]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_video_is_in_colour_beside_the_returns(iqn_run, backend, tmp_path):
     rv.evaluate(iqn_run.path, episodes=1, video=tmp_path / "pong.gif", env_kwargs={"backend": backend})
