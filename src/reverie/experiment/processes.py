@@ -29,6 +29,7 @@ os.dup2(2, 1)
 requests = os.fdopen(os.dup(0), "rb")
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 sys.path[:], call = pickle.load(requests)
+from reverie.experiment.processes import answer
 with answers:
     answers.write(answer(call, requests))
 """
