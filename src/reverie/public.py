@@ -36,7 +36,8 @@ from reverie.core.schedules import Schedule
 from reverie.core.status import Status
 from reverie.deploy.export import Exported, export
 from reverie.deploy.publish import push
-from reverie.doctor import Finding, diagnose
+from reverie.doctor.examination import diagnose
+from reverie.doctor.verdicts import Finding
 from reverie.envs.check import check_env
 from reverie.experiment.building import make_agent
 from reverie.experiment.events import Event

@@ -35,7 +35,7 @@ VARIANTS = {
 def read(path, decimal="auto", encoding=None):
     return [
         (each.agent, each.env, each.seed, each.score)
-        for each in read_scores([path], [], Dialect(decimal, encoding))
+        for each in read_scores([path], [], Dialect(decimal, encoding), [])
     ]
 
 
@@ -70,7 +70,7 @@ def test_an_ambiguous_number_needs_the_option(mark, as_point, as_comma, tmp_path
 
 def test_rows_with_steps_are_a_curve(tmp_path):
     path = saved(tmp_path, 'agent,env,seed,score,steps\na,x,0,5,"2,000"\na,x,0,1,1e3\n')
-    (score,) = read_scores([path], [], Dialect())
+    (score,) = read_scores([path], [], Dialect(), [])
     assert (score.score, score.curve) == (5, [(1000, 1), (2000, 5)])
 
 

@@ -96,7 +96,7 @@ def test_a_policy_that_never_fails_is_not_said_to_lack_a_reward(tmp_path):
 
     options = {"steps": 1200, "warmup_steps": 1200, "max_episode_steps": 30, "eval_episodes": 0}
     train(tmp_path, "dqn", "CartPole-v1", warmup_policy=balance, **options)
-    assert "head start" in examine(tmp_path).not_checked["no-reward"]
+    assert "warm start" in examine(tmp_path).not_checked["no-reward"]
 
 
 @pytest.mark.parametrize("length", [4, 10**6])

@@ -10,8 +10,7 @@ import torch
 
 from reverie.cli.main import main
 from reverie.doctor import installation
-from reverie.doctor.extras import MODULES_OF_EXTRA
-from reverie.doctor.installation import check_installation, rendering_trials, try_out
+from reverie.doctor.installation import MODULES_OF_EXTRA, check_installation, rendering_probes, run_probe
 
 FAULTS = {
     "raises": "raise OSError('libfoo.so: cannot open\\x1b[2J\\nshared object file')",
@@ -38,7 +37,7 @@ def test_broken_and_missing_extras_are_told_apart_and_end_nothing(libraries, mon
         (libraries / f"{name}.py").write_text(source)
     extras = {name: (name,) for name in FAULTS} | {"absent": ("json", "nowhere"), "real": ("filelock",)}
     monkeypatch.setattr(installation, "MODULES_OF_EXTRA", extras)
-    monkeypatch.setattr(installation, "rendering_trials", lambda: {"mp4": rendering_trials()["mp4"]})
+    monkeypatch.setattr(installation, "rendering_probes", lambda: {"mp4": rendering_probes()["mp4"]})
     assert main(["doctor", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     found = {name: (each["state"], each["detail"]) for name, each in report["extras"].items()}
@@ -66,23 +65,23 @@ def test_broken_and_missing_extras_are_told_apart_and_end_nothing(libraries, mon
 def test_an_import_that_hangs_is_given_up(libraries, monkeypatch):
     (libraries / "hangs.py").write_text("import threading; threading.Event().wait()")
     monkeypatch.setattr(installation, "MOST_SECONDS", 1)
-    assert try_out(installation.Trial(("modules", "hangs"), "hangs")).detail == "no answer within 1 seconds"
+    assert run_probe(installation.Probe(("modules", "hangs"), "hangs")).detail == "no answer within 1 seconds"
 
 
 def test_rendering_works_without_a_screen(osmesa, monkeypatch):
     for name in ("SDL_VIDEODRIVER", "MUJOCO_GL"):
         monkeypatch.delenv(name, raising=False)
-    # The headless trials must hide it, or they would look for a screen there.
+    # The headless probes must hide it, or they would look for a screen there.
     monkeypatch.setenv("WAYLAND_DISPLAY", "no-such-screen")
-    trials = rendering_trials()
-    assert {"pygame", "mujoco"} < set(trials)
-    assert try_out(trials["pygame, headless"]).detail == "drew 600 x 400 pixels"
-    assert try_out(trials["mujoco, headless"]).detail == "drew 64 x 48 pixels"
+    probes = rendering_probes()
+    assert {"pygame", "mujoco"} < set(probes)
+    assert run_probe(probes["pygame, headless"]).detail == "drew 600 x 400 pixels"
+    assert run_probe(probes["mujoco, headless"]).detail == "drew 64 x 48 pixels"
 
 
 def test_a_renderer_that_cannot_work_gets_its_fix(monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "disable")
-    health = try_out(rendering_trials()["mujoco, headless"])
+    health = run_probe(rendering_probes()["mujoco, headless"])
     assert health.state == "broken"
     assert "libosmesa6" in health.fix
 

@@ -12,10 +12,9 @@ from torch import nn
 import reverie as rv
 from reverie.core.parts import Several
 from reverie.explore.intrinsic import BONUSES
-from reverie.explore.intrinsic.archives import Recent, Reservoir
+from reverie.explore.intrinsic.archives import Recent, Reservoir, nearest
 from reverie.explore.intrinsic.base import Moments
 from reverie.explore.intrinsic.explorer import Explorer, Novelty
-from reverie.explore.intrinsic.neighbours import nearest
 
 NAMES = [name for name in BONUSES if name != "none"]
 SPEC = rv.Spec(observation_space=Box(-np.inf, np.inf, (2,)), action_space=Discrete(2))
@@ -196,7 +195,7 @@ def test_episodic_memory_is_bounded_and_keeps_the_newest():
 
 
 def test_the_search_agrees_with_scipy(monkeypatch):
-    monkeypatch.setattr("reverie.explore.intrinsic.neighbours.PAIRS_AT_ONCE", 500)
+    monkeypatch.setattr("reverie.explore.intrinsic.archives.PAIRS_AT_ONCE", 500)
     memory = torch.randn(2, 50, 3) + 30
     queries = torch.cat([memory[:, :1], torch.randn(2, 20, 3) + 30], dim=1)
     held = torch.arange(50) < torch.tensor([[50], [2]])

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 import reverie as rv
 from reverie.core import tree
 from reverie.models.ensemble import Ensemble, EnsembleConfig
-from reverie.models.splits import listed
+from reverie.models.validation import row_lists
 from tests.models.plants import Plant, transitions
 
 
@@ -164,7 +164,7 @@ def test_the_only_reward_or_ending_is_never_held_out(field):
 
 
 def test_a_members_list_has_each_row_as_often_as_it_counts():
-    pool, sizes = listed(torch.tensor([[2.0, 0.0, 1.0], [0.0, 1.0, 0.0]]))
+    pool, sizes = row_lists(torch.tensor([[2.0, 0.0, 1.0], [0.0, 1.0, 0.0]]))
     assert sizes.tolist() == [[3], [1]]
     assert pool.tolist() == [[0, 0, 2, 2], [1, 1, 1, 1]]
 

@@ -5,7 +5,7 @@ from scipy.linalg import solve_discrete_are
 from scipy.optimize import lsq_linear
 
 import reverie as rv
-from reverie.planners.box_qp import bounded_gains
+from reverie.planners.ilqr import bounded_gains
 
 
 @pytest.mark.parametrize("seed", range(10))

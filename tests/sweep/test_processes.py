@@ -147,7 +147,7 @@ def test_a_study_that_is_out_of_reach_for_a_moment_fails_no_trial():
     with pytest.raises(rv.ReverieError, match="Cannot use the study"):
         sweep("out", **options, callbacks=[hide_journal])
     study = Study(job.plan, job.folder, job.study_name)
-    assert study.is_owed(study.trials()[0])
+    assert study.is_pending(study.trials()[0])
 
 
 def test_the_tasks_of_an_array_make_one_sweep_whose_best_is_tried_on_fresh_seeds(capsys):

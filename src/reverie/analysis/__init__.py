@@ -1,1 +1,1 @@
-"""From runs and tables of scores to comparisons with honest intervals."""
+"""From runs and tables of scores to comparisons with confidence intervals."""

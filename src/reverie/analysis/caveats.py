@@ -1,4 +1,4 @@
-"""What makes a comparison wrong, and so is refused, or less than it seems, and so is warned of."""
+"""Checks of a comparison: errors for what makes it wrong, and warnings for what weakens it."""
 
 import unicodedata
 from collections import defaultdict
@@ -67,7 +67,7 @@ def _folded(name: str) -> str:
 def _of_seeds(arms: dict[Any, list[Score]]) -> Iterator[str]:
     fewest = min(map(len, arms.values()))
     if fewest == 1:
-        yield "Too few seeds: with 1 seed on a task, no spread is seen, so the intervals are unbounded."
+        yield "Too few seeds: with 1 seed on a task, the variance is unknown, so the intervals are unbounded."
     elif fewest < ENOUGH_SEEDS:
         yield f"Too few seeds: with {fewest} on a task, the intervals say little. Use {ENOUGH_SEEDS} or more."
     most = {
@@ -115,7 +115,8 @@ def _of_tasks(scores: list[Score]) -> Iterator[str]:
         if options := [name for name in _differing(own) if _is_of_the_task(name, env)]:
             yield f"The runs on {env} are not on the same task: they differ in {named(options)}."
         if len(sources := {score.source for score in own} - {None}) > 1:
-            yield f"The scores on {env} come from unlike episodes: {'; '.join(sorted(map(str, sources)))}."
+            kinds = "; ".join(sorted(map(str, sources)))
+            yield f"The scores on {env} come from different kinds of episode: {kinds}."
 
 
 def _is_of_the_task(option: str, env: str) -> bool:

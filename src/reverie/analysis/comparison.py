@@ -34,11 +34,11 @@ class CompareConfig(IntervalConfig):
     normalize: str = option(
         "none", "none, minmax, human (Atari), or a table of each env's low and high score."
     )
-    by: tuple[str, ...] = option((), "Options, or a table's columns, whose values are kept apart.")
+    by: tuple[str, ...] = option((), "Options, or a table's columns, to group the runs by.")
     at_steps: int | None = option(None, "Take each run's score at this budget.", low=1)
     decimal: Decimal = option("auto", "The decimal mark of the tables, where their numbers leave it open.")
     encoding: str | None = option(
-        None, "Of every table, such as cp1251 or gbk; by default Unicode or Western."
+        None, "The tables' text encoding, such as cp1251 or gbk; by default Unicode or cp1252."
     )
 
     def check(self) -> None:
@@ -54,7 +54,7 @@ class Comparison:
 
     config: CompareConfig
     tasks: list[str]
-    """Those that every agent has. All but `per_task` is over these, and normalised."""
+    """The tasks that every agent has. Everything but `per_task` is over these, and normalised."""
     agents: dict[str, dict[str, Estimate]]
     """An `Estimate` by agent and metric, as in `agents["ppo"]["iqm"]`."""
     per_task: dict[str, dict[str, list[float]]]
@@ -123,11 +123,8 @@ def _at_budget(scores: list[Score], budget: int, warnings: list[str]) -> list[Sc
             span = f"from {score.curve[0][0]:,} to {score.curve[-1][0]:,}"
             raise ReverieError(f"{score.origin} has no score at {budget:,} steps: its scores go {span}.")
         is_final = len(curve) == len(score.curve) and score.status == "finished"
-        changes: dict[str, Any] = {
-            "from_training": score.from_training and not is_final,
-            "status": "finished",
-        }
-        cut.append(replace(score, score=curve[-1][1], steps=curve[-1][0], curve=curve, **changes))
+        shortened = replace(score, score=curve[-1][1], steps=curve[-1][0], curve=curve, status="finished")
+        cut.append(replace(shortened, from_training=score.from_training and not is_final))
     if training := [score.origin for score in cut if score.from_training]:
         warnings.append(f"These runs had no eval_every, so their training returns count: {named(training)}.")
     if early := [
@@ -160,7 +157,7 @@ def _shared_tasks(agents: ByAgent, warnings: list[str]) -> list[str]:
 def _statistics(
     config: CompareConfig, shared: ByAgent, spans: dict[str, Span], everything: ByAgent, warnings: list[str]
 ) -> Comparison:
-    options = {name: getattr(config, name) for name in IntervalConfig.fields}
+    options = {"confidence": config.confidence}
     normal = {
         name: {env: _normalised([each.score for each in runs], spans[env]) for env, runs in own.items()}
         for name, own in shared.items()
@@ -193,7 +190,7 @@ def _statistics(
 
 
 def _add_curves(comparison: Comparison, shared: ByAgent, spans: dict[str, Span]) -> None:
-    """Over the stretch that every run covers. Each point is a run's latest return by then."""
+    """Over the steps that every run covers. Each point is a run's latest return by then."""
     scores = [each for own in shared.values() for runs in own.values() for each in runs]
     if any(len(score.curve) < 2 for score in scores):
         return
@@ -202,10 +199,10 @@ def _add_curves(comparison: Comparison, shared: ByAgent, spans: dict[str, Span])
     start = max(score.curve[0][0] / max(budgets[score.env], 1) for score in scores)
     if start >= 1:
         return
-    shares = np.linspace(start, 1, CURVE_POINTS)
+    fractions = np.linspace(start, 1, CURVE_POINTS)
     for name in comparison.agents:
         curves = {
-            env: _normalised([_sampled(score, shares, budgets[env]) for score in runs], spans[env])
+            env: _normalised([_sampled(score, fractions, budgets[env]) for score in runs], spans[env])
             for env, runs in shared[name].items()
         }
         comparison.curves[name] = statistics.sample_efficiency(
@@ -213,16 +210,16 @@ def _add_curves(comparison: Comparison, shared: ByAgent, spans: dict[str, Span])
         )
     smallest = min(budgets.values())
     if max(budgets.values()) <= BUDGET_TOLERANCE * smallest:
-        comparison.curve_points = (shares * smallest).round().tolist()
+        comparison.curve_points = (fractions * smallest).round().tolist()
     else:
-        comparison.curve_axis = "share of each task's budget"
-        comparison.curve_points = shares.tolist()
+        comparison.curve_axis = "fraction of each task's budget"
+        comparison.curve_points = fractions.tolist()
 
 
-def _sampled(score: Score, shares: np.ndarray, budget: int) -> list[float]:
+def _sampled(score: Score, fractions: np.ndarray, budget: int) -> list[float]:
     """Runs of one budget end a few steps apart, and each curve must still end in its final score."""
     end = score.curve[-1][0]
-    steps = shares * (end if end <= BUDGET_TOLERANCE * budget else budget)
+    steps = fractions * (end if end <= BUDGET_TOLERANCE * budget else budget)
     places = [bisect_right(score.curve, round(step), key=lambda point: point[0]) for step in steps]
     return [score.curve[max(place - 1, 0)][1] for place in places]
 

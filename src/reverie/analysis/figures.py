@@ -34,7 +34,7 @@ def draw_figures(comparison: Comparison) -> dict[str, bytes]:
     with matplotlib.rc_context(STYLE):
         figures = {"aggregates": _aggregates(comparison)}
         figures["profiles"] = _bands(
-            comparison.thresholds, comparison.profiles, "Score", "Share of runs above it"
+            comparison.thresholds, comparison.profiles, "Score", "Fraction of runs above it"
         )
         if comparison.improvement:
             figures["improvement"] = _improvement(comparison)

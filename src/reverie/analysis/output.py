@@ -1,12 +1,13 @@
 """`compare`, and the files that it writes."""
 
+import base64
 import re
+from html import escape
 from pathlib import Path
 from typing import Any
 
 from reverie.analysis import text
 from reverie.analysis.comparison import CompareConfig, Comparison, compare_sources
-from reverie.analysis.page import as_html
 from reverie.core.coercion import coerce
 from reverie.core.errors import ReverieError
 from reverie.core.files import check_replaceable, replacing, user_path, writing
@@ -14,6 +15,43 @@ from reverie.core.files import check_replaceable, replacing, user_path, writing
 FILES = {".html": "report.html", ".csv": "tasks.csv", ".tex": "tasks.tex"}
 # So many bytes are the same in every file of that kind that is written here.
 SAME_START = {".html": 250, ".csv": 32, ".tex": len(text.LATEX_MARK), ".png": 8}
+HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>Comparison of agents</title>
+<style>
+body { font: 16px/1.5 system-ui, sans-serif; color: #1b1f24; background: white; max-width: 72rem;
+       margin: 2rem auto; padding: 0 1rem; }
+h2 { margin: 2.5rem 0 0.3rem; }
+img { max-width: 100%; max-height: 100%; display: block; margin-top: 1rem; }
+img:not(.aggregates) { width: 46rem; }
+.scroll { overflow-x: auto; }
+table { border-collapse: collapse; font-size: 0.9rem; font-variant-numeric: tabular-nums; }
+th, td { padding: 0.3rem 0.8rem; border-bottom: 1px solid #d8dee4; text-align: left; white-space: nowrap; }
+.warnings { background: #fff6dd; border-left: 4px solid #d4a000; padding: 0.7rem 1rem 0.7rem 2rem;
+            overflow-wrap: anywhere; }
+</style>
+<h1>Comparison of agents</h1>"""
+SECTIONS = {
+    "aggregates": (
+        "Aggregates",
+        "The interquartile mean (IQM) drops the best and the worst quarter of all runs. "
+        "The optimality gap is how far scores fall short of 1, so lower is better.",
+    ),
+    "profiles": (
+        "Performance profiles",
+        "A curve that lies above another everywhere is better at every level.",
+    ),
+    "improvement": (
+        "Probability of improvement",
+        "How often a run of one agent beats a run of the other on a random task. "
+        "An interval that holds 0.5 shows no difference.",
+    ),
+    "curves": ("Sample efficiency", "The IQM as training goes on, over the steps that all runs cover."),
+}
 
 
 def compare(sources: Any, *, out: str | Path | None = None, **options: Any) -> Comparison:
@@ -44,7 +82,7 @@ def _write(comparison: Comparison, out: Path) -> None:
 
         figures = draw_figures(comparison)
         files |= {f"{name}.png": picture for name, picture in figures.items()}
-        files[FILES[".html"]] = as_html(comparison, figures).encode()
+        files[FILES[".html"]] = _as_html(comparison, figures).encode()
     paths = {out / name: data for name, data in files.items()} if only is None else {out: files[only]}
     for path in paths:
         check_replaceable(path, paths[path][: SAME_START[path.suffix.lower()]])
@@ -57,3 +95,29 @@ def _write(comparison: Comparison, out: Path) -> None:
 
 def _looks_like_a_file(path: Path) -> bool:
     return not path.is_dir() and re.fullmatch(r"\.[a-zA-Z]{2,4}", path.suffix) is not None
+
+
+def _as_html(comparison: Comparison, figures: dict[str, bytes]) -> str:
+    """One file, which runs no script and fetches nothing."""
+    parts = [HEAD, f"<p>{escape(text.caption(comparison))}</p>"]
+    if comparison.warnings:
+        items = "".join(f"<li>{escape(text.printable(warning))}</li>" for warning in comparison.warnings)
+        parts.append(f'<ul class="warnings">{items}</ul>')
+    tables = {"aggregates": text.aggregate_rows(comparison), "improvement": text.improvement_rows(comparison)}
+    for name, picture in figures.items():
+        title, explanation = SECTIONS[name]
+        parts += [f"<h2>{title}</h2>", f"<p>{explanation}</p>"]
+        if name in tables:
+            parts.append(_table(tables[name]))
+        source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
+        parts.append(f'<img class="{name}" alt="{title}" src="{source}">')
+    parts += ["<h2>By task</h2>", "<p>The mean and the standard deviation of the raw scores.</p>"]
+    return "\n".join([*parts, _table(text.task_rows(comparison)), "</html>", ""])
+
+
+def _table(rows: text.Rows) -> str:
+    lines = []
+    for index, row in enumerate(rows):
+        tag = "td" if index else "th"
+        lines.append("<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>")
+    return "\n".join(['<div class="scroll"><table>', *lines, "</table></div>"])

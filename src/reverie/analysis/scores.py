@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from reverie.analysis.sweeps import holds_sweep, runs_of_sweep
-from reverie.analysis.tables import Dialect, Table, read_table
+from reverie.analysis.tables import CsvTable, Dialect, read_table
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.files import user_path
 from reverie.core.sharing import is_hidden, shareable
@@ -52,9 +52,7 @@ class Score:
     """The settings that were hidden, until they have been told apart."""
 
 
-def read_scores(
-    sources: Sequence[Any], by: Sequence[str], dialect: Dialect, warnings: list[str] | None = None
-) -> list[Score]:
+def read_scores(sources: list[Any], by: Sequence[str], dialect: Dialect, warnings: list[str]) -> list[Score]:
     """`warnings` gains a line for what is left out of a sweep."""
     scores: list[Score] = []
     folders: dict[Path, None] = {}
@@ -70,7 +68,7 @@ def read_scores(
             raise ReverieError(f"{path} is not a run folder, and holds none.")
     for path in folders:
         if holds_sweep(path):
-            scores += _from_sweep(path, [] if warnings is None else warnings)
+            scores += _from_sweep(path, warnings)
         else:
             scores.append(_from_run(RunFolder(path)))
     _tell_secrets_apart(scores)
@@ -87,15 +85,14 @@ def read_scores(
 
 
 def _tell_secrets_apart(scores: list[Score]) -> None:
-    """What passes for a secret may choose the task, as `token="BTC"` does. Unlike ones get unlike numbers."""
+    """What passes for a secret may choose the task, as `token="BTC"` does. So each value gets a number."""
     for name in {name for score in scores for name in score.secrets}:
         holders = [score for score in scores if name in score.secrets]
         values = list(dict.fromkeys(score.secrets[name] for score in holders))
         for score in holders:
             number = 1 + values.index(score.secrets.pop(name))
-            score.settings[name] = (
-                f"{score.settings[name]} ({number})" if len(values) > 1 else score.settings[name]
-            )
+            if len(values) > 1:
+                score.settings[name] = f"{score.settings[name]} ({number})"
 
 
 def _run_folders(path: Path, depth: int) -> Iterator[Path]:
@@ -135,6 +132,7 @@ def _from_run(folder: RunFolder) -> Score:
     evaluations, training = _curves(folder.path / "metrics.csv")
     curve = evaluations or training
     final = summary.get("eval_return")
+    status = summary.get("status", "running")
     if final is not None:
         curve = [*(point for point in curve if point[0] < summary["steps"]), (summary["steps"], final)]
     return Score(
@@ -146,9 +144,7 @@ def _from_run(folder: RunFolder) -> Score:
         steps=curve[-1][0] if curve else None,
         curve=curve,
         from_training=not evaluations,
-        status=summary.get("status", "running")
-        if final is not None or summary.get("status") != "finished"
-        else "unscored",
+        status="unscored" if status == "finished" and final is None else status,
         settings=settings,
         secrets={name: repr(value) for name, value in flatten(stored).items() if is_hidden(settings[name])},
         source=summary.get("eval_source"),
@@ -188,22 +184,19 @@ def _spellings(name: str) -> tuple[str, ...]:
     return name.casefold(), name.casefold().replace("_", "-")
 
 
-def _refuse_summaries(table: Table) -> None:
+def _refuse_summaries(table: CsvTable) -> None:
     seeds = [_seed(row["seed"]) for row in table.rows.values()]
     are_numbers = 2 * sum(map(str.isdecimal, seeds)) >= len(seeds)
+    fix = "Take out the summary rows"
     for (line, row), seed in zip(table.rows.items(), seeds, strict=True):
         if seed.casefold() in SUMMARIES or (are_numbers and not re.search(r"\d", seed)):
-            raise table.fault(
-                line, f"'{seed}' does not look like a seed. Take out the rows that sum up others"
-            )
+            raise table.fault(line, f"'{seed}' does not look like a seed. {fix}")
         if row["env"].casefold() in SUMMARIES:
-            raise table.fault(
-                line, f"'{row['env']}' does not look like a task. Take out the rows that sum up others"
-            )
+            raise table.fault(line, f"'{row['env']}' does not look like a task. {fix}")
 
 
 def _from_rows(
-    table: Table, numbers: dict[tuple[int, str], float], lines: dict[Any, int], by: Sequence[str]
+    table: CsvTable, numbers: dict[tuple[int, str], float], lines: dict[Any, int], by: Sequence[str]
 ) -> Score:
     steps = max(lines)
     row = table.rows[lines[steps]]

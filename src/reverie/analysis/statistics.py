@@ -16,18 +16,16 @@ from reverie.analysis.intervals import (
 from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
 
-METRICS = ("mean", "median", "iqm", "optimality_gap")
-
 
 class IntervalConfig(Options):
     resamples: int = option(2000, "Has no effect: no interval is simulated.", low=100, high=100_000)
-    confidence: float = option(0.95, "The level of the intervals.", above=0, high=0.999)
-    seed: int = option(0, "Has no effect either.", low=0)
+    confidence: float = option(0.95, "The level of the confidence intervals.", above=0, high=0.999)
+    seed: int = option(0, "Has no effect: no interval is simulated.", low=0)
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A figure and its interval; for a curve, a list of each."""
+    """A point estimate and its confidence interval; for a curve, a list of each."""
 
     value: Any
     low: Any
@@ -125,39 +123,39 @@ def _optimality_gap(strata: Strata, confidence: float) -> Estimate:
 
 
 def performance_profile(scores: Any, thresholds: Any, **options: Any) -> Estimate:
-    """For each threshold, the share of the runs that score above it. Every task counts the same."""
+    """For each threshold, the fraction of the runs that score above it. Every task counts the same."""
     strata = Strata(scores)
     z = normal_quantile(IntervalConfig(**options).confidence)
     tasks = len(strata.counts)
-    # Agresti and Coull's interval, with its made-up runs shared out among the tasks.
+    # Agresti and Coull's interval, with its pseudo-observations shared out among the tasks.
     runs = strata.counts + z**2 / tasks
     points = []
     for threshold in _numbers(thresholds, "thresholds").ravel():
         above = strata.means(strata.scores > threshold)
-        shares = (above * strata.counts + z**2 / (2 * tasks)) / runs
-        margin = z * np.sqrt((shares * (1 - shares) / (runs - 1 + 1 / tasks)).sum()) / tasks
+        adjusted = (above * strata.counts + z**2 / (2 * tasks)) / runs
+        margin = z * np.sqrt((adjusted * (1 - adjusted) / (runs - 1 + 1 / tasks)).sum()) / tasks
         # A quarter of a run's weight corrects for continuity.
         margin += 0.25 / strata.counts.sum()
         value = above.mean()
-        low, high = np.clip([shares.mean() - margin, shares.mean() + margin], [0, value], [value, 1])
+        low, high = np.clip([adjusted.mean() - margin, adjusted.mean() + margin], [0, value], [value, 1])
         points.append(Estimate(float(value), float(low), float(high)))
     return _as_curve(points)
 
 
 def probability_of_improvement(scores: Any, baseline: Any, **options: Any) -> Estimate:
-    """The chance that a run of `scores` beats one of `baseline` on a random task. A tie counts half."""
+    """The probability that a run of `scores` beats one of `baseline` on a random task. A tie counts half."""
     ours, theirs = Strata(scores), Strata(baseline)
     if ours.names != theirs.names:
         raise ReverieError("The two sets of scores must have the same tasks.")
     z = normal_quantile(IntervalConfig(**options).confidence)
     tasks = len(ours.counts)
-    wins = _shares_beaten(ours, theirs)
+    wins = _fractions_beaten(ours, theirs)
     value = float(ours.means(wins).mean())
     # Wilson's interval, on as many trials as make it the Mann-Whitney test at 0.5.
     pairs = ours.counts * theirs.counts
     trials = tasks**2 / ((ours.counts + theirs.counts + 1) / (3 * pairs)).sum()
     # Where one agent varies far more than the other, DeLong's variance is the larger.
-    observed = (ours.squared_errors(wins) + theirs.squared_errors(_shares_beaten(theirs, ours))).sum()
+    observed = (ours.squared_errors(wins) + theirs.squared_errors(_fractions_beaten(theirs, ours))).sum()
     if observed:
         trials = min(trials, value * (1 - value) * tasks**2 / observed)
     # Half of one pair's weight corrects for continuity.
@@ -167,8 +165,8 @@ def probability_of_improvement(scores: Any, baseline: Any, **options: Any) -> Es
     return Estimate(value, float(low), float(high))
 
 
-def _shares_beaten(ours: Strata, theirs: Strata) -> np.ndarray:
-    """For each of our runs, the share of theirs on its task that it beats."""
+def _fractions_beaten(ours: Strata, theirs: Strata) -> np.ndarray:
+    """For each of our runs, the fraction of theirs on its task that it beats."""
     # One key orders the scores by task and then by size, so that one search serves every task.
     values = np.unique(np.concatenate([ours.scores, theirs.scores]))
     our_keys, their_keys = (

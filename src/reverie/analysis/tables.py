@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from reverie.core.errors import ReverieError
 from reverie.core.terminal import printable
-from reverie.monitor.writers import FORMULA_STARTS
+from reverie.monitor.writers import escape_formula
 
 Decimal = Literal["auto", "point", "comma"]
 Columns = Mapping[str, Sequence[str]]
@@ -40,7 +40,7 @@ class Dialect:
 
 
 @dataclass
-class Table:
+class CsvTable:
     path: Path
     delimiter: str
     decimal: Decimal
@@ -90,7 +90,7 @@ class Table:
             elif marks:
                 return marks[-1] if marks.count(marks[-1]) == 1 else ".,".replace(marks[-1], "")
         for line, name, mark in unsure:
-            # Semicolons come from lands with a decimal comma, where a point may group thousands.
+            # Semicolons come from locales with a decimal comma, where a point may group thousands.
             if mark == "," or self.delimiter == ";":
                 raise self.fault(
                     line,
@@ -100,11 +100,11 @@ class Table:
         return "."
 
 
-def read_table(path: Path, required: Columns, optional: Columns, dialect: Dialect) -> Table:
+def read_table(path: Path, required: Columns, optional: Columns, dialect: Dialect) -> CsvTable:
     """Each column is given with the names that it may have."""
     lines = io.StringIO(_read_text(path, dialect.encoding), newline="").readlines()
     start, delimiter = _find_header(path, lines, required)
-    table = Table(path, delimiter, dialect.decimal, {})
+    table = CsvTable(path, delimiter, dialect.decimal, {})
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         header = _names(next(reader))
@@ -126,7 +126,7 @@ def read_table(path: Path, required: Columns, optional: Columns, dialect: Dialec
     return table
 
 
-def _refuse_rows_above(table: Table, lines: list[str], places: list[int]) -> None:
+def _refuse_rows_above(table: CsvTable, lines: list[str], places: list[int]) -> None:
     """As sorting a whole file leaves them. The last of `places` is a column of numbers."""
     for line, text in enumerate(lines, 1):
         cells = _cells(text, table.delimiter) + [""] * (max(places) + 1)
@@ -134,10 +134,10 @@ def _refuse_rows_above(table: Table, lines: list[str], places: list[int]) -> Non
             raise table.fault(line, "this row lies above the header. Move the header to the top")
 
 
-def _refuse_wrong_split(table: Table, line: int, cells: list[str], header: list[str], numbers: int) -> None:
+def _refuse_wrong_split(table: CsvTable, line: int, cells: list[str], header: list[str], last: int) -> None:
     named = max(place for place, name in enumerate(header) if name) + 1
     is_wider = table.delimiter == "," and len(cells) > len(header)
-    has_split_number = is_wider and re.fullmatch(r"\d[\d.]*", cells[numbers + 1])
+    has_split_number = is_wider and re.fullmatch(r"\d[\d.]*", cells[last + 1])
     if has_split_number or any(map(str.strip, cells[named:])):
         raise table.fault(line, f"it has {len(cells)} cells, and the header {named}")
     for cell in cells:
@@ -179,7 +179,7 @@ def _find_header(path: Path, lines: list[str], required: Columns) -> tuple[int, 
     )
 
 
-def _places(table: Table, line: int, header: list[str], columns: Columns) -> dict[str, int]:
+def _places(table: CsvTable, line: int, header: list[str], columns: Columns) -> dict[str, int]:
     places = {}
     for name, spellings in columns.items():
         # A column's own name goes before its other spellings.
@@ -213,11 +213,6 @@ def _compact(number: str) -> str:
 
 
 def as_csv(rows: Iterable[Sequence[Any]]) -> str:
-    """A spreadsheet would run a name such as "=SUM(A1)", so it gets an apostrophe first."""
     text = io.StringIO()
-    for row in rows:
-        cells = [
-            f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell for cell in row
-        ]
-        csv.writer(text).writerow(cells)
+    csv.writer(text).writerows(map(escape_formula, row) for row in rows)
     return text.getvalue()

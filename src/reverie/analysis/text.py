@@ -3,7 +3,7 @@
 import statistics
 
 from reverie.analysis.comparison import Comparison
-from reverie.analysis.statistics import METRICS, Estimate
+from reverie.analysis.statistics import Estimate
 from reverie.analysis.tables import as_csv
 from reverie.core.terminal import printable
 
@@ -42,7 +42,7 @@ def aggregate_rows(comparison: Comparison) -> Rows:
     rows = [["Agent", "Runs", *TITLES.values()]]
     for name, metrics in comparison.agents.items():
         runs = sum(len(comparison.per_task[name][env]) for env in comparison.tasks)
-        rows.append([printable(name), f"{runs:,}", *(interval(metrics[metric]) for metric in METRICS)])
+        rows.append([printable(name), f"{runs:,}", *(interval(metrics[metric]) for metric in TITLES)])
     return rows
 
 
@@ -55,7 +55,7 @@ def improvement_rows(comparison: Comparison) -> Rows:
 
 
 def task_rows(comparison: Comparison, plus_minus: str = "±") -> Rows:
-    """Each cell is the mean and the sample deviation of the raw scores."""
+    """Each cell is the mean and the sample standard deviation of the raw scores."""
     rows = [["Task", *map(printable, comparison.per_task)]]
     for env in _all_tasks(comparison):
         cells = []

@@ -7,12 +7,12 @@ settings classes then check them, exactly as they check keywords and TOML.
 import shutil
 import textwrap
 import typing
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from reverie.core.coercion import TRUTH, Typed
-from reverie.core.errors import ReverieError
+from reverie.core.errors import ReverieError, unknown
 from reverie.core.options import Option, Options, plain
 
 # Their values may follow as several words: --hidden 64 64
@@ -75,6 +75,19 @@ def expect(operands: list[str], names: str, fewest: int) -> list[Any]:
     if len(operands) < fewest:
         raise ReverieError(f"Missing {names.split()[len(operands)]}. See --help.")
     return [*operands, *[None] * (most - len(operands))]
+
+
+def with_agent_and_env(words: list[str], *kinds: type[Options]) -> dict[str, Any]:
+    """The options of `train` or `sweep`, with those of the operands AGENT and ENV that were given."""
+    operands, options = split(words, switches_of(*kinds))
+    expect(operands, "AGENT ENV", 0)
+    return options | dict(zip(("agent", "env"), operands, strict=False))
+
+
+def refuse_unknown(options: Iterable[str], known: Collection[str], hint: str = "") -> None:
+    for name in options:
+        if name not in known:
+            raise unknown("option", name, known, hint)
 
 
 def describe_options(title: str, fields: Mapping[str, Option | str]) -> str:

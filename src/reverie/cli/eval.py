@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from reverie import api
-from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
+from reverie.cli.arguments import Outcome, describe_options, expect, refuse_unknown, split, switches_of
 from reverie.core.coercion import coerce
-from reverie.core.errors import unknown
 from reverie.core.imports import is_import_path
 from reverie.envs.config import EnvConfig
 from reverie.envs.screen import render_without_screen
@@ -20,11 +19,11 @@ from reverie.experiment.scoring import metrics_of
 from reverie.monitor.video import check_video_path
 
 ACTING_OPTIONS = {
-    "cvar": "For IQN: act on this worst share of the returns.",
+    "cvar": "For IQN: act risk-aversely, on this worst fraction of the return distribution.",
     "planner": "For mpc, pets and ilqr: another planner, or options such as --planner.candidates 256.",
-    "horizon": "For those: how far to plan ahead.",
-    "particles": "For those: noisy rollouts of each candidate.",
-    "gamma": "For those: the discount for each step of a plan.",
+    "horizon": "For mpc, pets and ilqr: the planning horizon.",
+    "particles": "For mpc, pets and ilqr: sampled rollouts of each candidate plan.",
+    "gamma": "For mpc, pets and ilqr: the discount factor within a plan.",
 }
 OWN_OPTIONS = {
     "env": "Another env than the one it was trained on.",
@@ -88,10 +87,7 @@ def _parse(words: list[str]) -> tuple[Any, str | None, dict[str, Any]]:
     operands, options = split(words, {"best"} | switches_of(api.EvaluationConfig, EnvConfig))
     path, env = expect(operands, "RUN ENV", 1)
     options = api.without_eval_prefix(options)
-    known = [*api.EvaluationConfig.fields, *EnvConfig.fields, *OWN_OPTIONS]
-    for name in options:
-        if name not in known:
-            raise unknown("option", name, known)
+    refuse_unknown(options, [*api.EvaluationConfig.fields, *EnvConfig.fields, *OWN_OPTIONS])
     return path, env, options
 
 

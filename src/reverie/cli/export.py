@@ -4,9 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from reverie.agents.iqn import IQNConfig
-from reverie.cli.arguments import Outcome, describe_options, expect, split
+from reverie.cli.arguments import Outcome, describe_options, expect, refuse_unknown, split
 from reverie.core.coercion import coerce
-from reverie.core.errors import unknown
 from reverie.core.options import nest
 from reverie.deploy.export import export, export_path
 from reverie.experiment.own_secrets import load_with_secrets
@@ -16,7 +15,7 @@ OPTIONS = {
     "out": "The file: .onnx, .pt2 for torch.export, or .json for Godot. [policy.onnx]",
     "with_mask": "Add an input for the action mask. [if training had masks outside the observation]",
     "best": "Take best.safetensors, not the latest policy.",
-    "cvar": "For IQN: act on this worst share of the returns.",
+    "cvar": "For IQN: act risk-aversely, on this worst fraction of the return distribution.",
 }
 
 
@@ -51,6 +50,5 @@ def _parse(words: list[str]) -> tuple[Any, dict[str, Any]]:
     operands, options = split(words, {"with_mask", "best"})
     (path,) = expect(operands, "RUN", 1)
     options = nest(options)
-    for name in set(options) - set(OPTIONS):
-        raise unknown("option", name, OPTIONS)
+    refuse_unknown(options, OPTIONS)
     return path, options

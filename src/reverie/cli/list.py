@@ -7,7 +7,7 @@ from reverie.agents import AGENTS
 from reverie.cli.arguments import Outcome, expect, split
 from reverie.core.errors import install_hint, unknown
 from reverie.core.parts import PartOption
-from reverie.doctor.extras import MODULES_OF_EXTRA
+from reverie.doctor.installation import MODULES_OF_EXTRA
 from reverie.envs.control_tasks import TASKS
 from reverie.envs.suites import SUITES
 from reverie.experiment.features import features_of

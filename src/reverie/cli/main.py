@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 
 from reverie import __version__
@@ -19,13 +19,13 @@ from reverie.core.terminal import without_colours
 # Each is imported only when it is called, since PyTorch alone takes over a second.
 COMMANDS = {
     "train": ("AGENT ENV", "Train an agent, and write a run folder."),
-    "resume": ("RUN", "Go on from a run's last checkpoint."),
-    "eval": ("RUN [ENV]", "Score a run's policy, or film it."),
+    "resume": ("RUN", "Continue from a run's last checkpoint."),
+    "eval": ("RUN [ENV]", "Evaluate a run's policy, or record a video."),
     "list": ("[SECTION]", "Show the agents, parts, presets and extras."),
     "check": ("ENV", "Say what is wrong with an env."),
     "doctor": ("[RUN]", "Say what is wrong with a run; with no RUN, check the installation."),
-    "sweep": ("AGENT ENV", "Try seeds, a grid or a search of settings, and keep the best."),
-    "compare": ("SOURCE ...", "Compare agents over seeds and tasks, with intervals."),
+    "sweep": ("AGENT ENV", "Sweep seeds or hyperparameters, by a grid or a search."),
+    "compare": ("SOURCE ...", "Compare agents over seeds and tasks, with confidence intervals."),
     "export": ("RUN", "Write a policy as ONNX, for torch.export, or for Godot."),
     "hub": ("ACTION", "List, repeat, push and pull policies and benchmarks."),
     "ask": ("QUESTION", "Answer a question from the manual."),
@@ -39,7 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A character that the console lacks must not end a run.
         sys.stdout.reconfigure(errors="replace")
     try:
-        with warnings.catch_warnings(), _unwinding_at_a_signal():
+        # By default a signal ends Python on the spot, which would leave the env of `eval` or `check` open.
+        with warnings.catch_warnings(), handling_the_end(lambda number, _: sys.exit(128 + number)):
             warnings.showwarning = _show_warning
             status = _dispatch(words)
         sys.stdout.flush()
@@ -68,11 +69,6 @@ def _printing_to_stderr() -> Iterator[None]:
             ctypes.CDLL(None).fflush(None)
         os.dup2(kept, 1)
         os.close(kept)
-
-
-def _unwinding_at_a_signal() -> AbstractContextManager[None]:
-    """By default one ends Python on the spot, which would leave the env of `eval` or `check` open."""
-    return handling_the_end(lambda number, _: sys.exit(128 + number))
 
 
 def _dispatch(words: list[str]) -> int:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from reverie.agents.configs import AgentConfig
-from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
+from reverie.cli.arguments import Outcome, describe_options, with_agent_and_env
 from reverie.envs.config import EnvConfig
 from reverie.experiment.dry_run import check_unread
 from reverie.experiment.run_config import RunConfig
@@ -13,7 +13,7 @@ from reverie.sweep.plan import Plan
 from reverie.sweep.validation import check_choices
 
 OTHER_OPTIONS = {
-    "vary.OPTION": "Choices or a range for any option of `reverie train`.",
+    "vary.OPTION": "Choices or a range for any hyperparameter or other option of `reverie train`.",
     "config": "A TOML file with the same names. What is varied goes under [vary].",
 }
 EXAMPLES = """
@@ -42,7 +42,4 @@ def describe(words: list[str]) -> str:
 
 
 def _parse(words: list[str]) -> dict[str, Any]:
-    operands, options = split(words, switches_of(SweepConfig, RunConfig, EnvConfig, AgentConfig))
-    agent, env = expect(operands, "AGENT ENV", 0)
-    named = {name: value for name, value in {"agent": agent, "env": env}.items() if value is not None}
-    return options | named
+    return with_agent_and_env(words, SweepConfig, RunConfig, EnvConfig, AgentConfig)

@@ -5,7 +5,7 @@ from typing import Any
 from reverie import api
 from reverie.agents import AGENTS
 from reverie.agents.configs import AgentConfig
-from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
+from reverie.cli.arguments import Outcome, describe_options, split, with_agent_and_env
 from reverie.core.options import Options, nest
 from reverie.core.parts import PartOption
 from reverie.envs.config import EnvConfig
@@ -48,10 +48,7 @@ def describe(words: list[str]) -> str:
 
 
 def _parse(words: list[str]) -> dict[str, Any]:
-    operands, options = split(words, switches_of(RunConfig, EnvConfig, AgentConfig))
-    agent, env = expect(operands, "AGENT ENV", 0)
-    named = {name: value for name, value in {"agent": agent, "env": env}.items() if value is not None}
-    return options | named
+    return with_agent_and_env(words, RunConfig, EnvConfig, AgentConfig)
 
 
 def _with_parts(config: type[Options], chosen: dict[str, Any]) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def _checked(question: str) -> str:
 
 def _findings_of(run: str) -> list[str]:
     # It imports PyTorch, which a question without a run must not wait for.
-    from reverie.doctor import diagnose
+    from reverie.doctor.examination import diagnose
 
     return [str(finding) for finding in diagnose(run)]
 

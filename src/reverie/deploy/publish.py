@@ -23,7 +23,7 @@ COPIED = ("metrics.csv", "curve.png")
 
 
 class PushConfig(Options):
-    video: bool = option(True, "Film an episode for the model card, if the env can be filmed.")
+    video: bool = option(True, "Record a video for the model card, if the env can render.")
     public: bool = option(False, "Let everyone see a repository that this creates.")
 
 
@@ -69,10 +69,10 @@ def _assemble(run: RunFolder, entry: Path, address: str, config: PushConfig) -> 
         about |= {"best_return": summary.get("best_return"), "best_steps": steps}
     if config.video:
         try:
-            _film(run, entry, settings)
+            _record_video(run, entry, settings)
         except ReverieError as error:
             warn(f"The model card has no video: {error}")
-    (entry / "README.md").write_text(_card(entry, about, summary, address), encoding="utf-8")
+    (entry / "README.md").write_text(_model_card(entry, about, summary, address), encoding="utf-8")
     entries.write_manifest(entry, about)
 
 
@@ -83,14 +83,14 @@ def _share_policy(source: Path, destination: Path) -> int:
     return int(state["steps"])
 
 
-def _film(run: RunFolder, entry: Path, settings: dict[str, Any]) -> None:
+def _record_video(run: RunFolder, entry: Path, settings: dict[str, Any]) -> None:
     """A robot or an engine must not be woken by a push."""
     if settings.get("live") or str(settings["env"]).startswith("bridge/"):
         raise ReverieError("its env is live.")
     api.evaluate(run.path, episodes=1, video=entry / "replay.mp4")
 
 
-def _card(entry: Path, about: dict[str, Any], summary: dict[str, Any], address: str) -> str:
+def _model_card(entry: Path, about: dict[str, Any], summary: dict[str, Any], address: str) -> str:
     source = address if entries.is_address(address) else "PATH"
     lines = ["---", "library_name: reverie", "pipeline_tag: reinforcement-learning"]
     lines += [f"tags: {json.dumps(['reinforcement-learning', about['agent'], about['env']])}", "---", ""]

@@ -31,31 +31,31 @@ class Advice:
         if schedule is not None:
             start = _rounded(max(schedule.start * factor, least))
             end = _rounded(schedule.end * factor) if schedule.changes else start
-            self._offer(option, replace(schedule, start=start, end=end), schedule, effect)
+            self._offer(option, schedule, start, end, effect)
 
     def scale_count(self, option: str, factor: float, effect: str, *, least: int = 1) -> None:
         """As `scale`, for whole numbers."""
         schedule = self._schedule(option)
         if schedule is not None:
             start, end = (max(round(each * factor), least) for each in (schedule.start, schedule.end))
-            self._offer(option, replace(schedule, start=start, end=end), schedule, effect)
+            self._offer(option, schedule, start, end, effect)
 
     def text(self, otherwise: str = "") -> str:
         """The changes in the order in which they were offered, and then what no option can do."""
         tries = f"Try {'; or '.join(self._changes)}." if self._changes else ""
         return f"{tries} {otherwise}".strip()
 
-    def _offer(self, option: str, new: Schedule, old: Schedule, effect: str) -> None:
-        if new != old:
-            self.set(option, new, effect)
+    def _offer(self, option: str, old: Schedule, start: float, end: float, effect: str) -> None:
+        if (start, end) != (old.start, old.end):
+            self.set(option, replace(old, start=start, end=end), effect)
 
     def _schedule(self, option: str) -> Schedule | None:
         try:
             schedule = Schedule.parse(str(self.run.setting(option)))
         except ReverieError:
             return None
-        is_sound = all(0 <= each < LARGEST_SETTING for each in (schedule.start, schedule.end))
-        return schedule if is_sound else None
+        is_valid = all(0 <= each < LARGEST_SETTING for each in (schedule.start, schedule.end))
+        return schedule if is_valid else None
 
 
 def _rounded(value: float) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reverie.doctor import failure, model, observations, policy, reward, speed, values
+from reverie.doctor import failure, policy, speed, task, values
 from reverie.doctor.records import Records
 from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Verdict
 
@@ -12,9 +12,9 @@ from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Verdict
 CHECKS: dict[str, Callable[[Records], Verdict]] = {
     "error": failure.failed,
     "non-finite": failure.non_finite,
-    "no-reward": reward.no_reward,
-    "badly-scaled-observations": observations.badly_scaled_observations,
-    "exploited-model": model.exploited_model,
+    "no-reward": task.no_reward,
+    "badly-scaled-observations": task.badly_scaled_observations,
+    "exploited-model": values.exploited_model,
     "diverging-values": values.diverging_values,
     "large-policy-step": policy.large_policy_step,
     "collapsed-entropy": policy.collapsed_entropy,

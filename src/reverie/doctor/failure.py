@@ -24,8 +24,8 @@ def failed(run: Records) -> Verdict:
     start = "goes on from the last checkpoint" if run.folder.checkpoint_files() else "starts it again"
     arguments = "".join(f", {printable(name)}=..." for name in run.objects)
     resume = f"reverie.resume(RUN{arguments})" if arguments else "reverie resume RUN"
-    mend = f"Mend what the error names; train.log has the warnings before it. `{resume}` {start}."
-    return Finding("error", "The run ended in an error.", _error(run), advice.text(mend))
+    fix = f"Fix what the error names; train.log has the warnings before it. `{resume}` {start}."
+    return Finding("error", "The run ended in an error.", _error(run), advice.text(fix))
 
 
 def non_finite(run: Records) -> Verdict:
@@ -40,7 +40,7 @@ def non_finite(run: Records) -> Verdict:
         return Passed("No NaN or infinity is recorded.")
     summary = "A number became NaN or infinite."
     if "The env gave" in evidence:
-        cause = "It came from the env, so no option of the agent helps: mend the env's step or reset."
+        cause = "It came from the env, so no option of the agent helps: fix the env's step or reset."
         return Finding("non-finite", summary, evidence, f"{cause} {CHECK_THE_ENV}")
     advice = Advice(run)
     advice.scale("lr", 0.1, "take smaller steps")
@@ -48,7 +48,7 @@ def non_finite(run: Records) -> Verdict:
     advice.set("normalize_obs", True, "standardise the observations")
     advice.set("normalize_reward", True, "keep the values near 1")
     if run.setting("precision") == "bf16":
-        advice.set("precision", "fp32", "compute more exactly")
+        advice.set("precision", "fp32", "compute in full precision")
     return Finding("non-finite", summary, evidence, advice.text(CHECK_THE_ENV))
 
 

@@ -14,7 +14,7 @@ import torch
 from reverie.core.devices import free_memory, has_bf16, resolve_device, usable_cores
 from reverie.core.errors import ReverieError, install_hint
 from reverie.doctor import probe
-from reverie.doctor.extras import MODULES_OF_EXTRA
+from reverie.envs.suites import SUITES
 from reverie.experiment.provenance import versions
 
 MOST_SECONDS = 60
@@ -24,6 +24,21 @@ SCREEN_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY")
 # Some libraries have telemetry, which a mere check must not set off.
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "ORT_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "true"}
 MUJOCO_FIX = "Without a screen, run `apt-get install libosmesa6`, or on a GPU set MUJOCO_GL=egl."
+MODULES_OF_EXTRA: dict[str, tuple[str, ...]] = {suite.prefix: (suite.module,) for suite in SUITES} | {
+    "atari": ("ale_py", "numba"),
+    "atari-cuda": ("numba_cuda",),
+    "box2d": ("Box2D",),
+    "export": ("onnxruntime", "onnx", "onnxscript"),
+    "gp": ("gpytorch",),
+    "hub": ("huggingface_hub",),
+    "minari": ("minari", "pyarrow", "h5py"),
+    "mlflow": ("mlflow", "alembic", "sqlalchemy"),
+    "mujoco": ("mujoco",),
+    "ray": ("ray",),
+    "sweep": ("optuna", "sklearn"),
+    "video": ("imageio_ffmpeg", "imageio", "pygame"),
+    "wandb": ("wandb",),
+}
 
 
 @dataclass(frozen=True)
@@ -34,8 +49,8 @@ class Health:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """What `probe` is to do, and the extra that brings what it needs."""
+class Probe:
+    """What `probe.py` is to do, and the extra that brings what it needs."""
 
     words: tuple[str, ...]
     extra: str
@@ -52,12 +67,12 @@ class Installation:
 
 
 def check_installation() -> Installation:
-    extras = {extra: Trial(("modules", *names), extra) for extra, names in sorted(MODULES_OF_EXTRA.items())}
+    extras = {extra: Probe(("modules", *names), extra) for extra, names in sorted(MODULES_OF_EXTRA.items())}
     return Installation(
         versions=versions() | {"system": platform.platform()},
         devices=devices(),
-        extras=_try_all(extras),
-        rendering=_try_all(rendering_trials()),
+        extras=_run_all(extras),
+        rendering=_run_all(rendering_probes()),
     )
 
 
@@ -74,7 +89,7 @@ def devices() -> dict[str, Health]:
 def _device(name: str) -> Health:
     try:
         device = resolve_device(name)
-        # A card that this build of PyTorch has no kernels for fails only once it computes.
+        # A GPU that this build of PyTorch has no kernels for fails only once it computes.
         ones = torch.ones(2, 2, device=device)
         (ones @ ones).cpu()
         facts = [f"{free_memory(device) / 1e9:,.1f} GB free", "bf16" if has_bf16(device) else "no bf16"]
@@ -93,32 +108,32 @@ def _device(name: str) -> Health:
     return Health("ok", ", ".join(facts))
 
 
-def rendering_trials() -> dict[str, Trial]:
+def rendering_probes() -> dict[str, Probe]:
     """Only Linux can do without a screen. Where it has one, both ways are tried."""
     has_screen = sys.platform != "linux" or any(map(os.environ.get, SCREEN_VARIABLES))
-    trials = {}
+    probes = {}
     if has_screen:
-        trials["pygame"] = Trial(("pygame",), "video")
-        trials["mujoco"] = Trial(("mujoco",), "mujoco", fix="Check the OpenGL driver, and MUJOCO_GL.")
+        probes["pygame"] = Probe(("pygame",), "video")
+        probes["mujoco"] = Probe(("mujoco",), "mujoco", fix="Check the OpenGL driver, and MUJOCO_GL.")
     if sys.platform == "linux":
-        trials["pygame, headless"] = Trial(("pygame",), "video", hides_screen=True)
-        trials["mujoco, headless"] = Trial(("mujoco",), "mujoco", hides_screen=True, fix=MUJOCO_FIX)
-    return trials | {"mp4": Trial(("ffmpeg",), "video")}
+        probes["pygame, headless"] = Probe(("pygame",), "video", hides_screen=True)
+        probes["mujoco, headless"] = Probe(("mujoco",), "mujoco", hides_screen=True, fix=MUJOCO_FIX)
+    return probes | {"mp4": Probe(("ffmpeg",), "video")}
 
 
-def _try_all(trials: dict[str, Trial]) -> dict[str, Health]:
+def _run_all(probes: dict[str, Probe]) -> dict[str, Health]:
     with ThreadPoolExecutor(min(usable_cores(), MOST_AT_ONCE)) as pool:
-        return dict(zip(trials, pool.map(try_out, trials.values()), strict=True))
+        return dict(zip(probes, pool.map(run_probe, probes.values()), strict=True))
 
 
-def try_out(trial: Trial) -> Health:
-    hidden = SCREEN_VARIABLES if trial.hides_screen else ()
+def run_probe(task: Probe) -> Health:
+    hidden = SCREEN_VARIABLES if task.hides_screen else ()
     variables = {name: value for name, value in os.environ.items() if name not in hidden}
-    fix = trial.fix or f"Uninstall the package that fails. {install_hint(trial.extra)}"
+    fix = task.fix or f"Uninstall the package that fails. {install_hint(task.extra)}"
     try:
         # -P keeps the probe's own folder from hiding a library of the same name.
         done = subprocess.run(
-            [sys.executable, "-P", probe.__file__, *trial.words],
+            [sys.executable, "-P", probe.__file__, *task.words],
             env=variables | OFFLINE,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -132,5 +147,5 @@ def try_out(trial: Trial) -> Health:
     if not answers:
         return Health("broken", f"it ended its process with the status {done.returncode}", fix)
     state, detail = json.loads(answers[-1].removeprefix(probe.ANSWER))
-    fixes = {"ok": "", "missing": install_hint(trial.extra), "broken": fix}
+    fixes = {"ok": "", "missing": install_hint(task.extra), "broken": fix}
     return Health(state, detail[:LONGEST_DETAIL], fixes[state])

@@ -9,11 +9,11 @@ from reverie.doctor.records import Records
 from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Passed, Verdict
 
 FEWEST_ROWS = 4
-LEAST_ENTROPY_SHARE = 0.05
-# The entropy of a normal whose deviation is 2% of the half-range.
-LEAST_ENTROPY_OF_A_NUMBER = math.log(0.02 * math.sqrt(2 * math.pi * math.e))
+LEAST_ENTROPY_FRACTION = 0.05
+# The entropy of a Gaussian with a standard deviation of 0.02, with actions scaled to -1..1.
+LEAST_ENTROPY_PER_DIMENSION = math.log(0.02 * math.sqrt(2 * math.pi * math.e))
 LARGE_KL = 0.1
-LARGE_KL_SHARE = 0.25
+LARGE_KL_FRACTION = 0.25
 HUGE_KL = 1.0
 MOST_SATURATION = 0.75
 
@@ -22,8 +22,8 @@ def collapsed_entropy(run: Records) -> Verdict:
     if not (run.series("entropy") or run.has("entropy_bonus") or run.has("temperature")):
         raise NotApplicable(f"{printable(run.learner)} reports no entropy.")
     entropy = run.needed("entropy", FEWEST_ROWS)
-    log_choices, numbers = run.actions()
-    least = LEAST_ENTROPY_SHARE * log_choices + LEAST_ENTROPY_OF_A_NUMBER * numbers
+    log_choices, dimensions = run.actions()
+    least = LEAST_ENTROPY_FRACTION * log_choices + LEAST_ENTROPY_PER_DIMENSION * dimensions
     recent = entropy.recent
     evidence = f"The entropy is {number(recent.median)} {recent.span}, and the floor is {number(least)}."
     if recent.median >= least:
@@ -55,8 +55,8 @@ def large_policy_step(run: Records) -> Verdict:
         f"kl is above {LARGE_KL} in {large:,} of {len(kl):,} rows. "
         f"Its median is {number(kl.median)}, and its peak {number(peak)} at step {peak_step:,}."
     )
-    # One huge step can leave a policy so sure of itself that no later update moves it.
-    if peak <= HUGE_KL and large < LARGE_KL_SHARE * len(kl):
+    # One huge step can leave a policy so deterministic that no later update moves it.
+    if peak <= HUGE_KL and large < LARGE_KL_FRACTION * len(kl):
         return Passed(evidence)
     if kl.median <= HUGE_KL:
         progress = progress_of(run)
@@ -66,11 +66,11 @@ def large_policy_step(run: Records) -> Verdict:
     advice = Advice(run)
     _advise_smaller_steps(run, advice)
     if (run.number("epochs") or 0) > 4 and run.has("clip"):
-        advice.set("epochs", 4, "make fewer passes over each rollout")
+        advice.set("epochs", 4, "train fewer epochs on each rollout")
     if (run.number("clip") or 0) > 0.2:
         advice.set("clip", 0.2, "hold each step closer to the old policy")
     if run.number("actors"):
-        advice.set("queue_depth", 1, "keep the actors' policy nearer to the learner's")
+        advice.set("queue_depth", 1, "reduce the policy lag of the actors")
     return Finding("large-policy-step", "Single updates change the policy too much.", evidence, advice.text())
 
 
@@ -81,7 +81,7 @@ def saturated_actions(run: Records) -> Verdict:
         if run.learner == "bc":
             raise NotApplicable("bc takes no real step.")
         if not run.actions()[1]:
-            raise NotApplicable("The actions are choices, with no bounds to sit at.")
+            raise NotApplicable("The actions are discrete, with no bounds to saturate.")
         if run.series("reward_min") and run.series("return"):
             raise NotChecked("metrics.csv has no action_saturation, as when the actions have no bounds.")
     recent = run.needed("action_saturation", FEWEST_ROWS).recent
@@ -109,21 +109,18 @@ def saturated_actions(run: Records) -> Verdict:
 
 
 def _advise_smaller_steps(run: Records, advice: Advice) -> None:
-    if run.has("max_kl"):
-        # TRPO's lr is its critic's.
-        advice.scale("max_kl", 0.1, "take smaller steps")
-    else:
-        advice.scale("lr", 0.1, "take smaller steps")
+    # TRPO's lr is its critic's.
+    advice.scale("max_kl" if run.has("max_kl") else "lr", 0.1, "take smaller steps")
 
 
 def _advise_more_entropy(run: Records, advice: Advice) -> None:
-    advice.scale("entropy_bonus", 3, "pay the policy for staying varied", least=0.01)
+    advice.scale("entropy_bonus", 3, "reward entropy more", least=0.01)
     if run.setting("tune_temperature") is False:
-        advice.scale("temperature", 3, "pay the policy for staying varied", least=0.02)
+        advice.scale("temperature", 3, "reward entropy more", least=0.02)
     elif (run.number("target_entropy") or 0) < 0:
-        advice.set("target_entropy", 0, "aim at a more varied policy")
+        advice.set("target_entropy", 0, "aim at a higher entropy")
     elif (run.number("entropy_share") or 0) < 0.5:
-        advice.set("entropy_share", 0.5, "aim at a more varied policy")
+        advice.set("entropy_share", 0.5, "aim at a higher entropy")
 
 
 def _advise_less_noise(run: Records, advice: Advice) -> None:

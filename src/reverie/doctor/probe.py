@@ -1,4 +1,4 @@
-"""One trial of the installation, as a program: a broken library may crash or hang whoever imports it.
+"""One check of the installation, as a program: a broken library may crash or hang whoever imports it.
 
 `python -m reverie.doctor.probe` would import this package, and PyTorch with it. So it is run by its path.
 """
@@ -70,13 +70,13 @@ def _described(frame: object) -> str:
     return f"drew {pixels.shape[1]} x {pixels.shape[0]} pixels"
 
 
-TRIALS: dict[str, Callable[..., str]] = {each.__name__: each for each in (modules, pygame, mujoco, ffmpeg)}
+CHECKS: dict[str, Callable[..., str]] = {each.__name__: each for each in (modules, pygame, mujoco, ffmpeg)}
 
 
-def answer(trial: str, *arguments: str) -> tuple[str, str]:
+def answer(check: str, *arguments: str) -> tuple[str, str]:
     render_without_screen()
     try:
-        return "ok", TRIALS[trial](*arguments)
+        return "ok", CHECKS[check](*arguments)
     except Missing as lack:
         return "missing", str(lack)
     except Exception as error:

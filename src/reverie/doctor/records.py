@@ -140,7 +140,7 @@ class Records:
                 raise NotChecked(f"It takes {wait:,.0f} seconds to tell, and the metrics hold {spent:,.0f}.")
 
     def actions(self) -> tuple[float, int]:
-        """The logarithm of the number of choices in an action, and how many Box numbers it has."""
+        """The logarithm of the number of choices in an action, and its continuous dimensions."""
         described = self.summary
         if "action_numbers" not in described:
             described = self._actions_of_policy()

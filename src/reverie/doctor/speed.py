@@ -11,7 +11,7 @@ from reverie.doctor.records import Records, Row
 from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Passed, Verdict
 from reverie.envs.suites import suite_of
 
-LARGEST_SHARE = 0.75
+LARGEST_WAIT_FRACTION = 0.75
 # Below this, handing steps to other processes costs about what it saves.
 SLOW_MILLISECONDS = 0.5
 FEWEST_SECONDS = 2
@@ -38,7 +38,7 @@ def slow_env(run: Records) -> Verdict:
         f"Waiting for the env took {number(waited)} of {number(seconds)} seconds ({waited / seconds:.0%}) "
         f"up to step {run.steps:,}, or {number(milliseconds)} ms a step."
     )
-    if waited <= LARGEST_SHARE * seconds or milliseconds <= SLOW_MILLISECONDS:
+    if waited <= LARGEST_WAIT_FRACTION * seconds or milliseconds <= SLOW_MILLISECONDS:
         return Passed(evidence)
     if seconds < FEWEST_SECONDS:
         raise NotChecked(f"It takes {FEWEST_SECONDS} seconds of training to tell.")

@@ -1,4 +1,4 @@
-"""What a check comes to."""
+"""The outcomes of a check."""
 
 from dataclasses import dataclass
 

@@ -13,8 +13,7 @@ from reverie.experiment.runner import Runner
 from reverie.experiment.scoring import metrics_of
 from reverie.experiment.stored_names import given_as_objects
 from reverie.flows.evaluation import Evaluation
-from reverie.monitor.curve import draw_curve
-from reverie.monitor.model_picture import draw_model
+from reverie.monitor.pictures import draw_curve, draw_model
 
 
 class Report:

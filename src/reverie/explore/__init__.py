@@ -1,1 +1,1 @@
-"""What widens an agent's experience: noise on its actions, and augmentations of what it learns from."""
+"""Exploration noise, intrinsic rewards and data augmentation."""

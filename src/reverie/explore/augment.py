@@ -61,7 +61,7 @@ class Augment(TrainingOnly):
     @torch.no_grad()
     def forward(self, batch: Tensor, leaf: int) -> Tensor:
         shape = batch.shape
-        # bf16 could not even name each pixel's place.
+        # bf16 is too coarse even for pixel coordinates.
         with without_autocast(batch):
             for augmentation in self._chains[leaf]:
                 batch = augmentation(batch)
@@ -91,9 +91,8 @@ def _fitting_leaves(choice: Part, shapes: list[Shape]) -> list[int]:
 def _build(choice: Part, shape: Shape) -> Callable[[Tensor], Tensor]:
     if _is_augmentation(choice):
         return choice.build(shape)
-    built = choice.build() if inspect.isclass(choice.source) else choice.source
+    is_class = inspect.isclass(choice.source)
+    built = choice.build() if is_class else choice.source
     if not callable(built):
         raise ReverieError(f"The augmentation {choice.name} is not a module or a function of a batch.")
-    return (
-        built if inspect.isclass(choice.source) or not choice.options else partial(built, **choice.keywords())
-    )
+    return built if is_class or not choice.options else partial(built, **choice.keywords())

@@ -10,7 +10,7 @@ from reverie.core.options import Configurable, Options, option
 
 
 class Augmentation(Configurable, nn.Module):
-    """Changes each row of a batch by a draw of its own, and all the frames of a row alike.
+    """Changes each row of a batch by a random draw of its own, and all the frames of a row alike.
 
     A subclass writes `forward(batch)`, which takes and gives what the encoder gets, and leaves its input as
     it was. It is built with the shape of one leaf of the observation: (frames, channels, height, width) for
@@ -29,9 +29,8 @@ class Augmentation(Configurable, nn.Module):
     @classmethod
     def fits(cls, shape: tuple[int, ...]) -> bool:
         is_image = len(shape) == 4
-        return {"anything": True, "an image": is_image, "a colour image": is_image and shape[1] == 3}[
-            cls.needs
-        ]
+        is_met = {"anything": True, "an image": is_image, "a colour image": is_image and shape[1] == 3}
+        return is_met[cls.needs]
 
     def by_frame(self, batch: Tensor) -> Tensor:
         """The batch as `[B, *shape]`."""
@@ -43,11 +42,11 @@ class Augmentation(Configurable, nn.Module):
 
 
 class GaussianNoiseConfig(Options):
-    scale: float = option(0.02, "The deviation, in those of a standardised observation.", low=0)
+    scale: float = option(0.02, "Standard deviation of the noise, which is added after normalising.", low=0)
 
 
 class GaussianNoise(Augmentation):
-    """Adds noise, after standardising."""
+    """Adds Gaussian noise, after normalising."""
 
     Config = GaussianNoiseConfig
 

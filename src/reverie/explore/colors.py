@@ -21,7 +21,7 @@ def _grey(frames: Tensor) -> Tensor:
 
 
 class GrayscaleConfig(Options):
-    share: float = option(0.3, "Share of the images that lose their colour.", low=0, high=1)
+    share: float = option(0.3, "Probability that an image is turned to grey.", low=0, high=1)
 
 
 class Grayscale(Augmentation):
@@ -37,9 +37,9 @@ class Grayscale(Augmentation):
 
 
 class ColorJitterConfig(Options):
-    brightness: float = option(0.4, "The largest change, as a share.", low=0, high=1)
-    contrast: float = option(0.4, "Likewise.", low=0, high=1)
-    saturation: float = option(0.4, "Likewise; for colour images.", low=0, high=1)
+    brightness: float = option(0.4, "The largest relative change of brightness.", low=0, high=1)
+    contrast: float = option(0.4, "The largest relative change of contrast.", low=0, high=1)
+    saturation: float = option(0.4, "The largest relative change of saturation, in colour.", low=0, high=1)
     hue: float = option(0.5, "The largest turn of the colour wheel; 0.5 reaches every hue.", low=0, high=0.5)
 
 
@@ -74,7 +74,7 @@ def _turned(frames: Tensor, angle: Tensor) -> Tensor:
 
 
 class ConvolutionConfig(Options):
-    strength: float = option(1.0, "Share of the way from the image to its filtered self.", low=0, high=1)
+    strength: float = option(1.0, "Weight of the filtered image against the original.", low=0, high=1)
 
 
 class Convolution(Augmentation):
@@ -85,9 +85,8 @@ class Convolution(Augmentation):
 
     def forward(self, images: Tensor) -> Tensor:
         count, channels = len(images), self.shape[1]
-        kernels = torch.randn(count * channels, channels, 3, 3, device=images.device) / math.sqrt(
-            9 * channels
-        )
+        fan_in = 9 * channels
+        kernels = torch.randn(count * channels, channels, 3, 3, device=images.device) / math.sqrt(fan_in)
         # With frames as the batch and rows as groups, each row has its own filter for all of its frames.
         grouped = self.by_frame(images).transpose(0, 1).flatten(1, 2)
         padded = functional.pad(grouped, (1, 1, 1, 1), mode="replicate")

@@ -15,11 +15,11 @@ SIDES_PER_SHIFT = 21
 
 
 class ShiftConfig(Options):
-    pixels: int | None = option(None, "The farthest move; by default 4 for a side of 84.", low=0, high=4096)
+    pixels: int | None = option(None, "The largest shift; by default 4 for a side of 84.", low=0, high=4096)
 
 
 class Shift(Augmentation):
-    """Moves by whole pixels, and repeats the edge into the gap (Kostrikov et al. 2021)."""
+    """Random shift by whole pixels, with the edge repeated as padding (Kostrikov et al. 2021)."""
 
     Config: ClassVar[Any] = ShiftConfig
     needs = "an image"
@@ -46,7 +46,7 @@ class Shift(Augmentation):
 
 
 class Translate(Shift):
-    """Moves by whole pixels, and leaves the gap black."""
+    """Random shift by whole pixels, with black padding."""
 
     def forward(self, images: Tensor) -> Tensor:
         rows, columns = self.sources(images)
@@ -56,7 +56,7 @@ class Translate(Shift):
 
 
 class CropConfig(Options):
-    least: float = option(0.8, "The smallest window, as a share of each side.", above=0, high=1)
+    least: float = option(0.8, "The smallest window, as a fraction of each side.", above=0, high=1)
 
 
 class Crop(Augmentation):
@@ -73,7 +73,7 @@ class Crop(Augmentation):
 
 
 class RotateConfig(Options):
-    degrees: float = option(30.0, "The largest turn, either way.", low=0, high=180)
+    degrees: float = option(30.0, "The largest rotation, either way.", low=0, high=180)
 
 
 class Rotate(Augmentation):
@@ -96,7 +96,7 @@ def _resampled(images: Tensor, matrix: list[Tensor], padding: str) -> Tensor:
 
 
 class FlipConfig(Options):
-    share: float = option(0.5, "Share of the images that are mirrored.", low=0, high=1)
+    share: float = option(0.5, "Probability that an image is mirrored.", low=0, high=1)
 
 
 class Flip(Augmentation):
@@ -111,7 +111,7 @@ class Flip(Augmentation):
 
 
 class CutoutConfig(Options):
-    size: float = option(0.3, "The longest side of the box, as a share of the image's.", low=0, high=1)
+    size: float = option(0.3, "The longest side of the box, as a fraction of the image's.", low=0, high=1)
 
 
 class Cutout(Augmentation):

@@ -1,4 +1,4 @@
-"""Noise on an agent's proposals: Box actions from -1 to 1, or else a score for each choice."""
+"""Exploration noise on Box actions that are scaled to -1..1, or on the scores of discrete actions."""
 
 import math
 from dataclasses import replace
@@ -20,7 +20,7 @@ from reverie.nets.optim import Rate
 
 
 class Noise(Configurable, nn.Module):
-    """A subclass writes `forward`. The agent then clips to the bounds, or takes the best allowed choice.
+    """A subclass writes `forward`. The agent then clips to the bounds, or takes the best allowed action.
 
     This base class adds nothing.
     """
@@ -49,12 +49,12 @@ class Noise(Configurable, nn.Module):
 
 class EpsilonGreedyConfig(Options):
     epsilon: Schedule | None = option(
-        None, "Share of actions that are random; by default the agent's epsilon, or 0.1.", low=0, high=1
+        None, "Probability of a random action; by default the agent's epsilon, or 0.1.", low=0, high=1
     )
 
 
 class EpsilonGreedy(Noise):
-    """Now and then a slot takes an action that is wholly random."""
+    """With probability `epsilon`, a slot takes a uniformly random action."""
 
     Config = EpsilonGreedyConfig
     USUAL_EPSILON = 0.1
@@ -64,8 +64,8 @@ class EpsilonGreedy(Noise):
         self.epsilon = Rate(self.config.epsilon or self.USUAL_EPSILON)
 
     def forward(self, proposal: Tensor, step: Step, carry: Tree) -> tuple[Tensor, Tree]:
-        strays = torch.rand(len(proposal), 1, device=proposal.device) < self.epsilon.value
-        return torch.where(strays, torch.empty_like(proposal).uniform_(-1, 1), proposal), carry
+        is_random = torch.rand(len(proposal), 1, device=proposal.device) < self.epsilon.value
+        return torch.where(is_random, torch.empty_like(proposal).uniform_(-1, 1), proposal), carry
 
     def metrics(self) -> Metrics:
         return {"epsilon": self.epsilon.value}
@@ -73,12 +73,12 @@ class EpsilonGreedy(Noise):
 
 class NormalConfig(Options):
     scale: Schedule = option(
-        0.2, "The deviation, in half-ranges of a Box or in the units of the scores.", low=0
+        0.2, "Standard deviation, with a Box scaled to -1..1, or in the units of the Q-values.", low=0
     )
 
 
 class Normal(Noise):
-    """Independent for each slot, step and dimension."""
+    """Gaussian noise, independent for each slot, step and dimension."""
 
     Config: ClassVar[Any] = NormalConfig
 
@@ -94,11 +94,11 @@ class Normal(Noise):
 
 
 class OrnsteinUhlenbeckConfig(NormalConfig):
-    theta: float = option(0.15, "Share of the noise that fades in each step.", above=0, high=1)
+    theta: float = option(0.15, "Fraction of the noise that decays in each step.", above=0, high=1)
 
 
 class OrnsteinUhlenbeck(Normal):
-    """Drifts slowly, which moves a body that has inertia. `scale` is its deviation at every step."""
+    """Correlated in time, which moves a body with inertia. `scale` is its stationary standard deviation."""
 
     Config = OrnsteinUhlenbeckConfig
 
@@ -114,11 +114,11 @@ class OrnsteinUhlenbeck(Normal):
 
 
 class TruncatedNormalConfig(NormalConfig):
-    clip: float = option(2.0, "The noise never exceeds this many half-ranges.", above=0)
+    clip: float = option(2.0, "The largest noise, with actions scaled to -1..1.", above=0)
 
 
 class TruncatedNormal(Normal):
-    """Is drawn within the bounds, so that it piles nothing up on them as clipping does."""
+    """Gaussian noise that is sampled within the bounds. Clipping would pile actions up on them."""
 
     Config = TruncatedNormalConfig
 
@@ -149,10 +149,8 @@ def build_noise(choice: Part, space: Space, epsilon: Schedule | None = None) -> 
     """`epsilon` is the agent's own option, if it has one."""
     if choice.source is None:
         return Noise(space)
-    if (
-        issubclass(choice.config_class or object, EpsilonGreedyConfig)
-        and choice.resolved()["epsilon"] == "none"
-    ):
+    has_epsilon = issubclass(choice.config_class or object, EpsilonGreedyConfig)
+    if has_epsilon and choice.resolved()["epsilon"] == "none":
         choice = replace(choice, options=choice.options | {"epsilon": epsilon})
     noise = choice.build(space)
     if not isinstance(noise, Noise):

@@ -1,4 +1,4 @@
-"""Holding a model to real steps that it has not been fitted on.
+"""Measuring a model's open-loop error on real steps that it has not been fitted on.
 
 The real actions are played again in the model, from many of the real observations, with no feedback.
 """
@@ -16,7 +16,7 @@ from reverie.nets.outliers import LARGEST
 
 HORIZON = 20
 MOST_STARTS = 128
-SHOWN_NUMBERS = 5
+SHOWN_DIMENSIONS = 5
 
 
 @dataclass
@@ -27,34 +27,34 @@ class Audit:
 
 
 @torch.no_grad()
-def audit(model: Model, rollout: Rollout, deviation: Tensor) -> Audit:
-    """Errors are in units of `deviation`, which has an entry for each number of an observation."""
+def audit(model: Model, rollout: Rollout, std: Tensor) -> Audit:
+    """Errors are in units of `std`, the standard deviation of each of an observation's dimensions."""
     starts = rollout.valid[1:].flatten().nonzero().squeeze(1)
     if not len(starts):
         return Audit()
     starts = starts[torch.linspace(0, len(starts) - 1, min(len(starts), MOST_STARTS)).long()]
-    real, predicted, ending_gaps, alive = _replay(model, rollout, starts)
-    real, predicted, deviation = (each.cpu().double() for each in (real, predicted, deviation))
+    real, predicted, cont_errors, alive = _open_loop(model, rollout, starts)
+    real, predicted, std = (each.cpu().double() for each in (real, predicted, std))
     # Metrics are summed in float32.
-    is_sound = (predicted.abs() < LARGEST).all(3).all(1) & (real.abs() < LARGEST).all(2)
-    alive = alive.cpu() & is_sound.cumprod(0).bool()
+    is_finite = (predicted.abs() < LARGEST).all(3).all(1) & (real.abs() < LARGEST).all(2)
+    alive = alive.cpu() & is_finite.cumprod(0).bool()
     steps = int(alive.any(1).sum())
     if not steps:
         return Audit()
-    gaps = predicted.mean(1) - real
-    errors = [_root_mean_square(gaps[step, alive[step], :-1] / deviation) for step in range(steps)]
-    spread = predicted[0, :, alive[0], :-1].std(0, correction=0) / deviation
+    residuals = predicted.mean(1) - real
+    errors = [_root_mean_square(residuals[step, alive[step], :-1] / std) for step in range(steps)]
+    disagreement = predicted[0, :, alive[0], :-1].std(0, correction=0) / std
     imagined = predicted[..., -1].mean(1)
     metrics: Metrics = {
         "model_held_out_error": errors[0],
-        "model_reward_error": _root_mean_square(gaps[0, alive[0], -1]),
-        "model_termination_error": _root_mean_square(ending_gaps.cpu()[0, alive[0]]),
-        "model_disagreement": _root_mean_square(spread),
+        "model_reward_error": _root_mean_square(residuals[0, alive[0], -1]),
+        "model_termination_error": _root_mean_square(cont_errors.cpu()[0, alive[0]]),
+        "model_disagreement": _root_mean_square(disagreement),
         "imagined_return": float(torch.where(alive, imagined, 0.0).sum() / alive[0].sum()),
         "real_return": float(torch.where(alive, real[..., -1], 0.0).sum() / alive[0].sum()),
     }
     longest = int(alive.sum(0).argmax())
-    shown = [*range(min(len(deviation), SHOWN_NUMBERS)), len(deviation)]
+    shown = [*range(min(len(std), SHOWN_DIMENSIONS)), len(std)]
     trace = {
         "errors": errors,
         "real": real[:steps, longest, shown].T.tolist(),
@@ -63,11 +63,11 @@ def audit(model: Model, rollout: Rollout, deviation: Tensor) -> Audit:
     return Audit(metrics, trace)
 
 
-def _replay(model: Model, rollout: Rollout, starts: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _open_loop(model: Model, rollout: Rollout, starts: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """What followed each start: really, `[steps, starts, numbers + 1]`, and by each member, on axis 1.
 
-    The last number is the reward. Also the error in the chance of going on, and whether the real episode
-    got that far. An episode's terminal observation is no model's business, so it counts as predicted.
+    The last number is the reward. Also the error in the probability of continuing, and whether the real
+    episode got that far. No model is fitted on terminal observations, so they count as predicted exactly.
     """
     length, slots = rollout.valid.shape
     steps, actions, valid = tree.map_leaves(
@@ -88,8 +88,8 @@ def _replay(model: Model, rollout: Rollout, starts: Tensor) -> tuple[Tensor, Ten
         real = tree.flatten_rows(tree.take((steps.obs, steps.reward), rows))
         ended = (steps.cont[rows] == 0).unsqueeze(1)
         predicted[..., :-1] = torch.where(ended, real[:, :-1], predicted[..., :-1])
-        ending_gap = prediction.cont.nan_to_num().view(members, -1).mean(0) - steps.cont[rows]
-        records.append((real, predicted, ending_gap, alive))
+        cont_error = prediction.cont.nan_to_num().view(members, -1).mean(0) - steps.cont[rows]
+        records.append((real, predicted, cont_error, alive))
     return tree.map_leaves(lambda *each: torch.stack(each), *records)
 
 

@@ -1,4 +1,4 @@
-"""Real transitions without the outliers that would spoil a model's scalers, trend and extents."""
+"""Real transitions without the outliers that would spoil a model's scalers, trend and bounds."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from reverie.nets.outliers import LARGEST, believed_rewards, usual_range
 
 
 def without_outliers(data: Transitions, observation_space: Space) -> Transitions:
-    """Leaves out what has an outlying observation or reward. An ending stays, with its reward clipped."""
+    """Drops transitions with an outlying observation or reward. A terminal one stays, its reward clipped."""
     has_ended = data.cont[:, 0] == 0
     reward = believed_rewards(data.reward)
     is_usual = has_ended | (reward == data.reward)[:, 0]

@@ -18,7 +18,7 @@ from reverie.models.base import Model
 
 
 class ModelEnv:
-    """Imagined episodes of at most `horizon` decisions, from the real observations that `starts()` gives.
+    """Imagined episodes of at most `horizon` steps, from the real observations that `starts()` gives.
 
     The horizon is a truncation. A prediction that is not plausible is never shown: it cuts its episode
     off, and counts in `diverged`. A slot that has ended idles until all start again.

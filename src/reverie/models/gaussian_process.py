@@ -1,4 +1,4 @@
-"""One Gaussian process for each number and for the reward, as in PILCO (Deisenroth and Rasmussen 2011).
+"""A Gaussian process for each state dimension and the reward, as in PILCO (Deisenroth and Rasmussen 2011).
 
 GPyTorch fits the kernels. Predictions come from cached weights, because a planner makes a hundred
 calls a decision, and GPyTorch's own cost far more than their arithmetic.
@@ -16,14 +16,14 @@ from reverie.core.options import Options, option
 from reverie.core.records import Metrics, Prediction, Spec, Transitions
 from reverie.core.tree import Tree
 from reverie.models.base import block_noise
-from reverie.models.outcomes import LearnedEnding
+from reverie.models.outcomes import LearnedTermination
 from reverie.models.states import VectorModel
 from reverie.models.trend import MOST_INPUTS, Trend, fitted_targets, residuals
 from reverie.nets.normalizers import Scaler
 from reverie.nets.optim import Adam
 
 MOST_POINTS = 4096
-# The kernel's few numbers are known well enough from this many points, and the cost is cubic.
+# The kernel's few hyperparameters are known well enough from this many points, and the cost is cubic.
 KERNEL_POINTS = 200
 # Ranges in standardised units, and where a first fit starts.
 LENGTH, SIGNAL, NOISE = (0.05, 200.0, 2.0), (1e-3, 200.0, 1.0), (1e-6, 2.0, 0.01)
@@ -34,12 +34,12 @@ TREND_RIDGE = 1e-3
 
 class GaussianProcessConfig(Options):
     max_points: int = option(
-        300, "Transitions that it keeps; past that, the most spread out.", low=2, high=MOST_POINTS
+        300, "The most transitions that it keeps, chosen by farthest-point sampling.", low=2, high=MOST_POINTS
     )
-    fit_updates: int = option(40, "Steps up the marginal likelihood in each fit.", low=1)
-    lr: float = option(0.15, "Learning rate of the kernels' logarithms.", low=0)
-    trend: bool = option(True, "Take a linear change and a quadratic reward as the prior mean.")
-    probabilistic: bool = option(True, "Draw from the posterior, rather than follow its mean.")
+    fit_updates: int = option(40, "Gradient steps on the marginal likelihood in each fit.", low=1)
+    lr: float = option(0.15, "Learning rate of the kernels' log hyperparameters.", low=0)
+    trend: bool = option(True, "Take linear dynamics and a quadratic reward as the prior mean.")
+    probabilistic: bool = option(True, "Sample from the posterior, instead of taking its mean.")
 
 
 class GaussianProcess(VectorModel):
@@ -67,7 +67,7 @@ class GaussianProcess(VectorModel):
         self.target_scaler = Scaler(targets)
         has_trend = self.config.trend and self.input_size <= MOST_INPUTS
         self.trend = Trend(self.input_size, self.states.size, TREND_RIDGE) if has_trend else None
-        self.ending = LearnedEnding(self.input_size)
+        self.ending = LearnedTermination(self.input_size)
         self.point_count = 0
         self.has_warned = False
         buffers = {
@@ -94,22 +94,23 @@ class GaussianProcess(VectorModel):
                 f"the most spread out. Raise model.max_points (up to {MOST_POINTS:,}), or use 'ensemble'."
             )
         inputs = self.input_scaler(inputs)
-        went_on = self.next_states_to_fit(data)
+        continued = self.next_states_to_fit(data)
         if self.trend is not None:
-            self.trend.fit(inputs, targets, went_on)
-            targets = residuals(targets, self.trend(inputs), went_on)
+            self.trend.fit(inputs, targets, continued)
+            targets = residuals(targets, self.trend(inputs), continued)
         self.target_scaler.fit(targets)
-        kept = spread_out(inputs, self.config.max_points)
+        kept = farthest_points(inputs, self.config.max_points)
         targets = (targets - self.target_scaler.mean) * self.target_scaler.scale
-        known = fitted_targets(went_on, targets)
+        known = fitted_targets(continued, targets)
         inputs, targets = inputs[kept].to(self.points), targets[kept].T.to(self.points)
-        doubt = torch.where(known[kept].T, 0.0, 1e6).to(self.points)
+        # With this much noise, a target that is not to be fitted has no effect.
+        extra_noise = torch.where(known[kept].T, 0.0, 1e6).to(self.points)
         few = slice(KERNEL_POINTS)
-        loss = self._fit_kernels(inputs[few], targets[:, few], doubt[:, few])
-        self._condition(inputs, targets, doubt)
+        loss = self._fit_kernels(inputs[few], targets[:, few], extra_noise[:, few])
+        self._condition(inputs, targets, extra_noise)
         return {"model_loss": loss, "model_points": len(kept)}
 
-    def _fit_kernels(self, inputs: Tensor, targets: Tensor, doubt: Tensor) -> Tensor:
+    def _fit_kernels(self, inputs: Tensor, targets: Tensor, extra_noise: Tensor) -> Tensor:
         gpytorch: Any = require("gpytorch", "gp")
         batch = torch.Size([len(targets)])
         logarithmic = {"transform": torch.exp, "inv_transform": torch.log}
@@ -126,7 +127,7 @@ class GaussianProcess(VectorModel):
         ranges = [(radial.raw_lengthscale, LENGTH), (kernel.raw_outputscale, SIGNAL), (log_noise, NOISE)]
         optimizer = Adam([weight for weight, _ in ranges], self.config.lr).to(inputs.device)
         for _ in range(self.config.fit_updates):
-            covariance = kernel(inputs).add_diagonal(log_noise.exp() + doubt)
+            covariance = kernel(inputs).add_diagonal(log_noise.exp() + extra_noise)
             prior = gpytorch.distributions.MultivariateNormal(torch.zeros_like(targets), covariance)
             loss = -prior.log_prob(targets).sum() / targets.numel()
             optimizer.minimize(loss)
@@ -136,13 +137,13 @@ class GaussianProcess(VectorModel):
             buffer.copy_(weight.detach().exp())
         return loss.detach()
 
-    def _condition(self, inputs: Tensor, targets: Tensor, doubt: Tensor) -> None:
+    def _condition(self, inputs: Tensor, targets: Tensor, extra_noise: Tensor) -> None:
         count = self.point_count = len(inputs)
         scaled = (inputs / self.lengths).mT
         half_square = 0.5 * scaled.square().sum(1, keepdim=True)
         offset = self.signal.log().view(-1, 1, 1) - half_square
         self.points[:, :, :count] = torch.cat([scaled, torch.full_like(offset, -0.5), offset], dim=1)
-        factor = torch.linalg.cholesky(self._kernel(inputs) + torch.diag_embed(self.noise + doubt))
+        factor = torch.linalg.cholesky(self._kernel(inputs) + torch.diag_embed(self.noise + extra_noise))
         self.weights[:, :count] = torch.cholesky_solve(targets.unsqueeze(2), factor)
         identity = torch.eye(count).to(factor)
         self.whitening[:, :count, :count] = torch.linalg.solve_triangular(factor, identity, upper=False).mT
@@ -154,9 +155,6 @@ class GaussianProcess(VectorModel):
         terms = torch.cat([scaled, square, torch.ones_like(square)], dim=2)
         return torch.bmm(terms, self.points[:, :, : self.point_count]).exp_()
 
-    def predict(self, state: Tensor, action: Tree) -> Prediction:
-        return self.predict_members(state, action, len(state))
-
     def predict_members(self, state: Tensor, action: Tree, draws: int = 0) -> Prediction:
         inputs = self.inputs(state, action)
         count = self.point_count
@@ -166,17 +164,17 @@ class GaussianProcess(VectorModel):
         if draws and self.config.probabilistic:
             explained = torch.bmm(kernel[:-1], self.whitening[:-1, :count, :count]).square().sum(2)
             variance = (self.signal[:-1, None] - explained).clamp(min=0) + self.noise[:-1]
-            spread = variance.sqrt().T.float()
-            outcome = outcome + torch.nn.functional.pad(spread * block_noise(spread, draws), (0, 1))
+            std = variance.sqrt().T.float()
+            outcome = outcome + torch.nn.functional.pad(std * block_noise(std, draws), (0, 1))
         outcome = torch.addcmul(self.target_scaler.mean, outcome, self.target_scaler.variance.sqrt())
         if self.trend is not None:
             outcome = outcome + self.trend(scaled)
-        following = self.states.moved(state, outcome[:, :-1])
-        return Prediction(state=following, reward=outcome[:, -1], cont=self.ending(inputs))
+        next_state = self.states.step(state, outcome[:, :-1])
+        return Prediction(state=next_state, reward=outcome[:, -1], cont=self.ending(inputs))
 
 
-def spread_out(points: Tensor, count: int) -> Tensor:
-    """Up to `count` rows, the newest first, and then each as far as can be from those before it."""
+def farthest_points(points: Tensor, count: int) -> Tensor:
+    """Farthest-point sampling of up to `count` rows, starting from the newest."""
     chosen = [len(points) - 1]
     distance = torch.full_like(points[:, 0], torch.inf)
     while len(chosen) < min(count, len(points)):

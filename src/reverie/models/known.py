@@ -14,7 +14,7 @@ from reverie.core.records import Metrics, Prediction, Spec, Transitions
 from reverie.core.tree import Tree
 from reverie.envs.control_tasks import TASKS, Task
 from reverie.models.base import Model
-from reverie.models.outcomes import LearnedEnding, LearnedReward
+from reverie.models.outcomes import LearnedReward, LearnedTermination
 from reverie.models.states import StateCoder
 from reverie.models.supplied import Disagreements, Supplied
 from reverie.nets.actions import ActionFeatures
@@ -57,7 +57,7 @@ class Known(Model):
         with torch.no_grad():
             following = self.decode(self.predict(self.encode(went_on.obs), went_on.action).state)
         label = f"The dynamics {self.config.dynamics.name}"
-        return {"dynamics_mismatch": self._disagreements.share(label, following, went_on.next_obs)}
+        return {"dynamics_mismatch": self._disagreements.fraction(label, following, went_on.next_obs)}
 
     def predict(self, state: Tree, action: Tree) -> Prediction:
         return self.rules.predict(state, action)
@@ -113,7 +113,7 @@ class FunctionRules(Model):
         self.actions = ActionFeatures(spec.action_space)
         features = 2 * self.states.size + self.actions.size
         self.reward = LearnedReward(features)
-        self.ending = LearnedEnding(features)
+        self.ending = LearnedTermination(features)
 
     def fit(self, data: Transitions) -> Metrics:
         # The function's own next observations, since those are what `predict` will show them.

@@ -9,7 +9,7 @@ from reverie.core.options import Options, option
 from reverie.core.records import Metrics, Prediction, Spec, Transitions
 from reverie.core.tree import Tree
 from reverie.models.base import block_noise
-from reverie.models.outcomes import LearnedEnding
+from reverie.models.outcomes import LearnedTermination
 from reverie.models.states import VectorModel
 from reverie.models.trend import MOST_INPUTS, Trend, residuals
 from reverie.nets.actions import BoxScale
@@ -17,8 +17,8 @@ from reverie.nets.normalizers import Scaler
 
 
 class LinearConfig(Options):
-    ridge: float = option(1e-9, "Penalty on the standardised weights, for each transition.", above=0)
-    probabilistic: bool = option(True, "Add noise of the size of the fit's residuals.")
+    ridge: float = option(1e-9, "L2 penalty on the standardised weights, per transition.", above=0)
+    probabilistic: bool = option(True, "Add Gaussian noise with the variance of the residuals.")
 
 
 class Linear(VectorModel):
@@ -38,23 +38,20 @@ class Linear(VectorModel):
                 f"together, not {self.input_size:,}. Use 'ensemble' or 'mlp'."
             )
         self.scaler = Scaler(self.input_size)
-        self.ending = LearnedEnding(self.input_size)
+        self.ending = LearnedTermination(self.input_size)
         self.trend = Trend(self.input_size, self.states.size, self.config.ridge)
         self.register_buffer("noise", torch.zeros(self.states.size))
 
     def fit(self, data: Transitions) -> Metrics:
         inputs, targets = self.examples(data)
-        went_on = self.next_states_to_fit(data)
+        continued = self.next_states_to_fit(data)
         self.scaler.fit(inputs)
         standardised = self._standardised(inputs)
-        self.trend.fit(standardised, targets, went_on)
-        left = residuals(targets, self.trend(standardised), went_on)[:, :-1]
-        self.noise.copy_((left.square().sum(0) / went_on.sum().clamp(min=1)).sqrt())
+        self.trend.fit(standardised, targets, continued)
+        residual = residuals(targets, self.trend(standardised), continued)[:, :-1]
+        self.noise.copy_((residual.square().sum(0) / continued.sum().clamp(min=1)).sqrt())
         self.ending.fit(inputs, data.cont[:, 0])
         return {}
-
-    def predict(self, state: Tensor, action: Tree) -> Prediction:
-        return self.predict_members(state, action, len(state))
 
     def predict_members(self, state: Tensor, action: Tree, draws: int = 0) -> Prediction:
         inputs = self.inputs(state, action)
@@ -62,11 +59,11 @@ class Linear(VectorModel):
         change = outcome[:, :-1]
         if draws and self.config.probabilistic:
             change = torch.addcmul(change, block_noise(change, draws), self.noise)
-        following = self.states.moved(state, change)
-        return Prediction(state=following, reward=outcome[:, -1], cont=self.ending(inputs))
+        next_state = self.states.step(state, change)
+        return Prediction(state=next_state, reward=outcome[:, -1], cont=self.ending(inputs))
 
     def matrices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A, B and c of `next = A @ obs + B @ action + c`, in the env's units. Choices count as one-hot."""
+        """A, B and c of `next = A @ obs + B @ action + c`, in the env's units. Discrete ones are one-hot."""
         slopes = (self.trend.linear[:-1] * self.scaler.scale.unsqueeze(1)).T.cpu().double()
         offset = self.trend.linear[-1].cpu() - slopes @ self.scaler.mean.cpu().double()
         size = self.states.size

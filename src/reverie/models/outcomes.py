@@ -1,5 +1,7 @@
 """Reward and termination, for the models whose dynamics have no way to learn them."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -26,16 +28,12 @@ class Regressor(nn.Module):
     def output(self, features: Tensor) -> Tensor:
         return self.network(self.scaler(features)).squeeze(1)
 
-    def loss(self, output: Tensor, targets: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def train_on(self, features: Tensor, targets: Tensor) -> None:
+    def train_on(self, features: Tensor, targets: Tensor, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
         self.scaler.fit(features)
-        for update, rows in enumerate(
-            torch.randint(len(targets), (UPDATES, BATCH_SIZE), device=targets.device)
-        ):
+        minibatches = torch.randint(len(targets), (UPDATES, BATCH_SIZE), device=targets.device)
+        for update, rows in enumerate(minibatches):
             self.optimizer.lr.value.fill_(LR * (1 - update / UPDATES))
-            self.optimizer.minimize(self.loss(self.output(features[rows]), targets[rows]))
+            self.optimizer.minimize(loss(self.output(features[rows]), targets[rows]))
 
 
 class LearnedReward(Regressor):
@@ -45,17 +43,14 @@ class LearnedReward(Regressor):
 
     def fit(self, features: Tensor, reward: Tensor) -> None:
         self.rewards.fit(reward.unsqueeze(1))
-        self.train_on(features, (reward - self.rewards.mean) * self.rewards.scale)
-
-    def loss(self, output: Tensor, targets: Tensor) -> Tensor:
-        return functional.mse_loss(output, targets)
+        self.train_on(features, (reward - self.rewards.mean) * self.rewards.scale, functional.mse_loss)
 
     def forward(self, features: Tensor) -> Tensor:
         return torch.addcmul(self.rewards.mean, self.output(features), self.rewards.variance.sqrt())
 
 
-class LearnedEnding(Regressor):
-    """The probability of going on. It is 1, at no cost, until an episode has been seen to end."""
+class LearnedTermination(Regressor):
+    """The probability of continuing. It is 1, at no cost, until an episode has been seen to end."""
 
     def __init__(self, inputs: int) -> None:
         super().__init__(inputs)
@@ -64,10 +59,7 @@ class LearnedEnding(Regressor):
     def fit(self, features: Tensor, cont: Tensor) -> None:
         self.can_end = self.can_end or bool((cont < 1).any())
         if self.can_end:
-            self.train_on(features, cont)
-
-    def loss(self, output: Tensor, targets: Tensor) -> Tensor:
-        return functional.binary_cross_entropy_with_logits(output, targets)
+            self.train_on(features, cont, functional.binary_cross_entropy_with_logits)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.output(features).sigmoid() if self.can_end else features.new_ones(len(features))

@@ -1,4 +1,4 @@
-"""Observations as the built-in models hold them: one vector of numbers, then of one-hot choices."""
+"""Observations as the built-in models hold them: one vector of Box values, then of one-hot discrete ones."""
 
 import math
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from reverie.core import spaces
 from reverie.core.errors import ReverieError
-from reverie.core.records import Spec, Transitions
+from reverie.core.records import Prediction, Spec, Transitions
 from reverie.core.tree import Tree
 from reverie.models.base import Model, block_noise
 from reverie.nets.actions import ActionFeatures
@@ -18,7 +18,7 @@ from reverie.nets.distributions import Joint, usual_distribution
 from reverie.nets.features import is_image
 
 
-class Choices(nn.Module):
+class DiscreteLeaves(nn.Module):
     """The leaves that are not Boxes. Their one-hot features have the layout of their logits."""
 
     binary: Tensor
@@ -37,7 +37,7 @@ class Choices(nn.Module):
         return self.distribution.action(self.distribution.mode(logits))
 
     def draw(self, logits: Tensor, draws: int) -> Tensor:
-        """The features of choices that are drawn from `logits`, by the Gumbel trick."""
+        """One-hot samples from `logits`, by the Gumbel-max trick."""
         if draws:
             uniform = torch.special.ndtr(block_noise(logits, draws)).clamp(1e-7, 1 - 1e-7)
             logits = logits + torch.where(self.binary, uniform.logit(), -(-uniform.log()).log())
@@ -68,7 +68,7 @@ class StateCoder(nn.Module):
                 )
         self.boxes = [(path, leaf) for path, leaf in leaves if isinstance(leaf, Box)]
         self.box_sizes = [math.prod(leaf.shape) for _, leaf in self.boxes]
-        self.choices = Choices(spec.observation_space) if len(self.boxes) < len(leaves) else None
+        self.choices = DiscreteLeaves(spec.observation_space) if len(self.boxes) < len(leaves) else None
         self.number_count = sum(self.box_sizes)
         self.logit_count = self.choices.features.size if self.choices else 0
         self.size = self.number_count + self.logit_count
@@ -92,8 +92,8 @@ class StateCoder(nn.Module):
             found |= {path: spaces.at(chosen, path) for path in self.choices.paths}
         return spaces.assemble(list(found), list(found.values()))
 
-    def moved(self, state: Tensor, change: Tensor, logits: Tensor | None = None, draws: int = 0) -> Tensor:
-        """The state whose numbers have changed, and whose choices are drawn anew from `logits`."""
+    def step(self, state: Tensor, change: Tensor, logits: Tensor | None = None, draws: int = 0) -> Tensor:
+        """The next state: `change` is added to the Box values, and the discrete ones are sampled."""
         numbers = (state[:, : self.number_count] if self.logit_count else state) + change
         if self.has_integers:
             numbers = torch.where(self.whole, numbers.round().detach(), numbers)
@@ -127,6 +127,10 @@ class VectorModel(Model):
 
     def decode(self, state: Tensor) -> Tree:
         return self.states.decode(state)
+
+    def predict(self, state: Tensor, action: Tree) -> Prediction:
+        """A subclass writes `predict_members`. Here each row gets noise of its own."""
+        return self.predict_members(state, action, len(state))
 
     def inputs(self, state: Tensor, action: Tree) -> Tensor:
         return torch.cat([state, self.actions(action)], dim=1)

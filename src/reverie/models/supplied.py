@@ -1,4 +1,4 @@
-"""Functions that a user supplies in place of learning: calling them, and holding them to the real data."""
+"""Functions that a user supplies in place of learning: calling them, and checking them on real data."""
 
 from functools import partial
 from typing import Any
@@ -54,9 +54,10 @@ class Disagreements:
     def __init__(self) -> None:
         self._warned: set[str] = set()
 
-    def share(self, label: str, supplied: Tree, real: Tree) -> float:
+    def fraction(self, label: str, supplied: Tree, real: Tree) -> float:
+        """The fraction of the rows on which they disagree."""
         given, found = tree.flatten_rows(supplied), tree.flatten_rows(real)
-        # Rounding grows with a number's size, so it is allowed for apart from the spread.
+        # Rounding grows with a number's size, so it gets a tolerance of its own.
         allowed = TOLERANCE * found.std(0, correction=0) + 1e-5 * found.abs() + 1e-9
         gaps = ((given - found).abs() / allowed).nan_to_num(torch.inf).amax(1)
         wrong = int((gaps > 1).sum())

@@ -1,4 +1,4 @@
-"""A linear change and a quadratic reward, by least squares: what most systems are near an operating point."""
+"""Linear dynamics and a quadratic reward by least squares, as most systems are near an operating point."""
 
 from collections.abc import Callable
 
@@ -29,10 +29,11 @@ class Trend(nn.Module):
         reward = (terms @ self.quadratic * terms).sum(1, keepdim=True)
         return torch.cat([terms @ self.linear, reward], dim=1)
 
-    def fit(self, inputs: Tensor, targets: Tensor, went_on: Tensor) -> None:
+    def fit(self, inputs: Tensor, targets: Tensor, continued: Tensor) -> None:
         terms = _with_one(inputs)
-        if went_on.any():
-            self.linear.copy_(self._least_squares(terms[went_on], targets[went_on, :-1], lambda rows: rows))
+        if continued.any():
+            weights = self._least_squares(terms[continued], targets[continued, :-1], lambda rows: rows)
+            self.linear.copy_(weights)
         first, second = torch.triu_indices(*self.quadratic.shape)
         weights = self._least_squares(terms, targets[:, -1:], lambda rows: rows[:, first] * rows[:, second])
         self.quadratic[first, second] = weights[:, 0].to(self.quadratic)
@@ -54,14 +55,14 @@ class Trend(nn.Module):
         return torch.linalg.solve(gram, moments).float()
 
 
-def residuals(targets: Tensor, predicted: Tensor, went_on: Tensor) -> Tensor:
-    """What is left of the changes and the reward."""
-    return torch.where(fitted_targets(went_on, targets), targets - predicted, 0.0)
+def residuals(targets: Tensor, predicted: Tensor, continued: Tensor) -> Tensor:
+    """Of the changes and the reward; 0 where there is no change to fit."""
+    return torch.where(fitted_targets(continued, targets), targets - predicted, 0.0)
 
 
-def fitted_targets(went_on: Tensor, targets: Tensor) -> Tensor:
+def fitted_targets(continued: Tensor, targets: Tensor) -> Tensor:
     """Every row has a reward to fit, but only some have a change."""
-    return functional.pad(went_on.unsqueeze(1).expand(-1, targets.shape[1] - 1), (0, 1), value=True)
+    return functional.pad(continued.unsqueeze(1).expand(-1, targets.shape[1] - 1), (0, 1), value=True)
 
 
 def _with_one(inputs: Tensor) -> Tensor:

@@ -5,37 +5,35 @@ from dataclasses import replace
 
 import gymnasium
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reverie.core import spaces, tree
 from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
 from reverie.core.parts import Part
-from reverie.core.records import Metrics, Prediction, Spec, Transitions
+from reverie.core.records import Metrics, Prediction, Spec, Step, Transitions
 from reverie.core.seeding import forked
 from reverie.core.tree import Tree
 from reverie.models.base import Model
-from reverie.models.extent import Extent
-from reverie.models.gymnasium_env import ModelAsGymnasium
-from reverie.models.standalone import StandaloneEnv
-from reverie.models.starts import EpisodeStarts
+from reverie.models.standalone import ModelAsGymnasium, StandaloneEnv
 from reverie.models.supplied import Disagreements, Supplied
 
 DEFAULT_HORIZON = 1000
 ARGUMENTS = "obs, action, next_obs"
 PROBED_ROWS = 7
+KEPT_STARTS = 128
 
 
 class EnvShape(Options):
-    num_envs: int = option(1, "Slots.", low=1, high=2**20)
-    horizon: int = option(DEFAULT_HORIZON, "Decisions after which an episode is truncated.", low=1)
+    num_envs: int = option(1, "Parallel copies (slots).", low=1, high=2**20)
+    horizon: int = option(DEFAULT_HORIZON, "Steps after which an episode is truncated.", low=1)
 
 
 class WorldModel(Model):
     """What planners and imagination use, and what `load_model` returns. `model` is the model itself."""
 
     forfeit: Tensor
-    """The reward of a step that diverged: the worst real one, or 0 if that is less."""
+    """The reward of a step that diverged: the lowest real reward, but at most 0."""
 
     def __init__(
         self, spec: Spec, model: Model, reward_fn: Part, termination_fn: Part, margin: float
@@ -54,8 +52,8 @@ class WorldModel(Model):
                 part._supplied = supplied
         self.is_fitted = False
         self._disagreements = Disagreements()
-        self.state_extent = Extent(self._probe(), margin)
-        self.reward_extent = Extent(1, margin)
+        self.state_extent = DataBounds(self._probe(), margin)
+        self.reward_extent = DataBounds(1, margin)
         self.starts = EpisodeStarts(spec)
         self.register_buffer("forfeit", torch.zeros(()))
 
@@ -63,8 +61,8 @@ class WorldModel(Model):
         metrics = dict(self.model.fit(data) or {})
         self.is_fitted = True
         with torch.no_grad():
-            following = tree.select(self.next_states_to_fit(data), data.next_obs, data.obs)
-            states = [tree.flatten_rows(self.encode(obs)) for obs in (data.obs, following)]
+            next_obs = tree.select(self.next_states_to_fit(data), data.next_obs, data.obs)
+            states = [tree.flatten_rows(self.encode(obs)) for obs in (data.obs, next_obs)]
             self.state_extent.fit(torch.cat(states))
             self.reward_extent.fit(data.reward)
             self.forfeit.copy_(data.reward.min().clamp(max=0))
@@ -84,14 +82,14 @@ class WorldModel(Model):
 
     def plausible(self, prediction: Prediction) -> Tensor:
         """Finite and, as far as it was learned, not far outside the real data."""
-        sound = self.model.plausible(prediction)
+        plausible = self.model.plausible(prediction)
         if not self.model.exact:
             # Nothing follows a terminal state, so it may lie anywhere.
-            near = self.state_extent.holds(tree.flatten_rows(prediction.state))
-            sound = sound & (near | (prediction.cont == 0))
+            near = self.state_extent.contains(tree.flatten_rows(prediction.state))
+            plausible = plausible & (near | (prediction.cont == 0))
         if "reward" in self.learned_outcomes():
-            sound = sound & self.reward_extent.holds(prediction.reward.unsqueeze(1))
-        return sound
+            plausible = plausible & self.reward_extent.contains(prediction.reward.unsqueeze(1))
+        return plausible
 
     def learned_outcomes(self) -> set[str]:
         return self.model.learned_outcomes() - self._supplied
@@ -131,7 +129,7 @@ class WorldModel(Model):
         for name, (supplied, real) in checks.items():
             if supplied is not None:
                 given = supplied.column(supplied(data.obs, data.action, data.next_obs), real)
-                metrics[f"{name}_mismatch"] = self._disagreements.share(supplied.label, given, real)
+                metrics[f"{name}_mismatch"] = self._disagreements.fraction(supplied.label, given, real)
         return metrics
 
     @torch.no_grad()
@@ -166,3 +164,63 @@ def _shapes(values: Tree) -> object:
     if isinstance(values, tuple):
         return tuple(map(_shapes, values))
     return list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+
+
+class DataBounds(nn.Module):
+    """Beyond these a rollout has diverged: each column's range, and `margin` times as much on each side."""
+
+    low: Tensor
+    high: Tensor
+    deviation: Tensor
+    """The standard deviation, or 1 for a column that has not varied."""
+
+    def __init__(self, size: int, margin: float) -> None:
+        super().__init__()
+        self.margin = margin
+        self.register_buffer("low", torch.full((size,), -torch.finfo().max))
+        self.register_buffer("high", torch.full((size,), torch.finfo().max))
+        self.register_buffer("deviation", torch.ones(size))
+
+    def fit(self, rows: Tensor) -> None:
+        """A column that has not varied says nothing about its scale, so it stays unbounded."""
+        low, high = rows.aminmax(dim=0)
+        varies = high > low
+        slack = self.margin * (high - low)
+        self.low.copy_(torch.where(varies, low - slack, -torch.finfo().max))
+        self.high.copy_(torch.where(varies, high + slack, torch.finfo().max))
+        self.deviation.copy_(torch.where(varies, rows.std(0, correction=0), 1.0))
+
+    def contains(self, rows: Tensor) -> Tensor:
+        """NaN and infinity lie outside any bounds."""
+        return ((rows >= self.low) & (rows <= self.high)).all(1)
+
+
+class EpisodeStarts(nn.Module):
+    """The first observations of recent real episodes. A saved model starts its own episodes from them."""
+
+    count: Tensor
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.paths = [path for path, _ in spaces.leaves(spec.observation_space)]
+        blank = spaces.blank(spec.observation_space, KEPT_STARTS, torch.device("cpu"))
+        for index, path in enumerate(self.paths):
+            self.register_buffer(f"leaf{index}", spaces.at(blank, path))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+
+    def observe(self, steps: Step) -> None:
+        """Take in `[T, N]` steps."""
+        ranks = (steps.first & steps.ready).flatten().cumsum(0)
+        self.count += ranks[-1]
+        # For each place of the ring: how many starts have come after the one that belongs there.
+        age = (self.count - 1 - torch.arange(KEPT_STARTS, device=ranks.device)) % KEPT_STARTS
+        rows = torch.searchsorted(ranks, ranks[-1] - age)
+        for index, path in enumerate(self.paths):
+            held = self.get_buffer(f"leaf{index}")
+            new = spaces.at(steps.obs, path).flatten(0, 1).index_select(0, rows)
+            held.copy_(tree.select(age < ranks[-1], new, held))
+
+    def sample(self, n: int) -> Tree:
+        leaves = [self.get_buffer(f"leaf{index}") for index in range(len(self.paths))]
+        rows = torch.randint(int(self.count.clamp(1, KEPT_STARTS)), (n,), device=self.count.device)
+        return tree.take(spaces.assemble(self.paths, leaves), rows)

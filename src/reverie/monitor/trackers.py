@@ -71,7 +71,7 @@ class Wandb(Writer):
         self.run.log(dict(row))
 
     def close(self, summary: dict[str, Any]) -> None:
-        self.run.summary.update({f"final/{name}": value for name, value in _numbers(summary).items()})
+        self.run.summary.update(_final_metrics(summary))
         self.run.finish(exit_code=int(summary.get("status") == "failed"))
 
 
@@ -94,13 +94,9 @@ class Mlflow(Writer):
         self._log({name: value for name, value in row.items() if name != "steps"}, int(row["steps"]))
 
     def close(self, summary: dict[str, Any]) -> None:
-        self._log(
-            {f"final/{name}": value for name, value in _numbers(summary).items()}, summary.get("steps", 0)
-        )
-        ending = {"failed": "FAILED", "interrupted": "KILLED"}.get(
-            summary.get("status", "failed"), "FINISHED"
-        )
-        self.client.set_terminated(self.id, ending)
+        self._log(_final_metrics(summary), summary.get("steps", 0))
+        statuses = {"failed": "FAILED", "interrupted": "KILLED"}
+        self.client.set_terminated(self.id, statuses.get(summary.get("status", "failed"), "FINISHED"))
 
     def _create(self, name: str, settings: dict[str, Any]) -> str:
         found = self.client.get_experiment_by_name(self.config.experiment)
@@ -139,8 +135,7 @@ class Trackers:
                 writer.open(folder, shareable(settings))
             except Exception as error:
                 raise ReverieError(
-                    f"Could not start logging to {name}: {error} "
-                    "Mend that, or set log_to to none, and resume."
+                    f"Could not start logging to {name}: {error} Fix that, or set log_to to none, and resume."
                 ) from error
             self._open[name] = writer
 
@@ -169,10 +164,9 @@ def _kept_id(file: Path, create: Callable[[], str]) -> str:
     return file.read_text(encoding="utf-8").strip()
 
 
-def _numbers(summary: dict[str, Any]) -> Row:
-    return {
-        name: value for name, value in summary.items() if type(value) in (int, float) and name != "version"
-    }
+def _final_metrics(summary: dict[str, Any]) -> Row:
+    names = [name for name, value in summary.items() if type(value) in (int, float) and name != "version"]
+    return {f"final/{name}": summary[name] for name in names}
 
 
 def _plain_name(name: str) -> str:

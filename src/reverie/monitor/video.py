@@ -1,5 +1,6 @@
 """One episode of a policy as an MP4 or a GIF."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from PIL import Image, ImageDraw
 
 from reverie.core.errors import ReverieError, install_hint, require, warn
 from reverie.core.files import replacing
@@ -17,6 +19,13 @@ MAX_FRAMES = {".gif": 1000, ".mp4": 30_000}
 SHORTEST_GIF_FRAME_MS = 20
 FindMask = Callable[[Any, Any], Any]
 """From an observation and its info to their action mask, or None."""
+PANEL_WIDTH = 320
+MARGIN = 24
+BINS = 40
+BACKGROUND = (18, 20, 28)
+BAR = (110, 170, 255)
+MEAN = (255, 200, 80)
+TEXT = (220, 220, 220)
 
 
 def check_video_path(path: Path) -> None:
@@ -56,8 +65,6 @@ def _cut(frames: Iterator[np.ndarray], suffix: str) -> Iterator[np.ndarray]:
 def _play(
     player: Any, env: gymnasium.Env, seed: int, steps: int, find_mask: FindMask
 ) -> Iterator[np.ndarray]:
-    from reverie.monitor.return_panel import ReturnPanel
-
     obs, info = env.reset(seed=seed)
     player.reset()
     panel = ReturnPanel()
@@ -94,8 +101,6 @@ def _render(env: gymnasium.Env) -> np.ndarray:
 
 
 def _write_gif(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
-    from PIL import Image
-
     images = (Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE) for frame in frames)
     duration = max(round(1000 / fps), SHORTEST_GIF_FRAME_MS)
     next(images).save(path, format="GIF", save_all=True, append_images=images, duration=duration, loop=0)
@@ -115,3 +120,34 @@ def _write_mp4(path: Path, frames: Iterator[np.ndarray], fps: float) -> None:
             writer.send(frame)
     finally:
         writer.close()
+
+
+class ReturnPanel:
+    """A histogram of an agent's return distribution. Its axis only widens, so that frames can be compared."""
+
+    def __init__(self) -> None:
+        self.low = math.inf
+        self.high = -math.inf
+
+    def beside(self, frame: np.ndarray, returns: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+        height = max(len(frame), 6 * MARGIN)
+        likely = returns[probabilities >= 0.01 * probabilities.max()]
+        self.low = min(self.low, math.floor(likely.min()))
+        self.high = max(self.high, math.ceil(likely.max()), self.low + 1)
+        mass, _ = np.histogram(returns, BINS, (self.low, self.high), weights=probabilities)
+        mean = float(returns @ probabilities)
+
+        picture = Image.new("RGB", (frame.shape[1] + PANEL_WIDTH, height), BACKGROUND)
+        picture.paste(Image.fromarray(frame))
+        draw = ImageDraw.Draw(picture)
+        left, span = frame.shape[1] + MARGIN, PANEL_WIDTH - 2 * MARGIN
+        top, bottom = 2 * MARGIN, height - 2 * MARGIN
+        for index, fraction in enumerate(mass / max(mass.max(), 0.25)):
+            x = left + span * index / BINS
+            draw.rectangle((x, bottom - fraction * (bottom - top), x + span / BINS - 2, bottom), fill=BAR)
+        x = left + span * (mean - self.low) / (self.high - self.low)
+        draw.line((x, top, x, bottom), fill=MEAN, width=2)
+        draw.text((left, MARGIN / 2), f"Discounted return, mean {mean:.2f}", fill=TEXT, font_size=14)
+        draw.text((left, bottom + 6), f"{self.low:g}", fill=TEXT, font_size=14)
+        draw.text((left + span, bottom + 6), f"{self.high:g}", fill=TEXT, font_size=14, anchor="ra")
+        return np.asarray(picture)

@@ -6,6 +6,7 @@ import struct
 import time
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from reverie.core.errors import warn
 from reverie.core.files import WriteError, write_text, writing
@@ -56,8 +57,7 @@ class CsvWriter:
 
     def rewrite(self, rows: list[Row]) -> None:
         self._columns = list(dict.fromkeys([*COUNTERS, *(name for row in rows for name in row)]))
-        # A spreadsheet would run a name such as "=SUM(A1)".
-        header = {name: f"'{name}" if name.startswith(FORMULA_STARTS) else name for name in self._columns}
+        header = {name: escape_formula(name) for name in self._columns}
         write_text(self.path, self._lines([header, *rows]))
         self._written = len(rows)
 
@@ -113,6 +113,11 @@ class TensorBoardWriter:
             events.append(event)
         with writing(self.path), self.path.open("ab") as file:
             file.write(b"".join(_framed(event.SerializeToString()) for event in events))
+
+
+def escape_formula(cell: Any) -> Any:
+    """A spreadsheet would run text such as "=SUM(A1)", so it gets an apostrophe first."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
 
 
 def _framed(data: bytes) -> bytes:

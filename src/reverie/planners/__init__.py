@@ -5,5 +5,5 @@ PLANNERS = {
     "mppi": "reverie.planners.sampling:MPPI",
     "random-shooting": "reverie.planners.sampling:RandomShooting",
     "ilqr": "reverie.planners.ilqr:IterativeLQR",
-    "lqr": "reverie.planners.regulator:Regulator",
+    "lqr": "reverie.planners.riccati:Regulator",
 }

@@ -1,4 +1,4 @@
-"""What a planner answers."""
+"""The base class of planners, and the noise that they sample plans with."""
 
 from typing import Any, ClassVar
 
@@ -15,7 +15,7 @@ class Planner(Configurable, nn.Module):
 
     Config: ClassVar[Any] = Options
     rollouts: int = 1
-    """The plans that it tries at once for each slot, by which slots are dealt into batches."""
+    """How many plans it tries at once for each slot. This decides how many slots go into one batch."""
 
     def __init__(self, lookahead: Lookahead, config: Options | None = None) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class SmoothNoise(nn.Module):
         self.register_buffer("basis", basis / basis.norm(dim=1, keepdim=True), persistent=False)
 
     def forward(self, count: int, width: int) -> Tensor:
-        """`[count, horizon, width]`, in mirrored pairs. Slots share it, so none depends on another."""
+        """`[count, horizon, width]`, in antithetic pairs. Slots share it, so none depends on another."""
         half = torch.randn((count + 1) // 2, self.basis.shape[1], width, device=self.basis.device)
         return self.basis @ torch.stack([half, -half], dim=1).flatten(0, 1)[:count]
 

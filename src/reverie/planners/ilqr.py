@@ -11,33 +11,33 @@ from reverie.core.options import Options, option
 from reverie.core.records import Prediction
 from reverie.core.tree import Tree
 from reverie.planners.base import Planner, SmoothNoise
-from reverie.planners.box_qp import bounded_gains
 from reverie.planners.lookahead import Lookahead
 from reverie.planners.smooth import SmoothModel
 
 # The last leaves a plan as it is, so that an iteration never makes it worse.
 STEP_SIZES = (1.0, 0.6, 0.35, 0.2, 0.1, 0.03, 0.01, 0.0)
 GUESS_KNOTS = 4
-# Of the rounds of the last search, in half-ranges.
-POLISH_DEVIATIONS = (0.4, 0.1)
+# Standard deviations of the last search's rounds, with actions scaled to -1..1.
+POLISH_STDS = (0.4, 0.1)
 POLISH_CANDIDATES = 32
 DAMPING_FACTOR = 10.0
 LEAST_DAMPING_AFTER_FAILURE = 0.1
+MOST_QP_PASSES = 8
 
 
 class ILQRPlannerConfig(Options):
     iterations: int = option(2, "Backward passes, each with a line search.", low=1, high=1000)
     guesses: int = option(
-        32, "Smooth random plans that compete with the warm start to begin.", low=0, high=4096
+        32, "Smooth random plans that compete with the warm start to be the initial plan.", low=0, high=4096
     )
     damping: float = option(
-        1e-5, "First curvature added to the actions, as a share of the cost's size. It adapts.", above=0
+        1e-5, "Initial Levenberg-Marquardt regularisation, relative to the cost's size.", above=0
     )
-    polish: bool = option(True, "End with a search that varies only the first action.")
+    polish: bool = option(True, "End with a random search that varies only the first action.")
 
 
 @dataclass
-class Path:
+class Trajectory:
     """Rollouts as `[horizon, rollouts, ...]`. A state is the one in which its action is taken."""
 
     states: Tensor
@@ -69,33 +69,33 @@ class IterativeLQR(Planner):
         for _ in range(self.config.iterations):
             gains = self._backward_pass(path, damping)
             trials = path.units.unsqueeze(2) + self.step_sizes * gains[..., -1].unsqueeze(2)
-            feedback = (gains[..., :-1] / self.smooth.deviation).mT
+            feedback = (gains[..., :-1] / self.smooth.state_std).mT
             path, chosen = self._best_rollout(start, trials, (path.states.unsqueeze(2), feedback))
             failed = (chosen == len(STEP_SIZES) - 1).view_as(damping)
             raised = (damping * DAMPING_FACTOR).clamp(min=LEAST_DAMPING_AFTER_FAILURE)
             damping = torch.where(failed, raised, damping / DAMPING_FACTOR)
             damping = damping.clamp(1e-8, 1e6)
-        for deviation in POLISH_DEVIATIONS if self.config.polish else ():
-            path = self._polished(start, path, feedback, deviation)
+        for std in POLISH_STDS if self.config.polish else ():
+            path = self._polished(start, path, feedback, std)
         return path.units.transpose(0, 1).nan_to_num()
 
-    def _polished(self, start: Tensor, path: Path, feedback: Tensor, deviation: float) -> Path:
+    def _polished(self, start: Tensor, path: Trajectory, feedback: Tensor, std: float) -> Trajectory:
         """All steps share one line search, which at a kink in the reward may overshoot the first."""
         trials = path.units.unsqueeze(2).repeat(1, 1, POLISH_CANDIDATES, 1)
-        trials[0, :, 1:] += deviation * torch.randn_like(trials[0, 0, 1:])
+        trials[0, :, 1:] += std * torch.randn_like(trials[0, 0, 1:])
         return self._best_rollout(start, trials, (path.states.unsqueeze(2), feedback))[0]
 
     def _best_rollout(
-        self, start: Tensor, trials: Tensor, steering: tuple[Tensor, Tensor] | None = None
-    ) -> tuple[Path, Tensor]:
-        """Play `[horizon, slots, count, width]` plans, steered towards a path by its feedback gains."""
+        self, start: Tensor, trials: Tensor, tracking: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Trajectory, Tensor]:
+        """Roll out `[horizon, slots, count, width]` plans, tracking a trajectory with its feedback gains."""
         horizon, slots, count, _ = trials.shape
         state = start.repeat_interleave(count, dim=0)
         states, actions, predictions = [], [], []
         for step, units in enumerate(trials):
-            if steering is not None:
-                drift = state.view(slots, count, -1) - steering[0][step]
-                units = torch.baddbmm(units, drift, steering[1][step]).clamp_(-1, 1)
+            if tracking is not None:
+                offset = state.view(slots, count, -1) - tracking[0][step]
+                units = torch.baddbmm(units, offset, tracking[1][step]).clamp_(-1, 1)
             states.append(state)
             actions.append(units.flatten(0, 1))
             predictions.append(self.smooth(state, actions[-1]))
@@ -103,7 +103,7 @@ class IterativeLQR(Planner):
         joined: Prediction = tree.concatenate(*predictions)
         chosen = self.lookahead.score(joined).view(slots, count).argmax(1)
         rows = chosen + count * torch.arange(slots, device=chosen.device)
-        every = Path(
+        every = Trajectory(
             torch.stack(states),
             torch.stack(actions),
             joined.reward.view(horizon, -1),
@@ -111,8 +111,8 @@ class IterativeLQR(Planner):
         )
         return tree.map_leaves(lambda leaf: leaf[:, rows].nan_to_num(0.0, 0.0, 0.0), every), chosen
 
-    def _backward_pass(self, path: Path, damping: Tensor) -> Tensor:
-        """`[horizon, slots, width, states + 1]` gains, on the state's drift from the path and then on 1.
+    def _backward_pass(self, path: Trajectory, damping: Tensor) -> Tensor:
+        """`[horizon, slots, width, states + 1]` gains, on the state's offset from the path and then on 1.
 
         With that 1 as part of the state, each step's cost is one matrix, and so is the cost to go.
         """
@@ -133,7 +133,7 @@ class IterativeLQR(Planner):
             to_go = torch.bmm(closed_loop.mT, torch.bmm(total, closed_loop))
         return torch.stack(gains[::-1]).nan_to_num(0.0, 0.0, 0.0)
 
-    def _quadratic_problem(self, path: Path) -> tuple[Tensor, Tensor]:
+    def _quadratic_problem(self, path: Trajectory) -> tuple[Tensor, Tensor]:
         """Each step's dynamics, with the discount inside, and its cost, over [state, 1, action]."""
         horizon, slots = path.reward.shape
         size = self.smooth.size
@@ -141,8 +141,8 @@ class IterativeLQR(Planner):
         ahead = [torch.zeros_like(discount[0])]
         for step in range(horizon - 1, 0, -1):
             ahead.append(torch.addcmul(path.reward[step], discount[step], ahead[-1]))
-        at_stake = self.lookahead.gamma * torch.stack(ahead[::-1]).flatten()
-        found = self.smooth.expand(path.states.flatten(0, 1), path.units.flatten(0, 1), at_stake)
+        future_return = self.lookahead.gamma * torch.stack(ahead[::-1]).flatten()
+        found = self.smooth.expand(path.states.flatten(0, 1), path.units.flatten(0, 1), future_return)
         inputs = found.gradient.shape[1]
         costs = functional.pad(found.hessian, (0, 1, 0, 1))
         costs[:, :-1, -1] = costs[:, -1, :-1] = found.gradient
@@ -153,3 +153,35 @@ class IterativeLQR(Planner):
         dynamics = dynamics[:, :, order].unflatten(0, (horizon, slots)) * discount.sqrt()[:, :, None, None]
         # In units of its own size, so that damping means the same whatever the reward's units.
         return dynamics, costs / (costs.abs().amax((2, 3), keepdim=True).mean(0) + 1e-30)
+
+
+def bounded_gains(curvature: Tensor, slopes: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The box QP: minimise u'Cu / 2 + u'S [x, 1] over low <= u <= high at x = 0, by a primal-dual active set.
+
+    Takes `[B, m, m]`, `[B, m, n + 1]` and two of `[B, m, 1]`. Returns `[B, m, n + 1]` gains G, with
+    u = G [x, 1]. An action that rests on a bound gets no feedback.
+    """
+    actions = curvature.shape[1]
+    if actions == 1:
+        gains = -slopes / curvature
+        step = gains[:, :, -1:]
+        bounded = step.clamp(low, high)
+        return torch.cat([gains[:, :, :-1] * (bounded == step), bounded], dim=2)
+    identity = torch.eye(actions, dtype=curvature.dtype, device=curvature.device)
+    diagonal = curvature.diagonal(dim1=1, dim2=2).unsqueeze(2)
+    gains = -torch.linalg.solve_ex(curvature, slopes)[0]
+    held = torch.zeros_like(low, dtype=torch.bool)
+    for _ in range(MOST_QP_PASSES):
+        step = gains[:, :, -1:]
+        wanted = step - torch.baddbmm(slopes[:, :, -1:], curvature, step) / diagonal
+        bounded = wanted.clamp(low, high)
+        now_held = bounded != wanted
+        if not ((now_held != held) | (now_held & ~torch.isclose(bounded, step, atol=1e-5))).any():
+            break
+        held = now_held
+        # The equation of an action that is held says only that it lies on its bound.
+        on_bound = torch.nn.functional.pad(bounded, (slopes.shape[2] - 1, 0))
+        gains = torch.linalg.solve_ex(
+            torch.where(held, identity, curvature), torch.where(held, on_bound, -slopes)
+        )[0]
+    return torch.cat([gains[:, :, :-1], gains[:, :, -1:].clamp(low, high)], dim=2)

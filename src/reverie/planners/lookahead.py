@@ -20,7 +20,7 @@ from reverie.nets.distributions import Joint, usual_distribution
 class Lookahead(nn.Module):
     """A plan is `[horizon, width]` numbers from -1 to 1.
 
-    For a Box they span its bounds. For a choice they are scores, and the highest one is taken.
+    For a Box they span its bounds. For a discrete action they are scores, and the highest one is taken.
     """
 
     continuous: Tensor
@@ -36,7 +36,7 @@ class Lookahead(nn.Module):
         self.horizon = horizon
         self.gamma = gamma
         self.copies = world.members * max(-(-particles // world.members), 1)
-        """The imagined copies of each candidate, the same number for each member."""
+        """The particles of each candidate plan, the same number for each member of the ensemble."""
         self.draws = self.copies if particles else 0
         paths, leaves = zip(*spaces.leaves(world.spec.action_space), strict=True)
         for leaf in leaves:
@@ -97,12 +97,9 @@ class Lookahead(nn.Module):
         From where it diverges it earns the model's `forfeit` for each step. Cutting it off
         alone would make divergence the best escape from a task of costs.
         """
-        sound = self.world.plausible(predictions).view(self.horizon, -1).cumprod(0).bool()
-        reward = torch.where(sound, predictions.reward.view_as(sound), self.world.forfeit)
-        cont = torch.where(sound, predictions.cont.view_as(sound), 1.0)
-        reach = torch.cat([torch.ones_like(cont[:1]), cont[:-1]]).cumprod(0)
-        self.count((~sound & (reach > 0)).any(0))
-        return (self.discounts * reach * reward).sum(0)
-
-    def count(self, diverged: Tensor) -> None:
-        self.diverged += diverged.sum()
+        plausible = self.world.plausible(predictions).view(self.horizon, -1).cumprod(0).bool()
+        reward = torch.where(plausible, predictions.reward.view_as(plausible), self.world.forfeit)
+        cont = torch.where(plausible, predictions.cont.view_as(plausible), 1.0)
+        survival = torch.cat([torch.ones_like(cont[:1]), cont[:-1]]).cumprod(0)
+        self.diverged += (~plausible & (survival > 0)).any(0).sum()
+        return (self.discounts * survival * reward).sum(0)

@@ -1,4 +1,4 @@
-"""The linear-quadratic regulator over an endless horizon."""
+"""The infinite-horizon linear-quadratic regulator (LQR), as a planner and as a function of matrices."""
 
 from typing import Any
 
@@ -6,10 +6,60 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reverie.core import tree
+from reverie.core.devices import widest_float
 from reverie.core.errors import ReverieError
+from reverie.core.options import Options, option
+from reverie.core.tree import Tree
+from reverie.planners.base import Planner
+from reverie.planners.lookahead import Lookahead
+from reverie.planners.smooth import SmoothModel
 
 # Each doubling doubles the horizon that has been solved.
 MOST_DOUBLINGS = 60
+# Undiscounted, a number that never changes, such as a goal, would have an infinite cost.
+LARGEST_GAMMA = 0.9999
+
+
+class RegulatorConfig(Options):
+    damping: float = option(1e-6, "Ridge on the action Hessian, relative to the cost's size.", above=0)
+
+
+class Regulator(Planner):
+    """Infinite-horizon LQR on the model, linearised at the present state and the middle action.
+
+    It is exact for linear dynamics and a quadratic cost, until an action meets its bounds.
+    """
+
+    Config = RegulatorConfig
+
+    def __init__(self, lookahead: Lookahead, config: RegulatorConfig | None = None) -> None:
+        super().__init__(lookahead, config)
+        self.smooth = SmoothModel(lookahead, "lqr")
+
+    def plan(self, state: Tree, guess: Tensor) -> Tensor:
+        state, middle = tree.flatten_rows(state), torch.zeros_like(guess[:, 0])
+        size, gamma = self.smooth.size, min(self.lookahead.gamma, LARGEST_GAMMA)
+        drift = (self.smooth(state, middle).state - state) / self.smooth.state_std
+        found = self.smooth.expand(state, middle, torch.zeros_like(state[:, 0]))
+        jacobian, gradient, hessian, drift = (
+            each.to(widest_float(state.device))
+            for each in (found.jacobian, found.gradient.unsqueeze(2), found.hessian, drift.unsqueeze(2))
+        )
+        a, b = jacobian[:, :, :size], jacobian[:, :, size:]
+        extra = self.config.damping * hessian.abs().amax((1, 2), keepdim=True) + 1e-30
+        r = hessian[:, size:, size:] + extra * torch.eye(b.shape[2]).to(b)
+        root = gamma**0.5
+        gain, value = solve_riccati(root * a, root * b, hessian[:, :size, :size], r, hessian[:, :size, size:])
+
+        # The slope p of the cost to go solves p = g_x - K'g_u + gamma (A - BK)'(P drift + p).
+        closed_loop = gamma * (a - b @ gain).mT
+        known = gradient[:, :size] - gain.mT @ gradient[:, size:] + closed_loop @ value @ drift
+        slope = _solve(torch.eye(size).to(a) - closed_loop, known)
+        pull = gradient[:, size:] + gamma * b.mT @ (value @ drift + slope)
+        units = -_solve(r + gamma * b.mT @ value @ b, pull).mT.float()
+        self.lookahead.diverged += (~units.isfinite().all(2)[:, 0]).sum()
+        return units.nan_to_num().clamp(-1, 1).expand_as(guess)
 
 
 def solve_riccati(a: Tensor, b: Tensor, q: Tensor, r: Tensor, cross: Tensor) -> tuple[Tensor, Tensor]:
@@ -22,9 +72,8 @@ def solve_riccati(a: Tensor, b: Tensor, q: Tensor, r: Tensor, cross: Tensor) -> 
     power, control, value = a - b @ direct, b @ reach, q - cross @ direct
     identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
     for _ in range(MOST_DOUBLINGS):
-        damped, damped_control = _solve(identity + control @ value, torch.cat([power, control], -1)).chunk(
-            2, -1
-        )
+        solved = _solve(identity + control @ value, torch.cat([power, control], -1))
+        damped, damped_control = solved.chunk(2, -1)
         gain = power.mT @ value @ damped
         value = value + gain
         control = control + power @ damped_control @ power.mT

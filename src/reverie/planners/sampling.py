@@ -12,29 +12,31 @@ from reverie.planners.lookahead import Lookahead
 QUICKEST_FADE, SLOWEST_FADE = 0.5, 4
 # Multiples of it spread evenly over 0..1 in any run of them, so that each size of noise meets each fade.
 GOLDEN_RATIO = (5**0.5 - 1) / 2
-# In half-ranges, so that a fresh plan spends most of its time at a bound.
-FRESH_SPREAD = 2.0
+# A standard deviation, with actions scaled to -1..1. So a fresh plan spends most of its time at a bound.
+FRESH_STD = 2.0
 
 
 class SamplingConfig(Options):
-    candidates: int = option(64, "Plans that are tried in each round.", low=4, high=2**16)
-    iterations: int = option(3, "Rounds, each around the result of the one before.", low=1, high=1000)
-    spread: float = option(1.0, "First deviation of the noise, in half-ranges of the action.", above=0)
-    finest: float = option(0.03, "The noise has every size down to this share of `spread`.", above=0, high=1)
-    knots: int = option(6, "Times at which the noise is drawn; it is smooth in between.", low=1)
-    fade: bool = option(True, "Let the noise die away along a plan, quickly in some and slowly in others.")
-    fresh: int = option(
-        24, "Further plans in the first round, which owe nothing to the last plan.", low=0, high=2**16
+    candidates: int = option(64, "Action sequences that are sampled in each iteration.", low=4, high=2**16)
+    iterations: int = option(3, "Iterations, each sampled around the last one's result.", low=1, high=1000)
+    spread: float = option(1.0, "Initial standard deviation, with actions scaled to -1..1.", above=0)
+    finest: float = option(
+        0.03, "Candidates' standard deviations range down to this fraction of `spread`.", above=0, high=1
     )
-    polish: bool = option(True, "End with a round that varies only the first action.")
+    knots: int = option(6, "Time points at which the noise is sampled; it is interpolated in between.", low=1)
+    fade: bool = option(True, "Decay the noise along the horizon, at each candidate's own rate.")
+    fresh: int = option(
+        24, "Extra candidates in the first iteration, independent of the warm start.", low=0, high=2**16
+    )
+    polish: bool = option(True, "End with an iteration that varies only the first action.")
 
 
 class SamplingPlanner(Planner):
-    """Every round also tries its centre and the best plan so far, so a good warm start is never lost."""
+    """Every iteration also tries its mean and the best plan so far, so a good warm start is never lost."""
 
     Config = SamplingConfig
     sizes: Tensor
-    """`[candidates - 2, 1, width]`. Like `fading`, it is the same for both of a mirrored pair."""
+    """`[candidates - 2, 1, width]`. Like `fading`, it is the same for both of an antithetic pair."""
     fading: Tensor
 
     def __init__(self, lookahead: Lookahead, config: SamplingConfig | None = None) -> None:
@@ -47,13 +49,13 @@ class SamplingPlanner(Planner):
         span = SLOWEST_FADE * lookahead.horizon / QUICKEST_FADE
         lifetime = QUICKEST_FADE * span ** (pair * GOLDEN_RATIO % 1)
         fading = (-torch.arange(lookahead.horizon).view(-1, 1) / lifetime).exp()
-        # Small changes to a choice's score do nothing, so those stay large.
+        # Small changes to a discrete action's score do nothing, so those stay large.
         continuous = lookahead.continuous
         self.register_buffer("sizes", torch.where(continuous, sizes, 1.0), persistent=False)
         self.register_buffer("fading", torch.where(continuous & config.fade, fading, 1.0), persistent=False)
 
     def refit(self, candidates: Tensor, returns: Tensor) -> Tensor:
-        """`[slots, count]` weights that sum to 1. The next round has their mean and deviation."""
+        """`[slots, count]` weights that sum to 1. The next iteration samples around their mean."""
         raise NotImplementedError
 
     # A decision is a hundred small calls, and this trims the bookkeeping of each.
@@ -61,30 +63,30 @@ class SamplingPlanner(Planner):
     def plan(self, state: Tree, guess: Tensor) -> Tensor:
         config = self.config
         centre = best = guess
-        spread = config.spread * self.sizes * self.fading
+        std = config.spread * self.sizes * self.fading
         for iteration in range(config.iterations):
             noise = self.noise(config.candidates - 2, self.lookahead.width)
-            candidates = self._around(centre, best, noise * spread)
+            candidates = self._around(centre, best, noise * std)
             if iteration == 0 and config.fresh:
                 candidates = torch.cat([candidates, self._fresh_plans(len(guess))], dim=1)
             returns = self.lookahead.returns(state, candidates)
             best = best_of(candidates, returns)
             weights = self.refit(candidates, returns)[:, :, None, None]
             mean = (weights * candidates).sum(1)
-            spread = self.next_spread(candidates, weights, mean, spread)
+            std = self.next_std(candidates, weights, mean, std)
             centre = mean
         return self._polish(state, centre, best) if config.polish else centre
 
-    def next_spread(self, candidates: Tensor, weights: Tensor, mean: Tensor, spread: Tensor) -> Tensor:
-        return spread / 2
+    def next_std(self, candidates: Tensor, weights: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        return std / 2
 
     def _fresh_plans(self, slots: int) -> Tensor:
         """Noise around a plan that holds a bound hardly ever reaches the other bound, as a swing must."""
-        plans = FRESH_SPREAD * self.noise(self.config.fresh, self.lookahead.width)
+        plans = FRESH_STD * self.noise(self.config.fresh, self.lookahead.width)
         return plans.clamp(-1, 1).expand(slots, -1, -1, -1)
 
     def _polish(self, state: Tree, centre: Tensor, best: Tensor) -> Tensor:
-        """The luck of the later actions hides the first one's share of a return. This round has none."""
+        """Noise on later actions hides the first one's effect on the return, so here they get none."""
         changes = centre.new_zeros(self.config.candidates - 2, *centre.shape[1:])
         noise = self.noise(len(changes), self.lookahead.width)
         changes[:, 0] = (self.config.spread * self.sizes * noise)[:, 0]
@@ -112,12 +114,12 @@ class RandomShooting(SamplingPlanner):
 
 class CEMConfig(SamplingConfig):
     elite_share: float = option(
-        0.1, "Share of the candidates that the next round is fitted to.", above=0, high=1
+        0.1, "Fraction of the candidates that are elites, to which the Gaussian is refitted.", above=0, high=1
     )
 
 
 class CEM(SamplingPlanner):
-    """Fits a Gaussian to the best candidates (Rubinstein 1999)."""
+    """The cross-entropy method: fits a Gaussian to the best candidates (Rubinstein 1999)."""
 
     Config = CEMConfig
 
@@ -125,20 +127,20 @@ class CEM(SamplingPlanner):
         count = max(round(self.config.elite_share * returns.shape[1]), 2)
         return torch.zeros_like(returns).scatter_(1, returns.topk(count, dim=1).indices, 1 / count)
 
-    def next_spread(self, candidates: Tensor, weights: Tensor, mean: Tensor, spread: Tensor) -> Tensor:
-        deviation = (weights * (candidates - mean.unsqueeze(1)).square()).sum(1, keepdim=True).sqrt()
+    def next_std(self, candidates: Tensor, weights: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        elite_std = (weights * (candidates - mean.unsqueeze(1)).square()).sum(1, keepdim=True).sqrt()
         # Some go farther than the elites did, or a search that began with small steps could not speed up.
-        return deviation * self.sizes.sqrt() / self.sizes.sqrt().mean(0)
+        return elite_std * self.sizes.sqrt() / self.sizes.sqrt().mean(0)
 
 
 class MPPIConfig(SamplingConfig):
     temperature: float = option(
-        0.1, "Softness of the weights, as a share of the best return's lead over the median.", above=0
+        0.1, "Softmax temperature, relative to the best return's lead over the median.", above=0
     )
 
 
 class MPPI(SamplingPlanner):
-    """Averages all candidates by the exponential of their returns (Williams et al. 2017)."""
+    """Model predictive path integral: weights candidates by a softmax of returns (Williams et al. 2017)."""
 
     Config = MPPIConfig
 

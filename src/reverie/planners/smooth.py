@@ -17,7 +17,7 @@ from reverie.planners.lookahead import Lookahead
 
 @dataclass
 class Expansion:
-    """Derivatives for each row, by its state's numbers (in deviations of the data) and then its action's."""
+    """Derivatives for each row, by its state (in standard deviations of the data) and then its action."""
 
     jacobian: Tensor
     """`[rows, states, states + actions]`"""
@@ -55,7 +55,7 @@ class SmoothModel(nn.Module):
             )
 
     @property
-    def deviation(self) -> Tensor:
+    def state_std(self) -> Tensor:
         return self._lookahead[0].world.state_extent.deviation
 
     def forward(self, state: Tensor, units: Tensor) -> Prediction:
@@ -70,9 +70,9 @@ class SmoothModel(nn.Module):
         return tree.map_leaves(lambda leaf: leaf.unflatten(0, (members, -1)).mean(0), prediction)
 
     def expand(self, state: Tensor, units: Tensor, ahead: Tensor) -> Expansion:
-        """`ahead` is the return that follows each row, which the chance of ending puts at stake."""
+        """`ahead` is the return that follows each row, which a termination would lose."""
         size = self.size
-        scale = torch.cat([self.deviation, torch.ones_like(units[0])])
+        scale = torch.cat([self.state_std, torch.ones_like(units[0])])
         point = torch.cat([state, units], dim=1)
 
         def cost(shift: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,7 +83,7 @@ class SmoothModel(nn.Module):
         def state_and_gradient(shift: Tensor) -> tuple[Tensor, Tensor]:
             gradient, following = torch.func.grad(cost, has_aux=True)(shift)
             # Rows do not depend on each other, so the derivative of their sum holds that of each.
-            return torch.cat([following / self.deviation, gradient], dim=1).sum(0), gradient
+            return torch.cat([following / self.state_std, gradient], dim=1).sum(0), gradient
 
         derivatives, gradient = torch.func.jacrev(state_and_gradient, has_aux=True)(torch.zeros_like(point))
         derivatives = derivatives.transpose(0, 1).nan_to_num(0.0, 0.0, 0.0)

@@ -1,1 +1,1 @@
-"""Seeds, grids and searches over any option, on Optuna."""
+"""Hyperparameter sweeps on Optuna: seeds, grids and searches over any option."""

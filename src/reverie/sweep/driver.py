@@ -14,10 +14,10 @@ from reverie.experiment.folder import RunFolder
 from reverie.experiment.processes import Stopped, pack
 from reverie.monitor.logger import Logger
 from reverie.sweep.executors import Executor, executor_for
-from reverie.sweep.folder import SweepFolder, taking_turns
+from reverie.sweep.folder import SweepFolder, holding_lock
 from reverie.sweep.plan import Plan
 from reverie.sweep.results import Result
-from reverie.sweep.space import Choices
+from reverie.sweep.space import ChoiceAxis
 from reverie.sweep.study import Study, StudyError, drop_torn_line
 from reverie.sweep.trials import Job
 
@@ -47,9 +47,9 @@ class Driver:
         )
 
     def run_one(self, index: int) -> dict[str, Any]:
-        """A task of an array. Others may be at work in the same folder."""
+        """A task of a job array. Others may be at work in the same folder."""
         with self._stack:
-            if self.study.is_owed(self.study.trials().get(index)):
+            if self.study.is_pending(self.study.trials().get(index)):
                 self._run_trials([index])
             else:
                 self.logger.say(f"Already done: {self._result(index)}")
@@ -60,18 +60,18 @@ class Driver:
         return result.as_dict() | {"path": str(self.folder.trial(index))}
 
     def run_all(self) -> dict[str, Any]:
-        # Matplotlib takes a second to import, which a task of an array need not spend.
-        from reverie.sweep.report import Report
+        # Matplotlib takes a second to import, which a task of a job array need not spend.
+        from reverie.sweep.report import SweepReport
 
         with RunFolder(self.folder.path).locked(), self._stack:
             trials = self.study.trials()
-            owed = [index for index in range(self.plan.size) if self.study.is_owed(trials.get(index))]
-            if done := self.plan.size - len(owed):
+            pending = [index for index in range(self.plan.size) if self.study.is_pending(trials.get(index))]
+            if done := self.plan.size - len(pending):
                 self.logger.say(f"{done:,} of the {self.plan.size:,} trials in {self.folder.path} are done.")
-            if owed:
-                self._run_trials(owed)
+            if pending:
+                self._run_trials(pending)
             results = [Result.of(self.plan, each) for _, each in sorted(self.study.trials().items())]
-            report = Report(self.plan, self.folder, results)
+            report = SweepReport(self.plan, self.folder, results)
             report.write_trials()
             seeds = [seed for seed, score in report.fresh_returns().items() if score is None]
             if report.best is not None and seeds:
@@ -87,7 +87,7 @@ class Driver:
         folder = self.folder
         settings = self.plan.record()
         folder.check_free(self.config.study)
-        with taking_turns(folder.path):
+        with holding_lock(folder.path):
             if not folder.holds_sweep:
                 name = folder.new_study_name(self.config.study is not None)
                 Study(self.plan, folder, name).create()
@@ -100,11 +100,11 @@ class Driver:
             return Study(self.plan, folder, name)
 
     def _run_trials(self, indices: list[int]) -> None:
-        executor, job = self._ready_for(len(indices))
+        executor, job = self._executor_and_job(len(indices))
         what = f"trial {indices[0]}" if len(indices) == 1 else f"{len(indices):,} trials"
         self.logger.say(f"Running {what} in {self.folder.path}, {executor.describe(len(indices))}")
         calls = [partial(job.run_trial, index) for index in indices]
-        with self._telling_how_to_go_on(), closing(executor.run(calls)) as outcomes:
+        with self._explaining_a_stop(), closing(executor.run(calls)) as outcomes:
             stopped = []
             for number, outcome in outcomes:
                 index = indices[number]
@@ -117,18 +117,18 @@ class Driver:
                     self._record_crash(index, outcome)
                 self.logger.say(str(self._result(index)))
         if stopped:
-            raise ReverieError(f"{stopped[0]} {self._way_on()}")
+            raise ReverieError(f"{stopped[0]} {self._how_to_resume()}")
 
     def _run_fresh(self, best: Result, seeds: list[int]) -> None:
-        executor, job = self._ready_for(len(seeds))
+        executor, job = self._executor_and_job(len(seeds))
         self.logger.say(f"Training the best setting on fresh seeds, in {self.folder.fresh(best.index)}")
         calls = [partial(job.run_fresh, best.index, best.point, seed) for seed in seeds]
-        with self._telling_how_to_go_on(), closing(executor.run(calls)) as outcomes:
+        with self._explaining_a_stop(), closing(executor.run(calls)) as outcomes:
             for number, outcome in outcomes:
                 if isinstance(outcome, ReverieError):
                     warn(f"The best setting has no score on the fresh seed {seeds[number]}. {outcome}")
 
-    def _ready_for(self, calls: int) -> tuple[Executor, Job]:
+    def _executor_and_job(self, calls: int) -> tuple[Executor, Job]:
         """Ray starts only once there is work for it."""
         if self._executor is None:
             self._executor = self._stack.enter_context(
@@ -137,8 +137,8 @@ class Driver:
         return self._executor, replace(self.job, cores=self._executor.cores_each(calls))
 
     def _record_crash(self, index: int, error: ReverieError) -> None:
-        with taking_turns(self.folder.trial(index)):
-            if self.study.is_owed(self.study.trials().get(index)):
+        with holding_lock(self.folder.trial(index)):
+            if self.study.is_pending(self.study.trials().get(index)):
                 trial, _ = self.study.take(index)
                 self.study.fail(trial, str(error))
 
@@ -147,16 +147,16 @@ class Driver:
 
     def _envs(self) -> list[Any]:
         axes = [self.plan.axes.get(name) for name in ("env", "eval_env")]
-        varied = [env for axis in axes if isinstance(axis, Choices) for env in axis.by_label.values()]
+        varied = [env for axis in axes if isinstance(axis, ChoiceAxis) for env in axis.by_label.values()]
         return [self.first.env, self.first.eval_env, *varied]
 
-    def _way_on(self) -> str:
+    def _how_to_resume(self) -> str:
         return f"To go on, start the same sweep again, with out={self.folder.path}"
 
     @contextmanager
-    def _telling_how_to_go_on(self) -> Iterator[None]:
+    def _explaining_a_stop(self) -> Iterator[None]:
         try:
             yield
         except (KeyboardInterrupt, SystemExit):
-            self.logger.say(f"Stopped. {self._way_on()}")
+            self.logger.say(f"Stopped. {self._how_to_resume()}")
             raise

@@ -9,7 +9,7 @@ from reverie.experiment.config_file import read_config
 from reverie.experiment.events import Callback
 from reverie.experiment.experiment import check_callbacks
 from reverie.monitor.logger import Logger
-from reverie.sweep.addresses import check_address
+from reverie.sweep.config import check_address
 from reverie.sweep.folder import SweepFolder
 from reverie.sweep.plan import Plan
 from reverie.sweep.validation import check_space
@@ -23,7 +23,7 @@ def run_sweep(
     callbacks: Sequence[Callback] = (),
     **options: Any,
 ) -> dict[str, Any]:
-    """Train over seeds, a grid or a search, such as `vary={"lr": "log:1e-4:1e-2", "gamma": [0.9, 0.99]}`.
+    """Sweep seeds or hyperparameters, as with `vary={"lr": "log:1e-4:1e-2", "gamma": [0.9, 0.99]}`.
 
     It takes the options of `train`, and those of `reverie sweep --help`. It returns the sweep's
     summary, or with `index` that one trial's. If `out` holds the same sweep, it goes on with it.

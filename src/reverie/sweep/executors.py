@@ -88,7 +88,7 @@ class OnRay:
         try:
             return self.ray.get(task)
         except self.ray.exceptions.RayError as error:
-            # A lost node is no fault of the trial, which so stays owed.
+            # A lost node is no fault of the trial, which so stays pending.
             kind = ReverieError if isinstance(error, self.ray.exceptions.OutOfMemoryError) else Stopped
             return kind(f"Ray could not run it: {str(error).strip().splitlines()[-1]}")
 

@@ -14,7 +14,7 @@ from reverie.core.errors import ReverieError
 from reverie.core.files import write_text, writing
 from reverie.experiment.config_file import differences
 from reverie.experiment.folder import RunFolder
-from reverie.sweep.addresses import without_secrets
+from reverie.sweep.config import without_secrets
 
 JOURNAL = "study.journal"
 
@@ -84,7 +84,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def taking_turns(folder: Path, name: str = "turn") -> Iterator[None]:
+def holding_lock(folder: Path, name: str = "turn") -> Iterator[None]:
     """Wait for a lock. The operating system holds it, so a killed process never leaves one behind."""
     lock = filelock.FileLock(folder / f".{name}.lock")
     with writing(folder):

@@ -16,9 +16,8 @@ from reverie.experiment.config_file import storable
 from reverie.experiment.recipe import OTHER_OPTIONS, Recipe, choose_agent, merge
 from reverie.experiment.run_config import MACHINE_SETTINGS, UNRECORDED, RunConfig
 from reverie.experiment.seeds import choose_seeds
-from reverie.sweep.addresses import without_secrets
-from reverie.sweep.config import MOST_TRIALS, USUAL_TRIALS, SweepConfig
-from reverie.sweep.space import SYNTAX, Axis, Range, dotted, label, parse_axis
+from reverie.sweep.config import MOST_TRIALS, USUAL_TRIALS, SweepConfig, without_secrets
+from reverie.sweep.space import SYNTAX, Axis, RangeAxis, dotted, label, parse_axis
 
 EVALUATIONS_FOR_PRUNER = 10
 NEVER_VARIED = {*SweepConfig.fields, *UNRECORDED, "seed", "config", "vary"}
@@ -114,7 +113,7 @@ class Plan:
         run = recipe.run_config
         if self.config.pruner == "none" or run.eval_every is not None or not run.eval_episodes:
             return recipe
-        every = max(span_of(recipe) // EVALUATIONS_FOR_PRUNER, 1)
+        every = max(step_budget_of(recipe) // EVALUATIONS_FOR_PRUNER, 1)
         return replace(recipe, run_config=run.replace(eval_every=every))
 
     def record(self) -> dict[str, Any]:
@@ -150,7 +149,7 @@ class Plan:
             raise ReverieError(f"index must be from 0 to {self.size - 1}, not {self.config.index}.")
 
 
-def span_of(recipe: Recipe) -> int:
+def step_budget_of(recipe: Recipe) -> int:
     """A run's steps. One that is limited by seconds counts as the agent's usual length."""
     return int(recipe.run_config.steps or recipe.agent.source.default_steps)
 
@@ -200,7 +199,7 @@ def _check_names(
 def _completed(config: SweepConfig, axes: Mapping[str, Axis]) -> SweepConfig:
     sampler = config.sampler
     if sampler == "auto":
-        has_range = any(isinstance(axis, Range) for axis in axes.values())
+        has_range = any(isinstance(axis, RangeAxis) for axis in axes.values())
         sampler = "tpe" if has_range or config.trials is not None else "grid"
     if sampler != "grid":
         if not axes:

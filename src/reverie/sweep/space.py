@@ -1,4 +1,4 @@
-"""What a sweep varies: for each option, a list of choices or a range."""
+"""A sweep's search space: for each hyperparameter, a list of choices or a range."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -20,7 +20,7 @@ SYNTAX = (
 
 
 @dataclass(frozen=True)
-class Choices:
+class ChoiceAxis:
     """The study holds each choice as its label, so that a choice may be a list, a table or a class."""
 
     by_label: dict[str, Any]
@@ -39,7 +39,7 @@ class Choices:
     def value(self, point: Any) -> Any:
         return self.by_label[point]
 
-    def share(self, point: Any) -> float:
+    def position(self, point: Any) -> float:
         """Where a point lies, from 0 to 1."""
         return (self.points().index(point) + 0.5) / self.size
 
@@ -48,7 +48,7 @@ class Choices:
 
 
 @dataclass(frozen=True)
-class Range:
+class RangeAxis:
     """Both ends belong to it."""
 
     scale: str
@@ -82,7 +82,7 @@ class Range:
         # Three steps of 0.1 are 0.3.
         return point if self.is_whole else float(f"{point:.12g}")
 
-    def share(self, point: Any) -> float:
+    def position(self, point: Any) -> float:
         low, here, high = (math.log(each) if self.is_log else each for each in (self.low, point, self.high))
         return min(max((here - low) / (high - low), 0.0), 1.0)
 
@@ -91,7 +91,7 @@ class Range:
         return ":".join([self.scale, *map(str, numbers)])
 
 
-Axis = Choices | Range
+Axis = ChoiceAxis | RangeAxis
 
 
 def dotted(table: Any) -> dict[str, Any]:
@@ -157,7 +157,7 @@ def _from_word(word: str, declared: Parameter | None) -> Any:
     return Typed("none") if value is None else value
 
 
-def _choices(values: Iterable[Any], was_one_word: bool = False) -> Choices:
+def _choices(values: Iterable[Any], was_one_word: bool = False) -> ChoiceAxis:
     by_label: dict[str, Any] = {}
     for value in values:
         if label(value) in by_label:
@@ -167,10 +167,10 @@ def _choices(values: Iterable[Any], was_one_word: bool = False) -> Choices:
         by_label[label(value)] = value
     if len(by_label) < 2:
         raise ReverieError(f"'{''.join(by_label)}' leaves nothing to choose. {SYNTAX}")
-    return Choices(by_label, was_one_word)
+    return ChoiceAxis(by_label, was_one_word)
 
 
-def _range(scale: str, words: list[str]) -> Range:
+def _range(scale: str, words: list[str]) -> RangeAxis:
     is_log = scale.endswith("log")
     if len(words) not in ((2,) if is_log else (2, 3)):
         raise ReverieError(f"'{':'.join([scale, *words])}' is not a range. {SYNTAX}")
@@ -182,8 +182,8 @@ def _range(scale: str, words: list[str]) -> Range:
     if is_log and low <= 0:
         raise ReverieError(f"A {scale} range must start above 0, not at {low}.")
     if not steps:
-        return Range(scale, low, high, 1 if scale == "int" else None)
+        return RangeAxis(scale, low, high, 1 if scale == "int" else None)
     count = (high - low) / steps[0] if steps[0] > 0 else 0
     if not 0.5 < count < 2**53 or abs(count - round(count)) > 1e-9:
         raise ReverieError(f"STEP must be above 0 and lead from {low} to exactly {high}, unlike {steps[0]}.")
-    return Range(scale, low, high, steps[0])
+    return RangeAxis(scale, low, high, steps[0])

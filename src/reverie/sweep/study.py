@@ -14,10 +14,10 @@ from reverie.core.errors import ReverieError
 from reverie.core.files import writing
 from reverie.core.seeding import child_seed
 from reverie.core.sharing import shareable
-from reverie.sweep.addresses import scrubbed, without_secrets
+from reverie.sweep.config import scrubbed, without_secrets
 from reverie.sweep.folder import SweepFolder
-from reverie.sweep.plan import Plan, Point, span_of
-from reverie.sweep.space import Axis, Choices
+from reverie.sweep.plan import Plan, Point, step_budget_of
+from reverie.sweep.space import Axis, ChoiceAxis
 
 STATES = {TrialState.COMPLETE: "finished", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
 
@@ -29,7 +29,7 @@ class Study:
         self.plan = plan
         self.folder = folder
         self.name = name
-        with self._reaching():
+        with self._storage_errors():
             if plan.config.study is not None:
                 self.storage = optuna.storages.get_storage(plan.config.study)
             else:
@@ -38,18 +38,18 @@ class Study:
                 self.storage = optuna.storages.JournalStorage(JournalFileBackend(str(folder.journal), lock))
 
     def create(self) -> None:
-        with self._reaching():
+        with self._storage_errors():
             optuna.create_study(
                 storage=self.storage, study_name=self.name, direction="maximize", load_if_exists=True
             )
 
     def trials(self) -> dict[int, FrozenTrial]:
         """By index. A trial that was retried has its latest attempt."""
-        with self._reaching():
+        with self._storage_errors():
             found = self.storage.get_all_trials(self._id(), deepcopy=False)
         return {each.user_attrs["index"]: each for each in found if "index" in each.user_attrs}
 
-    def is_owed(self, trial: FrozenTrial | None) -> bool:
+    def is_pending(self, trial: FrozenTrial | None) -> bool:
         if trial is None or not trial.state.is_finished():
             return True
         return trial.state == TrialState.FAIL and self.plan.config.retry_failed
@@ -57,7 +57,7 @@ class Study:
     def take(self, index: int) -> tuple[optuna.Trial, Point]:
         """Start a trial, or go on with one that was interrupted. The caller holds its lock."""
         earlier = self.trials().get(index)
-        with self._reaching():
+        with self._storage_errors():
             if earlier is None or earlier.state.is_finished():
                 number = self.storage.create_new_trial(self._id(), self._template(index, earlier))
             else:
@@ -72,22 +72,19 @@ class Study:
         return trial, point
 
     def should_prune(self, trial: optuna.Trial, steps: int, score: float) -> bool:
-        with self._reaching():
+        with self._storage_errors():
             # A resumed run passes the steps since its last checkpoint a second time.
             if steps not in self.trials()[trial.user_attrs["index"]].intermediate_values:
                 trial.report(score, steps)
             return trial.should_prune()
 
-    def finish(self, trial: optuna.Trial, score: float) -> None:
-        with self._reaching():
-            trial.study.tell(trial, score)
-
-    def prune(self, trial: optuna.Trial) -> None:
-        with self._reaching():
-            trial.study.tell(trial, state=TrialState.PRUNED)
+    def finish(self, trial: optuna.Trial, score: float | None) -> None:
+        """A trial without a score was pruned."""
+        with self._storage_errors():
+            trial.study.tell(trial, score, TrialState.PRUNED if score is None else None)
 
     def fail(self, trial: optuna.Trial, message: str) -> None:
-        with self._reaching():
+        with self._storage_errors():
             given = {"file": self.plan.file, "options": self.plan.options, "varied": trial.params}
             trial.set_user_attr("error", shareable(scrubbed(message, self.plan.config.study), given))
             trial.study.tell(trial, state=TrialState.FAIL)
@@ -121,23 +118,23 @@ class Study:
         config = self.plan.config
         if config.pruner == "none":
             return optuna.pruners.NopPruner()
-        after = config.prune_after or max(span_of(self.plan.recipe(self.plan.first_point)) // 4, 1)
+        after = config.prune_after or max(step_budget_of(self.plan.recipe(self.plan.first_point)) // 4, 1)
         if config.pruner == "halving":
             return optuna.pruners.SuccessiveHalvingPruner(min_resource=after, reduction_factor=2)
         return optuna.pruners.MedianPruner(config.startup_trials, n_warmup_steps=after)
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _storage_errors(self) -> Iterator[None]:
         """Each database's driver has errors of its own, and they may quote the URL."""
         url = self.plan.config.study
         try:
-            with quietly():
+            with quiet_optuna():
                 yield
         except Exception as error:
             cause = error.__cause__ or error
             reason = scrubbed(str(cause).partition("\n")[0].rstrip("."), url)
             where = self.folder.journal if url is None else without_secrets(url)
-            fix = "Install its driver" if isinstance(cause, ImportError) else "Mend that"
+            fix = "Install its driver" if isinstance(cause, ImportError) else "Fix that"
             raise StudyError(f"Cannot use the study at {where}: {reason}. {fix}, and start again.") from None
 
 
@@ -146,7 +143,7 @@ class StudyError(ReverieError):
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def quiet_optuna() -> Iterator[None]:
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
@@ -171,7 +168,7 @@ def drop_torn_line(folder: SweepFolder) -> None:
 
 
 def _distribution(axis: Axis) -> BaseDistribution:
-    if isinstance(axis, Choices):
+    if isinstance(axis, ChoiceAxis):
         return CategoricalDistribution(axis.points())
     if axis.is_whole:
         return IntDistribution(axis.low, axis.high, log=axis.is_log, step=axis.step or 1)
@@ -179,7 +176,7 @@ def _distribution(axis: Axis) -> BaseDistribution:
 
 
 def _suggest(trial: optuna.Trial, name: str, axis: Axis) -> Any:
-    if isinstance(axis, Choices):
+    if isinstance(axis, ChoiceAxis):
         return trial.suggest_categorical(name, axis.points())
     if axis.is_whole:
         return trial.suggest_int(name, axis.low, axis.high, log=axis.is_log, step=axis.step or 1)

@@ -12,8 +12,8 @@ from reverie.core.errors import EnvLost, ReverieError
 from reverie.core.files import write_text
 from reverie.experiment.events import Callback, Event
 from reverie.experiment.seeds import train_apart
-from reverie.sweep.addresses import scrubbed
-from reverie.sweep.folder import SweepFolder, taking_turns
+from reverie.sweep.config import scrubbed
+from reverie.sweep.folder import SweepFolder, holding_lock
 from reverie.sweep.plan import Plan, Point, labels_of
 from reverie.sweep.study import Study, StudyError
 
@@ -34,9 +34,9 @@ class Job:
     def run_trial(self, index: int) -> StudyError | None:
         """The study gets the outcome, so none is lost if the sweep's own process dies."""
         self._check_shared()
-        with taking_turns(self.folder.trial(index)):
+        with holding_lock(self.folder.trial(index)):
             try:
-                self._run_if_owed(index)
+                self._run_if_pending(index)
             except StudyError as error:
                 # Raised, it would reach the sweep as a plain ReverieError, and count against the trial.
                 return error
@@ -45,15 +45,15 @@ class Job:
     def run_fresh(self, index: int, point: Point, seed: int) -> None:
         self._check_shared()
         folder = self.folder.fresh(index)
-        with taking_turns(folder, str(seed)):
+        with holding_lock(folder, str(seed)):
             try:
                 self._train(point, seed, folder, self.callbacks)
             except Exception as error:
                 raise ReverieError(self._explain(error, folder, f"error-{seed}.txt")) from None
 
-    def _run_if_owed(self, index: int) -> None:
+    def _run_if_pending(self, index: int) -> None:
         study = Study(self.plan, self.folder, self.study_name)
-        if not study.is_owed(study.trials().get(index)):
+        if not study.is_pending(study.trials().get(index)):
             return
         trial, point = study.take(index)
         try:
@@ -62,9 +62,6 @@ class Job:
             raise
         except Exception as error:
             study.fail(trial, self._explain(error, self.folder.trial(index)))
-            return
-        if score is None:
-            study.prune(trial)
         else:
             study.finish(trial, score)
 

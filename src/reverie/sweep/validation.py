@@ -24,14 +24,14 @@ from reverie.experiment.recipe import Recipe
 from reverie.experiment.run_config import MACHINE_SETTINGS
 from reverie.experiment.seeds import check_repeatable
 from reverie.sweep.plan import Plan, Point, in_words
-from reverie.sweep.space import Choices, dotted
+from reverie.sweep.space import ChoiceAxis, dotted
 
 MOST_COMBINATIONS = 1000
 
 
 def check_space(plan: Plan, is_known: bool) -> None:
     """The settings of every point of a grid; of a search, of its choices and the ends of its ranges."""
-    # Each task of an array would check the whole space again.
+    # Each task of a job array would check the whole space again.
     for point in [plan.first_point] if is_known else _combinations(plan):
         with _naming(plan, point):
             _check_point(plan, point)
@@ -56,18 +56,14 @@ def _check_point(plan: Plan, point: Point) -> None:
         EnvSource(recipe.eval_env, EnvConfig(device="cpu"))
     if not recipe.run_config.eval_episodes:
         raise ReverieError("A sweep ranks runs by their final evaluation, so eval_episodes must not be 0.")
-    if plan.config.prune_after is not None and "steps" not in plan.axes:
-        _check_pruning(plan.config.prune_after, recipe.run_config.steps)
-    ambiguous = [name for name, axis in plan.axes.items() if isinstance(axis, Choices) and axis.was_one_word]
-    if ambiguous:
-        _refuse_lists(recipe, ambiguous)
-
-
-def _check_pruning(after: int, steps: int | None) -> None:
-    if steps is not None and after >= steps:
+    after, steps = plan.config.prune_after, recipe.run_config.steps
+    if after is not None and steps is not None and "steps" not in plan.axes and after >= steps:
         raise ReverieError(
             f"prune_after is {after:,}, but a run ends at {steps:,} steps, so none would be pruned."
         )
+    for name, axis in plan.axes.items():
+        if isinstance(axis, ChoiceAxis) and axis.was_one_word:
+            _refuse_list(recipe, name)
 
 
 def _check_agents_fit(plan: Plan) -> None:
@@ -102,15 +98,14 @@ def _spec_of(recipe: Recipe, config: EnvConfig) -> Spec | None:
         return None
 
 
-def _refuse_lists(recipe: Recipe, names: list[str]) -> None:
+def _refuse_list(recipe: Recipe, name: str) -> None:
     config = recipe.agent.source.Config(**recipe.agent.options)
     resolved = dotted(config.record() | recipe.env_config.record() | recipe.run_config.plain_values())
-    for name in names:
-        if isinstance(resolved.get(name), list):
-            raise ReverieError(
-                f"{name} is itself a list, so its commas do not part choices. "
-                f"Put spaces between those: --vary.{name} 64,64 256,256"
-            )
+    if isinstance(resolved.get(name), list):
+        raise ReverieError(
+            f"{name} is itself a list, so its commas do not separate choices. "
+            f"Put spaces between those: --vary.{name} 64,64 256,256"
+        )
 
 
 def _combinations(plan: Plan) -> list[Point]:

@@ -159,7 +159,7 @@ def _training(agent: Any, env: Any, options: dict[str, Any]) -> Iterator[Run]:
 
 def _check_solves(agent: Any, task: Any, action_space: Space | None, options: dict[str, Any]) -> None:
     space = usable_spaces(agent)[0] if action_space is None else action_space
-    # The target lies above the mark, since the evaluation that stops a run is a lucky one.
+    # The target lies above the pass mark, since the evaluation that stops a run is biased upwards.
     options = {"steps": step_budget(agent, space), "target_return": GOOD_RETURN + 0.07} | options
     options = {"eval_episodes": 100, "eval_every": max(options["steps"] // 20, 1)} | options
     with _training(agent, partial(task, space), options) as run:

@@ -15,9 +15,9 @@ from reverie.nets.features import ImageLayout, Inputs
 from reverie.nets.outliers import usual_range
 
 Shared = TypeVar("Shared")
-# The rows that a running mean and deviation remember.
+# The rows that a running mean and variance remember.
 MOMENTS_WINDOW = 4096
-LARGEST_DEVIATIONS = 5.0
+LARGEST_Z_SCORE = 5.0
 
 
 class Senses:
@@ -56,11 +56,11 @@ class Adaptive(nn.Module):
     def observe(self, obs: Tree) -> None:
         """Take in real observations, as rows in time order. Each is shown once."""
 
-    def follow_inputs(self) -> None:
+    def refresh_embeddings(self) -> None:
         """The scaling of `senses.inputs` has moved, so what was embedded before is stale."""
 
     def learn(self, moves: Moves) -> Metrics:
-        """Take one optimiser step on real moves."""
+        """Take one optimiser step on real transitions."""
         return {}
 
 
@@ -68,14 +68,14 @@ class BonusConfig(Options):
     """The options of every intrinsic reward."""
 
     weight: Schedule | None = option(
-        None, "Times the standardised bonus. By default it falls to 0, unless the run is reward-free.", low=0
+        None, "Coefficient of the standardised bonus. By default it decays to 0, unless reward-free.", low=0
     )
 
 
 class Bonus(Configurable, Adaptive):
-    """A move's bonus is `episodic` times `lifelong`. A subclass writes one of them, or both.
+    """A transition's bonus is `episodic` times `lifelong`. A subclass writes one of them, or both.
 
-    It is in training mode while it scores real moves, and not for imagined ones.
+    It is in training mode while it scores real transitions, and not for imagined ones.
     """
 
     Config: ClassVar[Any] = BonusConfig
@@ -93,12 +93,12 @@ class Bonus(Configurable, Adaptive):
         raise NotImplementedError
 
     def lifelong(self, moves: Moves) -> Tensor:
-        """How new each move is, given all that was learned so far."""
+        """How new each transition is, given all that was learned so far."""
         return torch.ones((), device=moves.device)
 
 
 class Moments(nn.Module):
-    """Standardises by a mean and deviation that forget, since errors shrink as a network learns."""
+    """Standardises by a moving mean and variance, since errors shrink as a network learns."""
 
     count: Tensor
     mean: Tensor
@@ -112,17 +112,17 @@ class Moments(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         if self.training:
             self.count.clamp_(max=MOMENTS_WINDOW).add_(len(values))
-            share = len(values) / self.count
+            rate = len(values) / self.count
             variance, mean = torch.var_mean(values.clamp(*usual_range(values)), correction=0)
-            self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-            self.mean.lerp_(mean, share)
-        # Values that differ only by rounding must not be blown up to a deviation of 1.
+            self.variance.lerp_(variance + (1 - rate) * (mean - self.mean).square(), rate)
+            self.mean.lerp_(mean, rate)
+        # Values that differ only by rounding must not be blown up to a variance of 1.
         return (values - self.mean) / (self.variance.sqrt() + 1e-4 * self.mean.abs() + 1e-20)
 
 
 class Centred(Moments):
-    """A running mean lags behind an error that shrinks, and what is left would pay for ending episodes."""
+    """A running mean lags behind an error that shrinks, and what is left would reward ending episodes."""
 
     def forward(self, values: Tensor) -> Tensor:
-        standard = super().forward(values).clamp(-LARGEST_DEVIATIONS, LARGEST_DEVIATIONS)
+        standard = super().forward(values).clamp(-LARGEST_Z_SCORE, LARGEST_Z_SCORE)
         return standard - standard.mean()

@@ -52,7 +52,7 @@ class RandomEmbedding(Embedding):
 
 
 class InverseEmbedding(Adaptive):
-    """Trained to tell the action from two observations, so it keeps what the agent can control."""
+    """Trained by inverse dynamics (the action from two observations), so it keeps what the agent controls."""
 
     def __init__(self, senses: Senses, features: int, lr: float) -> None:
         super().__init__()

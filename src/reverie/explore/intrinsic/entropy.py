@@ -5,18 +5,17 @@ from torch import Tensor
 
 from reverie.core.options import option
 from reverie.core.records import Moves
-from reverie.explore.intrinsic.archives import Recent, Reservoir
+from reverie.explore.intrinsic.archives import Recent, Reservoir, kth_distance, nearest
 from reverie.explore.intrinsic.base import Bonus, Senses
 from reverie.explore.intrinsic.embeddings import EmbeddingConfig
-from reverie.explore.intrinsic.neighbours import kth_distance, nearest
 
 OFF_POLICY_WINDOW = 512
 LARGEST_MEMORY = 2**20
 
 
 class RE3Config(EmbeddingConfig):
-    k: int = option(5, "Which nearest neighbour counts.", low=1, high=1000)
-    memory: int = option(2048, "Observations kept, as an even sample of the run.", low=1, high=LARGEST_MEMORY)
+    k: int = option(5, "The distance to the k-th nearest neighbour counts.", low=1, high=1000)
+    memory: int = option(2048, "Observations kept, a uniform sample of the run.", low=1, high=LARGEST_MEMORY)
 
 
 class RE3(Bonus):
@@ -49,15 +48,15 @@ class RISE(RE3):
 
 
 class REVDConfig(EmbeddingConfig):
-    k: int = option(5, "Which nearest neighbour counts.", low=1, high=1000)
+    k: int = option(5, "The distance to the k-th nearest neighbour counts.", low=1, high=1000)
     alpha: float = option(0.5, "The order of the Renyi divergence.", low=0, high=0.99)
     memory: int | None = option(
-        None, "Observations in each of the two stretches: a rollout, or else 512.", low=2, high=LARGEST_MEMORY
+        None, "Observations in each of the two windows: a rollout, or else 512.", low=2, high=LARGEST_MEMORY
     )
 
 
 class REVD(Bonus):
-    """How far the latest stretch of the run has moved from the one before (Yuan et al. 2022)."""
+    """How far the latest window of the run has moved from the one before (Yuan et al. 2022)."""
 
     Config = REVDConfig
 
@@ -70,10 +69,10 @@ class REVD(Bonus):
         config = self.config
         points = self.archive.embed(moves.next_obs)
         previous, latest = self.archive.halves()
-        # A point of the latest stretch is its own nearest neighbour there.
+        # A point of the latest window is its own nearest neighbour there.
         within = nearest(points.unsqueeze(0), latest.unsqueeze(0), config.k + 1)[0].sqrt()
         spacing = within[:, :2].amax(1).mean()
-        # In proportion to the spacing, or standing still in one new state would pay without limit.
+        # In proportion to the spacing, or standing still in one new state would earn without limit.
         floor = spacing + torch.finfo(spacing.dtype).eps
         ratio = kth_distance(points, previous, config.k) / (within[:, -1] + floor)
         return spacing.tanh() * ratio ** (1 - config.alpha)

@@ -6,6 +6,7 @@ from torch import Tensor
 from reverie.core import spaces, tree
 from reverie.core.options import option
 from reverie.core.records import Moves, Step
+from reverie.explore.intrinsic.archives import nearest
 from reverie.explore.intrinsic.base import Bonus, Moments, Senses
 from reverie.explore.intrinsic.embeddings import (
     Distillation,
@@ -13,7 +14,6 @@ from reverie.explore.intrinsic.embeddings import (
     InverseEmbedding,
     LearningConfig,
 )
-from reverie.explore.intrinsic.neighbours import nearest
 from reverie.nets.outliers import LARGEST
 
 Memory = dict[str, Tensor]
@@ -48,11 +48,11 @@ def remember(memory: Memory, step: Step, values: Tensor) -> None:
 
 
 class PseudoCountsConfig(RingConfig):
-    k: int = option(10, "The neighbours that count.", low=1, high=1000)
+    k: int = option(10, "Nearest neighbours in the pseudo-count.", low=1, high=1000)
 
 
 class PseudoCounts(Bonus):
-    """One over the root of a soft count of the episode's visits (Badia et al. 2020)."""
+    """One over the square root of a pseudo-count of the episode's visits (Badia et al. 2020)."""
 
     Config = PseudoCountsConfig
 
@@ -108,7 +108,7 @@ class RIDEConfig(RingConfig):
 
 
 class RIDE(Bonus):
-    """How far a move shifts the embedding, over the root of the visits (Raileanu and Rocktäschel 2020)."""
+    """Change of the embedding, over the square root of the visit count (Raileanu and Rocktäschel 2020)."""
 
     Config = RIDEConfig
     key: Tensor
@@ -137,7 +137,7 @@ class RIDE(Bonus):
 
 
 class E3BConfig(LearningConfig):
-    ridge: float = option(0.1, "Is added to the diagonal of the episode's covariance.", above=0)
+    ridge: float = option(0.1, "Ridge term on the diagonal of the episode's covariance.", above=0)
 
 
 class E3B(Bonus):

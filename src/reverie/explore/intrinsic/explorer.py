@@ -1,4 +1,4 @@
-"""A run's bonuses together: it scores moves, and keeps their networks and statistics up to date."""
+"""A run's bonuses together: it scores transitions, and keeps their networks and statistics up to date."""
 
 import copy
 
@@ -58,12 +58,12 @@ class Explorer(nn.Module):
             self.rescaled_at = self.seen
             self.inputs.load_state_dict(self.latest_inputs.state_dict())
             for part in self.adaptive:
-                part.follow_inputs()
+                part.refresh_embeddings()
         for part in self.adaptive:
             part.observe(obs)
 
     def score(self, moves: Moves, status: Status, *, real: bool) -> tuple[Tensor, Metrics]:
-        """The sum of the weighted bonuses. Real moves then move the statistics and the networks."""
+        """The sum of the weighted bonuses. Real transitions then update the statistics and the networks."""
         if not self.seen:
             raise ReverieError("A bonus needs a flow that shows it the real steps, by `observe` or `show`.")
         if self.training != real:
@@ -90,8 +90,8 @@ class Explorer(nn.Module):
 
     def _learn(self, moves: Moves) -> Metrics:
         losses: Metrics = {}
-        owed = min(REUSE * self.seen - self.learned, REUSE * max(len(moves), MINIBATCH))
-        for _ in range(owed // MINIBATCH):
+        rows_due = min(REUSE * self.seen - self.learned, REUSE * max(len(moves), MINIBATCH))
+        for _ in range(rows_due // MINIBATCH):
             minibatch = tree.take(moves, torch.randint(len(moves), (MINIBATCH,), device=moves.device))
             self.learned += MINIBATCH
             with torch.enable_grad():

@@ -41,7 +41,7 @@ class ICMConfig(LearningConfig):
 
 
 class ICM(Bonus):
-    """The error of a forward model, in an embedding of what the agent controls (Pathak et al. 2017)."""
+    """Curiosity: the error of a forward model, in an inverse-dynamics embedding (Pathak et al. 2017)."""
 
     Config = ICMConfig
 
@@ -66,8 +66,8 @@ class ICM(Bonus):
 
 
 class GIRMConfig(LearningConfig):
-    true_share: float = option(0.5, "Of the true action, in the mix that the decoder gets.", low=0, high=1)
-    kl_weight: float = option(1e-3, "How strongly the inferred action is drawn to a unit normal.", low=0)
+    true_share: float = option(0.5, "Weight of the true action in the decoder's input.", low=0, high=1)
+    kl_weight: float = option(1e-3, "Weight of the latent's KL divergence from a unit normal.", low=0)
 
 
 class GIRM(Bonus):

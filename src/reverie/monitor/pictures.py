@@ -1,15 +1,24 @@
-"""Line charts, drawn with Pillow: importing Matplotlib takes longer than training a small task."""
+"""`curve.png` and `model.png`, drawn with Pillow: importing Matplotlib takes longer than a small run."""
 
 import math
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
 from reverie.core.files import replacing
+from reverie.monitor.recorder import Row
 
 Point = tuple[float, float]
 Box = tuple[int, int, int, int]
 BLUE, ORANGE = "#1f77b4", "#e8710a"
+SERIES = {"return": ("training episodes", BLUE, 3), "eval_return": ("evaluation", ORANGE, 6)}
+WIDTH, HEIGHT = 1440, 880
+LEFT, TOP, RIGHT, BOTTOM = 170, 130, 1370, 760
+COLUMNS = 3
+PANEL_WIDTH, PANEL_HEIGHT = 640, 460
+PANEL_LEFT, PANEL_TOP = 160, 200
+Line = tuple[list[Point], str]
 
 
 class Axis:
@@ -80,3 +89,59 @@ class Chart:
         self.picture.draw.line(pixels, fill=colour, width=3, joint="curve")
         for pixel in pixels:
             self.picture.dot(pixel, radius, colour)
+
+
+def draw_curve(path: Path, rows: list[Row], title: str, final: tuple[int, float] | None = None) -> None:
+    """Plot return against real steps. `final` is the final policy's step and score."""
+    lines = {style: _points(rows, name) for name, style in SERIES.items()}
+    if final is not None and math.isfinite(final[1]):
+        lines[f"final policy: {final[1]:.5g}", "black", 9] = [final]
+    lines = {style: points for style, points in lines.items() if points}
+    every_point = [point for points in lines.values() for point in points]
+
+    picture = Picture(WIDTH, HEIGHT, f"Return of {title}", LEFT)
+    picture.legend(LEFT + 10, TOP - 30, {label: colour for label, colour, _ in lines})
+    chart = Chart(picture, (LEFT, TOP, RIGHT, BOTTOM), every_point, "real steps")
+    for (_, colour, radius), points in lines.items():
+        chart.line(points, colour, radius)
+    picture.save(path)
+
+
+def _points(rows: list[Row], name: str) -> list[Point]:
+    return [(row["steps"], row[name]) for row in rows if math.isfinite(row.get(name, math.nan))]
+
+
+def draw_model(path: Path, trace: dict[str, Any], title: str) -> None:
+    """Plot a predicted trajectory beside the real one, and the error by horizon."""
+    panels = _panels(trace) if trace else {}
+    height = PANEL_TOP + PANEL_HEIGHT * math.ceil(len(panels) / COLUMNS)
+    picture = Picture(COLUMNS * PANEL_WIDTH + 40, height, f"Model of {title}", PANEL_LEFT)
+    if trace:
+        predicted = f"predicted from the real actions, as fitted on the {trace['steps']:,} steps before them"
+        picture.legend(PANEL_LEFT + 10, 105, {"real": BLUE, predicted: ORANGE})
+    else:
+        picture.draw.text(
+            (PANEL_LEFT, 95), "No real step came after a fit, so there is nothing to compare.", "black"
+        )
+    for index, (name, lines) in enumerate(panels.items()):
+        left = PANEL_LEFT + PANEL_WIDTH * (index % COLUMNS)
+        top = PANEL_TOP + PANEL_HEIGHT * (index // COLUMNS)
+        picture.draw.text((left, top - 14), name, fill="black", anchor="ld")
+        every_point = [point for points, _ in lines for point in points]
+        chart = Chart(picture, (left, top, left + 460, top + 290), every_point, "steps ahead", most_ticks=4)
+        for points, colour in lines:
+            # The real points are larger, so that they still show under an exact prediction.
+            chart.line(points, colour, radius=8 if colour == BLUE else 3)
+    picture.save(path)
+
+
+def _panels(trace: dict[str, Any]) -> dict[str, list[Line]]:
+    panels: dict[str, list[Line]] = {"error, in standard deviations": [(_by_step(trace["errors"]), "black")]}
+    names = [*(f"observation {index}" for index in range(len(trace["real"]) - 1)), "reward"]
+    for name, real, members in zip(names, trace["real"], trace["predicted"], strict=True):
+        panels[name] = [(_by_step(real), BLUE), *((_by_step(member), ORANGE) for member in members)]
+    return panels
+
+
+def _by_step(values: list[float]) -> list[Point]:
+    return list(enumerate(values, start=1))

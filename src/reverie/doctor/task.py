@@ -1,12 +1,18 @@
-"""A run in which no action has ever earned more than another."""
+"""What the env gives: rewards that never vary, and observations that are far larger or smaller than 1."""
 
 import math
 
 from reverie.analysis.text import number
+from reverie.core.imports import is_import_path, is_placeholder
 from reverie.doctor.advice import Advice
-from reverie.doctor.progress import began_able
+from reverie.doctor.progress import had_warm_start
 from reverie.doctor.records import Records
 from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Passed, Verdict
+
+LARGEST_INPUT = 100
+SMALLEST_INPUT = 0.01
+FEWEST_ROWS = 4
+IMAGES = "Or declare the bounds that the images really have."
 
 
 def no_reward(run: Records) -> Verdict:
@@ -28,12 +34,12 @@ def no_reward(run: Records) -> Verdict:
         evidence = f"The mean reward in {run.steps:,} steps was {number(reward)}"
     if run.setting("storage") == "her":
         raise NotChecked("No real step was rewarded, but those that hindsight relabels are not recorded.")
-    if reward and (run.setting("demos") or (reward > 0 and began_able(run))):
-        raise NotChecked("All rewards are alike, but the run had a head start, and may never have failed.")
+    if reward and (run.setting("demos") or (reward > 0 and had_warm_start(run))):
+        raise NotChecked("All rewards are alike, but the run had a warm start, and may never have failed.")
     run.check_long_enough()
     episodes = f"every episode returned {number(returns.mean)}" if returns else "no episode has ended"
     summary = "The agent has never seen a reward that tells a good action from a bad one."
-    return Finding("no-reward", summary, f"{evidence}, and {episodes}.", _advice(run))
+    return Finding("no-reward", summary, f"{evidence}, and {episodes}.", _reward_advice(run))
 
 
 def _reward_behind(run: Records, each_return: float) -> float:
@@ -49,7 +55,7 @@ def _are_equal(values: list[float]) -> bool:
     return math.isclose(min(values), max(values), rel_tol=1e-9)
 
 
-def _advice(run: Records) -> str:
+def _reward_advice(run: Records) -> str:
     advice = Advice(run)
     if run.setting("intrinsic") is None and not run.number("actors"):
         advice.set("intrinsic", "rnd", "reward the agent for finding something new")
@@ -57,4 +63,36 @@ def _advice(run: Records) -> str:
         advice.scale_count("warmup_steps", 5, "try more random actions first", least=1000)
     advice.scale_count("steps", 5, "search for longer")
     demos = " Recorded successes would show the way: see the option demos." if run.has("warmup_steps") else ""
-    return advice.text(f"Check that the env ever pays, and reward partial progress if you can.{demos}")
+    return advice.text(f"Check that the env ever gives a reward, and shape it if you can.{demos}")
+
+
+def badly_scaled_observations(run: Records) -> Verdict:
+    if run.has("planner"):
+        raise NotApplicable("A planner's model does its own scaling.")
+    sizes = run.needed("input_size")
+    # A run settles this option only if it has images.
+    has_images = run.setting("image_layout") != "auto"
+    is_standardised = run.setting("normalize_obs") and not has_images
+    largest = max(sizes.values)
+    if sizes.recent.median > LARGEST_INPUT:
+        fault = "large"
+        evidence = f"The networks get inputs as large as {number(sizes.recent.median)} {sizes.recent.span}."
+    elif 0 < largest < SMALLEST_INPUT and not is_standardised:
+        run.needed("input_size", FEWEST_ROWS)
+        fault = "small"
+        evidence = f"The networks get no input larger than {number(largest)} {sizes.span}."
+    else:
+        return Passed(f"The networks get inputs as large as {number(sizes.recent.median)}.")
+    encoder = run.setting("encoder")
+    if is_import_path(encoder) or is_placeholder(encoder):
+        raise NotChecked(f"{evidence} The encoder is your own, and may scale them.")
+    advice = Advice(run)
+    advice.set("normalize_obs", True, "standardise each input by its running mean and standard deviation")
+    if has_images:
+        advice.set("scale_images", True, "divide images by their real brightness")
+    return Finding(
+        "badly-scaled-observations",
+        f"The observations are far too {fault} for the networks.",
+        f"{evidence} They learn best from inputs near 1.",
+        advice.text(IMAGES if has_images else "Scaling them in the env works too."),
+    )
