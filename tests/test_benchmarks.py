@@ -31,6 +31,7 @@ PEER_PPO = {"steps": 64, "num_envs": 1, "threads": 1, "eval_every": 32, "n_steps
 
 
 @pytest.mark.parametrize(("target", "reached", "steps"), [(1, True, 32), (501, False, 64)])
+@pytest.mark.matrix(every=2)
 def test_both_sides_stop_at_the_target_and_are_stored_alike(target, reached, steps, tmp_path):
     own = {"preset": "none", "steps": 64, "num_envs": 1, "eval_every": 32, "target_return": target}
     theirs = PEER_PPO | {"target_return": target, "n_epochs": 1, "learning_rate": "lin_0.001"}
@@ -53,6 +54,7 @@ TINY_PPO = replace(throughput.ROWS["ppo"], **TINY, env="Pendulum-v1", rollout_st
 
 @pytest.mark.parametrize("library", [REVERIE, PEER])
 @pytest.mark.parametrize(("work", "steps", "updates"), [(TINY_SAC, 20, 20), (TINY_PPO, 200, 12)])
+@pytest.mark.matrix(every=3)
 def test_both_sides_have_the_same_steps_and_updates_on_the_clock(library, work, steps, updates):
     trial = throughput.summarise(work, sides.TRAIN[library](work, 0), 0)
     assert (trial.steps, trial.measures["updates"]) == (steps, updates)
@@ -60,6 +62,7 @@ def test_both_sides_have_the_same_steps_and_updates_on_the_clock(library, work, 
     assert ("late_return" in trial.measures) == (work.steps == 400), "an episode has 200 steps"
 
 
+@pytest.mark.long
 def test_a_side_runs_in_a_process_that_is_held_to_one_core():
     arm = throughput.arm_of(REVERIE, "tiny", replace(TINY_SAC, native=True))
     trial = throughput.run_trial(arm, 0)
@@ -141,6 +144,7 @@ def test_time_to_a_score_is_taken_with_a_warm_and_a_cold_cache(tmp_path, monkeyp
     assert [arm["label"] for arm in recorded.arms().values()] == [""] * 3
 
 
+@pytest.mark.long
 def test_the_pong_benchmark_reports_the_last_games_and_the_final_policy():
     tiny = {"steps": 40, "num_envs": 2, "eval_episodes": 0, "env_kwargs": {"max_frames": 8}}
     arm = Arm(library=REVERIE, agent="iqn", env="atari/pong", settings=tiny)
@@ -150,6 +154,7 @@ def test_the_pong_benchmark_reports_the_last_games_and_the_final_policy():
 
 
 @pytest.mark.parametrize(("target", "reached", "steps"), [(-2000, True, [40]), (0, False, [40, 60])])
+@pytest.mark.matrix(every=2)
 def test_a_planner_is_scored_at_its_budgets_until_it_meets_the_target(target, reached, steps, monkeypatch):
     monkeypatch.setattr(model_based, "TARGET", target)
     tiny = {"preset": "none", "model": "linear", "horizon": 1, "warmup_steps": 20, "fit_every": 20}
@@ -158,6 +163,7 @@ def test_a_planner_is_scored_at_its_budgets_until_it_meets_the_target(target, re
     assert (trial.reached, [point[0] for point in trial.curve]) == (reached, steps)
 
 
+@pytest.mark.long
 def test_the_atari_benchmarks_count_what_they_played(monkeypatch):
     monkeypatch.setattr(atari_exactness, "games", lambda: ["pong"])
     monkeypatch.setattr(atari_exactness, "FRAMES", 30)

@@ -13,6 +13,7 @@ from benchmarks.gpu import record, runs
 from benchmarks.gpu.size import TINY
 
 ROOT = Path(__file__).parents[1]
+REFUSALS = [("sac", "finds no CUDA device"), ("--tiny", "needs --out")]
 
 
 def command(monkeypatch, *words):
@@ -20,6 +21,7 @@ def command(monkeypatch, *words):
     check.main()
 
 
+@pytest.mark.long
 def test_each_part_is_added_to_the_file(tmp_path, monkeypatch, capsys):
     for count, part in enumerate(check.PARTS, start=1):
         command(monkeypatch, part, "--tiny", "--out", tmp_path)
@@ -42,6 +44,15 @@ def test_each_part_is_added_to_the_file(tmp_path, monkeypatch, capsys):
     assert tables == [line for line in measured.splitlines() if line.startswith("|")]
 
 
+def test_a_part_is_stored_and_shown(tmp_path, monkeypatch, capsys):
+    command(monkeypatch, "sac", "--tiny", "--out", tmp_path)
+    measured = capsys.readouterr().out
+    command(monkeypatch, "--show", "--out", tmp_path)
+    assert list(record.arms_of(tmp_path)) == ["sac"]
+    assert measured.endswith(capsys.readouterr().out.partition("sac")[2])
+
+
+@pytest.mark.long
 def test_a_run_stops_once_20_games_meet_the_target():
     arm = runs.arm_of("ppo", runs.PONG, TINY)
     runs.follow_returns(arm, 0, limit=600, target=0)
@@ -49,21 +60,30 @@ def test_a_run_stops_once_20_games_meet_the_target():
     assert (arm.trials[0].reached, arm.trials[0].steps, arm.trials[0].score) == (True, 80, 0)
 
 
-def test_another_cards_figures_make_way(tmp_path):
+def test_another_gpus_figures_make_way(tmp_path):
     for device, part in [("first", "sac"), ("second", "pong")]:
         record.add(tmp_path, device, part, "", 0, [])
     assert (record.read(tmp_path)["device"], list(record.arms_of(tmp_path))) == ("second", ["pong"])
 
 
 def test_a_failed_test_is_recorded_and_ends_the_check(tmp_path):
-    (tmp_path / "test_card.py").write_text("import pytest\n@pytest.mark.gpu\ndef test_it():\n    assert 0\n")
+    (tmp_path / "test_gpu.py").write_text("import pytest\n@pytest.mark.gpu\ndef test_it():\n    assert 0\n")
     with pytest.raises(SystemExit, match="Tests failed"):
         check.run("tests", replace(TINY, tests=str(tmp_path)), tmp_path)
     assert record.arms_of(tmp_path)["tests"][0].trials[0].measures == {"passed": 0, "failed": 1, "skipped": 0}
 
 
-@pytest.mark.parametrize(("words", "cause"), [("sac", "finds no CUDA device"), ("--tiny", "needs --out")])
-def test_make_refuses_what_would_replace_a_cards_figures(words, cause):
+@pytest.mark.parametrize(("words", "cause"), REFUSALS)
+def test_what_would_replace_a_gpus_figures_is_refused(words, cause, monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(SystemExit, match="2"):
+        command(monkeypatch, words)
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("words", "cause"), REFUSALS)
+@pytest.mark.long
+def test_make_refuses_what_would_replace_a_gpus_figures(words, cause):
     line = ["make", "gpu-check", f"ARGS={words}", f"PYTHON={sys.executable}", "CUDA_VISIBLE_DEVICES="]
     result = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode

@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 from html.parser import HTMLParser
+from pathlib import Path
 
 import gymnasium
 import pytest
@@ -11,8 +12,11 @@ import reverie as rv
 from reverie.analysis.references import ATARI
 from reverie.cli.main import main
 from reverie.envs.atari.emulator.game import games
+from reverie.experiment.config_file import read_config, write_config
+from reverie.experiment.folder import RunFolder
 from tests.analysis.test_tables import saved
-from tests.experiment.helpers import assert_same_run, rows, stop_at, tiny, train, train_words
+from tests.experiment.helpers import assert_same_run, rows, stop_at
+from tests.quick import long, tiny, train, train_words
 
 pytestmark = pytest.mark.filterwarnings("ignore::reverie.ReverieWarning")
 TWO_TASKS = (
@@ -25,8 +29,18 @@ def ablation(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ablation")
     for gamma in (0.5, 0.9):
         for seed in (0, 1):
-            train(folder / str(gamma) / str(seed), seed=seed, gamma=gamma, eval_every=40, num_envs=3)
+            train(
+                folder / str(gamma) / str(seed), seed=seed, gamma=gamma, eval_every=40, num_envs=3, steps=90
+            )
     return folder
+
+
+@pytest.fixture
+def registered(monkeypatch):
+    """The id of an env that only this process knows."""
+    spec = gymnasium.envs.registration.EnvSpec("Mine-v0", "reverie.testing:Constant")
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    return spec.id
 
 
 def means(comparison):
@@ -111,10 +125,21 @@ def test_unfinished_runs_and_unequal_budgets_are_warned_of(ablation, tmp_path):
     assert says(comparison, f"{tmp_path} (stopped)")
 
 
+@pytest.mark.long
 def test_differing_atari_protocols_are_warned_of(tmp_path):
     options = {"steps": 8, "eval_episodes": 1, "env_kwargs": {"max_frames": 8, "backend": "ale"}}
     train(tmp_path / "a", "a2c", "atari/pong", **options)
     train(tmp_path / "b", "a2c", "ALE/Breakout-v5", **options)
+    assert says(rv.compare(tmp_path), "sticky is 0.0 or 0.25")
+
+
+def test_stored_atari_runs_with_differing_protocols_are_warned_of(tmp_path):
+    for seed, sticky in enumerate((0.0, 0.25)):
+        run = shutil.copytree(Path(__file__).parents[1] / "formats" / "v1" / "a2c", tmp_path / str(seed))
+        changed = read_config(run / "config.toml") | {"seed": seed}
+        changed["env_kwargs"]["sticky"] = sticky
+        write_config(run / "config.toml", changed)
+        RunFolder(run).write_summary({"status": "finished", "steps": 80, "eval_return": -21.0})
     assert says(rv.compare(tmp_path), "sticky is 0.0 or 0.25")
 
 
@@ -157,6 +182,7 @@ def test_out_never_replaces_the_scores(tmp_path):
     assert path.read_text() == TWO_TASKS
 
 
+@pytest.mark.long
 def test_seeds_make_the_runs_that_one_at_a_time_would(tmp_path, capsys):
     assert main([*train_words(tmp_path / "many", seeds=2, seed=4), "--json"]) == 0
     assert [run["seed"] for run in json.loads(capsys.readouterr().out)["runs"]] == [4, 5]
@@ -164,17 +190,23 @@ def test_seeds_make_the_runs_that_one_at_a_time_would(tmp_path, capsys):
     assert len(rv.compare(tmp_path / "many").per_task["ppo"]["CartPole-v1"]) == 2
 
 
-def test_a_seed_that_fails_stops_no_other(tmp_path):
+def test_a_seed_that_fails_stops_no_other(registered, tmp_path):
     def fail_first(event):
         if not (tmp_path / "seed-7").exists():
             raise rv.ReverieError("Out of luck.")
 
     with pytest.raises(rv.ReverieError, match=r"These seeds failed: 3\. Out of luck\. The others are in"):
         rv.train_seeds(
-            "ppo", "CartPole-v1", seeds=[3, 7], out=tmp_path, callbacks=[fail_first], threads=1024, **tiny()
+            "ppo",
+            registered,
+            seeds=[3, 7],
+            out=tmp_path,
+            callbacks=[fail_first],
+            threads=1024,
+            **tiny(steps=8),
         )
     shutil.rmtree(tmp_path / "seed-3")
-    assert rv.compare(tmp_path).tasks == ["CartPole-v1"]
+    assert rv.compare(tmp_path).tasks == [registered]
 
 
 @pytest.mark.parametrize(
@@ -200,7 +232,7 @@ def test_a_tables_run_that_ended_a_tick_past_the_budget_gives_its_final_score(tm
     assert says(rv.compare(saved(tmp_path, rows), at_steps=50_000), "their training returns count")
 
 
-@pytest.mark.parametrize("name", ["paper.tex", "index.html"])
+@pytest.mark.parametrize("name", ["paper.tex", long("index.html")])
 def test_only_its_own_files_are_overwritten(name, tmp_path):
     table = saved(tmp_path, TWO_TASKS)
     for _ in range(2):
@@ -211,10 +243,9 @@ def test_only_its_own_files_are_overwritten(name, tmp_path):
     assert (tmp_path / name).read_text() == "mine"
 
 
-def test_seeds_find_an_env_that_the_caller_registered(tmp_path, monkeypatch):
-    spec = gymnasium.envs.registration.EnvSpec("Mine-v0", "reverie.testing:Constant")
-    monkeypatch.setitem(gymnasium.registry, "Mine-v0", spec)
-    (run,) = rv.train_seeds("ppo", "Mine-v0", seeds=1, out=tmp_path, **tiny(steps=8))
+@pytest.mark.long
+def test_seeds_find_an_env_that_the_caller_registered(registered, tmp_path):
+    (run,) = rv.train_seeds("ppo", registered, seeds=1, out=tmp_path, **tiny(steps=8))
     assert run["eval_return"] == 8
 
 

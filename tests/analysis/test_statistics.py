@@ -80,6 +80,7 @@ def median_coverage(layout, runs, tasks, experiments):
 
 
 @pytest.mark.parametrize("layout", ["two clusters", "one cluster solved"])
+@pytest.mark.long
 def test_the_median_is_covered_where_half_of_the_tasks_lie_close_together(layout):
     assert median_coverage(layout, runs=5, tasks=15, experiments=400) >= 0.93
 
@@ -159,6 +160,7 @@ EXPONENTIAL = (
     ("source", "least"), [(NORMAL, 0.93), (EXPONENTIAL, 0.85)], ids=["normal", "exponential"]
 )
 @pytest.mark.parametrize(("runs", "tasks"), [(3, 1), (5, 1), (3, 4)])
+@pytest.mark.matrix(every=6)
 def test_the_intervals_cover_the_truth(runs, tasks, source, least):
     distribution, truth = source
     found = [rv.aggregate(each) for each in distribution.rvs((1000, runs, tasks), random_state=0)]
@@ -176,6 +178,7 @@ def test_20_seeds_have_no_needless_width():
 @pytest.mark.parametrize(
     ("runs", "tasks", "spread"), [(3, 1, 1), (5, 1, 1), (3, 4, 1), (20, 1, 1), (20, 1, 10)]
 )
+@pytest.mark.matrix(every=5)
 def test_equal_agents_seldom_differ(runs, tasks, spread):
     pairs = np.random.default_rng(0).normal(size=(1000, 2, runs, tasks))
     found = [rv.probability_of_improvement(first, spread * second) for first, second in pairs]

@@ -9,6 +9,7 @@ import pytest
 
 from reverie.cli.main import main
 from tests.experiment import helpers
+from tests.quick import train
 
 MISTAKES = {
     "trian": "Did you mean 'train'",
@@ -83,7 +84,7 @@ MISTAKES |= {f"train ppo CartPole-v1 {words}": cause for words, cause in TRAININ
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("home")
-    helpers.train(folder / "run")
+    train(folder / "run")
     (folder / "notes").mkdir()
     (folder / "notes/mine.txt").write_text("Do not lose this.")
     return folder

@@ -10,6 +10,8 @@ import reverie as rv
 from reverie.cli.main import COMMANDS, main
 from tests.experiment import helpers
 from tests.experiment.own_parts import write_module
+from tests.manual.brevity import _call_here
+from tests.quick import train, train_words
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +57,8 @@ def test_help_describes_the_parts_that_are_named(capsys):
     assert "--intrinsic.e3b.weight" in text
 
 
-def test_commands_take_one_anothers_names(capsys):
+def test_commands_take_one_anothers_names(capsys, monkeypatch):
+    monkeypatch.setattr("reverie.experiment.seeds.call_apart", _call_here)
     endless = "check reverie.testing:Constant --env-kwargs.limit 100_000 --steps 20"
     assert any("max_episode_steps" in each for each in json_of(endless.split(), capsys)["warnings"])
     limited = json_of([*endless.split(), "--max-episode-steps", "5"], capsys)
@@ -64,7 +67,7 @@ def test_commands_take_one_anothers_names(capsys):
     score = json_of(["eval", "hub://cartpole", "--eval-episodes", "3", "--eval-max-steps", "7"], capsys)
     assert score["lengths"] == [7, 7, 7]
 
-    assert main([*helpers.train_words("a", steps=8), "--seeds", "2", "--jobs", "1"]) == 0
+    assert main([*train_words("a", steps=8), "--seeds", "2", "--jobs", "1"]) == 0
     assert "a, 1 at a time" in capsys.readouterr().out
 
 
@@ -93,7 +96,7 @@ def test_a_name_from_elsewhere_follows_the_agent(agent, ours, capsys):
 def test_train_reads_options_as_they_were_meant(capsys):
     line = (
         "train --quiet ppo Pendulum-v1 --preset none --steps 1e2 --num-envs=2 --log-every 1_000 --out 2024 "
-        "--hidden 8 4 --lr linear:1e-3:0 --clip cosine:0.3:0.1:50steps --target-return -1e-3 "
+        "--hidden 8 4 --lr linear:1e-3:0 --clip cosine:0.3:0.1:50steps --target-return -1e-3 --no-capture "
         "--no-normalize-obs --encoder mlp --encoder.hidden 5,6 --env-kwargs.g 9 --max-episode-steps 10"
     )
     assert main(line.split()) == 0
@@ -105,8 +108,8 @@ def test_train_reads_options_as_they_were_meant(capsys):
 
 
 def test_train_resume_and_eval_agree_with_python_and_print_only_json(capsys):
-    assert json_of(helpers.train_words("a"), capsys) == helpers.summary("a")
-    helpers.assert_same_run("a", helpers.train("b").path)
+    assert json_of(train_words("a"), capsys) == helpers.summary("a")
+    helpers.assert_same_run("a", train("b").path)
     assert json_of(["resume", "a", "--steps", "1.5e2", "--seed", "0"], capsys)["steps"] == 150
     score = json_of(["eval", "a", "--episodes", "3", "--seed", "4"], capsys)
     assert score["returns"] == rv.evaluate("a", episodes=3, seed=4).returns
@@ -116,7 +119,7 @@ def test_train_resume_and_eval_agree_with_python_and_print_only_json(capsys):
 
 def test_a_module_in_the_current_folder_is_found(tmp_path, capsys):
     write_module(tmp_path, "beside")
-    assert main([*helpers.train_words("a", env="beside:Walk"), "--log-info", "success"]) == 0
+    assert main([*train_words("a", env="beside:Walk"), "--log-info", "success"]) == 0
     assert helpers.rows("a")[-1]["info/success"] == 1
     score = json_of(["eval", "a", "--env-kwargs.reward", "3", "--episodes", "2"], capsys)
     assert (score["returns"], score["eval_info/success"]) == ([21, 21], 1)
@@ -124,7 +127,7 @@ def test_a_module_in_the_current_folder_is_found(tmp_path, capsys):
 
 def test_a_console_without_unicode_does_not_end_a_run(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
-    assert main(helpers.train_words("a", eval_every=50)) == 0
+    assert main(train_words("a", eval_every=50)) == 0
     assert b"Finished at step 120" in sys.stdout.buffer.getvalue()
 
 
@@ -138,7 +141,7 @@ def test_list_shows_agents_parts_and_presets(capsys):
 
 
 def test_check_says_what_is_wrong_and_moves_no_live_env(capsys):
-    assert json_of(["check", "CartPole-v1"], capsys)["ok"]
+    assert json_of(["check", "CartPole-v1", "--steps", "50"], capsys)["ok"]
     broken = "check tests.experiment.own_parts:Walk --env-kwargs.fault reward --env-kwargs.fault-at 1"
     assert main(broken.split()) == 2
     assert "reward" in capsys.readouterr().out

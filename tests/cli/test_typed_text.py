@@ -11,7 +11,7 @@ from reverie.cli.arguments import split
 from reverie.cli.main import main
 from reverie.experiment.recipe import Recipe
 from reverie.sweep.plan import Plan
-from tests.experiment.helpers import train_words
+from tests.quick import train_words
 
 SEEN = []
 
@@ -89,7 +89,7 @@ def test_every_command_hands_the_text_on(tmp_path):
         ([*train, "--env-kwargs.note", "1.10", "--encoder.note", "2.10"], {"1.10", "2.10"}),
         (["resume", str(tmp_path), "--steps", "64"], {"1.10", "2.10"}),
         (["eval", str(tmp_path), "--episodes", "1", "--env-kwargs.note", "3.10"], {"3.10", "2.10"}),
-        (["check", env, "--env-kwargs.note", "4.10"], {"4.10"}),
+        (["check", env, "--steps", "20", "--env-kwargs.note", "4.10"], {"4.10"}),
     ]:
         SEEN.clear()
         assert main(words) == 0

@@ -68,7 +68,7 @@ class Server(ThreadingHTTPServer):
 @contextmanager
 def serving():
     with Server() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
         finally:

@@ -21,7 +21,7 @@ from reverie.testing.checks import usable_spaces
 from tests.agents.tasks import batched
 from tests.agents.test_parts import IMAGES, OBSERVATION_SPACES
 from tests.agents.test_suite import MIXED, PLANNING_AGENTS, SHAPED
-from tests.experiment.helpers import train
+from tests.quick import long, train
 
 ROOT = Path(__file__).parents[2]
 VECTOR = Box(-50, 90, (3,))
@@ -96,17 +96,20 @@ def assert_onnx_acts_alike(policy, folder, with_mask=False):
 
 
 @pytest.mark.parametrize("agent", EXPORTABLE)
+@pytest.mark.long
 def test_every_agent(agent, tmp_path):
     assert_onnx_acts_alike(
         policy_of(agent), tmp_path, with_mask=isinstance(usable_spaces(agent)[0], Discrete)
     )
 
 
-def test_keys_may_be_named_like_operations(tmp_path):
+@pytest.mark.parametrize("agent", ["dqn", long("td3")])
+def test_keys_may_be_named_like_operations(agent, tmp_path):
     observations = Dict(view=Box(0, 1, (2, 2)), cat=VECTOR, linear=VECTOR)
-    assert_onnx_acts_alike(policy_of("td3", observations), tmp_path)
+    assert_onnx_acts_alike(policy_of(agent, observations), tmp_path, with_mask=agent == "dqn")
 
 
+@pytest.mark.long
 def test_every_kind_of_space(tmp_path):
     assert_onnx_acts_alike(policy_of("ppo", EVERY_LEAF, EVERY_ACTION), tmp_path, with_mask=True)
 
@@ -120,6 +123,7 @@ def test_every_kind_of_space(tmp_path):
         ("td3", VECTOR, {"network": "twin-actors"}),
     ],
 )
+@pytest.mark.long
 def test_images_and_layouts(agent, observations, options, tmp_path):
     assert_onnx_acts_alike(policy_of(agent, observations, **options), tmp_path)
 
@@ -129,6 +133,13 @@ def test_images_and_layouts(agent, observations, options, tmp_path):
 @pytest.mark.parametrize("agent", [name for name in EXPORTABLE if name not in ("dyna", "mbpo", "me-trpo")])
 def test_every_agent_on_every_space(agent, observations, tmp_path):
     assert_onnx_acts_alike(varied_policy_of(agent, observations, usable_spaces(agent)[-1]), tmp_path)
+
+
+def test_images_are_exported(tmp_path):
+    policy = policy_of("drq-v2", IMAGES[0])
+    module = torch.export.load(rv.export(policy, tmp_path / "policy.pt2").path).module()
+    obs = batched(IMAGES[0], samples(IMAGES[0], 5))
+    np.testing.assert_allclose(module(torch.from_numpy(obs)), policy.predict(obs), atol=1e-3)
 
 
 def test_torch_export_takes_and_gives_dicts(tmp_path):
@@ -243,9 +254,10 @@ def test_a_planner_and_a_needless_mask_are_refused(tmp_path):
         rv.export(policy_of("sac"), tmp_path / "policy.onnx", with_mask=True)
 
 
-def test_a_mask_in_the_observation_leaves_the_other_a_name(tmp_path):
+@pytest.mark.parametrize("name", ["policy.pt2", long("policy.onnx")])
+def test_a_mask_in_the_observation_leaves_the_other_a_name(name, tmp_path):
     policy = policy_of("dqn", Dict(observation=VECTOR, action_mask=MultiBinary(3)), Discrete(3))
-    inputs = rv.export(policy, tmp_path / "policy.onnx", with_mask=True).inputs
+    inputs = rv.export(policy, tmp_path / name, with_mask=True).inputs
     assert inputs == ["action_mask", "observation", "allowed_action_mask"]
 
 

@@ -12,7 +12,9 @@ from reverie.cli.main import main
 from reverie.experiment.recipe import Recipe
 from reverie.hub import entries, recorded
 from tests.deploy.hub_stand_in import serving
-from tests.experiment.helpers import assert_same_weights, settings, train
+from tests.experiment.helpers import assert_same_weights, settings
+from tests.manual.brevity import _call_here
+from tests.quick import train
 
 pytestmark = pytest.mark.usefixtures("only_loopback")
 
@@ -174,21 +176,12 @@ def test_every_recorded_benchmark_has_settings_that_train_takes():
 
 
 @pytest.mark.filterwarnings("ignore::reverie.ReverieWarning")
-def test_a_benchmark_is_repeated_and_compared_with_its_record(tmp_path, capsys):
+def test_a_benchmark_is_repeated_and_compared_with_its_record(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("reverie.experiment.seeds.call_apart", _call_here)
     assert main(["hub", "list"]) == 0
     assert "toolbox/a2c-cartpole-v1" in capsys.readouterr().out
-    words = [
-        "hub",
-        "run",
-        "a2c-cartpole-v1",
-        "--seeds",
-        "1",
-        "--steps",
-        "50",
-        "--out",
-        str(tmp_path / "mine"),
-    ]
-    assert main(words) == 0
+    line = "hub run a2c-cartpole-v1 --seeds 1 --steps 50 --no-capture --out"
+    assert main([*line.split(), str(tmp_path / "mine")]) == 0
     assert settings(tmp_path / "mine" / "seed-0")["eval_episodes"] == 100
     assert main(["hub", "scores", "a2c-cartpole-v1", "--curves", "--out", str(tmp_path / "theirs.csv")]) == 0
     comparison = rv.compare([tmp_path / "mine", tmp_path / "theirs.csv"])

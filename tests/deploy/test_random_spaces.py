@@ -13,6 +13,7 @@ import reverie as rv
 from reverie.core import spaces
 from reverie.experiment.recipe import choose_agent
 from reverie.nets.actions import bounded
+from tests.quick import long_except
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -190,7 +191,7 @@ def try_spaces(seed, folder, suffixes, **options):
         assert actions.contains(action), action
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", long_except([1, 2, 6], range(24)))
 def test_random_spaces(seed, tmp_path):
     try_spaces(seed, tmp_path, {0: [".onnx"], 3: [".pt2"]}.get(seed % 12, []), capture=False)
 

@@ -18,7 +18,7 @@ from reverie.cli.main import main
 from reverie.core.sharing import shareable
 from reverie.experiment import tensor_file
 from reverie.experiment.recipe import choose_agent
-from tests.experiment.helpers import tiny, train, train_words
+from tests.quick import tiny, train, train_words
 
 KEY = "FAKE0key"
 PASSWORD = "FAKE0password"
@@ -183,7 +183,7 @@ def test_a_tracker_gets_none_even_in_an_error(tmp_path):
     def fail(event):
         raise RuntimeError(f"The server refused {KEY} and {PASSWORD}.")
 
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="The server refused"):
         train(tmp_path, env=ENV, env_kwargs=OPTIONS, log_to=Keeper, callbacks=[fail])
     assert sent[0]["env_kwargs.level"] == "easy"
     assert sent[1]["error"] == "RuntimeError: The server refused <secret> and <secret>."
@@ -229,8 +229,6 @@ def test_weights_and_biases_does_not_get_the_command_line(tmp_path):
     ids=str,
 )
 def test_a_secret_is_known_by_its_name_or_its_shape(secret):
-    from reverie.core.sharing import shareable
-
     shared = shareable({"env_kwargs": secret})
     assert "FAKE0" not in repr(shared)
     assert "918273645" not in repr(shared)
@@ -238,8 +236,6 @@ def test_a_secret_is_known_by_its_name_or_its_shape(secret):
 
 
 def test_ordinary_settings_pass():
-    from reverie.core.sharing import shareable
-
     ordinary = {"obs_key": "image", "max_tokens": 5000, "pad_token": "[PAD]", "token": 2, "allow_pass": True}
     ordinary |= {
         "key_file": "a.pem",

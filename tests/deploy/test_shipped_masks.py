@@ -14,7 +14,7 @@ from pettingzoo.classic import tictactoe_v3
 import reverie as rv
 from reverie.core import spaces
 from reverie.deploy import layers
-from tests.experiment.helpers import train
+from tests.quick import long, train
 
 FORMATS = Path(__file__).parents[1] / "formats"
 BOARD = Box(-1, 1, (2,))
@@ -60,7 +60,7 @@ def illegal_moves(act):
     return int((obs["action_mask"][np.arange(len(moves)), moves] == 0).sum())
 
 
-@pytest.mark.parametrize("way", ["predict", "player", ".onnx", ".pt2", ".json"])
+@pytest.mark.parametrize("way", ["predict", "player", long(".onnx"), long(".pt2"), ".json"])
 def test_a_policy_of_the_first_release_makes_no_illegal_move(way, tmp_path):
     policy = rv.load(FORMATS / "products" / "v1" / "tictactoe.safetensors")
     ways = {"predict": policy.predict, "player": policy.player(deterministic=False).predict}
@@ -69,9 +69,7 @@ def test_a_policy_of_the_first_release_makes_no_illegal_move(way, tmp_path):
 
 @pytest.mark.parametrize("action_masks", [True, False])
 def test_masks_are_obeyed_unless_training_ignored_them(action_masks, tmp_path):
-    run = train(
-        tmp_path, "dqn", tictactoe_v3.env, num_envs=2, steps=40, capture=False, action_masks=action_masks
-    )
+    run = train(tmp_path, "dqn", tictactoe_v3.env, num_envs=2, steps=40, action_masks=action_masks)
     for policy in (run.policy, rv.load(run.path)):
         assert (illegal_moves(policy.predict) == 0) == action_masks
 

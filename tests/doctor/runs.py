@@ -2,9 +2,11 @@
 
 import re
 import shlex
+import time
 import warnings
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 
+import pytest
 from gymnasium.spaces import Discrete
 
 import reverie as rv
@@ -12,6 +14,7 @@ from reverie.cli.arguments import split
 from reverie.experiment.config_file import read_config
 from reverie.experiment.recipe import Recipe
 from tests.doctor import tasks
+from tests.quick import long_except
 
 TASKS = "tests.doctor.tasks:"
 SMALL = {"hidden": [32], "batch_size": 32, "num_envs": 8, "updates_per_step": 0.125}
@@ -74,7 +77,12 @@ BROKEN = {
         {"scale_images": False, "steps": 512, "rollout_steps": 64, "epochs": 1, "precision": "fp32"},
     ),
     "slipping": ("exploited-model", "mpc", TASKS + "Cart", PLANNER | KNOWN | {"env_kwargs": {"grip": 0.3}}),
-    "slow": ("slow-env", "a2c", TASKS + "Slow", {"steps": 200, "hidden": [8], "log_every": 40}),
+    "slow": (
+        "slow-env",
+        "a2c",
+        TASKS + "Slow",
+        {"steps": 200, "hidden": [8], "log_every": 40, "capture": False},
+    ),
     "own-encoder": (
         "not-compiled",
         "ppo",
@@ -87,12 +95,12 @@ BROKEN = {
         "CartPole-v1",
         SMALL | {"steps": 2000, "lr": 1e30, "layer_norm": False, "max_grad_norm": None},
     ),
-    "nan-reward": ("non-finite", "ppo", TASKS + "Faulty", {"steps": 1000}),
+    "nan-reward": ("non-finite", "ppo", TASKS + "Faulty", {"steps": 1000, "capture": False}),
     "raises": (
         "error",
         "ppo",
         TASKS + "Faulty",
-        {"steps": 1000, "env_kwargs": {"fault": "wheel\x1b[2J off"}},
+        {"steps": 1000, "capture": False, "env_kwargs": {"fault": "wheel\x1b[2J off"}},
     ),
 }
 
@@ -124,6 +132,28 @@ HEALTHY = {
 }
 
 
+# One for each check, and one that is healthy. The others are long.
+QUICK = [
+    *("mountain-car", "sure-too-soon", "no-discount", "no-clip", "pinned", "huge", "slipping", "slow"),
+    *("own-encoder", "nan-reward", "raises", "bang-bang"),
+]
+
+
+def each_run(names):
+    return pytest.mark.parametrize("name", long_except(QUICK, names))
+
+
+@contextmanager
+def simulated_sleep():
+    """A sleep takes no time, but moves the clocks on a hundred times as far, so no load can outweigh it."""
+    slept = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tasks, "sleep", lambda seconds: slept.append(100 * seconds))
+        for clock in (time.perf_counter, time.monotonic):
+            patch.setattr(time, clock.__name__, lambda clock=clock: clock() + sum(slept))
+        yield
+
+
 class Runs:
     def __init__(self, folder):
         self.folder = folder
@@ -133,7 +163,8 @@ class Runs:
         if not out.exists():
             _, agent, env, options = (BROKEN | HEALTHY)[name]
             options = {"eval_episodes": 20 if name in HEALTHY else 0, "seed": seed} | options
-            with suppress(rv.ReverieError, RuntimeError) if name in BROKEN else nullcontext():
+            failing = suppress(rv.ReverieError, RuntimeError) if name in BROKEN else nullcontext()
+            with failing, simulated_sleep() if name == "slow" else nullcontext():
                 train(out, agent, env, **options)
         return out
 

@@ -1,6 +1,6 @@
 """Envs with one property each that the doctor must notice, or must not mistake for a fault."""
 
-import time
+from time import sleep
 
 import gymnasium
 import numpy as np
@@ -15,7 +15,7 @@ class Slow(Match):
         self.seconds = seconds
 
     def step(self, action):
-        time.sleep(self.seconds)
+        sleep(self.seconds)
         return super().step(action)
 
 

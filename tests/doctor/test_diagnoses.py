@@ -6,12 +6,24 @@ import pytest
 
 import reverie as rv
 from reverie.doctor.examination import CHECKS, examine
-from tests.doctor.runs import BROKEN, HEALTHY, KNOWN, PLANNER, SMALL, TASKS, changes_in, follow, names, train
-from tests.experiment.helpers import summary
-
-seeds = pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(each, marks=pytest.mark.long) for each in (1, 2, 3))]
+from tests.doctor.runs import (
+    BROKEN,
+    HEALTHY,
+    KNOWN,
+    PLANNER,
+    QUICK,
+    SMALL,
+    TASKS,
+    changes_in,
+    each_run,
+    follow,
+    names,
+    train,
 )
+from tests.experiment.helpers import summary
+from tests.quick import long
+
+seeds = pytest.mark.parametrize("seed", [0, *map(long, (1, 2, 3))])
 # The option that undoes the damage. The others need a change to the env.
 CURES = {
     "zero-reward": "--intrinsic rnd",
@@ -38,11 +50,11 @@ def finding_of(runs, name, seed=0):
 
 
 def test_every_check_has_a_broken_run():
-    assert {expected for expected, *_ in BROKEN.values()} == set(CHECKS)
+    assert {expected for name, (expected, *_) in BROKEN.items() if name in QUICK} == set(CHECKS)
 
 
 @seeds
-@pytest.mark.parametrize("name", BROKEN)
+@each_run(BROKEN)
 def test_a_broken_run_gets_its_finding_with_evidence_and_a_cure(name, seed, runs):
     finding = finding_of(runs, name, seed)
     assert re.search(r"step \d|\d steps", finding.evidence)
@@ -54,24 +66,30 @@ def test_a_broken_run_gets_its_finding_with_evidence_and_a_cure(name, seed, runs
     assert str(finding).isprintable()
 
 
-@pytest.mark.parametrize("name", ["zero-reward", "mountain-car", "huge", "tiny", "dark", "slow", "raises"])
+@each_run(["zero-reward", "mountain-car", "huge", "tiny", "dark", "slow", "raises"])
 def test_one_fault_gives_one_finding(name, runs):
     assert names(runs.get(name)) == [BROKEN[name][0]]
 
 
-def test_the_evidence_has_the_runs_own_numbers(runs):
-    assert "was -1, and every episode returned -50." in finding_of(runs, "mountain-car").evidence
-    assert "was 0, and no episode has ended." in finding_of(runs, "endless").evidence
+EVIDENCE = {
+    "mountain-car": "was -1, and every episode returned -50.",
+    "endless": "was 0, and no episode has ended.",
     # 5% of ln 2.
-    assert "the floor is 0.03466." in finding_of(runs, "sure-too-soon").evidence
+    "sure-too-soon": "the floor is 0.03466.",
     # A white pixel, divided by 255 twice.
-    assert "larger than 0.003922 " in finding_of(runs, "dark").evidence
-    assert "The env gave nan in its reward" in finding_of(runs, "nan-reward").evidence
-    assert r"RuntimeError: wheel\x1b[2J off" in finding_of(runs, "raises").evidence
+    "dark": "larger than 0.003922 ",
+    "nan-reward": "The env gave nan in its reward",
+    "raises": r"RuntimeError: wheel\x1b[2J off",
+}
+
+
+@each_run(EVIDENCE)
+def test_the_evidence_has_the_runs_own_numbers(name, runs):
+    assert EVIDENCE[name] in finding_of(runs, name).evidence
 
 
 @seeds
-@pytest.mark.parametrize("name", HEALTHY)
+@each_run(HEALTHY)
 def test_a_healthy_run_passes_every_check_that_applies(name, seed, runs):
     run = runs.get(name, seed)
     assert summary(run)["eval_return"] > HEALTHY[name][0]
@@ -79,11 +97,16 @@ def test_a_healthy_run_passes_every_check_that_applies(name, seed, runs):
     assert (examination.findings, examination.not_checked) == ([], {})
 
 
-def test_a_solved_task_excuses_low_entropy_and_actions_at_the_bounds(runs):
+@pytest.mark.long
+def test_a_solved_task_excuses_low_entropy(runs):
     assert "is low, but the run is not stuck" in examine(runs.get("solved")).passed["collapsed-entropy"]
+
+
+def test_a_solved_task_excuses_actions_at_the_bounds(runs):
     assert "bounds, but the run is not stuck" in examine(runs.get("bang-bang")).passed["saturated-actions"]
 
 
+@pytest.mark.long
 def test_a_run_that_starts_solved_has_nothing_to_gain(runs, tmp_path):
     _, agent, env, options = HEALTHY["bang-bang"]
     train(tmp_path, agent, env, **options | {"steps": 1200, "init_from": runs.get("bang-bang")})
@@ -101,6 +124,7 @@ def test_a_policy_that_never_fails_is_not_said_to_lack_a_reward(tmp_path):
 
 @pytest.mark.parametrize("length", [4, 10**6])
 @pytest.mark.parametrize("agent", ["a2c", "dqn"])
+@pytest.mark.matrix(every=4)
 def test_a_single_reward_is_a_reward(agent, length, tmp_path):
     options = {"num_envs": 1, "steps": 1100, "eval_episodes": 0, "hidden": [8]}
     rare = {"pays_at": 501, "length": length}
@@ -109,6 +133,7 @@ def test_a_single_reward_is_a_reward(agent, length, tmp_path):
     assert names(tmp_path) == []
 
 
+@pytest.mark.long
 def test_a_reward_free_run_needs_no_reward(tmp_path):
     options = {"intrinsic": "rnd", "reward_free": True, "steps": 1200, "eval_episodes": 0}
     train(tmp_path, "dqn", TASKS + "Rare", **SMALL | options)
@@ -119,17 +144,20 @@ def test_a_reward_free_run_needs_no_reward(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["huge", "tiny"])
+@pytest.mark.long
 def test_normalising_cures_the_scale(name, tmp_path):
     _, agent, env, options = BROKEN[name]
     train(tmp_path, agent, env, eval_episodes=0, **options | {"normalize_obs": True})
     assert "badly-scaled-observations" in examine(tmp_path).passed
 
 
+@pytest.mark.long
 def test_bytes_of_an_image_are_not_large_numbers(tmp_path):
     train(tmp_path, "ppo", TASKS + "Pixels", eval_episodes=0, normalize_obs=False, **BROKEN["dark"][3])
     assert examine(tmp_path).passed["badly-scaled-observations"].endswith("as large as 1.")
 
 
+@pytest.mark.long
 def test_large_values_are_right_for_large_rewards(tmp_path):
     options = {"normalize_reward": False, "gamma": 0.9, "lr": 0.1, "target_every": 8, "steps": 1600}
     env_kwargs = {"action_space": rv.make_env("CartPole-v1").spec.action_space, "reward_scale": 400}
@@ -138,11 +166,13 @@ def test_large_values_are_right_for_large_rewards(tmp_path):
     assert examine(tmp_path).passed["diverging-values"].endswith("more than 1,000.")
 
 
+@pytest.mark.long
 def test_a_known_model_that_is_right_is_not_exploited(tmp_path):
     train(tmp_path, "mpc", TASKS + "Cart", eval_episodes=0, **PLANNER | KNOWN)
     assert "exploited-model" in examine(tmp_path).passed
 
 
+@pytest.mark.long
 def test_a_learned_model_with_too_little_data_is_caught_being_exploited(tmp_path):
     """Each fit errs in another way, so the run has good spells too."""
 

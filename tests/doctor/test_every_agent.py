@@ -15,6 +15,7 @@ from reverie.experiment.folder import RunFolder
 from reverie.experiment.recipe import choose_agent
 from tests.doctor.runs import changes_in, follow, train
 from tests.experiment.helpers import summary
+from tests.quick import long_except
 
 SHRUNK = {
     "hidden": [8],
@@ -87,7 +88,7 @@ def with_every_symptom(run, copy):
     return copy
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", long_except(["sac", "bc"], CASES))
 def test_each_check_is_made_and_its_advice_is_taken(case, tmp_path):
     agent, given = CASES[case]
     short_run(tmp_path / "run", agent, given)
@@ -106,12 +107,22 @@ def test_each_check_is_made_and_its_advice_is_taken(case, tmp_path):
         follow(ill, change)
 
 
+@pytest.mark.long
 def test_the_parser_would_notice_an_option_that_the_agent_lacks(tmp_path):
-    short_run(tmp_path, *CASES["dyna-ppo"])
+    agent, given = CASES["dyna-ppo"]
+    short_run(tmp_path, agent, given | {"capture": False})
     assert follow(tmp_path, "--learner.clip 0.1").agent.options["learner"]["clip"] == "0.1"
-    for change in ("--clip 0.1", "--learner.tau 0.1", "--real-share 0.5"):
-        with pytest.raises(rv.ReverieError):
+    refusals = {"--clip 0.1": "'clip'", "--learner.tau 0.1": "'tau'", "--real-share 0.5": "real_share"}
+    for change, words in refusals.items():
+        with pytest.raises(rv.ReverieError, match=words):
             follow(tmp_path, change)
+
+
+@pytest.fixture(scope="module")
+def impala_run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("impala")
+    short_run(out, "impala", {"capture": False})
+    return out
 
 
 @pytest.mark.parametrize(
@@ -123,9 +134,8 @@ def test_the_parser_would_notice_an_option_that_the_agent_lacks(tmp_path):
     ],
     ids=["actors", "workers", "episodes"],
 )
-def test_the_advice_suits_how_the_run_collects(machine, tmp_path):
-    short_run(tmp_path / "run", "impala", {})
-    ill = with_every_symptom(tmp_path / "run", tmp_path / "ill")
+def test_the_advice_suits_how_the_run_collects(machine, impala_run, tmp_path):
+    ill = with_every_symptom(impala_run, tmp_path / "ill")
     write_config(ill / "config.toml", read_config(ill / "config.toml") | machine)
     RunFolder(ill).write_summary(summary(ill) | {"status": "failed", "error": "EnvLost: it died"})
     changes = {change for finding in rv.diagnose(ill) for change in changes_in(finding.advice)}

@@ -64,10 +64,13 @@ def test_broken_and_missing_extras_are_told_apart_and_end_nothing(libraries, mon
 
 def test_an_import_that_hangs_is_given_up(libraries, monkeypatch):
     (libraries / "hangs.py").write_text("import threading; threading.Event().wait()")
-    monkeypatch.setattr(installation, "MOST_SECONDS", 1)
-    assert run_probe(installation.Probe(("modules", "hangs"), "hangs")).detail == "no answer within 1 seconds"
+    monkeypatch.setattr(installation, "MOST_SECONDS", 0.1)
+    assert (
+        run_probe(installation.Probe(("modules", "hangs"), "hangs")).detail == "no answer within 0.1 seconds"
+    )
 
 
+@pytest.mark.long
 def test_rendering_works_without_a_screen(osmesa, monkeypatch):
     for name in ("SDL_VIDEODRIVER", "MUJOCO_GL"):
         monkeypatch.delenv(name, raising=False)

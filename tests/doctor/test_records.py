@@ -14,7 +14,7 @@ import reverie as rv
 from reverie.cli.main import main
 from reverie.doctor.examination import CHECKS, examine
 from reverie.experiment.config_file import read_config, write_config
-from tests.doctor.runs import BROKEN, UNSCALED, names, train
+from tests.doctor.runs import BROKEN, UNSCALED, each_run, names, train
 from tests.doctor.tasks import Scaled
 from tests.experiment.helpers import contents
 
@@ -61,12 +61,12 @@ def test_a_stored_sample_is_not_called_healthy(sample, capsys):
     assert contents(sample) == before
 
 
-@pytest.mark.parametrize("name", ["zero-reward", "mountain-car", "sure-too-soon", "no-clip", "slipping"])
+@each_run(["zero-reward", "mountain-car", "sure-too-soon", "no-clip", "slipping"])
 def test_an_older_run_gets_the_findings_that_its_columns_allow(name, copy_of):
     assert BROKEN[name][0] in names(as_an_older_run(copy_of(name)))
 
 
-@pytest.mark.parametrize("name", ["endless", "no-discount", "pinned", "huge", "slow"])
+@each_run(["endless", "no-discount", "pinned", "huge", "slow"])
 def test_an_older_run_says_which_column_it_lacks(name, copy_of):
     reason = examine(as_an_older_run(copy_of(name))).not_checked[BROKEN[name][0]]
     assert re.match(rf"metrics.csv has no ({'|'.join(NEWER_COLUMNS)})", reason)
@@ -90,13 +90,15 @@ def test_a_run_is_examined_while_it_trains(tmp_path):
 
 def test_a_run_with_only_a_time_limit_gets_a_quarter_of_it(tmp_path):
     def stop_early(event):
+        event.status.seconds += 1
         if event.status.steps >= 1200:
             event.stop()
 
     _, agent, env, _ = BROKEN["zero-reward"]
-    train(tmp_path, agent, env, seconds=36_000, log_every=100, callbacks=[stop_early], eval_episodes=0)
+    options = {"seconds": 36_000, "log_every": 100, "eval_episodes": 0}
+    train(tmp_path, agent, env, callbacks=[stop_early], **options)
     assert examine(tmp_path).not_checked["no-reward"].startswith("It takes 9,000 seconds to tell")
-    write_config(tmp_path / "config.toml", read_config(tmp_path / "config.toml") | {"seconds": 0.01})
+    write_config(tmp_path / "config.toml", read_config(tmp_path / "config.toml") | {"seconds": 1})
     assert names(tmp_path) == ["no-reward"]
 
 

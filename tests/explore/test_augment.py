@@ -17,7 +17,8 @@ from reverie.explore.augment import AUGMENTATIONS
 from reverie.testing import Match, Spot
 from tests.agents.batches import spec_of
 from tests.agents.test_parts import differs, showing, trained
-from tests.experiment.helpers import assert_same_run, settings, stop_at, train, train_words
+from tests.experiment.helpers import assert_same_run, settings, stop_at
+from tests.quick import long_except, train, train_words
 
 NAMES = [name for name, kind in AUGMENTATIONS.items() if kind]
 SHAPE = (2, 3, 12, 16)
@@ -71,7 +72,7 @@ def test_it_reads_nothing_back_from_the_device(name):
     assert build(name).to("meta")(copies().to("meta")).is_meta
 
 
-@each
+@pytest.mark.parametrize("name", long_except(["shift"], NAMES))
 def test_it_changes_what_is_learned(name):
     def run(options):
         return trained("a2c", showing(PICTURE, Discrete(2)), augment={"name": name, **options})[0]

@@ -15,6 +15,7 @@ from reverie.explore.intrinsic import BONUSES
 from reverie.explore.intrinsic.archives import Recent, Reservoir, nearest
 from reverie.explore.intrinsic.base import Moments
 from reverie.explore.intrinsic.explorer import Explorer, Novelty
+from tests.quick import long_except
 
 NAMES = [name for name in BONUSES if name != "none"]
 SPEC = rv.Spec(observation_space=Box(-np.inf, np.inf, (2,)), action_space=Discrete(2))
@@ -148,7 +149,7 @@ def show(explorer, obs):
     explorer.observe(rv.Step(**{name: value[None] for name, value in vars(step).items() if name != "info"}))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", long_except(["rnd", "girm", "ride"], NAMES))
 def test_unseen_states_pay_more_than_well_visited_ones(name):
     explorer = explorer_of(name)
     for _ in range(30):

@@ -90,6 +90,7 @@ def test_noise_follows_its_schedule_and_is_off_in_predict(name, setting):
 @pytest.mark.parametrize(
     ("name", "setting"), [*[(name, "scale") for name in NORMALS], ("epsilon-greedy", "epsilon")]
 )
+@pytest.mark.matrix(every=4)
 def test_each_noise_changes_what_is_learned(name, setting):
     assert differs(*(trained("td3", noise={"name": name, setting: size})[0] for size in (0.0, 0.5)))
 

@@ -11,6 +11,7 @@ from reverie.models.audit import audit
 from tests.agents.batches import rollout_of
 from tests.experiment.helpers import rows
 from tests.models.plants import Plant
+from tests.quick import long, long_except
 
 DIAGNOSIS = {"model_held_out_error", "model_disagreement", "imagined_return", "real_return", "model_diverged"}
 SHORT = {"steps": 80, "warmup_steps": 40, "fit_every": 20, "horizon": 3, "eval_episodes": 0, "log_every": 20}
@@ -45,7 +46,7 @@ def test_the_audit_measures_a_known_bias():
     assert found.metrics == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("agent", MODEL_BASED)
+@pytest.mark.parametrize("agent", long_except(["mpc"], MODEL_BASED))
 def test_every_run_logs_its_diagnosis_and_draws_the_model(agent, tmp_path):
     few = (
         {"rollouts": 8, "hidden": [8]}
@@ -105,7 +106,7 @@ class Exploding(rv.Model):
         return rv.Prediction(state=following, reward=-state[:, 0].abs(), cont=torch.ones(len(state)))
 
 
-@pytest.mark.parametrize("learner", ["sac", "trpo"])
+@pytest.mark.parametrize("learner", ["sac", long("trpo")])
 def test_rollouts_that_leave_the_data_are_counted_and_never_learned_from(learner, tmp_path):
     farthest = []
 

@@ -73,6 +73,7 @@ def test_a_survivor_is_never_handed_a_terminal_state():
     assert (prediction.state == 2).float().mean() > 0.99
 
 
+@pytest.mark.long
 def test_the_members_disagree_more_the_farther_from_the_data():
     model = Ensemble(Plant.spec_of(), EnsembleConfig(elites=5))
     data = Plant.data(300)

@@ -15,6 +15,7 @@ from reverie.envs.control_tasks import TASKS
 from tests.agents.batches import spec_of
 from tests.models.plants import Plant, Unstable, transitions
 from tests.models.test_ensemble import far_system, predicted
+from tests.quick import long_except
 
 LEARNED = ["ensemble", "mlp", "linear", "gp"]
 
@@ -36,7 +37,7 @@ def test_the_linear_model_recovers_a_system_in_the_envs_units():
     torch.testing.assert_close(model.predict(obs, action).reward, reward, atol=0.01, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", LEARNED)
+@pytest.mark.parametrize("name", long_except(["linear", "gp"], LEARNED))
 def test_the_change_is_added_to_the_unscaled_state(name):
     world = world_of(spec_of(Box(0, 10, (1,)), Box(0, 2000, (2,))), model=name)
     world.fit(far_system(300))
@@ -48,6 +49,7 @@ def test_the_change_is_added_to_the_unscaled_state(name):
 
 
 @pytest.mark.parametrize("name", LEARNED)
+@pytest.mark.matrix(every=2)
 def test_discrete_actions_are_told_apart(name):
     obs, action = torch.randn(300, 1), torch.randint(-1, 2, (300,))
     push = torch.tensor([0.5, -1.0, 2.0])[action + 1]
@@ -59,6 +61,7 @@ def test_discrete_actions_are_told_apart(name):
 
 @pytest.mark.parametrize("name", LEARNED)
 @pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.matrix(every=3)
 def test_a_handful_of_transitions_gives_a_finite_model(name, rows):
     world = world_of(Plant.spec_of(), model=name)
     world.fit(Plant.data(rows))
@@ -98,6 +101,7 @@ def test_the_gaussian_process_keeps_to_its_limit_and_says_so():
 
 
 @pytest.mark.parametrize("name", TASKS)
+@pytest.mark.matrix(every=2)
 def test_a_native_envs_dynamics_are_gymnasiums(name):
     world = world_of(rv.make_env(name).spec, model="known")
     oracle = gymnasium.make(name)
@@ -196,6 +200,7 @@ def test_a_model_that_cannot_work_is_refused_before_any_step(spec, options, word
 
 
 @pytest.mark.parametrize("name", LEARNED)
+@pytest.mark.matrix(every=4)
 def test_supplied_functions_are_shown_terminal_states(name):
     """The only way to the goal is a jump, which always ends the episode."""
     torch.manual_seed(0)

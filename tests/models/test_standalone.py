@@ -6,14 +6,19 @@ import torch
 from gymnasium.utils.env_checker import check_env
 
 import reverie as rv
-from tests.experiment.helpers import train
 from tests.models.plants import Plant
 from tests.models.test_diagnosis import SHORT, Survival
+from tests.quick import long, train
 
 
 @pytest.fixture(scope="module")
 def exact_run(tmp_path_factory):
-    options = {"model": "linear", "max_episode_steps": 10, "out": tmp_path_factory.mktemp("run")}
+    options = {
+        "model": "linear",
+        "capture": False,
+        "max_episode_steps": 10,
+        "out": tmp_path_factory.mktemp("run"),
+    }
     return rv.train("mpc", Plant, **SHORT | options)
 
 
@@ -31,12 +36,14 @@ def test_a_loaded_model_steps_as_the_real_env_does(exact_run):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_loaded_model_passes_gymnasiums_checker_and_ours(exact_run):
+@pytest.mark.parametrize("options", [{"steps": 40}, long({})])
+def test_a_loaded_model_passes_gymnasiums_checker_and_ours(options, exact_run):
     model = rv.load_model(exact_run.path)
     check_env(model.as_gymnasium(), skip_render_check=True)
-    assert "ready for training" in str(rv.check_env(model.as_env(num_envs=3)))
+    assert "ready for training" in str(rv.check_env(model.as_env(num_envs=3), **options))
 
 
+@pytest.mark.long
 def test_an_agent_that_trains_in_a_loaded_model_controls_the_real_env(tmp_path):
     # The agent meets only the starts that the model has seen, so there must be many of them.
     known = {"model": "linear", "max_episode_steps": 2, "reward_fn": Plant.reward}
@@ -77,7 +84,7 @@ def lengths_in(model, horizon):
     return rv.evaluate(rv.make_agent("ppo", env.spec), env, episodes=500).lengths
 
 
-@pytest.mark.parametrize(("chance", "length"), [(0.8, 5), (0.99, 60), (0.01, 1)])
+@pytest.mark.parametrize(("chance", "length"), [(0.8, 5), long(0.99, 60), (0.01, 1)])
 def test_endings_are_drawn_unless_they_are_nearly_certain(chance, length):
     lengths = lengths_in(Survival(Plant.spec_of(), chance), horizon=60)
     assert np.mean(lengths) == pytest.approx(length, rel=0.15)

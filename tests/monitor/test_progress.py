@@ -4,6 +4,7 @@ import select
 import signal
 
 from tests.experiment import helpers, processes
+from tests.quick import train, train_words
 
 LINE = r"step [\d,]+/[\d,]+  return [\d.]+  [\d,]+ steps/s  .*\d:\d\d:\d\d left"
 HIDE_CURSOR = "\x1b[?25l"
@@ -20,7 +21,7 @@ def read_until(screen, pattern):
 
 def test_a_terminal_gets_a_live_bar_and_its_cursor_back_after_ctrl_c(tmp_path):
     screen, terminal = os.openpty()
-    words = helpers.train_words(tmp_path, steps=10**7)
+    words = train_words(tmp_path, steps=10**7)
     with processes.started(processes.command_in_terminal, words, os.ttyname(terminal)) as process:
         running = read_until(screen, LINE)
         os.kill(process.pid, signal.SIGINT)
@@ -37,7 +38,7 @@ def test_a_terminal_gets_a_live_bar_and_its_cursor_back_after_ctrl_c(tmp_path):
 
 def test_a_terminal_that_closes_costs_no_step(tmp_path):
     screen, terminal = os.openpty()
-    words = helpers.train_words(tmp_path, env="tests.experiment.own_parts:walk_with_tripwire", steps=10**7)
+    words = train_words(tmp_path, env="tests.experiment.own_parts:walk_with_tripwire", steps=10**7)
     with processes.started(processes.command_in_terminal, words, os.ttyname(terminal)) as process:
         read_until(screen, "step [1-9]")
         os.close(screen)
@@ -54,7 +55,7 @@ def test_anything_else_gets_plain_lines(tmp_path, capsys):
         if event.status.steps == 60:
             event.status.seconds += 60
 
-    helpers.train(tmp_path, callbacks=[let_time_pass])
+    train(tmp_path, callbacks=[let_time_pass])
     printed = capsys.readouterr().out
     steps = [line.split()[1] for line in printed.splitlines() if re.fullmatch(LINE, line)]
     assert "60/120" in steps

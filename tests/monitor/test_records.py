@@ -6,8 +6,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import reverie as rv
-from tests.experiment.helpers import rows, stop_at, train
+from tests.experiment.helpers import rows, stop_at
 from tests.experiment.own_parts import Walk
+from tests.quick import train
 
 
 def test_tensorboard_reads_what_the_csv_holds_also_after_a_resume(tmp_path):

@@ -11,7 +11,8 @@ import torch
 
 import reverie as rv
 from reverie.monitor.recorder import CLOCK_COLUMNS
-from tests.experiment.helpers import assert_same_run, rows, stop_at, train, train_words
+from tests.experiment.helpers import assert_same_run, rows, stop_at
+from tests.quick import train, train_words
 
 
 class Kept(rv.Writer):
@@ -67,6 +68,7 @@ def test_mlflow_keeps_one_run_across_a_resume(tmp_path, monkeypatch, only_loopba
     )
 
 
+@pytest.mark.long
 def test_wandb_logs_offline(tmp_path):
     quiet = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     homes = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CACHE", "CONFIG", "DATA")}

@@ -9,8 +9,9 @@ from PIL import Image, ImageSequence
 
 import reverie as rv
 from reverie.cli.main import main
-from tests.experiment.helpers import train
+from reverie.monitor.video import MAX_FRAMES
 from tests.experiment.own_parts import Walk
+from tests.quick import long, train
 
 
 class Drawn(Walk):
@@ -28,6 +29,7 @@ def frames_of(path):
 
 
 @pytest.mark.parametrize("name", ["out.gif", "new folder/out.mp4"])
+@pytest.mark.matrix(every=2)
 def test_eval_films_a_task_that_trained_on_its_native_twin(tmp_path, name):
     train(tmp_path / "run", env="Pendulum-v1", max_episode_steps=6, frame_stack=2, steps=16)
     assert main(["eval", str(tmp_path / "run"), "--video", str(tmp_path / name)]) == 0
@@ -43,16 +45,20 @@ def test_an_own_env_with_odd_sides_is_filmed_frame_by_frame(tmp_path, name):
     assert brightness == pytest.approx(range(0, 240, 30), abs=5)
 
 
-def test_a_gif_that_ends_before_its_episode_says_so(tmp_path):
+@pytest.mark.parametrize("limit", [10, long(1000)])
+def test_a_gif_that_ends_before_its_episode_says_so(limit, tmp_path, monkeypatch):
+    assert MAX_FRAMES[".gif"] == 1000
+    monkeypatch.setitem(MAX_FRAMES, ".gif", limit)
+
     class Endless(Drawn):
         def step(self, action):
             self.age = (self.age + 1) % 8
             return self.observation_space.sample(), 0.0, False, False, {}
 
     run = train(tmp_path / "run", env=Walk, steps=8)
-    with pytest.warns(rv.ReverieWarning, match="limit of 1,000 frames. An .mp4"):
-        rv.evaluate(run, Endless, episodes=1, max_episode_steps=1001, video=tmp_path / "out.gif")
-    assert len(frames_of(tmp_path / "out.gif")) == 1000
+    with pytest.warns(rv.ReverieWarning, match=f"limit of {limit:,} frames. An .mp4"):
+        rv.evaluate(run, Endless, episodes=1, max_episode_steps=limit + 1, video=tmp_path / "out.gif")
+    assert len(frames_of(tmp_path / "out.gif")) == limit
 
 
 def test_a_video_that_cannot_be_made_leaves_the_old_one(tmp_path):
@@ -83,6 +89,7 @@ def test_python_is_told_how_to_film_mujoco_without_a_screen(tmp_path):
     assert "set MUJOCO_GL=osmesa" in result.stderr
 
 
+@pytest.mark.long
 def test_mujoco_is_filmed_without_a_screen(tmp_path, osmesa):
     train(tmp_path / "run", env="InvertedPendulum-v5", max_episode_steps=3, steps=8)
     words = [sys.executable, "-m", "reverie", "eval", "run", "--episodes", "1", "--video", "out.mp4"]

@@ -73,6 +73,7 @@ def test_ilqr_descends_from_the_top_of_a_cost_that_is_not_convex():
 
 @pytest.mark.parametrize("plant", [Plant, Unstable])
 @pytest.mark.parametrize("planner", SAMPLING)
+@pytest.mark.long
 def test_sampling_planners_come_close_to_the_regulator(planner, plant):
     # One round of random shooting is a coarse search of two actions.
     allowed = 1.5 if (planner, plant) == ("random-shooting", Unstable) else 1.15
@@ -204,6 +205,7 @@ def test_a_planner_that_cannot_work_is_refused(agent, spec, options, words):
     ],
     ids=str,
 )
+@pytest.mark.matrix(every=3)
 def test_each_option_changes_the_search(change):
     obs = [[0.5, 0.2], [-0.1, 0.3]]
     assert (planning(planner=change).predict(obs) != planning(planner=change["name"]).predict(obs)).all()

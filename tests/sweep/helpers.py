@@ -12,7 +12,7 @@ from reverie.sweep.plan import Plan
 
 HILL = "tests.sweep.hill:Hill"
 TINY = {"steps": 40, "num_envs": 1, "hidden": [2], "rollout_steps": 8, "eval_episodes": 2, "device": "cpu"}
-TINY |= {"fresh_seeds": 0}
+TINY |= {"fresh_seeds": 0, "capture": False}
 
 
 def sweep(out, **options):

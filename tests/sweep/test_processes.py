@@ -23,6 +23,7 @@ from reverie.sweep.executors import Local
 from reverie.sweep.study import Study
 from tests.experiment.helpers import assert_same_run, settings, summary
 from tests.experiment.processes import PATIENCE
+from tests.manual.brevity import _call_here
 from tests.sweep.helpers import HILL, column, job_of, stamps, sweep, table, words
 from tests.sweep.hill import height
 
@@ -90,6 +91,7 @@ def assert_goes_on(capsys, line=STALLING):
     return summary("out/trials/0001/seed-0")["resumed_from"]
 
 
+@pytest.mark.long
 def test_a_killed_sweep_repeats_no_finished_trial(capsys):
     assert stop_in_second_trial(lambda process: os.killpg(process.pid, signal.SIGKILL)) == -signal.SIGKILL
     assert summary("out/trials/0001/seed-0")["status"] == "running"
@@ -100,13 +102,12 @@ def test_a_killed_sweep_repeats_no_finished_trial(capsys):
     ("stop", "status"),
     [
         pytest.param(lambda process: process.kill(), -signal.SIGKILL, id="only the sweep is killed"),
-        pytest.param(lambda process: process.terminate(), 143, id="SIGTERM", marks=pytest.mark.long),
-        pytest.param(
-            lambda process: os.killpg(process.pid, signal.SIGINT), 130, id="Ctrl-C", marks=pytest.mark.long
-        ),
-        pytest.param(terminate_trial, 2, id="only the trial is stopped", marks=pytest.mark.long),
+        pytest.param(lambda process: process.terminate(), 143, id="SIGTERM"),
+        pytest.param(lambda process: os.killpg(process.pid, signal.SIGINT), 130, id="Ctrl-C"),
+        pytest.param(terminate_trial, 2, id="only the trial is stopped"),
     ],
 )
+@pytest.mark.long
 def test_trials_save_and_end_with_their_sweep(stop, status, capsys):
     assert stop_in_second_trial(stop) == status
     stopped = summary("out/trials/0001/seed-0")
@@ -114,6 +115,40 @@ def test_trials_save_and_end_with_their_sweep(stop, status, capsys):
     assert assert_goes_on(capsys) == stopped["steps"] > 20
 
 
+def test_an_interrupted_sweep_repeats_no_finished_trial(monkeypatch, capsys):
+    def interrupt(event):
+        if Path("out/trials/0001").exists() and event.status.steps > 20:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("reverie.sweep.executors.call_apart", _call_here)
+    with pytest.raises(KeyboardInterrupt):
+        sweep("out", vary={X: [1, 2]}, callbacks=[interrupt])
+    assert "To go on, start the same sweep again" in capsys.readouterr().out
+    stopped = summary("out/trials/0001/seed-0")
+    assert assert_goes_on(capsys, "--vary.env-kwargs.x 1 2") == stopped["steps"] > 20
+
+
+def test_an_index_runs_its_own_trial_once(monkeypatch, capsys):
+    monkeypatch.setattr("reverie.sweep.executors.call_apart", _call_here)
+    command = words("out", "--vary.env-kwargs.x 1 0.25 --index 1")
+    assert main(command) == 0
+    assert [settings(run)["env_kwargs"]["x"] for run in Path("out/trials").glob("*/seed-0")] == [0.25]
+    before = stamps("out/trials")
+    assert main(command) == 0
+    assert "Already done" in capsys.readouterr().out
+    assert stamps("out/trials") == before
+
+
+def test_a_trial_that_raised_is_retried_on_request(monkeypatch):
+    monkeypatch.setattr("reverie.sweep.executors.call_apart", _call_here)
+    Path("broken").touch()
+    options = {"vary": {FAULT: ["raise", "sound"]}, "steps": 24}
+    assert column(sweep("out", **options), "state") == ["failed", "finished"]
+    Path("broken").unlink()
+    assert sweep("out", **options, retry_failed=True)["counts"] == {"finished": 2}
+
+
+@pytest.mark.long
 def test_failed_trials_are_recorded_and_retried_only_on_request():
     Path("broken").touch()
     options = {"vary": {FAULT: ["raise", "die", "sound"]}, "jobs": 2}
@@ -150,6 +185,7 @@ def test_a_study_that_is_out_of_reach_for_a_moment_fails_no_trial():
     assert study.is_pending(study.trials()[0])
 
 
+@pytest.mark.long
 def test_the_tasks_of_an_array_make_one_sweep_whose_best_is_tried_on_fresh_seeds(capsys):
     command = words("out", "--vary.env-kwargs.x 1 0.25 --env-kwargs.luck 0.01 --seeds 3,", fresh_seeds=2)
     with started([*command, "--index", "1"]) as first, started([*command, "--index", "0"]) as second:
@@ -166,7 +202,8 @@ def test_the_tasks_of_an_array_make_one_sweep_whose_best_is_tried_on_fresh_seeds
     assert best["fresh_returns"] == pytest.approx([height(0.25)] * 2, abs=0.05)
     assert len({best["score"], *best["fresh_returns"]}) == 3
     assert best["fresh_score"] == statistics.fmean(best["fresh_returns"])
-    assert_same_run("out/fresh/0001/seed-5", rv.train(config=best["config"], seed=5, out="again").path)
+    again = rv.train(config=best["config"], seed=5, out="again", capture=False)
+    assert_same_run("out/fresh/0001/seed-5", again.path)
     assert rv.compare(best["fresh_path"], resamples=100).per_task["a2c"][HILL] == best["fresh_returns"]
 
     before = stamps("out/fresh")
@@ -184,6 +221,7 @@ def test_trials_share_out_eight_cores(jobs, threads, calls, at_once, cores, monk
     assert (local.at_once(calls), local.cores_each(calls)) == (at_once, cores)
 
 
+@pytest.mark.long
 def test_trials_run_on_a_local_ray_that_ends_with_the_sweep():
     def note_parent(event):
         Path("parent").write_text(" ".join(psutil.Process().parent().cmdline()))

@@ -17,6 +17,7 @@ from reverie.core.seeding import child_seed
 from reverie.experiment.config_file import read_config
 from reverie.sweep.study import Study
 from tests.experiment.helpers import settings, summary
+from tests.quick import long
 from tests.sweep.helpers import HILL, TINY, column, job_of, stamps, sweep, sweep_here, table
 from tests.sweep.hill import TOP, height
 
@@ -66,8 +67,9 @@ def test_an_interrupted_trial_keeps_its_setting():
     assert len(study.storage.get_all_trials(0)) == 2
 
 
-def test_the_median_rule_prunes_exactly_the_trials_below_it():
-    found = sweep_here("out", **SEARCH, seeds=2)
+@pytest.mark.parametrize("trials", [5, long(10)])
+def test_the_median_rule_prunes_exactly_the_trials_below_it(trials):
+    found = sweep_here("out", **SEARCH | {"trials": trials}, seeds=2)
     finished = []
     for trial in found["trials"]:
         score = height(trial["settings"][X])
@@ -78,7 +80,7 @@ def test_the_median_rule_prunes_exactly_the_trials_below_it():
         # Evaluations are 4 steps apart, and 12 is the first past a quarter of the run.
         assert [summary(run)["steps"] for run in runs] == ([12] if is_poor else [40, 40])
         finished += [] if is_poor else [score]
-    assert found["counts"] == {"finished": len(finished), "pruned": 10 - len(finished)}
+    assert found["counts"] == {"finished": len(finished), "pruned": trials - len(finished)}
     assert found["best"]["score"] == pytest.approx(max(finished), rel=1e-5)
 
     storage = optuna.storages.JournalStorage(JournalFileBackend("out/study.journal"))
@@ -88,9 +90,10 @@ def test_the_median_rule_prunes_exactly_the_trials_below_it():
     assert sorted(each["mean"].value for each in compared.agents.values()) == pytest.approx(
         sorted(finished), rel=1e-5
     )
-    assert any(f"left out: {10 - len(finished)}" in warning for warning in compared.warnings)
+    assert any(f"left out: {trials - len(finished)}" in warning for warning in compared.warnings)
 
 
+@pytest.mark.long
 def test_halving_prunes_at_its_first_rung():
     found = sweep_here("out", **SEARCH | {"trials": 5}, pruner="halving", prune_after=20, sampler="random")
     scores = column(found, "score")
@@ -102,6 +105,7 @@ def test_halving_prunes_at_its_first_rung():
     ]
 
 
+@pytest.mark.long
 def test_a_search_is_extended_and_repeats_itself():
     options = SEARCH | {"pruner": "none", "startup_trials": 2}
     sweep_here("a", **options | {"trials": 2})
@@ -122,7 +126,7 @@ def test_the_report_names_the_best_setting_and_the_option_that_matters():
     for name in ("history", "importance"):
         with Image.open(f"out/{name}.png") as image:
             assert len(image.getcolors(2**24)) > 10
-    again = rv.train(config="out/best.toml", out="again")
+    again = rv.train(config="out/best.toml", out="again", capture=False)
     assert again.summary["eval_return"] == pytest.approx(height(0.25, 1), rel=1e-5)
     assert settings("again") == settings("out/trials/0003/seed-0")
 
@@ -181,6 +185,7 @@ def test_only_the_thirty_best_settings_are_compared():
     assert any("Of the 33 settings" in warning for warning in compared.warnings)
 
 
+@pytest.mark.long
 def test_agents_and_envs_are_varied_and_compared():
     options = {"vary": {"agent": ["a2c", "ppo"], "env": [HILL, "CartPole-v1"]}, "out": "out", **TINY}
     options |= {"preset": "none"}
@@ -213,7 +218,7 @@ def test_a_restart_with_other_settings_is_refused(change, message):
     assert stamps("out") == before
 
 
-@pytest.mark.parametrize("study", [None, "sqlite:///out/study.db"])
+@pytest.mark.parametrize("study", [None, long("sqlite:///out/study.db")])
 def test_a_sweep_without_its_record_starts_only_if_no_trial_has(study):
     job_of("out", seeds=2, study=study)
     Path("out/sweep.json").unlink()
@@ -226,12 +231,18 @@ def test_a_sweep_without_its_record_starts_only_if_no_trial_has(study):
 
 def test_a_timed_run_is_not_pruned_within_the_first_quarter_of_its_time(monkeypatch):
     """The usual steps of its agent say nothing of how long it is."""
-    options = {"steps": None, "seconds": 2, "eval_every": 8, "capture": False}
+
+    def let_time_pass(event):
+        event.status.seconds += 100
+
+    options = {"steps": None, "seconds": 4000, "eval_every": 8}
     monkeypatch.setattr(Study, "should_prune", lambda *_: True)
-    job_of("out", vary={X: "uniform:0:4"}, trials=1, **options).run_trial(0)
+    job = job_of("out", vary={X: "uniform:0:4"}, trials=1, **options)
+    job.callbacks.append(let_time_pass)
+    job.run_trial(0)
     pruned = summary("out/trials/0000/seed-0")
     assert pruned["status"] == "stopped"
-    assert pruned["seconds"] >= 0.5
+    assert pruned["seconds"] >= 1000
 
 
 def test_half_a_line_in_the_journal_costs_nothing():
@@ -243,6 +254,7 @@ def test_half_a_line_in_the_journal_costs_nothing():
     assert before.items() < stamps("out/trials").items()
 
 
+@pytest.mark.long
 def test_sweeps_share_a_database_but_not_a_study():
     url = "sqlite:///studies.db"
     sweep_here("a/out", vary={X: [1, 2]}, study=url)
