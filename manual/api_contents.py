@@ -66,6 +66,16 @@ SECTIONS = [
         },
     ),
     Section(
+        "Losses to replace",
+        "See [Extending](extending.md#your-own-loss).",
+        {
+            "PPO": "policy_loss value_loss invariance_loss",
+            "SAC": "target_values critic_loss actor_loss temperature_loss",
+            "DQN": "target_values q_loss",
+            "IQN": "target_values q_loss",
+        },
+    ),
+    Section(
         "Records and protocols",
         "See [Architecture](architecture.md).",
         {

@@ -76,7 +76,7 @@ def _signature(function: griffe.Function) -> str:
 def _parameters(function: griffe.Function) -> str:
     words: list[str] = []
     for parameter in function.parameters:
-        if parameter.name in ("self", "cls"):
+        if parameter.name in ("self", "cls") or parameter.name.startswith("_"):
             continue
         if parameter.kind is ParameterKind.keyword_only and not any(word[0] == "*" for word in words):
             words.append("*")

@@ -14,6 +14,7 @@ from examples import (
     own_encoder,
     own_env,
     own_flow,
+    own_loss,
     own_model,
     own_model_flow,
 )
@@ -101,6 +102,12 @@ def test_own_agent_learns():
 @pytest.mark.parametrize("check", [testing.check_seeding, testing.check_resume, testing.check_loading])
 def test_own_agent_passes_the_suite(check):
     check(own_agent.Reinforce)
+
+
+def test_own_loss_learns_as_native_code():
+    _, summary = run_script(own_loss)
+    assert summary["eval_return"] >= 400
+    assert not summary["not_compiled"]
 
 
 def test_own_flow_learns():

@@ -1,9 +1,8 @@
 """The public names."""
 
 from reverie.agents.a2c import A2C, A2CConfig
-from reverie.agents.base import Agent
+from reverie.agents.base import Agent, AgentConfig, OffPolicyConfig, OnPolicyConfig
 from reverie.agents.bc import BC, BCConfig
-from reverie.agents.configs import AgentConfig, OffPolicyConfig, OnPolicyConfig
 from reverie.agents.daac import DAAC, DAACConfig, DrDAAC, DrDAACConfig
 from reverie.agents.ddpg import DDPG, TD3, DDPGConfig, DrQV2, DrQV2Config, TD3Config
 from reverie.agents.dqn import DQN, DQNConfig, Rainbow, RainbowConfig
@@ -39,10 +38,10 @@ from reverie.deploy.publish import push
 from reverie.doctor.examination import diagnose
 from reverie.doctor.verdicts import Finding
 from reverie.envs.check import check_env
-from reverie.experiment.building import make_agent
 from reverie.experiment.events import Event
 from reverie.experiment.experiment import Experiment, Run
 from reverie.experiment.policy import TrainedPolicy
+from reverie.experiment.recipe import make_agent
 from reverie.explore.augmentation import Augmentation
 from reverie.explore.intrinsic.base import Bonus, BonusConfig, Senses
 from reverie.explore.noise import Noise

@@ -4,7 +4,7 @@ from gymnasium.spaces import Box, MultiBinary
 
 import reverie as rv
 from reverie import testing
-from reverie.flows.dyna import DynaFlow
+from reverie.flows.model_flow import DynaFlow
 from tests.agents.batches import spec_of
 from tests.experiment.helpers import rows
 from tests.models.plants import Plant
@@ -118,7 +118,7 @@ def test_first_share_of_the_imagined_episodes_start_as_real_ones_did(first_share
     flow.advance()
     data = flow.storage.everything()
     firsts = data.obs[:: Plant.length]
-    starts = flow.modeller.starts(2000, first_share)
+    starts = flow.model_trainer.starts(2000, first_share)
     share = (starts[:, None] == firsts).all(2).any(1).float().mean()
     assert share == pytest.approx(first_share + (1 - first_share) / Plant.length, abs=0.015)
 

@@ -9,6 +9,8 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 import reverie as rv
 from reverie import testing
+from reverie.agents.modes import train_mode
+from reverie.nets.policy_state import policy_state_dict
 from reverie.testing import Match
 from tests.agents.batches import RAW, set_output, spec_of, step_of, transition
 from tests.agents.tasks import Homing
@@ -187,7 +189,7 @@ def test_a2c_weighs_the_log_probability_by_the_advantage():
 def test_invariance_compares_the_augmented_outputs_with_the_clean_ones(name, value_term):
     agent = linear_policy(name, augment=torch.zeros_like, epochs=1)
     clean = 1 / (1 + math.exp(-2))
-    with agent.learning():
+    with train_mode(agent):
         metrics = agent.update(ppo_rollout(clean))
     divergence = clean * math.log(clean / 0.5) + (1 - clean) * math.log((1 - clean) / 0.5)
     assert metrics["invariance_loss"].item() == pytest.approx(divergence + value_term)
@@ -209,7 +211,7 @@ def test_ppg_has_an_auxiliary_phase_after_each_run_of_rollouts():
     reports = [agent.update(ppo_rollout(0.5)) for _ in range(7)]
     assert [index for index, report in enumerate(reports) if "auxiliary_kl" in report] == [2, 5]
     assert reports[2]["auxiliary_value_loss"].item() == pytest.approx((5.5 - 2) ** 2)
-    assert not any(name.startswith("kept") for name in agent.policy_state_dict())
+    assert not any(name.startswith("kept") for name in policy_state_dict(agent))
 
 
 def test_ppgs_clone_weight_holds_the_policy_still():

@@ -16,7 +16,7 @@ from reverie import testing
 from reverie.agents import ONLINE
 from reverie.core import masks
 from reverie.experiment.recipe import choose_agent
-from reverie.flows.dyna import DynaFlow
+from reverie.flows.model_flow import DynaFlow
 from tests.agents.batches import RAW, rollout_of, set_output, spec_of, step_of, transition
 from tests.agents.tasks import Gated, Strict, chosen_columns
 from tests.agents.test_parts import BASE, differs, trained

@@ -3,6 +3,7 @@
 import pytest
 
 import reverie as rv
+from reverie.agents.aliases import overruled
 from reverie.experiment.recipe import Recipe
 from tests.experiment.helpers import settings, stop_at
 
@@ -90,9 +91,9 @@ def test_a_resume_keeps_priority_alpha(tmp_path):
 
 def test_a_later_layer_of_settings_overrules_the_other_name():
     tuned = {"epsilon": 0.5, "lr": 0.1}
-    assert rv.DQNConfig.overruled(tuned, {"noise": {"epsilon": 0.1}}) == {"lr": 0.1}
-    assert rv.DQNConfig.overruled(tuned, {"noise": {"epsilon": "none"}}) == tuned
-    assert rv.DQNConfig.overruled({"noise": {"epsilon": 0.1}}, tuned) == {"noise": {}}
+    assert overruled(rv.DQNConfig, tuned, {"noise": {"epsilon": 0.1}}) == {"lr": 0.1}
+    assert overruled(rv.DQNConfig, tuned, {"noise": {"epsilon": "none"}}) == tuned
+    assert overruled(rv.DQNConfig, {"noise": {"epsilon": 0.1}}, tuned) == {"noise": {}}
 
 
 @pytest.mark.parametrize(

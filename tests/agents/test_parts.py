@@ -12,7 +12,6 @@ from torch import nn
 import reverie as rv
 from reverie.agents import MODEL_BASED, ONLINE
 from reverie.core.counters import Counters
-from reverie.experiment.warm_start import warm_start
 from reverie.testing import Match
 from reverie.testing.checks import usable_spaces
 from tests.agents.tasks import random_demos
@@ -188,7 +187,7 @@ def trained(name, env=None, base=None, demos=None, **options):
     first = {key: weight.clone() for key, weight in agent.named_parameters()}
     experiment = rv.Experiment(env, agent, demos=demos)
     flow = experiment.flow
-    warm_start(flow, experiment.config, experiment.settings, experiment.logger)
+    experiment._warm_start()
     flow.status.total_steps = flow.status.pause_at = STEPS
     torch.manual_seed(0)
     while flow.status.steps < STEPS:

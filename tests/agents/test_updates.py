@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 import reverie as rv
+from reverie.agents.modes import train_mode
 from reverie.testing import Match
 from tests.agents.batches import RAW, rollout_of, set_output, spec_of, step_of, transition
 
@@ -151,7 +152,7 @@ def test_ppo_takes_no_step_on_an_empty_rollout():
 def test_a_rollout_one_row_longer_than_the_minibatch():
     env = rv.make_env(Match(Discrete(2)))
     agent = rv.make_agent("ppo", env.spec, batch_size=32, encoder=lambda space: nn.BatchNorm1d(1))
-    with agent.learning():
+    with train_mode(agent):
         metrics = agent.update(rollout_of(rv.make_agent("ppo", env.spec), env, 33))
     assert all(value.isfinite() for value in metrics.values())
     assert all(weight.isfinite().all() for weight in agent.parameters())

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import reverie as rv
 from examples.own_agent import Reinforce
+from reverie.agents.modes import eval_mode, train_mode
 from reverie.cli.main import main
 from reverie.explore.augment import AUGMENTATIONS
 from reverie.testing import Match, Spot
@@ -191,9 +192,9 @@ def test_only_updates_see_augmented_observations_and_each_leaf_gets_what_fits():
     agent = rv.make_agent("dqn", spec_of(observation_space=space), augment="cutout")
     obs = {"view": torch.full((8, 12, 16, 3), 200, dtype=torch.uint8), "arm": torch.rand(8, 2)}
     clean = agent.inputs(obs)
-    with agent.learning():
+    with train_mode(agent):
         augmented = agent.inputs(obs)
-        with agent.acting():
+        with eval_mode(agent):
             torch.testing.assert_close(agent.inputs(obs), clean)
     assert clean["view"].min() > 0 and augmented["view"].min() == 0
     assert torch.equal(augmented["arm"], clean["arm"])

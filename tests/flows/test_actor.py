@@ -8,9 +8,9 @@ import torch
 from gymnasium.spaces import Box
 
 import reverie as rv
-from reverie.agents.rollouts import RolloutRows
 from reverie.core.status import Status
 from reverie.flows.actor import Actor, Setup, Weights, pack, unpack
+from reverie.storage.rollout import RolloutRows
 from reverie.testing import Match
 from tests.agents.batches import rollout_of
 
@@ -44,7 +44,7 @@ def collect(actor, agent, version=0, steps=16):
 def test_an_actor_acts_with_the_weights_and_normalisers_that_it_was_sent(agent):
     with opened(agent) as actor:
         first = collect(actor, agent)
-        agent.observe(rollout_of(agent, OPEN_ENV(), 100).steps)
+        agent.update_normalizers(rollout_of(agent, OPEN_ENV(), 100).steps)
         for weight in agent.parameters():
             weight.data.normal_(std=0.3)
         second = collect(actor, agent, version=7)

@@ -11,9 +11,9 @@ from torch import nn
 
 import reverie as rv
 from reverie import testing
-from reverie.agents.rollouts import shuffled
 from reverie.core import tree
-from reverie.experiment.building import make_flow
+from reverie.experiment.experiment import make_flow
+from reverie.storage.rollout import shuffled
 from reverie.testing import Match
 from reverie.testing.pauses import Pauses
 from tests.agents.tasks import Gated
@@ -30,7 +30,7 @@ CAPTURED = {
     "td3": ("Pendulum-v1", REPLAY | {"noise": "ornstein-uhlenbeck"}),
     "dyna": ("Pendulum-v1", REPLAY | {"rollouts": 8, "horizon": 2, "model": {"fit_updates": 6}}),
 }
-TICK = {"_decide", "_receive", "_store_latest", "_see_actions"}
+TICK = {"_decide", "_receive", "_store_latest", "_count_saturated"}
 UPDATES = ("update", "_step_critics", "_step_actor", "_step")
 
 
@@ -48,7 +48,7 @@ def build(agent, env=None, device="cpu", **options):
 def trained(flow, each_cycle=lambda: None):
     """The weights, the metrics of each cycle and the episodes."""
     torch.manual_seed(0)
-    flow.collector.seed = 0
+    flow.collector.stepper.seed = 0
     metrics = []
     while flow.status.steps < flow.status.total_steps:
         metrics.append({name: float(value) for name, value in flow.advance().items()})

@@ -102,7 +102,7 @@ def test_an_env_without_state_starts_anew_and_says_so():
     original, restored = (collect(FrameStack(Pauses(counters(3), idle=0), 2), n) for n in (2, 0))
     with pytest.warns(ReverieWarning, match="not exact"):
         restored.load_state_dict(original.state_dict())
-    assert restored.seed != original.seed
+    assert restored.stepper.seed != original.stepper.seed
     assert restored.tick().first
     for _ in range(3):
         restored.tick()

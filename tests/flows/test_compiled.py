@@ -20,7 +20,7 @@ from reverie.core import graphs
 from reverie.core.errors import NonFiniteError
 from reverie.core.metrics import MetricSums
 from reverie.envs.wrappers import Wrapper
-from reverie.experiment.building import make_flow
+from reverie.experiment.experiment import make_flow
 from reverie.testing import Match, Pauses
 from tests.experiment.helpers import assert_same_run, summary, train
 from tests.flows.test_capture import Counting, LateMasks
@@ -51,7 +51,7 @@ def build(agent, env=None, **options):
     task = "Pendulum-v1" if agent in FOR_BOXES else "CartPole-v1"
     env = env or rv.make_env(task, num_envs=4, max_episode_steps=11)
     flow = make_flow("auto", env, rv.make_agent(agent, env.spec, **OPTIONS[agent] | options))
-    flow.collector.seed = 0
+    flow.collector.stepper.seed = 0
     flow.status.total_steps = 96
     return flow
 

@@ -13,7 +13,7 @@ from reverie import testing
 from reverie.cli.main import main
 from reverie.core.cluster import connected
 from reverie.core.errors import EnvLost, NonFiniteError
-from reverie.flows import pool
+from reverie.flows import actor_pool
 from tests.agents.tasks import Gated, Strict
 from tests.experiment.helpers import checkpoint_steps, rows, settings, summary
 from tests.flows.actor_tasks import SMALL, Failing, Signing, is_alive, steps_by_process, wait_until
@@ -133,7 +133,7 @@ def test_actors_that_deliver_between_failures_are_replaced_without_limit(ray, ho
 
 
 def test_a_cluster_with_no_room_is_named(ray, tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "STARTING_SECONDS", 0.0)
+    monkeypatch.setattr(actor_pool, "STARTING_SECONDS", 0.0)
     with pytest.warns(rv.ReverieWarning, match="Ray has 2 cores"), pytest.raises(EnvLost, match="no room"):
         train(tmp_path, "CartPole-v1", actor_cpus=3, actor_timeout=0.5)
 

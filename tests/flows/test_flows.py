@@ -4,8 +4,7 @@ import math
 
 import pytest
 
-from reverie.agents.base import Agent
-from reverie.agents.configs import OffPolicyConfig, OnPolicyConfig
+from reverie.agents.base import Agent, OffPolicyConfig, OnPolicyConfig
 from reverie.core.errors import NonFiniteError, ReverieError
 from reverie.flows.off_policy import OffPolicy
 from reverie.flows.on_policy import OnPolicy

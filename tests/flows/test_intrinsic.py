@@ -10,6 +10,7 @@ from gymnasium.wrappers import TransformReward
 
 import reverie as rv
 from reverie import testing
+from reverie.nets.policy_state import policy_state_dict
 from reverie.testing import Constant
 from tests.agents.tasks import Walk
 from tests.agents.test_parts import IMAGES, OBSERVATION_SPACES, differs, showing, trained
@@ -40,7 +41,7 @@ def given_to_update(name, **options):
     batches = []
     agent.update = batches.append
     flow = rv.Experiment(env, agent).flow
-    flow.bonuses.explorer.moments[0].forward = lambda values: values / 1e4
+    flow.hooks.get("bonuses").explorer.moments[0].forward = lambda values: values / 1e4
     flow.advance()
     return agent, batches[0]
 
@@ -88,14 +89,21 @@ def test_every_network_of_every_bonus_learns_on_any_spaces(space):
     env = rv.make_env(partial(showing, space, MIXED), num_envs=2)
     agent = rv.make_agent("ppo", env.spec, intrinsic=ALL, rollout_steps=64, epochs=1)
     flow = rv.Experiment(env, agent).flow
-    weights = {name: each for name, each in flow.bonuses.explorer.named_parameters() if each.requires_grad}
+    weights = {
+        name: each
+        for name, each in flow.hooks.get("bonuses").explorer.named_parameters()
+        if each.requires_grad
+    }
     first = {name: weight.clone() for name, weight in weights.items()}
     metrics = flow.advance()
     assert [name for name in first if torch.equal(first[name], weights[name])] == []
     paying = {name for name in NAMES if metrics[f"bonus/{name.replace('-', '_')}"] > 0}
     # In a space of a few points, each has k neighbours at no distance.
     few_points = (
-        len(torch.unique(flow.bonuses.explorer.bonuses[NAMES.index("re3")].archive.held(), dim=0)) <= 12
+        len(
+            torch.unique(flow.hooks.get("bonuses").explorer.bonuses[NAMES.index("re3")].archive.held(), dim=0)
+        )
+        <= 12
     )
     assert paying >= set(NAMES) - ({"re3", "rise", "revd"} if few_points else set())
 
@@ -107,7 +115,7 @@ def test_returns_and_evaluations_hold_no_bonus(tmp_path):
     assert run.summary["eval_return"] == 8
     assert any(row.get("bonus", 0) > 1 and row["bonus/e3b"] > 0 for row in logged)
     plain = rv.make_agent("ppo", run.policy.spec, hidden=[8])
-    assert set(rv.load(tmp_path).agent.policy_state_dict()) == set(plain.policy_state_dict())
+    assert set(policy_state_dict(rv.load(tmp_path).agent)) == set(policy_state_dict(plain))
 
 
 def test_the_weight_follows_its_schedule(tmp_path):

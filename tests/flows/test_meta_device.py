@@ -8,12 +8,12 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
 import reverie as rv
-from reverie.agents import rollouts
+from reverie.agents.modes import train_mode
 from reverie.core import spaces, tree
 from reverie.core.records import Decision, Step
 from reverie.envs.control import ControlEnv
 from reverie.envs.control_tasks import TASKS
-from reverie.experiment.building import make_flow
+from reverie.experiment.experiment import make_flow
 from reverie.explore.augment import AUGMENTATIONS
 from reverie.models.env import ModelEnv
 from reverie.storage.prioritized import PrioritizedReplay
@@ -67,9 +67,9 @@ def on_meta(agent, pixels=False, **options):
 def tick(flow):
     """The steps of a tick, without the reads by the host that lie between them."""
     collector = flow.collector
-    collector._hand_over(flow.env.step(collector.pending.action))
+    collector.stepper._hand_over(flow.env.step(collector.pending.action))
     assert collector._decide().is_meta
-    collector._step_native_env()
+    collector.stepper._step_native_env(collector.pending.action)
     assert collector._receive().shape == (4,)
     collector.episodes._note_ends(collector.step.last)
     collector._store_latest()
@@ -104,7 +104,7 @@ def test_an_off_policy_agent_ticks_samples_and_updates(agent, pixels):
             tick(flow)
             flow.collector.policy.is_over = True
             step, _ = tick(flow)
-        flow.show(tree.map_leaves(lambda leaf: leaf[None], step))
+        flow.observe_steps(tree.map_leaves(lambda leaf: leaf[None], step))
         # Two, so that TD3's actor has its turn. Taking the next batch hands the errors to the priorities.
         metrics = [flow.agent.update(batch) for batch in flow._batches(2)]
     assert all(value.is_meta for value in metrics[1].values())
@@ -115,21 +115,21 @@ def test_an_off_policy_agent_ticks_samples_and_updates(agent, pixels):
 @pytest.mark.parametrize("agent", ["ppo", "pqn"])
 def test_an_on_policy_agent_ticks_and_updates(agent, pixels, monkeypatch):
     flow = on_meta(agent, pixels)
-    step_of_agent = flow.agent._step
+    step_of_agent = flow.agent._update_minibatch
     steps_taken = []
 
     def counted_step(minibatch):
         steps_taken.append(tree.count_rows(minibatch["obs"]))
         return step_of_agent(minibatch)
 
-    monkeypatch.setattr(flow.agent, "_step", counted_step)
+    monkeypatch.setattr(flow.agent, "_update_minibatch", counted_step)
     # How many rounds a loop takes is all that the host may ask, and only outside the steps.
-    monkeypatch.setattr(rollouts, "repeat", lambda count: range(2))
+    monkeypatch.setattr("reverie.storage.rollout.repeat", lambda count: range(2))
     with OnlyMeta():
         with torch.no_grad():
             tick(flow)
         rollout = flow.storage.drain_padded()
-        flow.show(rollout.steps)
+        flow.observe_steps(rollout.steps)
         metrics = flow.agent.update(rollout)
     assert steps_taken == [8] * 4
     assert all(value.is_meta for value in metrics.values())
@@ -164,7 +164,7 @@ def test_an_augmentation_runs(augment):
     spec = replace(PIXELS, observation_space=Box(0, 255, (3, 36, 36), np.uint8), frame_stack=1)
     agent = rv.make_agent("dqn", spec, augment=augment)
     obs = Blank(spec).obs
-    with OnlyMeta(), agent.learning():
+    with OnlyMeta(), train_mode(agent):
         assert agent.inputs(obs).shape == (SLOTS, 3, 36, 36)
 
 

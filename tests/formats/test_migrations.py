@@ -30,19 +30,19 @@ def test_a_renamed_attribute_resumes_once_the_checkpoints_version_is_raised(tmp_
     train(tmp_path, callbacks=[stop_at(70)])
     file = checkpoints(tmp_path)[-1]
     state = tensor_file.load(file, "checkpoint")
-    del state["flow"]["demo_steps"]
+    del state["flow"]["actors_started"]
     state["flow"]["shown"] = 7
     tensor_file.save(file, "checkpoint", state)
     with pytest.raises(rv.ReverieError, match="'shown'"):
         rv.resume(tmp_path)
 
     def rename(state):
-        state["flow"]["demo_steps"] = state["flow"].pop("shown")
+        state["flow"]["actors_started"] = state["flow"].pop("shown")
 
     before = {kind: newest_version(kind) for kind in MIGRATIONS}
     add_migration(monkeypatch, "checkpoint", rename)
     rv.resume(tmp_path)
-    assert tensor_file.load(checkpoints(tmp_path)[-1], "checkpoint")["flow"]["demo_steps"] == 7
+    assert tensor_file.load(checkpoints(tmp_path)[-1], "checkpoint")["flow"]["actors_started"] == 7
     assert version_of(checkpoints(tmp_path)[-1]) == before["checkpoint"] + 1
     assert version_of(tmp_path / "policy.safetensors") == before["policy"]
     assert settings(tmp_path)["version"] == before["config"]

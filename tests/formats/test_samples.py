@@ -16,7 +16,7 @@ from reverie.agents.base import Agent
 from reverie.core.state import load_attribute_state
 from reverie.experiment import folder, tensor_file
 from reverie.experiment.migrations import MIGRATIONS, newest_version
-from reverie.experiment.runner import Runner
+from reverie.experiment.run_state import RunState
 from reverie.explore.intrinsic import BONUSES
 from reverie.models import MODELS
 from tests.experiment.helpers import checkpoints, rows, settings, summary
@@ -27,9 +27,7 @@ STORED = sorted(HERE.glob("v*/*"))
 samples = pytest.mark.parametrize("sample", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
 CLOCK = "/flow/status/seconds"
 # What some samples are too old to hold, and may start afresh. Other new state needs a migration.
-MAY_BE_LACKING = re.compile(
-    r"/settings/.*|/flow/(vitals/.*|bonuses|demo_steps|starts_trained|collector/env/logs/\d+/idle)"
-)
+MAY_BE_LACKING = re.compile(r"/settings/.*|/flow/(hooks/diagnostics/.*|collector/env/logs/\d+/idle)")
 # Version 1 kept neither an env's attributes nor its faults.
 STARTS_AFRESH = re.compile(r"/flow/collector/(env_faults|env/logs/\d+/own)|/scorer/env_attributes")
 
@@ -111,14 +109,14 @@ def stored_attributes(sample):
 
 @samples
 def test_a_stored_run_resumes_with_all_of_its_state(sample, tmp_path, monkeypatch):
-    restore = Runner._restore
+    restore = RunState.load_state_dict
     live = tmp_path / "live.safetensors"
 
-    def restore_and_save(runner, state):
-        restore(runner, state)
-        tensor_file.save(live, "checkpoint", runner._state())
+    def restore_and_save(run_state, state):
+        restore(run_state, state)
+        tensor_file.save(live, "checkpoint", run_state.state_dict())
 
-    monkeypatch.setattr(Runner, "_restore", restore_and_save)
+    monkeypatch.setattr(RunState, "load_state_dict", restore_and_save)
     copy = shutil.copytree(sample, tmp_path / "run")
     run = rv.resume(copy, **here_alone(sample))
 
@@ -126,6 +124,9 @@ def test_a_stored_run_resumes_with_all_of_its_state(sample, tmp_path, monkeypatc
     stored["settings"] |= here_alone(sample)
     added = set(filter(MAY_BE_LACKING.fullmatch, leaves(restored).keys() - leaves(stored).keys()))
     afresh = [at for at, leaf in leaves(stored).items() if leaf is None and STARTS_AFRESH.fullmatch(at)]
+    if not stored["flow"]["hooks"]:
+        # An empty table is a leaf, and the oldest samples have no diagnostics to put in it.
+        afresh.append("/flow/hooks")
     unequal = [at for at in unequal_leaves(stored, restored) if not at.startswith(tuple(afresh))]
     assert [at for at in unequal if at not in {CLOCK, *added}] == []
     assert leaves(restored)[CLOCK] >= leaves(stored)[CLOCK]

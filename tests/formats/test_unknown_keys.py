@@ -33,10 +33,10 @@ def add_key(file, kind, path, key="stray"):
         *(("ppg", f"flow/{path}") for path in ("vitals", "storage", "collector", "collector/episodes")),
         *(("ppg", f"flow/collector/{path}") for path in ("step", "pending", "env")),
         *(("td3", f"flow/{path}") for path in ("bonuses", "bonuses/explorer/_extra_state", "storage")),
-        ("daac", "flow/bonuses/novelty"),
+        ("daac", "flow/hooks/bonuses/novelty"),
         ("rainbow", "flow/storage"),
         ("mbpo", "agent/world.model._extra_state"),
-        *(("mbpo", path) for path in ("flow/modeller", "flow/imagined")),
+        *(("mbpo", path) for path in ("flow/model_trainer", "flow/imagined")),
     ],
 )
 def test_a_checkpoint_is_refused_and_left_as_it_is(name, path, tmp_path):

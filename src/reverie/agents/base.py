@@ -1,38 +1,102 @@
-"""What every agent has."""
+"""What every agent has: the options that flows read, and the methods that they call."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from reverie.agents.configs import AgentConfig
+from reverie.agents import preprocessing
+from reverie.agents.aliases import IN_PARTS, reconcile
 from reverie.core import spaces
 from reverie.core.counters import Counters
-from reverie.core.devices import allowing_tf32, has_bf16
-from reverie.core.errors import ReverieError, warn
+from reverie.core.errors import ReverieError
 from reverie.core.graphs import Capturing
-from reverie.core.imports import is_built_in
-from reverie.core.options import Configurable
-from reverie.core.parts import Part
+from reverie.core.options import Configurable, Options, option
+from reverie.core.parts import Part, part
 from reverie.core.protocols import State
 from reverie.core.records import Decision, Metrics, Spec, Step
+from reverie.core.schedules import Schedule
 from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.tree import Tree
-from reverie.explore.augment import Augment, usual_augmentation
+from reverie.explore.augment import AUGMENTATIONS
+from reverie.explore.intrinsic import BONUSES
 from reverie.nets.distributions import DISTRIBUTIONS, Distribution, build_distribution
-from reverie.nets.encoders import IMAGE_ENCODERS, build_encoders, usual_encoder
-from reverie.nets.features import Inputs
-from reverie.nets.layers import Target, TrainingOnly
-from reverie.nets.normalizers import Rewards
+from reverie.nets.encoders import ENCODERS, build_encoders
+from reverie.nets.features import ImageLayout
 from reverie.nets.optim import Rate
+from reverie.storage.hindsight import Hindsight
+from reverie.storage.replay import Replay
+from reverie.storage.rollout import RolloutStorage
 
-MODELESS = (nn.ModuleList, nn.Sequential, nn.Linear, nn.Conv2d, nn.ReLU, nn.LayerNorm, nn.GroupNorm)
-# A smaller image gains nothing, and an encoder of a user's soon narrows it to the maps that bf16 gets wrong.
-SMALLEST_BF16_SIDE = 16
+
+class AgentConfig(Options):
+    """The options of every agent that learns a policy."""
+
+    aliases: ClassVar[dict[str, tuple[str, str]]] = IN_PARTS
+
+    gamma: float = option(0.99, "Discount factor. It also sets the rewards' scale.", low=0, high=1)
+    lr: Schedule = option(1e-3, "Learning rate.", low=0)
+    batch_size: int = option(256, "Transitions in each gradient step.", low=1, high=2**20)
+    hidden: tuple[int, ...] = option((64, 64), "Widths of the layers after the encoder.", low=1, high=8192)
+    encoder: Part = part("auto", ENCODERS, "The feature extractor: it turns observations into features.")
+    image_layout: ImageLayout = option("auto", "Where an image's channels are.")
+    normalize_obs: bool = option(True, "Standardise Box observations by running statistics.")
+    scale_images: bool = option(True, "Divide images by their real brightness, if far from their bound.")
+    center_images: bool = option(False, "Subtract the mean of the first images, and scale what is left.")
+    normalize_reward: bool = option(True, "Divide rewards by the running root mean square of the return.")
+    clip_reward: bool = option(False, "Learn from rewards clipped to -1..1. Reported returns stay whole.")
+    max_grad_norm: float | None = option(None, "Clip the gradient's norm to this.", above=0)
+    augment: Part = part("auto", AUGMENTATIONS, "Data augmentation: one, or several as a,b.", several=True)
+    intrinsic: Part = part("none", BONUSES, "An exploration bonus: one, or several as a,b.", several=True)
+    reward_free: bool = option(False, "Learn from the bonus alone. The task's return is still logged.")
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = option(
+        "auto", "Of the updates. auto takes bf16 for images, where the processor has it, else tf32 on CUDA."
+    )
+    capture: bool | None = option(
+        None, "Run steps as native code or CUDA graphs; by default those with no Python of yours."
+    )
+    compile: bool = option(False, "Pass the update through torch.compile, which takes a minute to start.")
+    storage_device: Literal["auto", "cpu"] = option(
+        "auto", "cpu keeps stored observations in the host's memory, if the GPU's is too small."
+    )
+
+    def __init__(self, /, **given: Any) -> None:
+        super().__init__(**given)
+        reconcile(self)
+
+    @property
+    def augments(self) -> bool:
+        """Whether `augment="auto"` means a mild augmentation, rather than none."""
+        return False
+
+
+class OnPolicyConfig(AgentConfig):
+    """Adds the options that the flow `OnPolicy` reads."""
+
+    rollout_steps: int = option(1024, "Steps in each rollout, summed over all slots.", low=1)
+    storage: Part = part("rollout", {"rollout": RolloutStorage}, "The rollout buffer.")
+
+
+class OffPolicyConfig(AgentConfig):
+    """Adds the options that the flow `OffPolicy` reads."""
+
+    storage: Part = part("replay", {"replay": Replay, "her": Hindsight}, "The replay buffer.")
+    warmup_steps: int = option(200, "Steps of `warmup_policy` before the first update.", low=0)
+    warmup_policy: Part = part(
+        "random",
+        {"random": None, "gentle": None},
+        "Also a policy, or a function of one observation. gentle is the default for a live env.",
+    )
+    n_step: int = option(1, "Rewards summed before bootstrapping: n-step returns.", low=1, high=1000)
+    updates_per_step: float = option(1.0, "Update-to-data ratio: updates a real step.", low=0, high=10_000)
+    train_every: int = option(1, "Run the updates that are due every so many steps.", low=1)
+    demo_updates: int = option(1000, "With demos: the most updates before the first real step.", low=0)
+    prioritized: bool = option(False, "Prioritised replay: draw transitions with larger errors more often.")
+    priority_alpha: float = option(0.5, "How strongly errors count; 0 draws uniformly.", low=0, high=1)
+    priority_beta: Schedule = option("linear:0.4:1", "How fully that bias is corrected.", low=0, high=1)
 
 
 class Agent(Configurable, Capturing, nn.Module):
@@ -55,14 +119,17 @@ class Agent(Configurable, Capturing, nn.Module):
     training_parts: ClassVar[tuple[str, ...]] = ("storage", "warmup_policy", "augment", "intrinsic")
     """The parts that it can act without, so that `load` does not ask for them."""
     image_encoder: ClassVar[str] = "nature"
-    """What `encoder="auto"` takes for an image."""
+    takes_images: ClassVar[bool] = True
     takes_padded_rollouts: ClassVar[bool] = False
-    """Whether its rollouts are to have fixed shapes, at the price of rows that are not valid."""
+    has_normalizers: ClassVar[bool] = True
+    is_planner: ClassVar[bool] = False
     default_steps: ClassVar[int] = 100_000
     default_num_envs: ClassVar[int] = 1
-    inputs: Inputs
+    took_masks = False
+    """Whether it has trained with action masks. It is saved, so that the policy asks for them too."""
+    inputs: preprocessing.Inputs
     """Called with raw observations, it gives floats, which `inputs.space` describes."""
-    rewards: Rewards
+    rewards: preprocessing.Rewards
     """Called with raw rewards, it scales and clips them as the config says."""
 
     def __init__(self, spec: Spec, config: AgentConfig | None = None) -> None:
@@ -70,60 +137,17 @@ class Agent(Configurable, Capturing, nn.Module):
         config = self.Config() if config is None else config
         if not isinstance(config, self.Config):
             raise ReverieError(f"{type(self).__name__} takes a {self.Config.__name__}, not {config!r}.")
-        self.check_actions(spec.action_space)
+        if not self.can_use(spec.action_space):
+            kinds = " or ".join(kind.__name__ for kind in self.action_spaces)
+            raise ReverieError(
+                f"{type(self).__name__} needs {kinds} actions, but the env's action space is "
+                f"{spec.action_space}. ppo takes every kind; `reverie list` shows the others."
+            )
         self.spec = spec
-        self.config: Any = config
-        self._seed = torch.initial_seed()
-        self._build_scaling()
-
-    @property
-    def weights_seed(self) -> int:
-        """What its first weights came from, for the networks that a flow builds beside them."""
-        return self._seed
-
-    @property
-    def unwrapped(self) -> "Agent":
-        """The agent that takes the updates: itself, unless it hands them on."""
-        return self
-
-    def _build_scaling(self) -> None:
-        spec, config = self.spec, self.config
-        self.inputs = Inputs(
-            spec.observation_space,
-            normalize=config.normalize_obs,
-            center_images=config.center_images,
-            scale_images=config.scale_images,
-            layout=config.image_layout,
-            frame_stack=spec.frame_stack,
-        )
-        storage = getattr(config, "storage", None)
-        self.rewards = Rewards(
-            spec.num_envs,
-            config.gamma,
-            normalize=config.normalize_reward and not config.reward_free,
-            clip=config.clip_reward,
-            # Real steps seldom reach a goal and relabelled ones often do, so rare rewards are not small ones.
-            magnify=storage is None or storage.name != "her",
-        )
-        # What was inferred goes into the settings, so that a saved policy never infers it again.
-        if len(self.inputs.layouts) == 1:
-            self.config = config.replace(image_layout=next(iter(self.inputs.layouts)))
-        if config.precision == "auto":
-            # Small networks are bound by the cost of each call, and casting only adds calls.
-            sides = [min(each.shape[1:]) for each in self.inputs.pixels()]
-            worthwhile = min(sides, default=0) >= SMALLEST_BF16_SIDE and has_bf16(spec.device)
-            otherwise = "tf32" if spec.device.type == "cuda" else "fp32"
-            self.config = self.config.replace(precision="bf16" if worthwhile else otherwise)
-        elif config.precision == "bf16" and not has_bf16(spec.device):
-            warn(f"This {spec.device.type} has no bf16, so it is emulated. precision='fp32' will be faster.")
-        self.settle("encoder", usual_encoder(self.inputs.space, self.image_encoder))
-        convolves = is_built_in(type(self)) and self.config.encoder.name in (*IMAGE_ENCODERS, "combined")
-        if convolves:
-            self.inputs.lay_out_for_convolutions()
-        shapes = self.inputs.frame_shapes(spec.frame_stack)
-        self.settle("augment", usual_augmentation(shapes) if config.augments else "none")
-        if self.config.augment.members:
-            self.inputs.augment = Augment(self.config.augment, shapes, keep_layout=convolves)
+        self.config: Any = self.resolve_config(spec, config)
+        self._weights_seed = torch.initial_seed()
+        if self.has_normalizers:
+            self.inputs, self.rewards = preprocessing.build(spec, self.config, type(self))
 
     @classmethod
     def can_use(cls, space: Space) -> bool:
@@ -132,19 +156,14 @@ class Agent(Configurable, Capturing, nn.Module):
         return all(isinstance(leaf, cls.action_spaces) for _, leaf in spaces.leaves(space))
 
     @classmethod
-    def check_actions(cls, space: Space) -> None:
-        if not cls.can_use(space):
-            kinds = " or ".join(kind.__name__ for kind in cls.action_spaces)
-            raise ReverieError(
-                f"{cls.__name__} needs {kinds} actions, but the env's action space is {space}. "
-                "ppo takes every kind; `reverie list` shows the others."
-            )
+    def resolve_config(cls, spec: Spec, config: Any) -> Any:
+        """The config with a value for each option that was left to the env. A run records the result."""
+        return preprocessing.resolve_config(spec, config, cls.image_encoder)
 
-    def settle(self, kind: str, name: str) -> None:
-        """Choose `name` for a part that was left at `auto`."""
-        choice = getattr(self.config, kind)
-        if choice.name == "auto":
-            self.config = self.config.replace(**{kind: {"name": name, **choice.options}})
+    @property
+    def unwrapped(self) -> "Agent":
+        """The agent that takes the updates: itself, unless it hands them on."""
+        return self
 
     def build_encoders(self, count: int = 1) -> tuple[Sequence[nn.Module], int]:
         """`count` of the configured encoder, for what `self.inputs` gives, and their number of features."""
@@ -152,10 +171,8 @@ class Agent(Configurable, Capturing, nn.Module):
 
     def build_distribution(self) -> Distribution:
         """The distribution that the config's `distribution` names, or else the usual one for the actions."""
-        choice = getattr(self.config, "distribution", None) or Part.choose(
-            "distribution", DISTRIBUTIONS, "auto"
-        )
-        return build_distribution(choice, self.spec.action_space)
+        usual = Part.choose("distribution", DISTRIBUTIONS, "auto")
+        return build_distribution(getattr(self.config, "distribution", usual), self.spec.action_space)
 
     def initial(self, n: int) -> Tree:
         """The memory of `n` new slots. `act` clears a slot's memory where `step.first` holds."""
@@ -173,77 +190,18 @@ class Agent(Configurable, Capturing, nn.Module):
         """If it learns them: `[B, K]` discounted returns of its best action, and their probabilities."""
         return None
 
-    def observe(self, steps: Step) -> None:
-        """Move the normalisers by real `[T, N]` steps. The flow shows each of them once."""
+    def update_normalizers(self, steps: Step) -> None:
+        """The flow passes each real step once, among `[T, N]` steps."""
         self.inputs.observe(steps)
         self.rewards.observe(steps)
 
     def step_schedules(self, counters: Counters) -> None:
-        """Bring what depends on the run's progress up to date."""
         for rate in self._changing_rates:
             rate.step_schedules(counters)
-
-    def learning(self) -> AbstractContextManager[None]:
-        """Training mode, for updates only. At other times augmentations, dropout and batch norm rest."""
-        return self._mode(True) if self._has_modes else nullcontext()
-
-    def in_precision(self) -> AbstractContextManager[Any]:
-        """For updates only: acting is always in fp32."""
-        if self.spec.device.type == "cpu" and self.config.precision != "bf16":
-            return nullcontext()
-        return self._in_precision(self.config.precision, self.spec.device)
-
-    @contextmanager
-    def _in_precision(self, precision: str, device: torch.device) -> Iterator[None]:
-        with allowing_tf32(device, precision != "fp32"), ExitStack() as stack:
-            if precision == "bf16":
-                # Weights change between the passes of one update, so their casts must not be kept.
-                stack.enter_context(torch.autocast(device.type, torch.bfloat16, cache_enabled=False))
-            yield
-
-    def acting(self) -> AbstractContextManager[None]:
-        """Evaluation mode, for the parts of an update that only look something up."""
-        return self._mode(False) if self._has_modes else nullcontext()
-
-    @contextmanager
-    def _mode(self, training: bool) -> Iterator[None]:
-        before = self.training
-        self.train(training)
-        try:
-            yield
-        finally:
-            self.train(before)
 
     @cached_property
     def _changing_rates(self) -> list[Rate]:
         return [module for module in self.modules() if isinstance(module, Rate) and module.schedule.changes]
-
-    @cached_property
-    def _has_modes(self) -> bool:
-        """Switching modes costs as much as a small layer, and of Reverie's modules only one needs it."""
-        kinds = {type(module) for module in self.modules()}
-        foreign = [kind for kind in kinds if kind not in MODELESS and not is_built_in(kind)]
-        return bool(foreign) or Augment in kinds
-
-    def policy_state_dict(self) -> State:
-        """What a policy file holds: the state without what only training needs."""
-        passing = tuple(f"{name}." for name, part in self.named_modules() if isinstance(part, TrainingOnly))
-        state = {name: value for name, value in self.state_dict().items() if not name.startswith(passing)}
-        for prefix, part in self.named_modules():
-            key = f"{prefix}._extra_state".lstrip(".")
-            if isinstance(state.get(key), dict):
-                optimizers = [name for name, value in vars(part).items() if hasattr(value, "param_groups")]
-                state[key] = {name: value for name, value in state[key].items() if name not in optimizers}
-        return state
-
-    def load_policy_state_dict(self, state: State) -> None:
-        unfilled = set(self.policy_state_dict()) ^ set(state)
-        if unfilled:
-            raise RuntimeError(f"only one of the two has {', '.join(sorted(unfilled)[:3])}")
-        self.load_state_dict(state, strict=False)
-        for part in self.modules():
-            if isinstance(part, Target):
-                part.hard_update()
 
     def get_extra_state(self) -> State:
         return attribute_state(self, skip=("training",))

@@ -1,10 +1,9 @@
 """Behaviour cloning (Pomerleau 1988): the recorded actions are made as likely as can be."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from reverie.agents.base import Agent
+from reverie.agents.base import Agent, AgentConfig
 from reverie.agents.capturing import captured
-from reverie.agents.configs import AgentConfig
 from reverie.core.errors import ReverieError
 from reverie.core.masks import mask_of
 from reverie.core.options import option
@@ -14,6 +13,7 @@ from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.nets.distributions import DISTRIBUTIONS
 from reverie.nets.layers import MLP, Activation
+from reverie.nets.networks import Actor
 from reverie.nets.optim import Adam
 
 REWARD_OPTIONS = ("gamma", "normalize_reward", "clip_reward", "intrinsic", "reward_free")
@@ -24,7 +24,7 @@ class BCConfig(AgentConfig):
     max_grad_norm: float | None = option(1.0)
     activation: Activation = option("tanh", "Activation of the hidden layers.")
     distribution: Part = part("auto", DISTRIBUTIONS, "The policy's distribution over actions.")
-    weight_decay: float = option(0.0, "Shrinks the weights, against learning few demos by heart.", low=0)
+    weight_decay: float = option(0.0, "Weight decay, against overfitting a few demos.", low=0)
 
     def check(self) -> None:
         for name in REWARD_OPTIONS:
@@ -46,11 +46,11 @@ class BC(Agent):
         config = self.config
         self.distribution = self.build_distribution()
         (encoder,), features = self.build_encoders()
-        actor = MLP(
+        self.network = Actor()
+        self.network.encoder = encoder
+        self.network.actor = MLP(
             features, config.hidden, self.distribution.inputs, activation=config.activation, output_gain=0.01
         )
-        # Named as in an ActorCritic, so that PPO and its kin can start from it.
-        self.network = nn.ModuleDict({"encoder": encoder, "actor": actor})
         self.optimizer = Adam(
             self.parameters(), config.lr, max_grad_norm=config.max_grad_norm, weight_decay=config.weight_decay
         )
@@ -59,11 +59,9 @@ class BC(Agent):
         return self.distribution.decide(self.policy(step.obs, mask_of(step)), explore), carry
 
     def policy(self, obs: Tree, mask: Tensor | None) -> Tensor:
-        return self.distribution.apply_mask(
-            self.network["actor"](self.network["encoder"](self.inputs(obs))), mask
-        )
+        return self.distribution.apply_mask(self.network.policy(self.inputs(obs)), mask)
 
-    def observe(self, steps: Step) -> None:
+    def update_normalizers(self, steps: Step) -> None:
         self.inputs.observe(steps)
 
     @captured

@@ -6,27 +6,41 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from reverie.agents.policy_gradient import InvarianceConfig, PolicyGradient
-from reverie.agents.rollouts import RolloutRows
+from reverie.agents.base import OnPolicyConfig
+from reverie.agents.policy_gradient import PolicyGradient, PolicyGradientOptions
+from reverie.agents.ppo import PPOConfig, check_invariance
 from reverie.core import tree
 from reverie.core.losses import clipped_surrogate
 from reverie.core.options import option
 from reverie.core.records import Metrics, Spec
+from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.nets.actions import ActionFeatures
 from reverie.nets.layers import MLP
 from reverie.nets.optim import Adam, Rate
+from reverie.storage.rollout import RolloutRows
 
 # A linear head could not say that an action is good in one state and bad in another.
 ADVANTAGE_HIDDEN = (64,)
 
 
-class DAACConfig(InvarianceConfig):
+class DAACConfig(PolicyGradientOptions, OnPolicyConfig):
+    lr: Schedule = option("linear:2e-3:0")
     rollout_steps: int = option(256)
     batch_size: int = option(64)
-    epochs: int = option(1)
+    max_grad_norm: float | None = option(0.5)
+    epochs: int = option(1, "The policy's passes over each rollout.", low=1, high=1000)
+    clip: Schedule = PPOConfig.clip
     value_epochs: int = option(9, "The critic's passes over each rollout.", low=1, high=1000)
     advantage_weight: float = option(0.25, "Weight of the actor's loss on predicting advantages.", low=0)
+    invariance: float = PPOConfig.invariance
+
+    @property
+    def augments(self) -> bool:
+        return self.invariance > 0
+
+    def check(self) -> None:
+        check_invariance(self.invariance, self.augment)
 
 
 class DAAC(PolicyGradient):
@@ -34,6 +48,7 @@ class DAAC(PolicyGradient):
 
     Config: ClassVar[Any] = DAACConfig
     config: DAACConfig
+    weight_roles: ClassVar = {"critic": ("advantage_head",)}
 
     def __init__(self, spec: Spec, config: DAACConfig | None = None) -> None:
         super().__init__(spec, config)
@@ -54,11 +69,11 @@ class DAAC(PolicyGradient):
         self.actor_optimizer = Adam(actor, config.lr, **options)
         self.critic_optimizer = Adam(self.network.critic_weights(), config.lr, **options)
 
-    def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
+    def optimize(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
         config = self.config
         targets = {"target": columns.pop("target")}
-        metrics = rows.descend(self._step_actor, columns, config.epochs, config.batch_size)
-        value_loss = rows.descend(self._step_critic, targets, config.value_epochs, config.batch_size)
+        metrics = rows.run_epochs(self._step_actor, columns, config.epochs, config.batch_size)
+        value_loss = rows.run_epochs(self._step_critic, targets, config.value_epochs, config.batch_size)
         return metrics | {"value_loss": value_loss}
 
     def _step_actor(self, minibatch: dict[str, Tree]) -> Metrics:
@@ -76,7 +91,7 @@ class DAAC(PolicyGradient):
         }
         loss = losses["policy_loss"] + config.advantage_weight * losses["advantage_loss"]
         if config.invariance:
-            losses["invariance_loss"] = self.policy_drift(params, self.policy(self.inputs(obs), mask))
+            losses["invariance_loss"] = self.distribution.mean_kl(params, self.policy(self.inputs(obs), mask))
             loss = loss + config.invariance * losses["invariance_loss"]
         self.actor_optimizer.minimize(self.with_entropy_bonus(loss, params))
         return self.policy_metrics(params, log_ratio, self.clip.value) | tree.map_leaves(

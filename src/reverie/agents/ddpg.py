@@ -7,28 +7,38 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from reverie.agents.base import Agent, OffPolicyConfig
 from reverie.agents.capturing import captured, graphs_for
-from reverie.agents.configs import CriticConfig
-from reverie.agents.critics import CriticLearner, critic_loss
+from reverie.agents.modes import eval_mode
+from reverie.agents.preprocessing import with_shared_encoder
+from reverie.agents.sac import SACConfig
 from reverie.core import spaces
+from reverie.core.losses import squared_td_loss
 from reverie.core.metrics import metrics_when
 from reverie.core.options import option
-from reverie.core.parts import Part
+from reverie.core.parts import Part, part
 from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
+from reverie.core.returns import bootstrap, n_step_return
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
+from reverie.explore.noise import NOISES, build_noise
 from reverie.nets.actions import ActionFeatures, check_bounded
 from reverie.nets.layers import Target
-from reverie.nets.networks import Network, TwinCritics
+from reverie.nets.networks import ACTOR_WITH_CRITICS, Network, TwinCritics, build_actor_with_critics
 from reverie.nets.optim import Adam, Rate
 
 
-class DDPGConfig(CriticConfig):
-    network: Part = option("single-critic")
-    noise: Part = option("normal")
-    actor_every: int = option(1, "Updates of the critics for each of the actor and the targets.", low=1)
+class DDPGConfig(OffPolicyConfig):
+    batch_size: int = option(128)
+    hidden: tuple[int, ...] = option((128, 128))
+    tau: float = SACConfig.tau
+    network: Part = part("single-critic", ACTOR_WITH_CRITICS, "How many critics and actors there are.")
+    layer_norm: bool = SACConfig.layer_norm
+    shared_encoder: bool | None = SACConfig.shared_encoder
+    noise: Part = part("normal", NOISES, "Action noise, added while it explores.")
+    actor_every: int = option(1, "Policy delay: critic updates for each of the actor and targets.", low=1)
     target_noise: Schedule = option(
-        0.0, "Deviation of the noise on a target's action, in half-ranges.", low=0
+        0.0, "Target policy smoothing: its standard deviation, for actions in -1..1.", low=0
     )
     target_noise_clip: float = option(0.5, "That noise is clipped to this size.", low=0)
     target_actor: bool = option(True, "A target's action comes from a slow copy of the actor.")
@@ -36,22 +46,32 @@ class DDPGConfig(CriticConfig):
     actor_trunk: bool = option(False, "Of a shared image encoder, the actor trains a last layer of its own.")
 
 
-class DDPG(CriticLearner):
+class DDPG(Agent):
     """Deep deterministic policy gradient: off-policy, for bounded Box actions. It explores by `noise`."""
 
     Config: ClassVar[Any] = DDPGConfig
     config: DDPGConfig
     action_spaces = (Box,)
-    can_have_twin_actors = True
+    default_steps = 30_000
+
+    @classmethod
+    def resolve_config(cls, spec: Spec, config: Any) -> Any:
+        return with_shared_encoder(spec, super().resolve_config(spec, config))
 
     def __init__(self, spec: Spec, config: DDPGConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
+        self.noise = build_noise(config.noise, spec.action_space)
         for _, leaf in spaces.leaves(spec.action_space):
             check_bounded(leaf, type(self).__name__)
         self.actions = ActionFeatures(spec.action_space)
-        self.network = network = self.build_network(
-            self.actions.size, self.actions.size, actor_trunk=config.actor_trunk
+        self.network = network = build_actor_with_critics(
+            config,
+            self.inputs.space,
+            self.actions.size,
+            self.actions.size,
+            is_deterministic=True,
+            actor_trunk=config.actor_trunk,
         )
         self.target = Target(network)
         self.target_noise = Rate(config.target_noise)
@@ -60,6 +80,9 @@ class DDPG(CriticLearner):
             network.critics.parameters(), config.lr, max_grad_norm=config.max_grad_norm
         )
         self.updates = torch.tensor(0)
+
+    def initial(self, n: int) -> Tree:
+        return self.noise.initial(n)
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         units = self._best_action(self.inputs(step.obs))
@@ -80,21 +103,21 @@ class DDPG(CriticLearner):
         obs = self.inputs(batch.obs)
         target = self.target_values(batch)
         features, shared = self.network.encode(obs)
-        loss = critic_loss(batch, critics.score(features, self.actions(batch.action)).squeeze(2) - target)
+        loss = squared_td_loss(batch, critics.score(features, self.actions(batch.action)).squeeze(2) - target)
         self.critic_optimizer.minimize(loss)
         metrics = {"critic_loss": loss.detach(), "q": target.mean(), **self.noise.metrics()}
         return metrics, (obs, features.detach(), shared.detach())
 
     @torch.no_grad()
     def target_values(self, batch: Transitions) -> Tensor:
-        following = self.inputs(batch.next_obs)
+        next_obs = self.inputs(batch.next_obs)
         slow: Any = self.target.network
-        features, shared = slow.encode(following)
-        with self.acting():
-            proposals = _proposals(slow if self.config.target_actor else self.network, following, shared)
-        return self.returns(
-            batch, _lowest_values(slow.critics, features, self._with_target_noise(proposals)).amax(0)
-        )
+        features, shared = slow.encode(next_obs)
+        with eval_mode(self):
+            proposals = _proposals(slow if self.config.target_actor else self.network, next_obs, shared)
+        next_value = _lowest_values(slow.critics, features, self._with_target_noise(proposals)).amax(0)
+        rewards = self.rewards(batch.reward)
+        return bootstrap(*n_step_return(rewards, batch.cont, batch.valid, self.config.gamma), next_value)
 
     def value(self, obs: Tree) -> Tensor:
         """Its action's value for raw observations, in the units of the rewards that it learns from."""

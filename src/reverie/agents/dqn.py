@@ -1,25 +1,49 @@
 """Deep Q-learning (Mnih et al. 2015), with the switches that make up Rainbow (Hessel et al. 2018)."""
 
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor
 
+from reverie.agents.base import Agent, OffPolicyConfig
 from reverie.agents.capturing import captured
-from reverie.agents.configs import QLearningConfig
-from reverie.agents.q_learning import QLearner
+from reverie.agents.modes import eval_mode
+from reverie.core.counters import Counters
 from reverie.core.errors import ReverieError
 from reverie.core.losses import categorical_projection, spread_atoms
 from reverie.core.masks import masked
 from reverie.core.options import option
+from reverie.core.parts import Part, part
 from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
 from reverie.core.returns import bootstrap, n_step_return
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
-from reverie.nets.action_values import pick
+from reverie.explore.noise import NOISES, build_noise
+from reverie.nets.action_values import Q_NETWORKS, Chooser, build_q_network, pick
 from reverie.nets.layers import Target
 from reverie.nets.optim import Adam
 
 
-class DQNConfig(QLearningConfig):
+class DQNConfig(OffPolicyConfig):
+    batch_size: int = option(128)
+    hidden: tuple[int, ...] = option((128, 128))
+    n_step: int = option(3)
+    updates_per_step: float = option(0.25)
+    max_grad_norm: float | None = option(10.0)
+    noise: Part = part("epsilon-greedy", NOISES, "How it explores.")
+    epsilon: Schedule = option(
+        "linear:1:0.05:20%", "For epsilon-greedy: the chance of a random action.", low=0, high=1
+    )
+    target_every: int = option(100, "Real steps between copies to the target network.", low=1)
+    network: Part = part(
+        "double-q", Q_NETWORKS, "double-q: the online network picks the next action; single-q: the target."
+    )
+    dueling: bool = option(False, "A dueling head: a state's value apart from its actions' advantages.")
+    noisy: bool = option(False, "Noisy nets: explore through learned noise on the head's weights.")
+    noise_scale: float = option(
+        0.1, "With noisy: sigma_0, the noise's first size. It is not noise.scale.", low=0
+    )
+    layer_norm: bool = option(True, "Layer normalisation, which keeps values from diverging.")
+    adam_eps: float = option(1e-8, "Adam's epsilon. A larger one damps the steps of tiny gradients.", above=0)
     categorical: bool = option(False, "Learn the distribution of returns on a grid of atoms (C51).")
     atoms: int = option(51, "Atoms of the categorical head.", low=2, high=1001)
     v_min: float = option(-100.0, "The lowest atom, in the units of the rewards that it learns from.")
@@ -31,24 +55,37 @@ class DQNConfig(QLearningConfig):
             raise ReverieError(f"v_min must lie below v_max, but they are {self.v_min} and {self.v_max}.")
 
 
-class DQN(QLearner):
+class DQN(Agent):
     """Deep Q-learning: off-policy, for Discrete actions."""
 
     Config = DQNConfig
     config: DQNConfig
+    action_spaces = (Discrete,)
+    joint_actions = False
+    default_num_envs = 4
     atoms: Tensor
 
     def __init__(self, spec: Spec, config: DQNConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
+        self.noise = build_noise(config.noise, spec.action_space, config.epsilon)
+        self.chooser = Chooser(spec.action_space)
         (encoder,), features = self.build_encoders()
-        self.network = self.build_q_network(encoder, features, config.atoms if config.categorical else 1)
+        width = config.atoms if config.categorical else 1
+        self.network = build_q_network(config, encoder, features, self.chooser.choices, width)
         self.target = Target(self.network)
         atoms = spread_atoms(config.v_min, config.v_max, config.atoms, config.even_atoms)
         self.register_buffer("atoms", atoms, persistent=False)
         self.optimizer = Adam(
             self.network.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=config.adam_eps
         )
+
+    def initial(self, n: int) -> Tree:
+        return self.noise.initial(n)
+
+    def step_schedules(self, counters: Counters) -> None:
+        super().step_schedules(counters)
+        self.target.copy_on_crossing(counters.steps, self.config.target_every)
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         values = self._means(self.network(self.inputs(step.obs), explore))
@@ -62,25 +99,29 @@ class DQN(QLearner):
         scores = pick(self.network(self.inputs(batch.obs), True), self.chooser.index(batch.action))
         metrics: Metrics = {"q": self._means(scores.detach()).mean()} | self.noise.metrics()
         if self.config.categorical:
-            # The divergence has cross-entropy's gradient, and is 0 for a transition that is fully learned.
-            losses = errors = (torch.xlogy(target, target) - target * scores.log_softmax(1)).sum(1)
             metrics["edge_mass"] = (target[:, 0] + target[:, -1]).mean()
-        else:
-            # Squared error, because its minimum is the mean return. Huber's is biased by a rare large reward.
-            errors = scores.squeeze(1) - target
-            losses = errors.square()
-        loss = batch.weighted_mean(losses, errors)
+        loss = self.q_loss(batch, scores, target)
         self.optimizer.minimize(loss)
         return {"q_loss": loss.detach()} | metrics
 
+    def q_loss(self, batch: Transitions, scores: Tensor, target: Tensor) -> Tensor:
+        """Of the batch's actions, from their `[B, 1]` values or, if categorical, `[B, atoms]` logits."""
+        if self.config.categorical:
+            # The KL divergence has cross-entropy's gradient, and is 0 for a transition that is fully learned.
+            divergences = (torch.xlogy(target, target) - target * scores.log_softmax(1)).sum(1)
+            return batch.weighted_mean(divergences, divergences)
+        # Squared error, because its minimum is the mean return. Huber's is biased by a rare large reward.
+        errors = scores.squeeze(1) - target
+        return batch.weighted_mean(errors.square(), errors)
+
     @torch.no_grad()
     def target_values(self, batch: Transitions) -> Tensor:
-        """A value for each transition; with the categorical head, a probability for each atom."""
-        following = self.inputs(batch.next_obs)
-        scores = self.target(following)
-        with self.acting():
-            judge = self.network(following) if self.network.picks_next_action else scores
-        best = pick(scores, masked(self._means(judge), batch.next_action_mask).argmax(1))
+        """The `[B]` targets r + gamma * Q'(s', best a'); with the categorical head, `[B, atoms]` masses."""
+        next_obs = self.inputs(batch.next_obs)
+        scores = self.target(next_obs)
+        with eval_mode(self):
+            ranking = self.network(next_obs) if self.network.picks_next_action else scores
+        best = pick(scores, masked(self._means(ranking), batch.next_action_mask).argmax(1))
         rewards = self.rewards(batch.reward)
         reward, discount = n_step_return(rewards, batch.cont, batch.valid, self.config.gamma)
         if self.config.categorical:

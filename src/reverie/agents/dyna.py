@@ -1,7 +1,6 @@
 """Dyna (Sutton 1991): any learner, trained on short rollouts of a model. MBPO and ME-TRPO configure it."""
 
 import math
-from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 from gymnasium import Space
@@ -9,29 +8,35 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from reverie.agents import MODEL_FREE
-from reverie.agents.base import Agent
-from reverie.agents.configs import AgentConfig, CriticConfig, OffPolicyConfig, OnPolicyConfig, QLearningConfig
+from reverie.agents.aliases import adopt, overruled
+from reverie.agents.base import Agent, AgentConfig, OffPolicyConfig, OnPolicyConfig
+from reverie.agents.ddpg import DDPGConfig
+from reverie.agents.dqn import DQNConfig
+from reverie.agents.iqn import IQNConfig
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
 from reverie.agents.ppo import PPOConfig
 from reverie.agents.pqn import PQNConfig
 from reverie.agents.sac import SACConfig
+from reverie.agents.sac_discrete import SACDiscreteConfig
 from reverie.agents.trpo import TRPOConfig
 from reverie.core import spaces
 from reverie.core.counters import Counters
 from reverie.core.errors import ReverieError
 from reverie.core.options import option, plain
-from reverie.core.parts import Part, part
+from reverie.core.parts import Part, if_auto, part
 from reverie.core.records import Decision, Metrics, Spec, Step
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.nets.distributions import Gaussian
+from reverie.nets.features import Inputs
+from reverie.nets.normalizers import Rewards
 
 LEARNERS = {"auto": None} | MODEL_FREE
 # Imagined steps are plentiful, so targets can follow sooner, PPO's advantages are more than luck,
 # PQN can afford to keep exploring, and TRPO can trust them over its critic.
-LEARNER_DEFAULTS: dict[type, dict[str, Any]] = {
-    QLearningConfig: {"target_every": 10},
-    CriticConfig: {"tau": 0.05},
+LEARNER_DEFAULTS: dict[Any, dict[str, Any]] = {
+    DQNConfig | IQNConfig: {"target_every": 10},
+    SACConfig | SACDiscreteConfig | DDPGConfig: {"tau": 0.05},
     PPOConfig: {"entropy_bonus": 0.0},
     PQNConfig: {"epsilon": "linear:1:0.2"},
     TRPOConfig: {"max_kl": 0.02, "gae_lambda": 0.95, "epochs": 2},
@@ -55,7 +60,7 @@ ON_POLICY_ONLY = ("iterations", "validate_every", "validate_share", "least_noise
 class DynaConfig(OffPolicyConfig, ModelBasedConfig):
     """The options that its learner has too go on to the learner."""
 
-    second_names: ClassVar[dict[str, str]] = {name: f"learner.{name}" for name in OffPolicyConfig.fields}
+    aliases: ClassVar = {name: ("learner", name) for name in OffPolicyConfig.fields}
 
     lr: Schedule = option(2e-3)
     updates_per_step: float = option(4.0)
@@ -63,22 +68,31 @@ class DynaConfig(OffPolicyConfig, ModelBasedConfig):
     rollouts: int | None = option(
         None, "Imagined episodes at a time; by default 1,000, or 128 if on-policy.", low=1, high=2**20
     )
-    horizon: Schedule = option(5, "Decisions in an imagined episode, rounded.", low=1, high=10_000)
+    horizon: Schedule = option(5, "Steps in an imagined episode, rounded.", low=1, high=10_000)
     first_share: float = option(
-        0.0, "Share of imagined episodes that start as real ones did; others start anywhere.", low=0, high=1
+        0.0, "Fraction of imagined episodes that start as real ones did, not anywhere.", low=0, high=1
     )
     keep_fits: int = option(4, "Off-policy: fits after which imagined experience is dropped.", low=1)
-    real_share: float = option(0.1, "Off-policy: share of each batch that is real experience.", low=0, high=1)
+    real_share: float = option(
+        0.1, "Off-policy: fraction of each batch that is real experience.", low=0, high=1
+    )
     iterations: int = option(10, "On-policy: most rounds of imagining and updating after a fit.", low=1)
     validate_every: int | None = option(
         None, "On-policy: rounds between scoring the policy on each member of the model.", low=1
     )
     validate_share: float = option(
-        0.7, "On-policy: stop the rounds once less than this share of the members saw a gain.", low=0, high=1
+        0.7, "On-policy: stop the rounds once a smaller fraction of the members sees a gain.", low=0, high=1
     )
     least_noise: float = option(
-        0.2, "On-policy: each fit widens a Gaussian policy to this deviation, in half-ranges.", above=0
+        0.2,
+        "On-policy: each fit raises the policy's standard deviation to this, for actions in -1..1.",
+        above=0,
     )
+
+    def __init__(self, /, **given: Any) -> None:
+        super().__init__(**given)
+        for name, value in self.set_in_learner().items():
+            adopt(self, name, f"learner.{name}", value)
 
     @property
     def is_on_policy(self) -> bool:
@@ -91,8 +105,12 @@ class DynaConfig(OffPolicyConfig, ModelBasedConfig):
         takes_all = plain(self.learner.options.get("batch_size", 0)) == "none"
         return [name for name in common.fields if not (name == "batch_size" and takes_all)]
 
-    def set_in_parts(self) -> dict[str, Any]:
+    def set_in_learner(self) -> dict[str, Any]:
         return {name: value for name, value in self.learner.options.items() if name in self.shared()}
+
+    def for_learner(self) -> Any:
+        passed = {name: getattr(self, name) for name in self.shared() if name in (*self.given, *OWN_DEFAULTS)}
+        return self.learner.source.Config(**passed | self.learner.options)
 
     def record(self) -> dict[str, Any]:
         # Shared options are recorded once, so that changing them in a reused file reaches the learner.
@@ -109,16 +127,32 @@ class Dyna(ModelBasedAgent):
     config: DynaConfig
     training_parts = (*Agent.training_parts, "reward_fn", "termination_fn")
     default_steps = 10_000
-    learner_defaults: ClassVar[dict[type, dict[str, Any]]] = LEARNER_DEFAULTS
+    learner_defaults: ClassVar[dict[Any, dict[str, Any]]] = LEARNER_DEFAULTS
+
+    @classmethod
+    def resolve_config(cls, spec: Spec, config: Any) -> Any:
+        config = config.replace(**if_auto(config, learner=_usual_learner(spec.action_space)))
+        kind: Any = config.learner.config_class or object
+        if not issubclass(kind, OnPolicyConfig | OffPolicyConfig) or issubclass(kind, ModelBasedConfig):
+            raise ReverieError(
+                f"Dyna's learner must be a model-free agent or its config, not {config.learner.name}."
+            )
+        # From here on each shared option has one name.
+        shared = config.set_in_learner()
+        own = {name: value for name, value in config.learner.as_table().items() if name not in shared}
+        _refuse_idle_options(config)
+        for family, defaults in cls.learner_defaults.items():
+            if issubclass(kind, family):
+                own = overruled(kind, defaults, own) | own
+        usual = ON_POLICY_ROLLOUTS if config.is_on_policy else OFF_POLICY_ROLLOUTS
+        config = config.replace(learner=own, rollouts=config.rollouts or usual, **shared)
+        # What the learner chooses for itself goes into the settings too.
+        chosen = config.learner.source.resolve_config(spec, config.for_learner())
+        return config.replace(**{name: getattr(chosen, name) for name in config.shared()})
 
     def __init__(self, spec: Spec, config: DynaConfig | None = None) -> None:
         super().__init__(spec, config)
-        config = self.config
-        choice, shared = config.learner, config.shared()
-        passed = {name: getattr(config, name) for name in shared if name in (*config.given, *OWN_DEFAULTS)}
-        self.learner: Agent = choice.source(spec, choice.source.Config(**passed | choice.options))
-        # What the learner chose for itself goes into the settings too.
-        self.config = config.replace(**{name: getattr(self.learner.config, name) for name in shared})
+        self.learner: Agent = self.config.learner.source(spec, self.config.for_learner())
         self.scaling_is_fixed = False
 
     @property
@@ -129,35 +163,13 @@ class Dyna(ModelBasedAgent):
     def unwrapped(self) -> Agent:
         return self.learner
 
-    def _build_scaling(self) -> None:
-        """The learner does its own scaling, so all there is to settle is which learner."""
-        self.settle("learner", _usual_learner(self.spec.action_space))
-        config = self.config
-        kind: Any = config.learner.config_class or object
-        if not issubclass(kind, OnPolicyConfig | OffPolicyConfig) or issubclass(kind, ModelBasedConfig):
-            raise ReverieError(
-                f"Dyna's learner must be a model-free agent or its config, not {config.learner.name}."
-            )
-        # From here on each shared option has one name.
-        shared = config.set_in_parts()
-        own = {name: value for name, value in config.learner.as_table().items() if name not in shared}
-        self.config = config = config.replace(learner=own, **shared)
-        self._refuse_idle_options()
-        for family, defaults in self.learner_defaults.items():
-            if issubclass(kind, family):
-                chosen = config.learner.as_table()
-                config = config.replace(learner=kind.overruled(defaults, chosen) | chosen)
-        usual = ON_POLICY_ROLLOUTS if config.is_on_policy else OFF_POLICY_ROLLOUTS
-        self.config = config.replace(rollouts=config.rollouts or usual)
+    @property
+    def inputs(self) -> Inputs:  # type: ignore[override]
+        return self.learner.inputs
 
-    def _refuse_idle_options(self) -> None:
-        config, defaults = self.config, self.Config()
-        for name in OFF_POLICY_ONLY if config.is_on_policy else ON_POLICY_ONLY:
-            if getattr(config, name) != getattr(defaults, name):
-                kind = "on-policy" if config.is_on_policy else "off-policy"
-                raise ReverieError(
-                    f"{name} would do nothing, since the learner {config.learner.name} is {kind}."
-                )
+    @property
+    def rewards(self) -> Rewards:  # type: ignore[override]
+        return self.learner.rewards
 
     def initial(self, n: int) -> Tree:
         return self.learner.initial(n)
@@ -168,10 +180,10 @@ class Dyna(ModelBasedAgent):
     def update(self, batch: Any) -> Metrics:
         return self.learner.update(batch)
 
-    def observe(self, steps: Step) -> None:
-        super().observe(steps)
+    def update_normalizers(self, steps: Step) -> None:
+        super().update_normalizers(steps)
         if not self.scaling_is_fixed:
-            self.learner.observe(steps)
+            self.learner.update_normalizers(steps)
         else:
             # A later reward may still show an earlier one to be an outlier, or a large one to be real.
             self.learner.rewards.observe(steps, max(self.config.warmup_steps, self.config.fit_every))
@@ -188,14 +200,19 @@ class Dyna(ModelBasedAgent):
         super().step_schedules(counters)
         self.learner.step_schedules(counters)
 
-    def in_precision(self) -> AbstractContextManager[Any]:
-        return self.learner.in_precision()
-
     def return_distribution(self, obs: Tree, mask: Tensor | None = None) -> tuple[Tensor, Tensor] | None:
         return self.learner.return_distribution(obs, mask)
 
     def value(self, obs: Tree) -> Tensor:
         return self.learner.value(obs)  # type: ignore[operator]
+
+
+def _refuse_idle_options(config: DynaConfig) -> None:
+    defaults = type(config)()
+    for name in OFF_POLICY_ONLY if config.is_on_policy else ON_POLICY_ONLY:
+        if getattr(config, name) != getattr(defaults, name):
+            kind = "on-policy" if config.is_on_policy else "off-policy"
+            raise ReverieError(f"{name} would do nothing, since the learner {config.learner.name} is {kind}.")
 
 
 def _usual_learner(space: Space) -> str:
@@ -252,10 +269,10 @@ class METRPO(Dyna):
 
     Config = METRPOConfig
 
-    def _build_scaling(self) -> None:
-        super()._build_scaling()
-        model = self.config.model
+    @classmethod
+    def resolve_config(cls, spec: Spec, config: Any) -> Any:
+        model = config.model
         if model.name == "ensemble" and model.resolved()["elites"] == "none":
             # Every member has a say in the validation.
-            elites = {"elites": model.resolved()["members"]}
-            self.config = self.config.replace(model=model.as_table() | elites)
+            config = config.replace(model=model.as_table() | {"elites": model.resolved()["members"]})
+        return super().resolve_config(spec, config)

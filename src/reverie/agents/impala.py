@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from reverie.agents.configs import OnPolicyConfig
-from reverie.agents.policy_gradient import PolicyGradient, PolicyGradientConfig
-from reverie.agents.rollouts import RolloutRows
+from reverie.agents.base import OnPolicyConfig
+from reverie.agents.modes import eval_mode
+from reverie.agents.policy_gradient import PolicyGradient, PolicyGradientOptions
+from reverie.agents.ppo import PPOConfig
 from reverie.core.errors import ReverieError
 from reverie.core.options import option
 from reverie.core.records import Metrics, Rollout, Spec
@@ -14,6 +15,7 @@ from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.nets.distributions import Distribution, Gaussian
 from reverie.nets.optim import Adam
+from reverie.storage.rollout import RolloutRows
 
 # No momentum, as in the paper's RMSProp. It would add to the actors' lag, and the policy would overshoot.
 BETAS = (0.0, 0.99)
@@ -48,18 +50,18 @@ class ActorsConfig(OnPolicyConfig):
             raise ReverieError("A bonus scores steps in the learner's process, so intrinsic needs actors=0.")
 
 
-class IMPALAConfig(PolicyGradientConfig, ActorsConfig):
+class IMPALAConfig(PolicyGradientOptions, ActorsConfig):
     lr: Schedule = option("linear:3e-3:0")
-    rollout_steps: int = option(128, "Decisions in each rollout, over the slots of one actor.", low=1)
+    rollout_steps: int = option(128, "Steps in each rollout, over the slots of one actor.", low=1)
     batch_size: int | None = option(  # type: ignore[assignment]
-        None, "Transitions in each optimiser step; by default the whole rollout.", low=1, high=2**20
+        None, "Transitions in each gradient step; by default the whole rollout.", low=1, high=2**20
     )
     max_grad_norm: float | None = option(0.5)
     entropy_bonus: Schedule = option(0.01)
     normalize_advantage: bool = option(False)
-    value_weight: float = option(0.5, "Weight of the value loss.", low=0)
-    max_rho: float = option(1.0, "Cap of the importance weight on a step's own error.", above=0)
-    max_trace: float = option(1.0, "Cap of the weight that carries later errors back.", above=0)
+    value_weight: float = PPOConfig.value_weight
+    max_rho: float = option(1.0, "V-trace's rho: cap of the importance weight on a step's error.", above=0)
+    max_trace: float = option(1.0, "V-trace's c: cap of the weight that carries later errors back.", above=0)
 
 
 class IMPALA(PolicyGradient):
@@ -88,9 +90,9 @@ class IMPALA(PolicyGradient):
         rows = RolloutRows(batch, self.graphs)
         if not rows.size:
             return {}
-        with self.acting():
+        with eval_mode(self):
             columns = self.corrected(rows, batch.decisions.extras)
-        return self.improve(rows, columns)
+        return self.optimize(rows, columns)
 
     @torch.no_grad()
     def corrected(self, rows: RolloutRows, extras: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -117,7 +119,7 @@ class IMPALA(PolicyGradient):
             rho = columns["log_ratio"].exp().clamp(max=config.max_rho)
             # The mean is taken off under the weights. Without them it would pull towards the actor's policy.
             centred = advantage - rho * rows.mean(advantage) / rows.mean(rho).clamp(min=1e-8)
-            columns["advantage"] = rows.scaled_to_one(centred, advantage)
+            columns["advantage"] = rows.standardized(centred, advantage)
         return columns
 
     def _scores(self, rows: RolloutRows, sample: Tensor) -> tuple[Tensor, Tensor]:
@@ -132,9 +134,9 @@ class IMPALA(PolicyGradient):
         value, log_prob = rows.values(score, sample.roll(-1, dims=0).flatten(0, 1), width=(2,)).unbind(2)
         return value, log_prob.roll(1, dims=0)
 
-    def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
-        params, losses = rows.descend(self._step, columns, 1, self.config.batch_size)
+    def optimize(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
+        params, losses = rows.run_epochs(self._update_minibatch, columns, 1, self.config.batch_size)
         return losses | self.policy_metrics(params, columns["log_ratio"])
 
-    def _step(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Metrics]:
+    def _update_minibatch(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Metrics]:
         return self.plain_gradient_step(minibatch, self.optimizer, self.config.value_weight)

@@ -3,9 +3,8 @@
 from typing import Any, ClassVar
 
 from reverie.agents.base import Agent
-from reverie.agents.configs import ReplayConfig
 from reverie.core.errors import ReverieError
-from reverie.core.options import option
+from reverie.core.options import Options, option
 from reverie.core.parts import Part, part
 from reverie.core.records import Spec, Step
 from reverie.models import MODELS
@@ -15,7 +14,7 @@ from reverie.models.world import WorldModel
 LEARNED = {"learned": None}
 
 
-class ModelBasedConfig(ReplayConfig):
+class ModelBasedConfig(Options):
     model: Part = part("ensemble", MODELS, "Predicts dynamics, reward and termination.")
     reward_fn: Part = part("learned", LEARNED, "A function of (obs, action, next_obs) that gives the reward.")
     termination_fn: Part = part("learned", LEARNED, "Likewise, whether next_obs is terminal.")
@@ -24,7 +23,7 @@ class ModelBasedConfig(ReplayConfig):
         100_000, "Real transitions shown to one fit; a sample once there are more.", low=1, high=2**24
     )
     divergence_margin: float = option(
-        3.0, "A rollout is cut off once it is this many of the data's ranges outside the data.", above=0
+        3.0, "Cut a rollout off once it leaves the data by this many times the data's range.", above=0
     )
 
 
@@ -32,6 +31,9 @@ class ModelBasedAgent(Agent):
     """An agent with a `world`: its model, with the supplied functions and the guard against divergence."""
 
     Config: ClassVar[Any] = ModelBasedConfig
+    takes_images = False
+    has_normalizers = False
+    weight_roles: ClassVar = {"model": ("world",), "setting": ("planner",)}
 
     def __init__(self, spec: Spec, config: Any = None) -> None:
         super().__init__(spec, config)
@@ -53,5 +55,5 @@ class ModelBasedAgent(Agent):
     def model(self) -> Model:
         return self.world.model
 
-    def observe(self, steps: Step) -> None:
+    def update_normalizers(self, steps: Step) -> None:
         self.world.starts.observe(steps)

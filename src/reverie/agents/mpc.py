@@ -7,6 +7,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from reverie.agents.base import OffPolicyConfig
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
 from reverie.compile.control import needs_python
 from reverie.core import tree
@@ -31,12 +32,18 @@ class MPCConfig(ModelBasedConfig):
     model: Part = option("mlp")
     fit_every: int = option(50)
     planner: Part = part("cem", PLANNERS, "Searches for the best sequence of actions.")
-    horizon: int = option(20, "Decisions that a plan looks ahead.", low=1, high=1000)
+    horizon: int = option(20, "Steps that a plan looks ahead.", low=1, high=1000)
     gamma: float = option(1.0, "Discount for each step of a plan.", low=0, high=1)
     particles: int = option(
         0, "Noisy rollouts of each candidate; 0 follows each member's mean once.", low=0, high=1000
     )
     precision: Literal["auto", "fp32"] = option("auto", "Models and planners always work in fp32.")
+    storage: Part = OffPolicyConfig.storage
+    warmup_steps: int = OffPolicyConfig.warmup_steps
+    warmup_policy: Part = OffPolicyConfig.warmup_policy
+    capture: bool | None = OffPolicyConfig.capture
+    compile: bool = OffPolicyConfig.compile
+    storage_device: Literal["auto", "cpu"] = OffPolicyConfig.storage_device
 
 
 class MPC(ModelBasedAgent):
@@ -46,7 +53,12 @@ class MPC(ModelBasedAgent):
     config: MPCConfig
     flow = "planning"
     acting_options = ("planner", "horizon", "particles", "gamma", "capture")
+    is_planner = True
     default_steps = 1000
+
+    @classmethod
+    def resolve_config(cls, spec: Spec, config: Any) -> Any:
+        return config.replace(precision="fp32")
 
     def __init__(self, spec: Spec, config: MPCConfig | None = None) -> None:
         super().__init__(spec, config)
@@ -58,10 +70,6 @@ class MPC(ModelBasedAgent):
         wants_warmup = "warmup_steps" in config.given or config.warmup_policy.source is not None
         if not self.world.learned_outcomes() and not wants_warmup:
             self.config = config.replace(warmup_steps=0)
-
-    def _build_scaling(self) -> None:
-        """The model does its own scaling."""
-        self.config = self.config.replace(precision="fp32")
 
     def initial(self, n: int) -> Tree:
         return {"plan": torch.zeros(n, self.config.horizon, self.planner.lookahead.width)}

@@ -1,13 +1,15 @@
 """Phasic policy gradient (Cobbe et al. 2021)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from reverie.agents.policy_gradient import ClippingConfig, PolicyGradient
-from reverie.agents.rollouts import RolloutRows, minibatch_size, rows_at_once, shuffled
+from reverie.agents.base import OnPolicyConfig
+from reverie.agents.modes import eval_mode
+from reverie.agents.policy_gradient import PolicyGradient, PolicyGradientOptions
+from reverie.agents.ppo import PPOConfig
 from reverie.compile.control import needs_python
 from reverie.core import tree
 from reverie.core.devices import check_fits
@@ -15,15 +17,20 @@ from reverie.core.graphs import EAGER
 from reverie.core.losses import clipped_surrogate
 from reverie.core.options import option
 from reverie.core.records import Metrics, Spec
+from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.nets.layers import MLP, TrainingOnly
 from reverie.nets.optim import Adam, Rate
+from reverie.storage.rollout import RolloutRows, minibatch_size, rows_at_once, shuffled
 
 
-class PPGConfig(ClippingConfig):
+class PPGConfig(PolicyGradientOptions, OnPolicyConfig):
+    lr: Schedule = option("linear:2e-3:0")
     rollout_steps: int = option(256)
     batch_size: int = option(64)
-    epochs: int = option(1)
+    max_grad_norm: float | None = option(0.5)
+    epochs: int = option(1, "The policy's passes over each rollout.", low=1, high=1000)
+    clip: Schedule = PPOConfig.clip
     phase_rollouts: int = option(32, "Rollouts between two auxiliary phases.", low=1, high=10_000)
     auxiliary_epochs: int = option(6, "Passes over those rollouts in an auxiliary phase.", low=0, high=1000)
     clone_weight: float = option(
@@ -59,6 +66,7 @@ class PPG(PolicyGradient):
 
     Config = PPGConfig
     config: PPGConfig
+    weight_roles: ClassVar = {"critic": ("value_head",)}
 
     def __init__(self, spec: Spec, config: PPGConfig | None = None) -> None:
         super().__init__(spec, config)
@@ -74,17 +82,17 @@ class PPG(PolicyGradient):
         )
         self.auxiliary_optimizer = Adam(self.parameters(), config.lr, **options)
 
-    def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
+    def optimize(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
         needs_python("PPG keeps its rollouts in a list")
         config = self.config
-        metrics = rows.descend(self._step, columns, config.epochs, config.batch_size)
+        metrics = rows.run_epochs(self._update_minibatch, columns, config.epochs, config.batch_size)
         if config.auxiliary_epochs:
             self._keep(rows.without_repeats(rows.at_starts() | {"target": columns["target"]}))
         if len(self.kept.rollouts) >= config.phase_rollouts:
             metrics |= self._auxiliary_phase(self.kept.take_all())
         return metrics
 
-    def _step(self, minibatch: dict[str, Tree]) -> Metrics:
+    def _update_minibatch(self, minibatch: dict[str, Tree]) -> Metrics:
         params, value = self.network(self.inputs(minibatch["obs"]))
         params = self.distribution.apply_mask(params, minibatch["mask"])
         log_ratio = self.distribution.log_prob(params, minibatch["sample"]) - minibatch["log_prob"]
@@ -128,7 +136,7 @@ class PPG(PolicyGradient):
     @torch.no_grad()
     def _describe_policy(self, obs: Tree, mask: Tensor | None) -> Tree:
         described = []
-        with self.acting():
+        with eval_mode(self):
             for rows in torch.arange(tree.count_rows(obs), device=self.spec.device).split(rows_at_once(obs)):
                 params = self.policy(self.inputs(tree.take(obs, rows)), tree.take(mask, rows))
                 described.append(self.distribution.describe(params))

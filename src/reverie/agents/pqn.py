@@ -1,23 +1,26 @@
 """Parallelised Q-learning (Gallici et al. 2025): layer norm in place of a replay and a target network."""
 
+from typing import Any
+
 import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reverie.agents.base import Agent
-from reverie.agents.configs import OnPolicyConfig
-from reverie.agents.rollouts import RolloutRows
+from reverie.agents.base import Agent, OnPolicyConfig
+from reverie.agents.dqn import DQNConfig
+from reverie.agents.modes import eval_mode
 from reverie.core.masks import masked
 from reverie.core.options import option
-from reverie.core.parts import Part, part
+from reverie.core.parts import Part
 from reverie.core.records import Decision, Metrics, Rollout, Spec, Step
 from reverie.core.returns import lambda_returns
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
-from reverie.explore.noise import NOISES, build_noise
+from reverie.explore.noise import build_noise
 from reverie.nets.action_values import Chooser, QNetwork, pick
 from reverie.nets.optim import Adam
+from reverie.storage.rollout import RolloutRows
 
 
 class PQNConfig(OnPolicyConfig):
@@ -27,11 +30,9 @@ class PQNConfig(OnPolicyConfig):
     rollout_steps: int = option(256)
     max_grad_norm: float | None = option(10.0)
     epochs: int = option(4, "Passes over each rollout.", low=1, high=1000)
-    q_lambda: float = option(0.65, "How far the returns look ahead.", low=0, high=1)
-    noise: Part = part("epsilon-greedy", NOISES, "How it strays from the best action while it explores.")
-    epsilon: Schedule = option(
-        "linear:1:0.05:20%", "For epsilon-greedy: share of random actions.", low=0, high=1
-    )
+    q_lambda: float = option(0.65, "The lambda of its Q(lambda) returns.", low=0, high=1)
+    noise: Part = DQNConfig.noise
+    epsilon: Schedule = DQNConfig.epsilon
 
 
 class PQN(Agent):
@@ -45,10 +46,15 @@ class PQN(Agent):
     default_steps = 200_000
     default_num_envs = 16
 
+    @classmethod
+    def resolve_config(cls, spec: Spec, config: Any) -> Any:
+        config = super().resolve_config(spec, config)
+        if config.encoder.name == "nature":
+            return config.replace(encoder={"norm": "all"} | config.encoder.as_table())
+        return config
+
     def __init__(self, spec: Spec, config: PQNConfig | None = None) -> None:
         super().__init__(spec, config)
-        if self.config.encoder.name == "nature":
-            self.config = self.config.replace(encoder={"norm": "all"} | self.config.encoder.as_table())
         config = self.config
         self.chooser = Chooser(spec.action_space)
         self.noise = build_noise(config.noise, spec.action_space, config.epsilon)
@@ -82,17 +88,17 @@ class PQN(Agent):
         rows = RolloutRows(batch, self.graphs)
         if not rows.size:
             return {}
-        with torch.no_grad(), self.acting():
+        with torch.no_grad(), eval_mode(self):
             rewards = self.rewards(batch.steps.reward)
             best = rows.values(self.value)
             targets = lambda_returns(
                 rewards, batch.steps.cont, best, batch.valid, config.gamma, config.q_lambda
             )
         columns = rows.at_ends({"index": self.chooser.index(batch.decisions.action), "target": targets})
-        loss, q = rows.descend(self._step, columns, config.epochs, config.batch_size)
+        loss, q = rows.run_epochs(self._update_minibatch, columns, config.epochs, config.batch_size)
         return {"q_loss": loss, "q": q.mean(), **self.noise.metrics()}
 
-    def _step(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Tensor]:
+    def _update_minibatch(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Tensor]:
         q = pick(self.network(self.inputs(minibatch["obs"])), minibatch["index"]).squeeze(1)
         loss = functional.mse_loss(q, minibatch["target"])
         self.optimizer.minimize(loss)

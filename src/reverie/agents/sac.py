@@ -1,55 +1,95 @@
 """Soft actor-critic with a tuned temperature (Haarnoja et al. 2018)."""
 
+from typing import Any, ClassVar
+
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from reverie.agents.base import Agent, OffPolicyConfig
 from reverie.agents.capturing import captured
-from reverie.agents.configs import SoftConfig
-from reverie.agents.critics import CriticLearner, critic_loss, log_temperature
+from reverie.agents.modes import eval_mode
+from reverie.agents.preprocessing import with_shared_encoder
+from reverie.core.errors import ReverieError
+from reverie.core.losses import squared_td_loss
 from reverie.core.options import option
 from reverie.core.parts import Part, part
 from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
+from reverie.core.returns import bootstrap, n_step_return
 from reverie.core.tree import Tree
+from reverie.explore.noise import NOISES, build_noise
 from reverie.nets.actions import ActionFeatures
 from reverie.nets.distributions import SquashedNormal
-from reverie.nets.layers import Target
+from reverie.nets.layers import Target, log_parameter
+from reverie.nets.networks import ACTOR_WITH_CRITICS, build_actor_with_critics
 from reverie.nets.optim import Adam
 from reverie.nets.value_rescaling import ValueRange, relative_errors, unscale_values
 
 
-class SACConfig(SoftConfig):
+class SACConfig(OffPolicyConfig):
+    batch_size: int = option(128)
+    hidden: tuple[int, ...] = option((128, 128))
+    tau: float = option(0.01, "Polyak averaging: how far the targets move in each update.", above=0, high=1)
+    temperature: float = option(0.02, "Alpha, the entropy's weight; its first value if tuned.", low=0)
+    tune_temperature: bool = option(True, "Tune the temperature towards the target entropy.")
     target_entropy: float = option(-1.0, "The entropy aimed at, for each dimension of the action.")
-    value_knee: float | None = option(
-        None, "Learn values above this size to a relative precision, and without the entropy.", above=0
+    network: Part = part(
+        "twin-critics", ACTOR_WITH_CRITICS, "The critics; twin-actors is only for ddpg and its kin."
+    )
+    layer_norm: bool = option(False, "Layer normalisation in the critics' hidden layers.")
+    shared_encoder: bool | None = option(
+        None, "The actor reads the critics' features, and does not train them; by default for images."
     )
     distribution: Part = part(
         "squashed-normal", {"squashed-normal": SquashedNormal}, "The policy's distribution over actions."
     )
+    noise: Part = part("none", NOISES, "Action noise, added while it explores.")
+    value_knee: float | None = option(
+        None, "Value rescaling, as symlog: critics give asinh(value / knee), without the entropy.", above=0
+    )
+
+    def check(self) -> None:
+        check_temperature(self.temperature, self.tune_temperature)
 
 
-class SAC(CriticLearner):
+def check_temperature(temperature: float, is_tuned: bool) -> None:
+    if is_tuned and temperature == 0:
+        raise ReverieError("A temperature of 0 cannot be tuned. Set tune_temperature to false as well.")
+
+
+class SAC(Agent):
     """Soft actor-critic: off-policy, for bounded Box actions."""
 
     Config = SACConfig
     config: SACConfig
     action_spaces = (Box,)
+    default_steps = 30_000
+    weight_roles: ClassVar = {"setting": ("log_temperature",)}
+
+    @classmethod
+    def resolve_config(cls, spec: Spec, config: Any) -> Any:
+        return with_shared_encoder(spec, super().resolve_config(spec, config))
 
     def __init__(self, spec: Spec, config: SACConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
+        self.noise = build_noise(config.noise, spec.action_space)
         self.distribution = self.build_distribution()
         self.actions = ActionFeatures(spec.action_space)
-        self.network = network = self.build_network(self.distribution.inputs, self.actions.size)
-        self.target = Target(network.critics)
-        self.log_temperature = log_temperature(config)
+        self.network = build_actor_with_critics(
+            config, self.inputs.space, self.distribution.inputs, self.actions.size
+        )
+        critics = self.network.critics
+        self.target = Target(critics)
+        self.log_temperature = log_parameter(config.temperature, learns=config.tune_temperature)
         if config.value_knee is not None:
             self.value_range = ValueRange(config.gamma)
-        actor_weights = [*network.actor.parameters(), *self.distribution.parameters(), self.log_temperature]
-        self.actor_optimizer = Adam(actor_weights, config.lr, max_grad_norm=config.max_grad_norm)
-        self.critic_optimizer = Adam(
-            network.critics.parameters(), config.lr, max_grad_norm=config.max_grad_norm
-        )
+        actor = [*self.network.actor.parameters(), *self.distribution.parameters(), self.log_temperature]
+        self.actor_optimizer = Adam(actor, config.lr, max_grad_norm=config.max_grad_norm)
+        self.critic_optimizer = Adam(critics.parameters(), config.lr, max_grad_norm=config.max_grad_norm)
+
+    def initial(self, n: int) -> Tree:
+        return self.noise.initial(n)
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         distribution = self.distribution
@@ -68,45 +108,55 @@ class SAC(CriticLearner):
 
         target = self.target_values(batch, temperature)
         features = critics.encoder(obs)
-        outputs = critics.score(features, self.actions(batch.action)).squeeze(2)
-        knee = self.config.value_knee
-        loss = critic_loss(
-            batch, outputs - target if knee is None else relative_errors(outputs, target, knee)
-        )
-        self.critic_optimizer.minimize(loss)
+        q = critics.score(features, self.actions(batch.action)).squeeze(2)
+        critic_loss = self.critic_loss(batch, q, target)
+        self.critic_optimizer.minimize(critic_loss)
 
         action, log_prob = self.distribution.rsample(self.network.actor_forward(obs, features))
-        entropy = -log_prob.mean()
-        actor_loss = -critics.score(features.detach(), action).amin(0).mean() - temperature * entropy
-        surplus = entropy.detach() - self.config.target_entropy * self.actions.size
-        # The two terms share no weights, so one step serves both.
-        self.actor_optimizer.minimize(actor_loss + self.log_temperature * surplus)
+        actor_loss = self.actor_loss(
+            critics.score(features.detach(), action).squeeze(2), log_prob, temperature
+        )
+        entropy = -log_prob.detach().mean()
+        # The two losses share no weights, so one step serves both.
+        self.actor_optimizer.minimize(actor_loss + self.temperature_loss(entropy))
 
         self.target.soft_update(self.config.tau)
-        return {
-            "critic_loss": loss.detach(),
-            "actor_loss": actor_loss.detach(),
-            "q": target.mean(),
-            "entropy": entropy.detach(),
-            "temperature": temperature,
-        }
+        losses: Metrics = {"critic_loss": critic_loss.detach(), "actor_loss": actor_loss.detach()}
+        return losses | {"q": target.mean(), "entropy": entropy, "temperature": temperature}
 
     @torch.no_grad()
     def target_values(self, batch: Transitions, temperature: Tensor) -> Tensor:
-        following = self.inputs(batch.next_obs)
-        with self.acting():
-            action, log_prob = self.distribution.rsample(self.network.actor_forward(following))
-        output = self.target(following, action).amin(0).squeeze(1)
+        """The `[B]` soft Bellman targets: r + gamma * (min Q'(s', a') - temperature * log pi(a' | s'))."""
+        config = self.config
+        next_obs = self.inputs(batch.next_obs)
+        with eval_mode(self):
+            action, log_prob = self.distribution.rsample(self.network.actor_forward(next_obs))
+        next_q = self.target(next_obs, action).amin(0).squeeze(1)
+        rewards = self.rewards(batch.reward)
+        if config.value_knee is None:
+            next_value = next_q - temperature * log_prob
+        else:
+            # The temperature is then in the units of the outputs, and means nothing in those of values.
+            self.value_range.widen(torch.where(batch.valid, rewards, 0.0))
+            next_value = self.value_range(unscale_values(next_q, config.value_knee))
+        return bootstrap(*n_step_return(rewards, batch.cont, batch.valid, config.gamma), next_value)
+
+    def critic_loss(self, batch: Transitions, q: Tensor, target: Tensor) -> Tensor:
+        """The mean squared error of the `[critics, B]` values of the batch's actions."""
         knee = self.config.value_knee
-        if knee is None:
-            return self.returns(batch, output - temperature * log_prob)
-        # With a knee, the temperature is in the units of the outputs, and means nothing in those of values.
-        self.value_range.widen(torch.where(batch.valid, self.rewards(batch.reward), 0.0))
-        return self.returns(batch, self.value_range(unscale_values(output, knee)))
+        return squared_td_loss(batch, q - target if knee is None else relative_errors(q, target, knee))
+
+    def actor_loss(self, q: Tensor, log_prob: Tensor, temperature: Tensor) -> Tensor:
+        """Of fresh actions, from their `[critics, B]` values and `[B]` log-probabilities."""
+        return temperature * log_prob.mean() - q.amin(0).mean()
+
+    def temperature_loss(self, entropy: Tensor) -> Tensor:
+        """It lowers the temperature while the policy's mean entropy is above its target."""
+        return self.log_temperature * (entropy - self.config.target_entropy * self.actions.size)
 
     def value(self, obs: Tree) -> Tensor:
         """The likeliest action's value for raw observations, in the units of the rewards it learns from."""
         inputs = self.inputs(obs)
         action = self.distribution.action(self.distribution.mode(self.network.actor_forward(inputs)))
-        output = self.network.critics(inputs, self.actions(action)).amin(0).squeeze(1)
-        return output if self.config.value_knee is None else unscale_values(output, self.config.value_knee)
+        q = self.network.critics(inputs, self.actions(action)).amin(0).squeeze(1)
+        return q if self.config.value_knee is None else unscale_values(q, self.config.value_knee)

@@ -1,57 +1,87 @@
 """Soft actor-critic for a choice of actions (Christodoulou 2019)."""
 
+from typing import Any, ClassVar
+
 import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
+from reverie.agents.base import Agent, OffPolicyConfig
 from reverie.agents.capturing import captured
-from reverie.agents.configs import SoftConfig
-from reverie.agents.critics import CriticLearner, critic_loss, log_temperature
+from reverie.agents.modes import eval_mode
+from reverie.agents.preprocessing import with_shared_encoder
+from reverie.agents.sac import SACConfig, check_temperature
+from reverie.core.losses import squared_td_loss
 from reverie.core.masks import mask_of, masked
 from reverie.core.options import option
+from reverie.core.parts import Part
 from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
+from reverie.core.returns import bootstrap, n_step_return
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
+from reverie.explore.noise import build_noise
 from reverie.nets.action_values import Chooser
 from reverie.nets.distributions import Categorical
-from reverie.nets.layers import Target
+from reverie.nets.layers import Target, log_parameter
+from reverie.nets.networks import build_actor_with_critics
 from reverie.nets.optim import Adam, Rate
 
 
-class SACDiscreteConfig(SoftConfig):
+class SACDiscreteConfig(OffPolicyConfig):
+    batch_size: int = option(128)
+    hidden: tuple[int, ...] = option((128, 128))
     n_step: int = option(3)
     updates_per_step: float = option(0.25)
-    tau: float = option(0.02)
-    layer_norm: bool = option(True)
+    tau: float = option(0.02, "Polyak averaging: how far the targets move in each update.", above=0, high=1)
+    temperature: float = SACConfig.temperature
+    tune_temperature: bool = SACConfig.tune_temperature
+    network: Part = SACConfig.network
+    layer_norm: bool = option(True, "Layer normalisation in the critics' hidden layers.")
+    shared_encoder: bool | None = SACConfig.shared_encoder
+    noise: Part = SACConfig.noise
     entropy_share: Schedule = option(
-        0.3, "The entropy aimed at, as a share of ln(allowed actions), the most there can be.", low=0, high=1
+        0.3, "The entropy aimed at, as a fraction of its maximum, ln(allowed actions).", low=0, high=1
     )
 
+    def check(self) -> None:
+        check_temperature(self.temperature, self.tune_temperature)
 
-class SACDiscrete(CriticLearner):
+
+class SACDiscrete(Agent):
     """SAC for Discrete actions, with a policy that stays random where the choice matters little."""
 
     Config = SACDiscreteConfig
     config: SACDiscreteConfig
     action_spaces = (Discrete,)
     joint_actions = False
-    default_steps = 100_000
     default_num_envs = 4
+    weight_roles: ClassVar = {"setting": ("log_temperature",)}
+
+    @classmethod
+    def resolve_config(cls, spec: Spec, config: Any) -> Any:
+        return with_shared_encoder(spec, super().resolve_config(spec, config))
 
     def __init__(self, spec: Spec, config: SACDiscreteConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
+        self.noise = build_noise(config.noise, spec.action_space)
         self.distribution = Categorical(spec.action_space)  # type: ignore[arg-type]
         self.chooser = Chooser(spec.action_space)
-        self.network = network = self.build_network(self.chooser.choices, 0, self.chooser.choices)
+        choices = self.chooser.choices
+        self.network = network = build_actor_with_critics(
+            config, self.inputs.space, choices, 0, critic_outputs=choices
+        )
         self.target = Target(network.critics)
-        self.log_temperature = log_temperature(config)
+        self.log_temperature = log_parameter(config.temperature, learns=config.tune_temperature)
         self.entropy_share = Rate(config.entropy_share)
         actor_weights = [*network.actor.parameters(), self.log_temperature]
         self.actor_optimizer = Adam(actor_weights, config.lr, max_grad_norm=config.max_grad_norm)
         self.critic_optimizer = Adam(
             network.critics.parameters(), config.lr, max_grad_norm=config.max_grad_norm
         )
+
+    def initial(self, n: int) -> Tree:
+        return self.noise.initial(n)
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         scores = masked(self.network.actor_forward(self.inputs(step.obs)), mask_of(step))
@@ -70,7 +100,7 @@ class SACDiscrete(CriticLearner):
         features = critics.encoder(obs)
         values = critics.score(features)
         taken = self.chooser.index(batch.action).view(1, -1, 1).expand(len(values), -1, -1)
-        loss = critic_loss(batch, values.gather(2, taken).squeeze(2) - target)
+        loss = squared_td_loss(batch, values.gather(2, taken).squeeze(2) - target)
         self.critic_optimizer.minimize(loss)
 
         logits = masked(self.network.actor_forward(obs, features), batch.action_mask)
@@ -92,10 +122,12 @@ class SACDiscrete(CriticLearner):
 
     @torch.no_grad()
     def target_values(self, batch: Transitions, temperature: Tensor) -> Tensor:
-        following = self.inputs(batch.next_obs)
-        with self.acting():
-            logits = masked(self.network.actor_forward(following), batch.next_action_mask)
-        return self.returns(batch, self._soft_value(logits, self.target(following), temperature))
+        next_obs = self.inputs(batch.next_obs)
+        with eval_mode(self):
+            logits = masked(self.network.actor_forward(next_obs), batch.next_action_mask)
+        next_value = self._soft_value(logits, self.target(next_obs), temperature)
+        rewards = self.rewards(batch.reward)
+        return bootstrap(*n_step_return(rewards, batch.cont, batch.valid, self.config.gamma), next_value)
 
     def value(self, obs: Tree) -> Tensor:
         """The likeliest action's value for raw observations, in the units of the rewards it learns from."""

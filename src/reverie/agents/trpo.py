@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from reverie.agents.policy_gradient import PolicyGradient, PolicyGradientConfig
-from reverie.agents.rollouts import RolloutRows
+from reverie.agents.base import OnPolicyConfig
+from reverie.agents.modes import eval_mode
+from reverie.agents.policy_gradient import PolicyGradient, PolicyGradientOptions
 from reverie.compile.control import needs_python
 from reverie.core import tree
 from reverie.core.devices import in_fp32
@@ -16,14 +17,16 @@ from reverie.core.records import Metrics, Spec
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.nets.optim import Adam, Rate
+from reverie.storage.rollout import RolloutRows
 
 BACKTRACK = 0.7
 BACKTRACKS = 12
 
 
-class TRPOConfig(PolicyGradientConfig):
+class TRPOConfig(PolicyGradientOptions, OnPolicyConfig):
     lr: Schedule = option(2e-3, "Learning rate of the critic.", low=0)
     batch_size: int = option(128, "Transitions in each of the critic's steps.", low=1, high=2**20)
+    rollout_steps: int = option(512)
     max_kl: Schedule = option(0.01, "Mean KL divergence that one update may move the policy by.", low=0)
     cg_iterations: int = option(
         10, "Conjugate gradient steps towards the natural gradient.", low=1, high=1000
@@ -47,7 +50,7 @@ class TRPO(PolicyGradient):
         self._actor_weights = [weight for weight in actor if weight.requires_grad]
         self.optimizer = Adam(self.network.critic_weights(), config.lr, max_grad_norm=config.max_grad_norm)
 
-    def improve(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
+    def optimize(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
         needs_python("TRPO's line search runs in PyTorch")
         config = self.config
         targets = {"target": columns.pop("target")}
@@ -57,10 +60,10 @@ class TRPO(PolicyGradient):
             # The one pass in training mode, for an encoder that keeps statistics.
             self.network.encoder(inputs)
         # The line search compares passes, so they must be free of dropout and of bf16's rounding.
-        with self.acting(), in_fp32(self.spec.device):
+        with eval_mode(self), in_fp32(self.spec.device):
             metrics = self._step_policy(inputs, seen["mask"], **columns)
         return metrics | {
-            "value_loss": rows.descend(self._step_critic, targets, config.epochs, config.batch_size)
+            "value_loss": rows.run_epochs(self._step_critic, targets, config.epochs, config.batch_size)
         }
 
     def _step_critic(self, minibatch: dict[str, Tree]) -> Tensor:
@@ -92,23 +95,23 @@ class TRPO(PolicyGradient):
         direction = conjugate_gradient(times_fisher, gradient, self.config.cg_iterations)
         length = (2 * self.max_kl.value / (direction @ times_fisher(direction) + 1e-20)).sqrt()
         with torch.no_grad():
-            moved_kl, share = self._search_line(length * direction, gain, measure)
-        return {"kl": moved_kl, "step_share": share, "entropy": entropy.detach()}
+            moved_kl, fraction = self._search_line(length * direction, gain, measure)
+        return {"kl": moved_kl, "step_share": fraction, "entropy": entropy.detach()}
 
     def _search_line(
         self, step: Tensor, gain: Tensor, measure: Callable[[], tuple[Tensor, Tensor, Tensor]]
     ) -> tuple[Tensor | float, float]:
-        """Take the longest part of `step` that gains and keeps within the limit. Returns its KL and share."""
+        """Take the longest part of `step` that gains and keeps within the limit. Returns its KL and size."""
         weights = self._actor_weights
         origins = [weight.clone() for weight in weights]
         parts = step.split([weight.numel() for weight in weights])
         for attempt in range(BACKTRACKS):
-            share = BACKTRACK**attempt
+            fraction = BACKTRACK**attempt
             for weight, origin, own in zip(weights, origins, parts, strict=True):
-                weight.copy_(origin + share * own.view(weight.shape))
+                weight.copy_(origin + fraction * own.view(weight.shape))
             new_gain, kl, _ = measure()
             if new_gain > gain and kl <= self.max_kl.value:
-                return kl, share
+                return kl, fraction
         torch._foreach_copy_(list(weights), origins)
         return 0.0, 0.0
 

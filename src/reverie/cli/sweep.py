@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reverie.agents.configs import AgentConfig
+from reverie.agents.base import AgentConfig
 from reverie.cli.arguments import Outcome, describe_options, with_agent_and_env
 from reverie.envs.config import EnvConfig
 from reverie.experiment.dry_run import check_unread

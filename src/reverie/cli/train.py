@@ -4,7 +4,7 @@ from typing import Any
 
 from reverie import api
 from reverie.agents import AGENTS
-from reverie.agents.configs import AgentConfig
+from reverie.agents.base import AgentConfig
 from reverie.cli.arguments import Outcome, describe_options, split, with_agent_and_env
 from reverie.core.options import Options, nest
 from reverie.core.parts import PartOption

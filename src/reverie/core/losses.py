@@ -5,11 +5,27 @@ import math
 import torch
 from torch import Tensor
 
+from reverie.core.records import Metrics, Transitions
+
 
 def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
     """PPO's policy loss (Schulman et al. 2017): no gain from a ratio of probabilities beyond 1 +- clip."""
     ratio = log_ratio.exp()
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
+
+
+def ratio_metrics(log_ratio: Tensor, clip: Tensor | None = None) -> Metrics:
+    """The approximate KL divergence from the old policy, and the fraction of the ratios beyond `clip`."""
+    log_ratio = log_ratio.detach()
+    metrics: Metrics = {"kl": (log_ratio.expm1() - log_ratio).mean()}
+    if clip is not None:
+        metrics["clip_fraction"] = (log_ratio.expm1().abs() > clip).float().mean()
+    return metrics
+
+
+def squared_td_loss(batch: Transitions, errors: Tensor) -> Tensor:
+    """The mean square of `[critics, B]` errors, weighted as a prioritised replay asks."""
+    return batch.weighted_mean(errors.square().mean(0), errors.detach().abs().mean(0))
 
 
 def quantile_loss(quantiles: Tensor, levels: Tensor, targets: Tensor, kappa: float) -> Tensor:
@@ -38,7 +54,7 @@ def spread_atoms(low: float, high: float, count: int, even: bool) -> Tensor:
 def categorical_projection(probabilities: Tensor, atoms: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
     """Move `[B, K]` probabilities to reward + discount * atoms, and back onto the rising `atoms`.
 
-    Each atom's mass is shared between its two neighbours (Bellemare et al. 2017). A triangular kernel
+    Each atom's mass is split between its two neighbours (Bellemare et al. 2017). A triangular kernel
     does that without the case in which both neighbours are one atom and the mass is lost.
     """
     discount = discount.unsqueeze(1)

@@ -1,15 +1,18 @@
 """Means of metrics, summed in a tensor, so that a loop need not come back to Python to log them."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from reverie.compile.control import is_recording, lasting, needs_python, when
+from reverie.compile.control import is_recording, lasting, needs_python, on_host, when
 from reverie.core.devices import widest_float
+from reverie.core.errors import NonFiniteError
 from reverie.core.protocols import State
 from reverie.core.records import Metrics
+from reverie.core.status import Status
 
 TABLE_ROWS = 32
 
@@ -27,6 +30,17 @@ def metrics_when(condition: Tensor, measure: Callable[[], Metrics]) -> Any:
     if not is_recording():
         return metrics
     return {name: Occasional(torch.as_tensor(value), condition) for name, value in metrics.items()}
+
+
+def check_finite(metrics: Metrics, status: Status) -> Metrics:
+    """Stop the run on a loss that is not finite, before the agent acts on broken weights."""
+    for name, value in metrics.items():
+        if not math.isfinite(value):
+            raise NonFiniteError(
+                f"The metric '{name}' became {float(value)} in an update at step {status.steps:,}. "
+                "Lower lr, or look for very large observations or rewards."
+            )
+    return metrics
 
 
 class MetricSums:
@@ -51,8 +65,12 @@ class MetricSums:
         for table in self._tables:
             table.zero_()
 
-    def is_finite(self) -> Tensor:
-        return torch.cat(self._tables).isfinite().all()
+    def finite_means(self, status: Status) -> Metrics:
+        if not is_recording():
+            return check_finite(self.means(), status)
+        is_finite = torch.cat(self._tables).isfinite().all()
+        when(~is_finite, lambda: on_host(lambda: check_finite(self.means(), status)))
+        return self.means()
 
     def means(self) -> Any:
         if is_recording():

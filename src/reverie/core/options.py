@@ -104,7 +104,7 @@ class Options:
         cls.fields = {name: field for fields in inherited for name, field in fields.items()}
         hints = typing.get_type_hints(cls)
         for name, value in vars(cls).items():
-            if name not in hints or typing.get_origin(hints[name]) is ClassVar:
+            if name not in hints or ClassVar in (hints[name], typing.get_origin(hints[name])):
                 continue
             field = value if isinstance(value, Option) else Option(value)
             if not field.help and name in cls.fields:

@@ -228,3 +228,11 @@ class PartOption(Option):
 def part(default: Any, catalog: Catalog, help: str, *, several: bool = False) -> Any:
     """Declare a setting that chooses a part."""
     return PartOption(default, help, catalog=catalog, several=several)
+
+
+def if_auto(config: Options, **names: str) -> dict[str, Any]:
+    """The changes to `config` that choose these names for those of its parts that were left at `auto`."""
+    parts = {kind: getattr(config, kind) for kind in names}
+    return {
+        kind: {"name": names[kind], **each.options} for kind, each in parts.items() if each.name == "auto"
+    }

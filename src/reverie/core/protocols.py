@@ -1,6 +1,8 @@
 """The calls that parts answer. Anything with these methods will do."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from torch import Tensor
 
 from reverie.core.records import Decision, Spec, Step
 from reverie.core.tree import Tree
@@ -53,3 +55,21 @@ class Storage(Protocol):
 
     def add(self, decision: Decision, step: Step) -> None:
         """Write a row for each slot that is ready."""
+
+
+@runtime_checkable
+class Prioritized(Protocol):
+    """A storage whose batches have an `index`, by which it takes their errors back."""
+
+    def reprioritize(self, index: Tensor, errors: Tensor) -> None: ...
+
+
+# `relabels_goals`: it recomputes rewards for other goals than the env set.
+# `counts_in_tensor`: its `count_transitions()` is its length, as a tensor that a recording can read.
+# `has_fixed_shapes`: likewise `is_full()` is its `full`, and `drain_padded()` may stand for `drain()`.
+Ability = Literal["relabels_goals", "counts_in_tensor", "has_fixed_shapes"]
+
+
+def declares(storage: Any, ability: Ability) -> bool:
+    """Whether a storage, or its class, has this attribute set. A user's need not know of any."""
+    return getattr(storage, ability, False)

@@ -1,6 +1,6 @@
 """The records that envs, policies and storages hand each other."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -41,6 +41,10 @@ class Spec:
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", torch.device(self.device))
         object.__setattr__(self, "info_keys", tuple(self.info_keys))
+
+    def for_storage(self, storage_device: str) -> "Spec":
+        """As a storage is built with it, given the agent's option of that name."""
+        return replace(self, storage_device=torch.device("cpu")) if storage_device == "cpu" else self
 
 
 @dataclass(kw_only=True)

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from reverie.agents.mpc import MPC
 from reverie.api import as_policy
 from reverie.core import masks, spaces, tree
 from reverie.core.coercion import coerce
@@ -88,7 +87,7 @@ def export_path(out: str | Path) -> Path:
 
 
 def _refuse_unexportable(policy: TrainedPolicy, obs: Tree, with_mask: bool) -> None:
-    if isinstance(policy.agent, MPC):
+    if policy.agent.is_planner:
         raise ReverieError(
             "A planner cannot be exported: it has no policy network, and searches its model at every step. "
             "Record it with `reverie eval RUN --record`, and export a bc clone of that."

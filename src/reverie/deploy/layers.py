@@ -8,21 +8,17 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, MultiBinary
 
-from reverie.agents.bc import BC
-from reverie.agents.critics import CriticLearner
-from reverie.agents.ddpg import DDPG
-from reverie.agents.policy_gradient import PolicyGradient
 from reverie.core import masks, spaces
 from reverie.core.errors import ReverieError
 from reverie.core.tree import Tree
 from reverie.deploy.program import Runner
 from reverie.experiment.policy import TrainedPolicy
-from reverie.nets.action_values import QNetwork
 from reverie.nets.actions import BoxScale
 from reverie.nets.distributions import Joint, SquashedNormal
 from reverie.nets.encoders import Identity, MLPEncoder
 from reverie.nets.features import OneHot
 from reverie.nets.layers import MLP
+from reverie.nets.networks import FeedForward
 from reverie.nets.normalizers import OBSERVATION_LIMIT
 
 VERSION = 1
@@ -65,17 +61,12 @@ def _acting_network(agent: Any) -> tuple[Any, MLP]:
     network = getattr(agent, "network", None)
     if agent.inputs.layouts:
         raise _refusal("it looks at images")
-    if isinstance(agent, PolicyGradient | BC):
-        found = (network.encoder, network.actor)  # type: ignore[union-attr]
-    elif isinstance(agent, CriticLearner) and network.actor_count == 1:  # type: ignore[union-attr]
-        found = ((network.critics if network.shared_encoder else network.actor).encoder, network.actor.head)  # type: ignore[union-attr]
-    elif isinstance(network, QNetwork) and network.width == 1:
-        found = (network.encoder, network.head)
-    else:
+    found = network.policy_layers() if isinstance(network, FeedForward) else None
+    if found is None:
         raise _refusal(f"{type(agent).__name__} does not choose by one pass through an MLP")
     if not isinstance(found[0], Identity | MLPEncoder) or not isinstance(found[1], MLP):
         raise _refusal(f"its encoder or its head is not an MLP, but a {type(found[0]).__name__}")
-    return found
+    return found[0], found[1]
 
 
 def _refusal(cause: str) -> ReverieError:
@@ -126,7 +117,8 @@ def _actions(agent: Any) -> list[Plain]:
             scale = BoxScale(leaf)
             for name in ("low", "high", "center", "half_range"):
                 entry[name] = scale.get_buffer(name).clamp(-LARGEST, LARGEST).tolist()
-            squashes = isinstance(agent, DDPG) or isinstance(part, SquashedNormal)
+            # A deterministic actor has no distribution, and ends in tanh.
+            squashes = part is None or isinstance(part, SquashedNormal)
             entry |= {"kind": "box", "tanh": squashes, "whole": leaf.dtype.kind != "f"}
         elif isinstance(leaf, MultiBinary):
             entry |= {"kind": "bits", "size": size}

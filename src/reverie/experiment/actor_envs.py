@@ -13,7 +13,7 @@ from reverie.flows.distributed import refuse_with_actors
 
 def actor_env(recipe: Recipe, source: EnvSource) -> Callable[[], Env] | None:
     """None if the run has no actors. It opens nothing, so a robot is not woken only to be refused."""
-    if not getattr(recipe.agent.source.Config(**recipe.agent.options), "actors", 0):
+    if not getattr(recipe.agent_config, "actors", 0):
         return None
     if not source.copyable:
         raise ReverieError(

@@ -1,15 +1,18 @@
 """One run, from its parts to its folder."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from reverie.agents import AGENTS
-from reverie.agents.base import Agent
+from reverie.agents.base import Agent, OffPolicyConfig, OnPolicyConfig
+from reverie.agents.impala import ActorsConfig
 from reverie.core.devices import (
     allowing_tf32,
     keep_freed_memory,
@@ -17,44 +20,35 @@ from reverie.core.devices import (
     usable_cores,
     using_threads,
 )
-from reverie.core.errors import EnvLost, ReverieError, warn
-from reverie.core.files import WriteError
+from reverie.core.errors import ReverieError, warn
 from reverie.core.imports import name_of
 from reverie.core.parts import Part
 from reverie.core.process_settings import in_float32
-from reverie.core.protocols import Env, State
-from reverie.core.seeding import forked
+from reverie.core.protocols import Env
+from reverie.core.seeding import child_seed, forked
 from reverie.core.space_format import check_fit
-from reverie.core.stop_signals import Stuck
 from reverie.envs.config import EnvConfig
 from reverie.experiment import config_file, tensor_file
-from reverie.experiment.building import make_flow
+from reverie.experiment.demos import read_demos
 from reverie.experiment.events import Callback
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.policy_file import restore_policy
-from reverie.experiment.recordings import start_recording
-from reverie.experiment.report import Report
-from reverie.experiment.run_config import CHANGEABLE_ON_RESUME, MACHINE_SETTINGS, UNRECORDED, RunConfig
-from reverie.experiment.runner import Runner, same_goal
-from reverie.experiment.signals import Aborted
-from reverie.experiment.taken_keys import refusing_unknown_keys
-from reverie.experiment.warm_start import warm_start
+from reverie.experiment.resuming import check_same_run, is_finished, load_checkpoint
+from reverie.experiment.run_config import MACHINE_SETTINGS, UNRECORDED, RunConfig
+from reverie.experiment.run_state import RunState
+from reverie.experiment.runner import Runner
+from reverie.experiment.transfer import start_from
 from reverie.flows import FLOWS
 from reverie.flows.base import Flow
-from reverie.flows.evaluation import Cancelled
+from reverie.flows.demos import TakesDemos
+from reverie.flows.distributed import Distributed
 from reverie.monitor.logger import Logger
 from reverie.monitor.trackers import Trackers
 from reverie.storage.datasets import check_destination
 
 # Below this many weights, a second thread costs more in hand-overs than it saves.
 SMALL_AGENT = 100_000
-STATUS_AFTER = {
-    "steps": "finished",
-    "seconds": "finished",
-    "target_return": "finished",
-    "callback": "stopped",
-}
 
 
 @dataclass
@@ -64,6 +58,27 @@ class Run:
     path: Path
     policy: TrainedPolicy
     summary: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What `train` and `resume` know of a run, and its built parts do not."""
+
+    logger: Logger
+    """It has what was said while the parts were built."""
+    names: dict[str, Any]
+    """The settings that say how to build the envs and the flow again."""
+    may_differ: tuple[str, ...]
+    """The settings in which a run that is found in `out` may differ from this one."""
+    stored: Mapping[str, Any] | None = None
+    """Those of the run that is resumed, whose parts keep their names."""
+
+    def amend(self, described: dict[str, Any]) -> dict[str, Any]:
+        settings = described | self.names
+        if self.stored is None:
+            return settings
+        changeable = {name.partition(".")[0] for name in self.may_differ}
+        return dict(self.stored) | {name: value for name, value in settings.items() if name in changeable}
 
 
 class Experiment:
@@ -81,6 +96,7 @@ class Experiment:
         *,
         eval_env: Env | None = None,
         callbacks: Sequence[Callback] = (),
+        _origin: Origin | None = None,
         **options: Any,
     ) -> None:
         _check_parts(env, agent, eval_env)
@@ -99,53 +115,53 @@ class Experiment:
             raise ReverieError("The flow was built on another env or agent than the experiment's.")
         self.threads = _choose_threads(self.config.threads, agent)
         self.trackers = Trackers(self.config.log_to)
-        self.logger = Logger(self.config.quiet)
-        self.settings = self._describe(type(flow) if isinstance(flow, Flow) else flow)
+        self.logger = Logger(self.config.quiet) if _origin is None else _origin.logger
+        described = self._describe(type(flow) if isinstance(flow, Flow) else flow)
+        self.settings = described if _origin is None else _origin.amend(described)
         """What `config.toml` will hold."""
-        self.may_differ: tuple[str, ...] = MACHINE_SETTINGS
-        """The settings in which a run that is found in `out` may differ from this one."""
+        self._may_differ = MACHINE_SETTINGS + (() if _origin is None else _origin.may_differ)
         self._has_run = False
-        self._open_envs = ExitStack()
 
     def run(self) -> Run:
         """Train until a limit is reached. It can be called once."""
         if self._has_run:
             raise ReverieError("An experiment runs once. To go on with it, use resume or resume_if_exists.")
         self._has_run = True
+        device = self.env.spec.device
         with ExitStack() as stack:
+            open_envs = stack.enter_context(ExitStack())
             if self.eval_env is not None:
-                self._open_envs.callback(self.eval_env.close)
-            self._open_envs.callback(self.flow.close)
-            stack.callback(self._open_envs.close)
+                open_envs.callback(self.eval_env.close)
+            open_envs.callback(self.flow.close)
             stack.callback(self.flow.graphs.release)
-            stack.callback(setattr, self.flow.graphs, "is_busy", None)
             stack.enter_context(in_float32())
             stack.enter_context(refusing_overflow())
             stack.enter_context(self.logger.catching_warnings())
+            stack.enter_context(using_threads(self.threads))
             check_out(self.config)
             # Before the folder is made, so that what is refused leaves nothing behind.
             if self.config.out is None or not RunFolder(self.config.out).checkpoint_files():
-                with using_threads(self.threads):
-                    warm_start(self.flow, self.config, self.settings, self.logger)
+                self._warm_start()
             if self.flow.is_offline and self.eval_env is None and self.config.eval_episodes:
                 warn("The policy gets no score, since the env cannot be copied. Name an eval_env for that.")
             folder = self._claim_folder(stack)
-            stored = self._check_resumable(folder) if folder.holds_run else None
-            summary = folder.read_summary()
-            finished = summary.get("status") == "finished" and folder.policy.is_file()
-            if stored is not None and finished and same_goal(stored, self.settings):
-                if changed := config_file.differences(stored, self.settings, MACHINE_SETTINGS):
-                    raise ReverieError(
-                        f"{folder.path} is finished, so this needs more steps: {'; '.join(changed)}."
-                    )
-                self.logger.say(f"{folder.path} is already finished. Resume it with more steps to go on.")
-                restore_policy(self.agent, tensor_file.load(folder.policy, "policy"), folder.policy)
-            else:
-                stack.enter_context(using_threads(self.threads))
-                stack.enter_context(forked(self.env.spec.device))
-                stack.enter_context(allowing_tf32(self.env.spec.device, False))
-                summary = self._train(folder, resuming=stored is not None)
+            load = None
+            if folder.holds_run:
+                check_same_run(folder, self.settings, self._may_differ)
+                if is_finished(folder, self.settings):
+                    return self._finished_run(folder)
+                load = partial(load_checkpoint, folder, self.settings, self._may_differ, self.config)
+            stack.enter_context(forked(device))
+            stack.enter_context(allowing_tf32(device, False))
+            keep_freed_memory()
+            state = RunState(self.flow, self.eval_env, self.config, self.settings, folder)
+            summary = Runner(state, self.callbacks, self.trackers, self.logger).run(load, open_envs.close)
         return Run(folder.path, TrainedPolicy(self.agent, self.settings), summary)
+
+    def _finished_run(self, folder: RunFolder) -> Run:
+        self.logger.say(f"{folder.path} is already finished. Resume it with more steps to go on.")
+        restore_policy(self.agent, tensor_file.load(folder.policy, "policy"), folder.policy)
+        return Run(folder.path, TrainedPolicy(self.agent, self.settings), folder.read_summary())
 
     def _describe(self, flow: Any) -> dict[str, Any]:
         spec = self.env.spec
@@ -175,131 +191,66 @@ class Experiment:
             folder.check_empty()
         return folder
 
-    def _check_resumable(self, folder: RunFolder) -> dict[str, Any]:
-        stored = folder.read_config()
-        changed = config_file.differences(stored, self.settings, self.may_differ)
-        if changed:
+    def _warm_start(self) -> None:
+        """Give a new run stored weights and recorded experience, before its first step."""
+        flow, config, name = self.flow, self.config, self.settings["agent"]
+        if config.demos is None and flow.is_offline:
             raise ReverieError(
-                f"{folder.path} holds a run with other settings: {'; '.join(changed)}. "
-                "Name another out, or extend that run with `reverie resume` or reverie.resume()."
+                f"{name} learns from recorded steps. Name a dataset, a run or arrays as demos."
             )
-        return stored
-
-    def _load_checkpoint(self, folder: RunFolder) -> State | None:
-        checkpoint = folder.load_checkpoint()
-        if checkpoint is None:
-            warn(f"{folder.path} has no checkpoint yet, so its run starts again from step 0.")
-            return None
-        changed = config_file.differences(
-            checkpoint["settings"], self.settings, (*CHANGEABLE_ON_RESUME, *self.may_differ)
-        )
-        if changed:
+        if config.demos is not None and not isinstance(flow, TakesDemos):
             raise ReverieError(
-                f"{folder.config} was edited, and a resume cannot change this: {'; '.join(changed)}."
+                f"{name} learns only from its own fresh steps, so it takes no demos. "
+                "Clone them with bc, and start from that run with init_from."
             )
-        if not same_goal(checkpoint["settings"], self.settings):
-            self._check_new_goal(checkpoint["settings"], checkpoint["flow"]["status"])
-        return checkpoint
+        if config.record and flow.is_offline:
+            raise ReverieError(f"{name} takes no real step, so there is nothing to record.")
+        if config.init_from is not None:
+            transfer = start_from(config.init_from, config.init_parts, self.agent, self.settings)
+            if (warmup := flow.hooks.get("warmup")) is not None:
+                warmup.starts_trained = ("model" if self.agent.is_planner else "policy") in transfer.loaded
+            say = warn if transfer.has_mismatch else self.logger.say
+            say(f"Loaded from {config.init_from}: {', '.join(transfer.loaded)}.{transfer.reasons}")
+        if config.demos is not None and isinstance(flow, TakesDemos):
+            trajectories, source = read_demos(config.demos, self.env.spec, outcomes=not flow.is_offline)
+            with forked(self.env.spec.device, child_seed(config.seed, "demos")):
+                flow.take_demos(trajectories)
+            steps = sum(map(len, trajectories))
+            self.logger.say(f"Took {steps:,} steps in {len(trajectories):,} episodes from {source}")
 
-    def _check_new_goal(self, before: dict[str, Any], done: State) -> None:
-        """Refuse a new goal that would silently come to nothing, because a limit is already spent."""
-        for name, limit in {"steps": self.config.steps, "seconds": self.config.seconds}.items():
-            if limit is None:
-                continue
-            if limit != before[name] and done[name] > limit:
-                raise ReverieError(
-                    f"{name} is the run's new total, and it has already done {round(done[name], 1):,}."
-                )
-            if limit == before[name] and done[name] >= limit:
-                raise ReverieError(
-                    f"The run has spent its {limit:,} {name}. To go on, also raise {name} or set it to none."
-                )
 
-    def _train(self, folder: RunFolder, resuming: bool) -> dict[str, Any]:
-        checkpoint = self._load_checkpoint(folder) if resuming else None
-        if not resuming:
-            config_file.write_config(folder.config, self.settings)
-        self.logger.open(folder.log)
-        folder.remove_partial_files()
-        keep_freed_memory()
-        runner = Runner(
-            self.flow,
-            self.eval_env,
-            self.config,
-            self.settings,
-            folder,
-            self.logger,
-            self.callbacks,
-            self.trackers,
-            rescue=lambda: self._rescue(runner, report),
-        )
-        report = Report(runner)
-        summary: dict[str, Any] = {}
-        with suppress(Stuck), runner.signals, ExitStack() as stack:
-            # While a signal can still end a `close` that hangs.
-            stack.callback(self._open_envs.close)
-            with refusing_unknown_keys(folder.checkpoints):
-                runner.begin(checkpoint)
-            del checkpoint
-            if self.config.record:
-                stack.enter_context(closing(start_recording(runner, resuming)))
-            runner.stored_recording = None
-            report.resumed_from = runner.status.steps if resuming else None
-            report.write("running")
-            config_file.write_config(folder.config, self.settings)
-            self._announce(folder, report.resumed_from)
-            stack.callback(lambda: self.trackers.close(folder.read_summary()))
-            try:
-                with forked(self.env.spec.device):
-                    self.trackers.open(folder.path, config_file.flatten(self.settings))
-                summary = self._train_and_conclude(runner, report)
-            except BaseException as error:
-                summary = self._leave(error, runner, report)
-            finally:
-                runner.metric_files.catch_up(runner.recorder.rows)
-        runner.signals.pass_on()
-        return summary
+def make_flow(choice: Any, env: Env, agent: Agent, open_env: Callable[[], Env] | None = None) -> Flow:
+    """The chosen flow; with `auto`, the one that the agent asks for. `open_env` is for its actors."""
+    part = Part.choose("flow", FLOWS, choice, "auto")
+    if part.source is None:
+        part = Part.choose("flow", FLOWS, {"name": _usual_flow(agent), **part.options})
+    takes_actors = inspect.isclass(part.source) and issubclass(part.source, Distributed)
+    if _has_actors(agent.unwrapped) and not takes_actors:
+        raise ReverieError(f"The flow {part.name} collects in this process. Set actors=0.")
+    with in_float32():
+        flow = part.build(env, agent, open_env) if takes_actors else part.build(env, agent)
+    if not isinstance(flow, Flow):
+        raise ReverieError(f"The flow {part.name} is not a subclass of reverie.Flow.")
+    return flow
 
-    def _train_and_conclude(self, runner: Runner, report: Report) -> dict[str, Any]:
-        reason = runner.train()
-        runner.save_and_close()
-        runner.is_concluding = True
-        if reason in STATUS_AFTER:
-            with suppress(Cancelled):
-                return report.finish(STATUS_AFTER[reason], reason, runner.conclude(reason))
-        return report.interrupt()
 
-    def _leave(self, error: BaseException, runner: Runner, report: Report) -> dict[str, Any]:
-        """The way out after any error: save, close the env, and say what is on the disk."""
-        try:
-            if not isinstance(error, Aborted):
-                runner.save_after_error()
-        except (Exception, Stuck) as failure:
-            self.logger.note(f"While saving: {type(failure).__name__}: {failure}")
-        try:
-            self.flow.close()
-        except (Exception, Stuck) as failure:
-            self.logger.note(f"While closing the env: {type(failure).__name__}: {failure}")
-        was_told_to_stop = runner.signals.received is not None and isinstance(error, Stuck | EnvLost)
-        if was_told_to_stop and (runner.is_concluding or not runner.saver.has_unsaved_work):
-            return report.interrupt()
-        report.fail(error)
-        if not isinstance(error, WriteError):
-            error.add_note(runner.saver.describe_disk())
-        raise error
+def _has_actors(agent: Agent) -> bool:
+    return isinstance(agent.config, ActorsConfig) and agent.config.actors > 0
 
-    def _rescue(self, runner: Runner, report: Report) -> None:
-        """For the watchdog's thread, while a call that cannot be interrupted holds the main one."""
-        runner.save_after_error(may_close=False)
-        report.interrupt()
 
-    def _announce(self, folder: RunFolder, resumed_from: int | None) -> None:
-        spec = self.env.spec
-        verb = "Training" if resumed_from is None else f"Resuming from step {resumed_from:,}:"
-        self.logger.say(
-            f"{verb} {self.settings['agent']} on {self.settings['env']} in {folder.path} "
-            f"(slots: {spec.num_envs}, device: {spec.device}, threads: {self.threads})"
-        )
+def _usual_flow(agent: Agent) -> Any:
+    # From the class, where a function stays unbound, unless the agent's settings decide.
+    flow = agent.flow if isinstance(type(agent).flow, property) else type(agent).flow
+    if flow is not None:
+        return flow
+    if _has_actors(agent):
+        return "distributed"
+    if isinstance(agent.config, OnPolicyConfig | OffPolicyConfig):
+        return "on-policy" if isinstance(agent.config, OnPolicyConfig) else "off-policy"
+    raise ReverieError(
+        f"{type(agent).__name__} has no flow. Derive its Config from OnPolicyConfig or OffPolicyConfig, "
+        "or pass flow=."
+    )
 
 
 def check_out(config: RunConfig) -> None:

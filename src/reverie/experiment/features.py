@@ -3,10 +3,7 @@
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from reverie.agents import AGENTS
-from reverie.agents.base import Agent
-from reverie.agents.bc import BCConfig
-from reverie.agents.configs import OffPolicyConfig, ReplayConfig
-from reverie.agents.model_based import ModelBasedAgent
+from reverie.agents.base import Agent, OffPolicyConfig
 from reverie.experiment.recipe import choose_agent
 
 ACTION_SPACES = {
@@ -21,15 +18,16 @@ FEATURES = (*ACTION_SPACES, "pixels", "masks", "augment", "noise", "prioritized"
 
 def features_of(agent: type[Agent]) -> list[str]:
     config = agent.Config()
+    is_offline = agent.flow == "offline"
     has = {name: agent.can_use(space) for name, space in ACTION_SPACES.items()}
-    has["pixels"] = not issubclass(agent, ModelBasedAgent)
+    has["pixels"] = agent.takes_images
     has["masks"] = has["Discrete"]
     has["augment"] = "augment" in config.fields
     has["noise"] = "noise" in config.fields
     has["prioritized"] = isinstance(config, OffPolicyConfig) and not getattr(config, "is_on_policy", False)
-    has["her"] = isinstance(config, ReplayConfig)
-    has["intrinsic"] = "intrinsic" in config.fields and not isinstance(config, BCConfig)
-    has["demos"] = isinstance(config, ReplayConfig | BCConfig)
+    has["her"] = "warmup_steps" in config.fields
+    has["intrinsic"] = "intrinsic" in config.fields and not is_offline
+    has["demos"] = has["her"] or is_offline
     return [name for name in FEATURES if has[name]]
 
 
@@ -38,6 +36,6 @@ def feature_table() -> str:
     lines = [f"| Agent | {' | '.join(FEATURES)} |", "|---" + "|:-:" * len(FEATURES) + "|"]
     for name in AGENTS:
         own = features_of(choose_agent(name).source)
-        ticks = ["✓" if feature in own else "" for feature in FEATURES]
-        lines.append(f"| `{name}` | {' | '.join(ticks)} |")
+        marks = ["✓" if feature in own else "" for feature in FEATURES]
+        lines.append(f"| `{name}` | {' | '.join(marks)} |")
     return "\n".join(lines)

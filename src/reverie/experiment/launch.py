@@ -19,13 +19,12 @@ from reverie.envs.source import EnvSource
 from reverie.envs.suites import suite_of
 from reverie.envs.wrappers import FrameStack
 from reverie.experiment.actor_envs import actor_env
-from reverie.experiment.building import make_agent, make_flow
 from reverie.experiment.config_file import flatten, storable
-from reverie.experiment.experiment import Experiment, Run, check_callbacks, check_out
+from reverie.experiment.experiment import Experiment, Origin, Run, check_callbacks, check_out, make_flow
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.own_secrets import load_with_secrets
 from reverie.experiment.policy import TrainedPolicy
-from reverie.experiment.recipe import Recipe
+from reverie.experiment.recipe import Recipe, build_agent
 from reverie.experiment.run_config import CHANGEABLE_ON_RESUME
 from reverie.experiment.scoring import episodes_needed
 from reverie.experiment.stored_names import supply
@@ -52,34 +51,27 @@ def launch(
             ExitStack() as on_failure,
             forked(torch.device("cpu"), child_seed(recipe.run_config.seed, "build")),
         ):
-            experiment = _build(recipe, callbacks, on_failure)
+            experiment = _build(recipe, callbacks, logger, stored, on_failure)
             on_failure.pop_all()
-        experiment.logger = logger
-        if stored is not None:
-            changes = {
-                name: value for name, value in experiment.settings.items() if name in CHANGEABLE_ON_RESUME
-            }
-            changes |= {name: experiment.settings[name] for name in _machine_tables(recipe.env)}
-            experiment.settings = dict(stored) | changes
-            experiment.may_differ += CHANGEABLE_ON_RESUME
-        elif recipe.preset_changes:
+        if stored is None and recipe.preset_changes:
             listed = ", ".join(f"{name}={value}" for name, value in recipe.preset_changes.items())
             logger.say(f"The preset {recipe.preset} sets {listed}")
         return experiment.run()
 
 
-def _build(recipe: Recipe, callbacks: Any, on_failure: ExitStack) -> Experiment:
+def _build(
+    recipe: Recipe, callbacks: Any, logger: Logger, stored: Mapping[str, Any] | None, on_failure: ExitStack
+) -> Experiment:
     source = EnvSource(recipe.env, recipe.env_config)
     open_env = actor_env(recipe, source)
     env = source.open(recipe.default_num_envs, load_policy=load_other_policy)
     on_failure.callback(env.close)
     run = recipe.run_config
-    agent = make_agent(recipe.agent.source, env.spec, seed=run.seed, **recipe.agent.options)
+    agent = build_agent(recipe.agent.source, env.spec, recipe.agent_config, run.seed)
     eval_env = _open_eval_env(recipe, source, env.spec)
     if eval_env is not None:
         on_failure.callback(eval_env.close)
     flow = recipe.flow if open_env is None else make_flow(recipe.flow, env, agent, open_env)
-    experiment = Experiment(env, agent, flow, eval_env=eval_env, callbacks=callbacks, **run.given)
     spec = env.spec
     opened = recipe.env_config.replace(
         num_envs=spec.num_envs,
@@ -87,25 +79,21 @@ def _build(recipe: Recipe, callbacks: Any, on_failure: ExitStack) -> Experiment:
         frame_stack=spec.frame_stack,
         env_kwargs=source.resolved_kwargs,
     )
-    origin = {
+    names = {
         "env": source.name,
         "eval_env": "none" if recipe.eval_env is None else name_of(recipe.eval_env),
         "preset": recipe.preset,
         "flow": {"name": recipe.flow.name, **recipe.flow.options},
         **opened.record(),
     }
-    experiment.settings |= storable(origin)
-    experiment.may_differ += _machine_settings(recipe.env)
-    return experiment
+    may_differ = _machine_settings(recipe.env) + (() if stored is None else CHANGEABLE_ON_RESUME)
+    origin = Origin(logger, storable(names), may_differ, stored)
+    return Experiment(env, agent, flow, eval_env=eval_env, callbacks=callbacks, _origin=origin, **run.given)
 
 
 def _machine_settings(env: Any) -> tuple[str, ...]:
     suite = suite_of(env)
     return () if suite is None else suite.machine_settings
-
-
-def _machine_tables(env: Any) -> set[str]:
-    return {name.partition(".")[0] for name in _machine_settings(env)}
 
 
 def _open_eval_env(recipe: Recipe, training: EnvSource, spec: Spec) -> Env | None:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from reverie.agents.configs import AgentConfig, OffPolicyConfig
+from reverie.agents.base import AgentConfig, OffPolicyConfig
 from reverie.core.protocols import State
+from reverie.nets.policy_state import roles_by_name
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,37 @@ def _checkpoint_2(checkpoint: State) -> None:
     _with_fences(checkpoint)
 
 
+def _with_hooks(checkpoint: State) -> None:
+    """Version 2 kept each optional feature's state in an attribute of the flow."""
+    flow = checkpoint["flow"]
+    hooks = {"diagnostics": flow.pop("vitals", None), "bonuses": flow.pop("bonuses", None)}
+    warmup = {"demo_steps": flow.pop("demo_steps", 0), "starts_trained": flow.pop("starts_trained", False)}
+    carry = flow["collector"]["carry"]
+    if isinstance(carry, dict) and carry.keys() == {"before", "after"}:
+        hooks["warmup"] = warmup
+    flow["hooks"] = {name: state for name, state in hooks.items() if state is not None}
+    if "modeller" in flow:
+        flow["model_trainer"] = trainer = flow.pop("modeller")
+        trainer["mask_predictor"] = trainer.pop("legality")
+
+
+def _with_roles(policy: State) -> None:
+    """Version 1 did not say which weights are a critic's or an encoder's. Their names do."""
+    roles: dict[str, dict[str, None]] = {}
+    for name in policy["weights"]:
+        attributes = name.split(".")
+        for depth, attribute in enumerate(attributes):
+            path = ".".join(attributes[: depth + 1])
+            found = roles_by_name(attribute)
+            if path == "world":
+                found.append("model")
+            if path == "planner" or (path == name and name.endswith((".value", "rewards.running"))):
+                found.append("setting")
+            for role in found:
+                roles.setdefault(role, {})[path] = None
+    policy["roles"] = {role: list(paths) for role, paths in roles.items()}
+
+
 def _with_one_value(settings: State) -> None:
     """Runs once recorded two values for a setting with two names. The one that took effect is kept."""
     learner = settings.get("learner")
@@ -120,8 +152,8 @@ def _name_of(settings: State, part: str) -> Any:
 
 # For each format: from a version to the function that rewrites its state, in place, as the next version's.
 MIGRATIONS: dict[str, dict[int, Callable[[State], None]]] = {
-    "checkpoint": {1: _checkpoint_2},
-    "policy": {},
+    "checkpoint": {1: _checkpoint_2, 2: _with_hooks},
+    "policy": {1: _with_roles},
     "config": {},
 }
 OLD_DEFAULTS: list[OldDefault] = [

@@ -17,6 +17,7 @@ from reverie.core.records import Decision, Step
 from reverie.core.tree import Tree
 from reverie.envs.wrappers import push_frame
 from reverie.experiment.policy_masks import observed_mask
+from reverie.nets.policy_state import policy_state_dict
 
 MASK_HINT = (
     "This policy was trained with the env's action masks, and learned nothing about forbidden actions. "
@@ -64,7 +65,7 @@ class TrainedPolicy:
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The agent's weights and normalisers, without its optimisers and target networks."""
-        state = self.agent.policy_state_dict()
+        state = policy_state_dict(self.agent)
         return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
 
     def _as_batch(self, obs: Any, frames: bool = False) -> tuple[Tree, bool]:
@@ -99,11 +100,11 @@ class TrainedPolicy:
     @property
     def _needs_mask(self) -> bool:
         """Whether training obeyed masks that the observation does not hold."""
-        return self._observed_mask is None and (self._run_had_masks or took_masks(self.agent))
+        return self._observed_mask is None and (self._run_had_masks or self.agent.took_masks)
 
     def _as_info(self, action_mask: Any, batch: Tree, single: bool) -> dict[str, torch.Tensor]:
         if action_mask is ... and self._needs_mask:
-            if took_masks(self.agent):
+            if self.agent.took_masks:
                 raise ReverieError(MASK_HINT)
             # A stored policy goes on acting as it did.
             warn(MASK_HINT)
@@ -137,11 +138,6 @@ class TrainedPolicy:
         space = self.spec.action_space
         rows = tree.map_leaves(lambda leaf: leaf[0], action) if single else action
         return spaces.from_arrays(space, spaces.to_arrays(space, rows, "action"))
-
-
-def took_masks(agent: Agent) -> bool:
-    """The flow notes it on the agent, and so it is stored with the weights."""
-    return getattr(agent, "took_masks", False)
 
 
 class Player:

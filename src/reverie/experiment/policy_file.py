@@ -18,14 +18,14 @@ from reverie.core.protocols import State
 from reverie.core.sharing import shareable
 from reverie.core.space_format import describe_spec, rebuild_spec
 from reverie.experiment import tensor_file
-from reverie.experiment.building import make_agent
 from reverie.experiment.config_file import flatten
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy import TrainedPolicy
-from reverie.experiment.recipe import choose_agent, merge
+from reverie.experiment.recipe import choose_agent, make_agent, merge
 from reverie.experiment.stored_names import supply
 from reverie.experiment.taken_keys import check_taken, refusing_unknown_keys
 from reverie.hub.entries import BEST, fetch_policy, is_address, is_from_hub
+from reverie.nets.policy_state import load_policy_state_dict, policy_state_dict, roles_of
 
 
 def check_weights(agent: Agent, steps: int) -> None:
@@ -49,15 +49,17 @@ def _policy_state(agent: Agent, settings: dict[str, Any], steps: int) -> State:
         "training_parts": list(agent.training_parts),
         "spec": describe_spec(agent.spec),
         "steps": steps,
-        "weights": agent.policy_state_dict(),
+        "roles": roles_of(agent),
+        "weights": policy_state_dict(agent),
     }
 
 
 def restore_policy(agent: Agent, state: State, file: Path) -> None:
     """Give `agent` the weights in `state`, which was read from `file`."""
     with fitting(file), refusing_unknown_keys(file):
-        agent.load_policy_state_dict(state["weights"])
+        load_policy_state_dict(agent, state["weights"])
         restored = _policy_state(agent, state["settings"], state["steps"])
+        restored["roles"] = state["roles"]
         if not is_built_in(type(agent)):
             # It may build some of its stateful attributes only when it learns, and act without them.
             restored["weights"] = state["weights"]

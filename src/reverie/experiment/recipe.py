@@ -3,15 +3,21 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from reverie.agents import AGENTS
-from reverie.agents.base import Agent
-from reverie.agents.configs import OnPolicyConfig
+import torch
+
+from reverie.agents import AGENTS, aliases
+from reverie.agents.base import Agent, OnPolicyConfig
+from reverie.core.devices import using_threads
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.imports import name_of
 from reverie.core.options import Options, as_table, nest
 from reverie.core.parts import Part, PartOption
+from reverie.core.process_settings import in_float32
+from reverie.core.records import Spec
+from reverie.core.seeding import child_seed, forked
 from reverie.envs.config import EnvConfig
 from reverie.envs.typed_options import keeping_text
 from reverie.experiment.config_file import flatten, revived
@@ -63,6 +69,7 @@ class Recipe:
     """Everything that it takes to build a run, checked as far as can be without opening the env."""
 
     agent: Part
+    agent_config: Any
     env: Any
     eval_env: Any
     flow: Part
@@ -84,8 +91,7 @@ class Recipe:
         if agent is None or env is None:
             raise ReverieError("Name an agent and an env, as in: reverie train ppo CartPole-v1")
         choice = choose_agent(agent)
-        # A planner's config has no setting with two names.
-        overruled = getattr(choice.source.Config, "overruled", lambda settings, changes: settings)
+        overruled = partial(aliases.overruled, choice.source.Config)
         given = merge(overruled(file, choice.options), choice.options)
         given = merge(overruled(given, nest(options)), nest(options))
         if "env_kwargs" in given:
@@ -120,9 +126,9 @@ class Recipe:
         for name in settings:
             if name not in known:
                 raise _unknown_option(choice.name, name, known)
-        choice.source.Config(**settings)
         return cls(
             agent=Part("agent", choice.name, choice.source, settings),
+            agent_config=choice.source.Config(**settings),
             env=env,
             eval_env=None if eval_env == "none" else eval_env,
             flow=flow,
@@ -142,6 +148,23 @@ def choose_agent(agent: Any) -> Part:
     if not inspect.isclass(choice.source) or not issubclass(choice.source, Agent):
         raise ReverieError(f"The agent {choice.name} is not a subclass of reverie.Agent.")
     return choice
+
+
+def make_agent(agent: Any, spec: Spec, *, seed: int = 0, **options: Any) -> Agent:
+    """Build an agent from its name, class or config object, with first weights that follow from `seed`.
+
+    No preset applies: a spec does not say which task it is.
+    """
+    choice = choose_agent(agent)
+    config = choice.source.Config(**merge(choice.options, nest(options)))
+    return build_agent(choice.source, spec, config, RunConfig(seed=seed).seed)
+
+
+def build_agent(kind: Any, spec: Spec, config: Options, seed: int) -> Agent:
+    # On the CPU and one thread, the weights are the same whatever the run goes on to use.
+    with forked(torch.device("cpu"), child_seed(seed, "weights")), using_threads(1), in_float32():
+        built: Agent = kind(spec, config)
+    return built.to(spec.device).eval()
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

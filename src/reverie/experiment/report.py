@@ -2,53 +2,65 @@
 
 import shlex
 from contextlib import suppress
+from signal import Signals
 from typing import Any
+
+import torch
 
 from reverie.core.errors import ReverieError
 from reverie.core.files import warning_if_unwritable
 from reverie.core.space_format import describe_actions
 from reverie.envs.wrappers import count_faults
 from reverie.experiment import provenance
-from reverie.experiment.runner import Runner
+from reverie.experiment.run_state import RunState
 from reverie.experiment.scoring import metrics_of
 from reverie.experiment.stored_names import given_as_objects
 from reverie.flows.evaluation import Evaluation
+from reverie.flows.model_flow import ModelFlow
+from reverie.monitor.logger import Logger
 from reverie.monitor.pictures import draw_curve, draw_model
 
 
 class Report:
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
-        self.folder = runner.folder
-        self.logger = runner.logger
-        self.resumed_from: int | None = None
+    def __init__(self, state: RunState, logger: Logger) -> None:
+        self.state = state
+        self.folder = state.folder
+        self.logger = logger
         self._origin = {"versions": provenance.versions(), "git_commit": provenance.git_commit()}
 
     def write(self, status: str, **outcome: Any) -> dict[str, Any]:
-        runner = self.runner
-        outcomes = runner.flow.graphs.outcomes
+        state = self.state
+        outcomes = state.flow.graphs.outcomes
         summary = {
             "status": status,
             "stopped_by": None,
-            **{name: runner.settings[name] for name in ("agent", "env", "env_kwargs", "seed", "precision")},
-            **describe_actions(runner.flow.env.spec.action_space),
-            **runner.status.state_dict(),
-            "train_return": runner.recorder.recent_return,
+            **{name: state.settings[name] for name in ("agent", "env", "env_kwargs", "seed", "precision")},
+            **describe_actions(state.flow.env.spec.action_space),
+            **state.status.state_dict(),
+            "train_return": state.recorder.recent_return,
             "eval_return": None,
-            "eval_source": runner.scorer.source,
-            "best_return": runner.scorer.best,
-            "env_faults": count_faults(runner.flow.env),
-            "resumed_from": self.resumed_from,
+            "eval_source": state.scorer.source,
+            "best_return": state.scorer.best,
+            "env_faults": count_faults(state.flow.env),
+            "resumed_from": state.resumed_from,
             "compiled": sorted(name for name, cause in outcomes.items() if cause is None),
             "not_compiled": {name: cause for name, cause in sorted(outcomes.items()) if cause is not None},
         }
-        if runner.deadline is not None:
-            summary["late_decisions"] = runner.deadline.late
+        if state.deadline is not None:
+            summary["late_decisions"] = state.deadline.late
         return self.folder.write_summary(summary | outcome | self._origin)
+
+    def announce(self) -> None:
+        state, spec = self.state, self.state.flow.env.spec
+        verb = "Training" if state.resumed_from is None else f"Resuming from step {state.resumed_from:,}:"
+        self.logger.say(
+            f"{verb} {state.settings['agent']} on {state.settings['env']} in {self.folder.path} "
+            f"(slots: {spec.num_envs}, device: {spec.device}, threads: {torch.get_num_threads()})"
+        )
 
     def finish(self, status: str, reason: str, score: Evaluation | None) -> dict[str, Any]:
         outcome: dict[str, Any] = {"stopped_by": reason}
-        words = f"{status.capitalize()} at step {self.runner.status.steps:,} ({reason})."
+        words = f"{status.capitalize()} at step {self.state.status.steps:,} ({reason})."
         if score is not None:
             outcome |= metrics_of(score)
             outcome |= {
@@ -57,7 +69,7 @@ class Report:
                 "eval_capped": score.capped,
                 "eval_faults": score.faults,
             }
-            kind = "last training" if self.runner.scorer.env is None else "fresh"
+            kind = "last training" if self.state.scorer.env is None else "fresh"
             words += (
                 f" Return {score.mean:,.5g} ± {score.std:,.3g} over {len(score.returns)} {kind} episodes."
             )
@@ -66,27 +78,24 @@ class Report:
         if faults := summary["env_faults"] + summary.get("eval_faults", 0):
             words += f" The env failed {faults:,} times, and those episodes were abandoned."
         words += f" Saved in {self.folder.path}"
-        best = self.runner.scorer.best
+        best = self.state.scorer.best
         if score is not None and best is not None and best > score.mean:
             words += f". An earlier policy scored {best:,.5g}: reverie.load({str(self.folder.best)!r})"
         self.logger.say(words)
         return summary
 
-    def interrupt(self) -> dict[str, Any]:
-        received = self.runner.signals.received
-        cause = received.name if received else self.runner.status.stop_reason
+    def interrupt(self, received: Signals | None) -> dict[str, Any]:
+        cause = received.name if received else self.state.status.stop_reason
         summary = self.write("interrupted", stopped_by=cause)
-        self.logger.say(f"Saved at step {self.runner.status.steps:,}. To go on: {self._resume_command()}")
+        self.logger.say(f"Saved at step {self.state.status.steps:,}. To go on: {self._resume_command()}")
         self._draw(None)
         return summary
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException, on_disk: str) -> None:
         message = f"{type(error).__name__}: {error}"
         self.logger.note(f"error: {message}")
         advice = f" To go on: {self._resume_command()}" if self.folder.checkpoint_files() else ""
-        self.logger.say(
-            f"Stopped at step {self.runner.status.steps:,}. {self.runner.saver.describe_disk()}{advice}"
-        )
+        self.logger.say(f"Stopped at step {self.state.status.steps:,}. {on_disk}{advice}")
         # The disk may be what failed, and the first error is the one to report.
         with suppress(ReverieError):
             self.write(
@@ -97,16 +106,16 @@ class Report:
 
     def _resume_command(self) -> str:
         path = str(self.folder.path)
-        if objects := given_as_objects(self.runner.settings):
+        if objects := given_as_objects(self.state.settings):
             arguments = ", ".join(f"{name}=..." for name in objects)
             return f"reverie.resume({path!r}, {arguments})"
         return shlex.join(["reverie", "resume", f"./{path}" if path.startswith("-") else path])
 
     def _draw(self, score: Evaluation | None) -> None:
-        settings = self.runner.settings
-        final = None if score is None else (self.runner.status.steps, score.mean)
+        settings = self.state.settings
+        final = None if score is None else (self.state.status.steps, score.mean)
         title = f"{settings['agent']} on {settings['env']}"
         with warning_if_unwritable("metrics.csv has the numbers."):
-            draw_curve(self.folder.curve, self.runner.recorder.rows, title, final)
-            if modeller := getattr(self.runner.flow, "modeller", None):
-                draw_model(self.folder.model_picture, modeller.trace, title)
+            draw_curve(self.folder.curve, self.state.recorder.rows, title, final)
+            if isinstance(self.state.flow, ModelFlow):
+                draw_model(self.folder.model_picture, self.state.flow.model_trainer.trace, title)

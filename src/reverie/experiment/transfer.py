@@ -1,6 +1,5 @@
 """`init_from`: which weights of a stored policy a new agent takes, and why it leaves the others."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
@@ -13,12 +12,9 @@ from reverie.experiment.config_file import differences, flatten
 from reverie.experiment.policy_file import find_policy, fitting
 from reverie.experiment.run_config import InitPart
 from reverie.nets.normalizers import Normalizer, Rewards
+from reverie.nets.policy_state import Roles, load_policy_state_dict, policy_state_dict, roles_of
 
 Weights = dict[str, Any]
-ENCODER = re.compile(r"(.*?encoder\.)(.+)")
-CRITIC = re.compile(r"critic|value_head|advantage_head")
-# A planner's parts, rates, a temperature, counters and each slot's running return are not weights.
-NEVER_TAKEN = re.compile(r"planner\.|(?!world\.).*(\.value|_extra_state|log_temperature|rewards\.running)$")
 # They change what the same weights compute.
 SILENT_SETTINGS = {
     "encoder": ("image_layout",),
@@ -63,15 +59,16 @@ def start_from(source: str, wanted: tuple[str, ...], agent: Agent, settings: dic
     """Load the `wanted` parts, or else all that fit. It imports nothing that the file names."""
     file = find_policy(source)
     stored = tensor_file.load(file, "policy")
-    state = agent.policy_state_dict()
-    theirs, ours = _Side(stored["weights"], stored["settings"]), _Side(state, settings)
+    state = policy_state_dict(agent)
+    theirs = _Side(stored["weights"], stored["roles"], stored["settings"])
+    ours = _Side(state, roles_of(agent), settings)
     transfer = Transfer()
     taken: Weights = {}
     for part in get_args(InitPart):
         needed = ours.part(part)
         if part not in wanted and not ours.has(part):
             continue
-        offered = theirs.encoder_as(needed) if part == "encoder" else theirs.part(part)
+        offered = theirs.encoder_as(ours.encoders) if part == "encoder" else theirs.part(part)
         if reason := _objection(part, wanted, theirs, transfer.loaded):
             transfer.left[part] = reason
         elif reason := _mismatch(part, offered, needed, theirs, ours):
@@ -90,7 +87,7 @@ def start_from(source: str, wanted: tuple[str, ...], agent: Agent, settings: dic
     changed = tuple(end for name, end in STARTING_VALUES.items() if ours.differs_from(theirs, (name,)))
     taken = {ours.names[name]: value for name, value in taken.items() if not name.endswith(changed)}
     with fitting(file):
-        agent.load_policy_state_dict(state | taken)
+        load_policy_state_dict(agent, state | taken)
     for module in agent.modules():
         if isinstance(module, Normalizer | Rewards):
             module.trust_statistics()
@@ -100,12 +97,22 @@ def start_from(source: str, wanted: tuple[str, ...], agent: Agent, settings: dic
 class _Side:
     """An agent's weights and settings, with those of Dyna's learner as if they were its own."""
 
-    def __init__(self, state: Weights, settings: dict[str, Any]) -> None:
+    def __init__(self, state: Weights, roles: Roles, settings: dict[str, Any]) -> None:
         self.names = {name.removeprefix("learner."): name for name in state}
-        self.weights = {
-            short: state[name] for short, name in self.names.items() if not NEVER_TAKEN.match(short)
+        self.roles = {
+            role: [path.removeprefix("learner.") for path in paths] for role, paths in roles.items()
         }
+        self.weights = {short: state[name] for short, name in self.names.items() if self._is_weight(short)}
         self.settings = flatten(settings) | flatten(settings.get("learner", {}))
+        encoders = {
+            self._owner(name, "encoder"): None for name in self.weights if not self._owner(name, "model")
+        }
+        self.encoders = [f"{path}." for path in encoders if path]
+        """The prefixes of those that have weights."""
+        self._acting_encoder = min(
+            self.encoders, key=lambda path: bool(self._owner(path, "critic")), default="encoder."
+        )
+        self._has_critic = any(self._owner(name, "critic") for name in self.weights)
 
     def part(self, part: str) -> Weights:
         return {name: value for name, value in self.weights.items() if part in self._parts_of(name)}
@@ -113,13 +120,12 @@ class _Side:
     def has(self, part: str) -> bool:
         return any(not name.startswith(("inputs.", "rewards.")) for name in self.part(part))
 
-    def encoder_as(self, needed: Weights) -> Weights:
-        """The encoder that acts, under the name of each encoder in `needed`."""
-        prefixes = {match[1] for match in map(ENCODER.match, needed) if match}
+    def encoder_as(self, prefixes: list[str]) -> Weights:
+        """The encoder that acts, under each of these prefixes."""
         offered = {name: value for name, value in self.weights.items() if name.startswith("inputs.")}
         for name, value in self.weights.items():
-            if name.startswith(acting := self._acting_encoder()):
-                offered |= {prefix + name.removeprefix(acting): value for prefix in prefixes}
+            if name.startswith(self._acting_encoder):
+                offered |= {prefix + name.removeprefix(self._acting_encoder): value for prefix in prefixes}
         return offered
 
     def differs_from(self, before: "_Side", names: tuple[str, ...]) -> list[str]:
@@ -128,22 +134,26 @@ class _Side:
         chosen = {name: before.settings[name] for name in shared if f"{name}.".startswith(prefixes)}
         return differences(chosen, {name: self.settings[name] for name in chosen}, ())
 
-    def _acting_encoder(self) -> str:
-        prefixes = [match[1] for match in map(ENCODER.match, self.weights) if match]
-        own = [prefix for prefix in prefixes if not prefix.startswith("world.")]
-        return min(own, key=lambda prefix: "critic" in prefix, default="encoder.")
+    def _owner(self, name: str, role: str) -> str:
+        """The outermost attribute with this role that holds the weight, or nothing."""
+        paths = [path for path in self.roles.get(role, []) if f"{name}.".startswith(f"{path}.")]
+        return min(paths, key=len, default="")
+
+    def _is_weight(self, name: str) -> bool:
+        """A model comes whole. Of the rest, rates, counters and the like stay behind."""
+        stays = self._owner(name, "setting") or name.endswith("_extra_state")
+        return bool(self._owner(name, "model")) or not stays
 
     def _parts_of(self, name: str) -> set[str]:
-        if name.startswith("world."):
+        if self._owner(name, "model"):
             return {"model"}
         if name.startswith("rewards."):
             # Values are in the units of the scaled rewards.
-            return {"critic" if any(map(CRITIC.search, self.weights)) else "policy"}
-        if name.startswith(("inputs.", self._acting_encoder())):
+            return {"critic" if self._has_critic else "policy"}
+        if name.startswith(("inputs.", self._acting_encoder)):
             return {"encoder", "policy"}
-        return {"critic" if CRITIC.search(name) else "policy"} | (
-            {"encoder"} if ENCODER.match(name) else set()
-        )
+        parts = {"critic" if self._owner(name, "critic") else "policy"}
+        return parts | {"encoder"} if self._owner(name, "encoder") else parts
 
 
 def _objection(part: str, wanted: tuple[str, ...], theirs: _Side, loaded: list[str]) -> str | None:

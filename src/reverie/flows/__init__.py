@@ -5,8 +5,8 @@ FLOWS = {
     "on-policy": "reverie.flows.on_policy:OnPolicy",
     "off-policy": "reverie.flows.off_policy:OffPolicy",
     "distributed": "reverie.flows.distributed:Distributed",
-    "dyna": "reverie.flows.dyna:DynaFlow",
-    "on-policy-dyna": "reverie.flows.on_policy_dyna:OnPolicyDynaFlow",
+    "dyna": "reverie.flows.model_flow:DynaFlow",
+    "on-policy-dyna": "reverie.flows.model_flow:OnPolicyDynaFlow",
     "offline": "reverie.flows.offline:Offline",
     "planning": "reverie.flows.model_flow:PlanningFlow",
 }

@@ -26,6 +26,7 @@ from reverie.core.status import Status
 from reverie.envs.wrappers import share_status
 from reverie.flows.collector import Collector
 from reverie.flows.episodes import Episode
+from reverie.nets.policy_state import load_policy_state_dict, policy_state_dict
 
 CPU = torch.device("cpu")
 
@@ -51,7 +52,7 @@ class Weights:
     @classmethod
     def of(cls, agent: Agent, status: Status) -> "Weights":
         return cls(
-            state=agent.policy_state_dict(),
+            state=policy_state_dict(agent),
             counters=status.state_dict(),
             total_steps=status.total_steps,
             total_seconds=status.total_seconds,
@@ -59,7 +60,7 @@ class Weights:
 
     def load_into(self, agent: Agent, status: Status) -> None:
         """An env's own schedules follow the status, so it gets the whole run's progress."""
-        agent.load_policy_state_dict(self.state)
+        load_policy_state_dict(agent, self.state)
         status.load_state_dict(self.counters)
         status.total_steps = self.total_steps
         status.total_seconds = self.total_seconds
@@ -115,7 +116,7 @@ class Actor:
         self.storage = config.storage.build(env.spec, config.rollout_steps)
         self.collector = Collector(env, self.agent, self.storage, status=self.status)
         self.collector.run_on(attach_graphs(self.agent))
-        self.collector.seed = child_seed(seed, "env")
+        self.collector.stepper.seed = child_seed(seed, "env")
         # The learner gave the same ones when it opened the env.
         self.warnings.clear()
 

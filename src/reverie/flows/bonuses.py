@@ -7,39 +7,80 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reverie.agents.base import Agent
+from reverie.agents.base import Agent, AgentConfig, OnPolicyConfig
+from reverie.compile.control import needs_python
 from reverie.core import tree
 from reverie.core.devices import using_threads
 from reverie.core.errors import ReverieError
+from reverie.core.graphs import Graphs
 from reverie.core.protocols import State
-from reverie.core.records import EPISODIC, Decision, Metrics, Moves, Rollout, Spec, Transitions
+from reverie.core.records import EPISODIC, Decision, Metrics, Moves, Rollout, Step, Transitions
 from reverie.core.seeding import child_seed, forked
-from reverie.core.status import Status
 from reverie.explore.intrinsic.base import Senses
 from reverie.explore.intrinsic.explorer import MINIBATCH, Explorer, Novelty
+from reverie.flows.collector import Collector
+from reverie.flows.hooks import Hook, Update
+from reverie.storage.replay import Replay
+
+IN_PYTORCH = "a bonus runs in PyTorch"
 
 
-class Bonuses:
+def bonuses_for(learner: Agent, collector: Collector) -> "Bonuses | None":
+    config = learner.config
+    if not isinstance(config, AgentConfig):
+        return None
+    if config.reward_free and not config.intrinsic.members:
+        raise ReverieError("reward_free needs a bonus to learn from. Name one, as in --intrinsic rnd.")
+    return Bonuses(learner, collector) if config.intrinsic.members else None
+
+
+class EpisodicBonuses(Hook):
+    """Scores each tick of a collector, for its storage to keep among the extras and show in its batches."""
+
+    def __init__(self, explorer: Explorer, collector: Collector, real: Novelty | None = None) -> None:
+        spec = collector.env.spec
+        self.novelty = Novelty(explorer, spec.num_envs, spec.max_episode_steps, spec.device, real=real)
+        if isinstance(collector.storage, Replay):
+            collector.storage.shows_windows = True
+
+    def before_storing(self, decision: Decision, step: Step) -> Decision:
+        needs_python("a bonus scores each tick")
+        return Decision(decision.action, decision.extras | self.novelty(step))
+
+
+class Bonuses(EpisodicBonuses):
     """The task's reward is clipped and scaled first, so that neither touches the bonus."""
 
-    def __init__(self, learner: Agent, spec: Spec, status: Status) -> None:
-        config = learner.config
+    def __init__(self, learner: Agent, collector: Collector) -> None:
+        config, spec = learner.config, collector.env.spec
         self.scaling = learner.rewards
-        self.scaling.is_applied_by_flow = True
         self.reward_free = config.reward_free
-        self.status = status
-        with forked(torch.device("cpu"), child_seed(learner.weights_seed, "bonuses")), using_threads(1):
-            senses = Senses(
-                spec, config.image_layout, getattr(config, "rollout_steps", None), config.scale_images
-            )
+        self.status = collector.status
+        with forked(torch.device("cpu"), child_seed(learner._weights_seed, "bonuses")), using_threads(1):
+            rollout_steps = config.rollout_steps if isinstance(config, OnPolicyConfig) else None
+            senses = Senses(spec, config.image_layout, rollout_steps, config.scale_images)
             self.explorer = Explorer(config.intrinsic, senses, config.reward_free).to(spec.device)
-        self.novelty = Novelty(self.explorer, spec.num_envs, spec.max_episode_steps, spec.device)
+        super().__init__(self.explorer, collector)
+        self._real_storage = collector.storage
         self.real_source: Callable[[int], Transitions] | None = None
         """Where batches hold imagined steps: what gives real ones, which alone are learned from."""
 
-    def imagining(self, spec: Spec) -> Novelty:
-        """The episodic memories for a model's env."""
-        return Novelty(self.explorer, spec.num_envs, spec.max_episode_steps, spec.device, real=self.novelty)
+    def in_imagination(self, collector: Collector) -> Hook:
+        self.real_source = self._real_storage.sample_evenly
+        return EpisodicBonuses(self.explorer, collector, real=self.novelty)
+
+    def on_steps(self, steps: Step, graphs: Graphs) -> None:
+        needs_python(IN_PYTORCH)
+        self.explorer.observe(steps)
+
+    def around_update(self, update: Update, batch: Any) -> Metrics:
+        needs_python(IN_PYTORCH)
+        rewarded, metrics = self.added_to(batch)
+        with self.scaling.bypassed():
+            metrics |= update(rewarded)
+        if isinstance(batch, Transitions):
+            batch.error = rewarded.error
+        return metrics
 
     def added_to(self, batch: Any) -> tuple[Any, Metrics]:
         """A copy of the batch, with the rewards that are to be learned from."""
@@ -53,7 +94,7 @@ class Bonuses:
         return replace(batch, reward=reward, extras=_without_episodic(batch.extras), window=None), metrics
 
     def _rewards(self, raw: Tensor, valid: Tensor, moves: Moves) -> tuple[Tensor, Metrics]:
-        task = torch.zeros_like(raw) if self.reward_free else self.scaling.scaled(raw)
+        task = torch.zeros_like(raw) if self.reward_free else self.scaling(raw)
         if not len(moves):
             return task, {}
         losses: Metrics = {}

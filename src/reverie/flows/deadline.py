@@ -2,26 +2,36 @@
 
 import time
 
+from reverie.compile.control import on_host
 from reverie.core.errors import warn
 from reverie.core.records import Metrics
+from reverie.core.status import Status
+from reverie.flows.hooks import Hook
 
 
-class Deadline:
+class Deadline(Hook):
     """A decision's time runs from an observation's arrival to the action's dispatch.
 
     Whatever the run does in between counts: acting, storing, learning, logging and saving.
     """
 
-    def __init__(self, period: float) -> None:
+    def __init__(self, period: float, status: Status) -> None:
         self.period = period
+        self.status = status
         self.late = 0
         self._slowest = 0.0
         self._observed_at: float | None = None
 
-    def observed(self) -> None:
+    def on_arrival(self) -> None:
+        on_host(self._start_clock)
+
+    def on_decision(self) -> None:
+        on_host(self._stop_clock)
+
+    def _start_clock(self) -> None:
         self._observed_at = time.perf_counter()
 
-    def decided(self, steps: int) -> None:
+    def _stop_clock(self) -> None:
         if self._observed_at is None:
             return
         took = time.perf_counter() - self._observed_at
@@ -31,8 +41,8 @@ class Deadline:
         self.late += 1
         if self.late == 1:
             warn(
-                f"The decision after step {steps:,} took {1000 * took:,.1f} ms, and control_period is "
-                f"{1000 * self.period:,g} ms. The metric late_decisions counts them. "
+                f"The decision after step {self.status.steps:,} took {1000 * took:,.1f} ms, and "
+                f"control_period is {1000 * self.period:,g} ms. The metric late_decisions counts them. "
                 "With train_between='episodes', no decision waits for learning."
             )
 

@@ -71,13 +71,13 @@ class Distributed(OnPolicy):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         # A run that had no actors stored its episodes. They cannot move to another process.
-        self.collector.step = None
+        self.collector.stepper.drop_episodes()
         warn("The actors start new episodes, so this resume is not exact.")
 
     def _start(self) -> ActorPool:
         refuse_with_actors(
-            record=self.collector.recording is not None,
-            control_period=self.collector.deadline is not None,
+            record=self.hooks.get("recording") is not None,
+            control_period=self.hooks.get("deadline") is not None,
             train_between=self.learns_between_episodes,
         )
         super().close()
@@ -90,7 +90,7 @@ class Distributed(OnPolicy):
 
     def _next_seed(self) -> int:
         self.actors_started += 1
-        return child_seed(self.collector.seed or 0, "actor", self.actors_started)
+        return child_seed(self.collector.stepper.seed or 0, "actor", self.actors_started)
 
     def _ask_for_rollouts(self, pool: ActorPool) -> None:
         """Keep the actors busy, but never ask for more steps than the run has left."""
@@ -125,8 +125,9 @@ class Distributed(OnPolicy):
         # The reward normaliser follows each slot's return, and each actor has slots of its own.
         running = self.agent.rewards.running
         running.copy_(self._running_returns.get(handle.number, torch.zeros_like(running)))
-        self.show(rollout.steps)
-        self.vitals.see_actions(rollout.decisions.action, rollout.steps)
+        self.observe_steps(rollout.steps)
+        for hook in self.hooks:
+            hook.on_actor_rollout(rollout)
         self._running_returns[handle.number] = running.clone()
         worthwhile = result.is_whole or result.steps >= SMALLEST_LAST_ROLLOUT * self.config.rollout_steps
         if result.steps and (worthwhile or not status.updates):

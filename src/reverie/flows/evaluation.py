@@ -17,6 +17,7 @@ from reverie.core.seeding import child_seed, forked
 from reverie.envs.wrappers import count_faults
 from reverie.flows.collector import Collector
 from reverie.flows.episodes import Episode
+from reverie.flows.hooks import RecordingHook
 from reverie.storage.recording import Recording
 
 DEFAULT_MAX_STEPS = 10_000
@@ -75,13 +76,13 @@ class Evaluator:
         cancelled: Callable[[], bool] = lambda: False,
         recording: Recording | None = None,
     ) -> Evaluation:
-        """Each slot plays a fixed share of the episodes, so that short ones are not over-counted.
+        """Each slot plays a fixed number of the episodes, so that short ones are not over-counted.
 
         It draws nothing from the caller's random generators.
         """
         collector = self.collector
         spec = collector.env.spec
-        owed = [len(range(slot, episodes, spec.num_envs)) for slot in range(spec.num_envs)]
+        remaining = [len(range(slot, episodes, spec.num_envs)) for slot in range(spec.num_envs)]
         played: list[Episode] = []
         capped = 0
         faults_before = count_faults(collector.env)
@@ -94,14 +95,14 @@ class Evaluator:
             collector.forget()
             self._cancelled = cancelled
             self._is_cancelled.fill_(False)
-            collector.recording = recording
+            collector.hooks.set("recording", None if recording is None else RecordingHook(recording))
             # Only a reset of every slot frees one that has reached the cap, so that takes another round.
-            while any(owed):
-                playing = {slot for slot, count in enumerate(owed) if count}
+            while any(remaining):
+                playing = {slot for slot, count in enumerate(remaining) if count}
                 if recording is not None:
                     recording.slots = playing
                 collector.begin(child_seed(seed, "env", len(played)))
-                capped += self._play_round(owed, playing, played)
+                capped += self._play_round(remaining, playing, played)
         if capped:
             warn(
                 f"Evaluation stopped episodes at its cap of {self.cap:,} steps, and counts their return "
@@ -111,8 +112,8 @@ class Evaluator:
         score.faults = count_faults(collector.env) - faults_before
         return score
 
-    def _play_round(self, owed: list[int], playing: set[int], played: list[Episode]) -> int:
-        """Play until each slot has paid what it owes or reached the cap. Returns how many reached it."""
+    def _play_round(self, remaining: list[int], playing: set[int], played: list[Episode]) -> int:
+        """Play until each slot has played its episodes or reached the cap. Returns how many reached it."""
         collector = self.collector
         totals = collector.episodes
         self._ticks.zero_()
@@ -133,7 +134,7 @@ class Evaluator:
                 )
                 # A world that pauses as a whole is waited for. Slots that idle while others play are not.
                 if before is not None and before[:2] == watch[:2] and before[2] < watch[2]:
-                    _hand_over(owed, playing)
+                    _hand_over(remaining, playing)
                     break
             ended = [(episode, False) for episode in totals.take_finished()]
             if (at_cap := self._at_cap()).any():
@@ -142,9 +143,9 @@ class Evaluator:
             for episode, stuck in ended:
                 if episode.slot in playing:
                     played.append(episode)
-                    owed[episode.slot] -= 1
+                    remaining[episode.slot] -= 1
                     capped += stuck
-                    if stuck or not owed[episode.slot]:
+                    if stuck or not remaining[episode.slot]:
                         playing.remove(episode.slot)
         return capped
 
@@ -182,13 +183,14 @@ def run_episodes(
     try:
         return evaluator.run(episodes, seed, recording=recording)
     finally:
-        evaluator.collector.graphs.release(evaluator, evaluator.collector, evaluator.collector.episodes)
+        collector = evaluator.collector
+        collector.graphs.release(evaluator, collector, collector.stepper, collector.episodes)
 
 
-def _hand_over(owed: list[int], stalled: set[int]) -> None:
+def _hand_over(remaining: list[int], stalled: set[int]) -> None:
     warn(f"Evaluation gave up on the slots {sorted(stalled)}, which stayed idle. Others play their episodes.")
-    others = [slot for slot in range(len(owed)) if slot not in stalled]
-    for turn in range(sum(owed[slot] for slot in stalled)):
-        owed[others[turn % len(others)]] += 1
+    others = [slot for slot in range(len(remaining)) if slot not in stalled]
+    for turn in range(sum(remaining[slot] for slot in stalled)):
+        remaining[others[turn % len(others)]] += 1
     for slot in stalled:
-        owed[slot] = 0
+        remaining[slot] = 0

@@ -9,6 +9,7 @@ from reverie.compile.control import until
 from reverie.core.protocols import Env, State
 from reverie.core.records import Metrics, Transitions
 from reverie.flows.base import Flow, config_of
+from reverie.flows.demos import store_demos
 from reverie.storage.replay import Replay
 from reverie.storage.trajectories import Trajectory, assign_to_slots, most_rows
 
@@ -20,7 +21,6 @@ MOST_SLOTS = 64
 class Offline(Flow):
     """With no real step to count, the run's `steps` count the updates."""
 
-    takes_demos = True
     is_offline = True
 
     def __init__(self, env: Env, agent: Agent) -> None:
@@ -31,7 +31,7 @@ class Offline(Flow):
     def take_demos(self, trajectories: Sequence[Trajectory]) -> None:
         slots = min(len(trajectories), MOST_SLOTS)
         self._make_room(slots, most_rows(assign_to_slots(trajectories, slots)))
-        super().take_demos(trajectories)
+        store_demos(self, trajectories)
 
     def advance(self) -> Metrics | None:
         return self._run_cycle(lambda: self.graphs.loop(self._learn))

@@ -4,16 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from reverie.agents.base import Agent
-from reverie.agents.configs import OnPolicyConfig
+from reverie.agents.base import Agent, OnPolicyConfig
 from reverie.compile.control import needs_python, on_host, until, when
 from reverie.core import tree
 from reverie.core.errors import warn
 from reverie.core.graphs import EAGER
-from reverie.core.protocols import Env, State
+from reverie.core.protocols import Env, State, declares
 from reverie.core.records import Decision, Metrics, PaddedRollout, Rollout, Step
 from reverie.flows.base import Flow, config_of
-from reverie.storage.residence import spec_for_storage
 from reverie.storage.rollout import RolloutStorage
 
 # Several epochs on a handful of rows would harm the final policy.
@@ -27,7 +25,7 @@ class OnPolicy(Flow):
         self.config = config_of(agent, OnPolicyConfig, "on-policy")
         if storage is None:
             storage = self.config.storage.build(
-                spec_for_storage(env.spec, self.config), self.config.rollout_steps
+                env.spec.for_storage(self.config.storage_device), self.config.rollout_steps
             )
         super().__init__(env, agent, storage)
         # More than one waits only while learning is put off to the end of an episode.
@@ -62,7 +60,7 @@ class OnPolicy(Flow):
             self.collect()
 
     def _is_full(self) -> Tensor | bool:
-        if type(self.storage) is RolloutStorage:
+        if declares(self.storage, "has_fixed_shapes"):
             return self.storage.is_full().cpu()
         needs_python(f"its storage is a {type(self.storage).__name__}")
         return bool(self.storage.full)
@@ -94,7 +92,7 @@ class OnPolicy(Flow):
 
     def _learn_from(self, rollout: Rollout) -> None:
         graphs = self.graphs if isinstance(rollout, PaddedRollout) else EAGER
-        graphs.loop(self.show, rollout.steps)
+        graphs.loop(self.observe_steps, rollout.steps)
         when(rollout.valid.any(), lambda: graphs.loop(self._learn_and_report, rollout))
 
     def _learn_and_report(self, rollout: Rollout) -> None:
@@ -123,4 +121,4 @@ def drain(storage: Any, agent: Agent) -> Rollout:
 
 
 def _pads(storage: Any, agent: Agent) -> bool:
-    return type(storage) is RolloutStorage and agent.unwrapped.takes_padded_rollouts
+    return declares(storage, "has_fixed_shapes") and agent.unwrapped.takes_padded_rollouts

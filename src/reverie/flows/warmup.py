@@ -8,15 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import Box
+from torch import Tensor
 
+from reverie.agents.base import OffPolicyConfig
 from reverie.core import masks, spaces, tree
 from reverie.core.errors import ReverieError
 from reverie.core.parts import Part
-from reverie.core.protocols import Policy
+from reverie.core.protocols import Policy, State
 from reverie.core.records import Decision, Spec, Step
 from reverie.core.space_format import check_fit
+from reverie.core.state import load_attribute_state
 from reverie.core.tree import Tree
+from reverie.flows.collector import Collector
 from reverie.flows.gentle import GentlePolicy
+from reverie.flows.hooks import Hook
 from reverie.nets.random_policy import RandomPolicy
 
 
@@ -77,26 +82,53 @@ def warmup_policy(choice: Part, spec: Spec) -> Policy:
     return FunctionPolicy(partial(chosen, **keywords), spec, takes_mask)
 
 
-class Warmup:
-    """`before` decides while `lasts()` holds, and `after` from then on. Each has its own memory.
+class Warmup(Hook):
+    """The policy of a flow that warms up: `warmup_policy` decides at first, and the agent from then on.
 
-    `before` is there to be safe, so it is never asked to explore.
+    Each has its own memory. `warmup_policy` is there to be safe, so it is never asked to explore.
+    Demos count towards the warm-up, and weights from `init_from` make a random one needless.
     """
 
-    def __init__(self, before: Policy, after: Policy, lasts: Callable[[], Any]) -> None:
-        self.policies = {"before": before, "after": after}
-        self.lasts = lasts
+    def __init__(
+        self, config: OffPolicyConfig, collector: Collector, is_untrained: Callable[[], Tensor]
+    ) -> None:
+        before = warmup_policy(config.warmup_policy, collector.env.spec)
+        self.policies: dict[str, Policy] = {"before": before, "after": collector.policy}
+        self.demo_steps = 0
+        self.starts_trained = False
         self.is_over = False
+        self._config = config
+        self._counters = collector.counters
+        self._is_untrained = is_untrained
+
+    @property
+    def steps(self) -> int:
+        return max(self._config.warmup_steps - self.demo_steps, 0)
+
+    @property
+    def demo_updates(self) -> int:
+        """Recorded steps earn updates as real ones do, up to a limit."""
+        return min(int(self.demo_steps * self._config.updates_per_step), self._config.demo_updates)
+
+    def lasts(self) -> Tensor:
+        is_wanted = not self.starts_trained or self._config.warmup_policy.source is not None
+        return ((self._counters.steps < self.steps) | self._is_untrained()) & is_wanted
+
+    def before_ticks(self) -> None:
+        """A recording holds one of the two policies, so the choice is made outside it."""
+        self.is_over = not self.lasts()
 
     def initial(self, n: int) -> Tree:
         return {name: policy.initial(n) for name, policy in self.policies.items()}
-
-    def look_at_clock(self) -> None:
-        """A recording holds one of the two policies, so the choice is made outside it."""
-        self.is_over = not self.lasts()
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         name = "after" if self.is_over else "before"
         decision, memory = self.policies[name].act(step, carry[name], explore=explore and self.is_over)
         # Another policy's extras would pass for the learner's own.
         return decision if self.is_over else Decision(decision.action), carry | {name: memory}
+
+    def state_dict(self) -> State:
+        return {"demo_steps": self.demo_steps, "starts_trained": self.starts_trained}
+
+    def load_state_dict(self, state: State) -> None:
+        load_attribute_state(self, state)

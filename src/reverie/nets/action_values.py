@@ -1,13 +1,14 @@
 """The parts of agents that score each of a Discrete space's choices."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
 from reverie.core import spaces
+from reverie.core.errors import ReverieError
 from reverie.core.masks import mask_of, masked
 from reverie.core.records import Decision, Step
 from reverie.core.tree import Tree
@@ -56,6 +57,7 @@ class QNetwork(nn.Module):
 
     picks_next_action = False
     """Whether the online network picks the action that its target values, or the target does both."""
+    weight_roles: ClassVar = {"encoder": ("encoder",)}
 
     def __init__(
         self,
@@ -94,6 +96,9 @@ class QNetwork(nn.Module):
         value, advantages = outputs[:, :1], outputs[:, 1:]
         return advantages + (value - advantages.mean(1, keepdim=True))
 
+    def policy_layers(self) -> tuple[nn.Module, nn.Module] | None:
+        return (self.encoder, self.head) if self.width == 1 else None
+
 
 class DoubleQNetwork(QNetwork):
     """One network's overestimates are seldom the other's (van Hasselt et al. 2016)."""
@@ -102,6 +107,15 @@ class DoubleQNetwork(QNetwork):
 
 
 Q_NETWORKS = {"double-q": DoubleQNetwork, "single-q": QNetwork}
+
+
+def build_q_network(config: Any, encoder: nn.Module, features: int, choices: int, width: int = 1) -> QNetwork:
+    noise_scale = config.noise_scale if config.noisy else None
+    sizes = (features, config.hidden, choices, width)
+    network = config.network.build(encoder, *sizes, config.dueling, noise_scale, config.layer_norm)
+    if not isinstance(network, QNetwork):
+        raise ReverieError(f"The network {config.network.name} is not a subclass of reverie.QNetwork.")
+    return network
 
 
 class QuantileNetwork(nn.Module):

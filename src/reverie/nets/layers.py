@@ -89,6 +89,11 @@ class MLP(nn.Module):
             return affine(*self.layers[-1], x.float())
 
 
+def log_parameter(value: float, *, learns: bool) -> nn.Parameter:
+    """The logarithm of `value`. For 0 it is finite, and its exponential is 0."""
+    return nn.Parameter(torch.tensor(value).log().clamp(min=-200), learns)
+
+
 class Target(TrainingOnly):
     """A target network: a slow copy of the online one, which never trains."""
 

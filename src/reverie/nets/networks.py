@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from reverie.core.errors import ReverieError
 from reverie.core.parts import Part
 from reverie.core.tree import Tree
 from reverie.nets.encoders import build_encoders
@@ -16,8 +17,32 @@ from reverie.nets.image_encoders import ImageEncoder
 from reverie.nets.layers import MLP, Activation
 
 
+@runtime_checkable
+class FeedForward(Protocol):
+    """A network that can say which of its layers choose an action, for an export to plain lists."""
+
+    def policy_layers(self) -> tuple[nn.Module, nn.Module] | None:
+        """The encoder and the head, if one pass through them is all that it takes."""
+
+
+class Actor(nn.Module):
+    """A policy alone. An `ActorCritic` has the same names for its parts, and so can start from one."""
+
+    weight_roles: ClassVar[dict[str, tuple[str, ...]]] = {"encoder": ("encoder",)}
+    encoder: nn.Module
+    actor: MLP
+
+    def policy(self, inputs: Tree) -> Tensor:
+        return self.actor(self.encoder(inputs))
+
+    def policy_layers(self) -> tuple[nn.Module, nn.Module]:
+        return self.encoder, self.actor
+
+
 class Network(nn.Module):
     """An encoder and an MLP. A critic's action joins the features in between."""
+
+    weight_roles: ClassVar = {"encoder": ("encoder",)}
 
     def __init__(self, encoder: nn.Module, head: MLP) -> None:
         super().__init__()
@@ -36,11 +61,15 @@ class Network(nn.Module):
         return self.head(torch.cat([features, action], dim=-1))
 
 
-class ActorCritic(nn.Module):
+class ActorCritic(Actor):
     """Gives a distribution's parameters and a value. Each has its own hidden layers."""
 
     shared = False
     """Whether actor and critic have one encoder."""
+    weight_roles: ClassVar = {
+        "encoder": ("encoder", "critic_encoder"),
+        "critic": ("critic", "critic_encoder"),
+    }
 
     def __init__(
         self, encoder: Part, space: Space, outputs: int, hidden: Sequence[int], activation: Activation
@@ -51,9 +80,6 @@ class ActorCritic(nn.Module):
         self.critic_encoder = None if self.shared else encoders[1]
         self.actor = MLP(features, hidden, outputs, activation=activation, output_gain=0.01)
         self.critic = MLP(features, hidden, 1, activation=activation)
-
-    def policy(self, inputs: Tree) -> Tensor:
-        return self.actor(self.encoder(inputs))
 
     def policy_and_features(self, inputs: Tree) -> tuple[Tensor, Tensor]:
         """With the actor's last hidden layer, for a further head that is to shape it."""
@@ -89,7 +115,14 @@ class SeparateActorCritic(ActorCritic):
     shared = False
 
 
-ACTOR_CRITICS = {"shared": SharedActorCritic, "separate": SeparateActorCritic}
+ACTOR_CRITICS = {"auto": None, "shared": SharedActorCritic, "separate": SeparateActorCritic}
+
+
+def build_actor_critic(config: Any, space: Space, outputs: int) -> ActorCritic:
+    network = config.network.build(config.encoder, space, outputs, config.hidden, config.activation)
+    if not isinstance(network, ActorCritic):
+        raise ReverieError(f"The network {config.network.name} is not a subclass of reverie.ActorCritic.")
+    return network
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +145,7 @@ class TwinCritics(nn.Module):
 
     critic_count = 2
     actor_count = 1
+    weight_roles: ClassVar = {"critic": ("critics",)}
 
     def __init__(self, encoder: Part, space: Space, heads: Heads) -> None:
         super().__init__()
@@ -147,6 +181,10 @@ class TwinCritics(nn.Module):
         shared = (self.encode(inputs)[1] if shared is None else shared).detach()
         return actor.head(actor.trunk(shared) if self.has_trunk else shared)
 
+    def policy_layers(self) -> tuple[nn.Module, nn.Module] | None:
+        encoder = (self.critics if self.shared_encoder else self.actor).encoder
+        return (encoder, self.actor.head) if self.actor_count == 1 else None
+
 
 class SingleCritic(TwinCritics):
     """An actor and one critic."""
@@ -161,3 +199,29 @@ class TwinActors(TwinCritics):
 
 
 ACTOR_WITH_CRITICS = {"twin-critics": TwinCritics, "single-critic": SingleCritic, "twin-actors": TwinActors}
+
+
+def build_actor_with_critics(
+    config: Any,
+    space: Space,
+    actor_outputs: int,
+    action_size: int,
+    *,
+    is_deterministic: bool = False,
+    **more: Any,
+) -> TwinCritics:
+    """`more` are the other fields of `Heads`."""
+    heads = Heads(
+        hidden=config.hidden,
+        actor_outputs=actor_outputs,
+        action_size=action_size,
+        layer_norm=config.layer_norm,
+        shared_encoder=config.shared_encoder,
+        **more,
+    )
+    network = config.network.build(config.encoder, space, heads)
+    if not isinstance(network, TwinCritics):
+        raise ReverieError(f"The network {config.network.name} is not a subclass of reverie.TwinCritics.")
+    if network.actor_count > 1 and not is_deterministic:
+        raise ReverieError(f"The network '{config.network.name}' needs deterministic actors, as td3 has.")
+    return network

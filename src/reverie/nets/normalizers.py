@@ -1,5 +1,9 @@
 """Running statistics for observations and rewards. Only real, ready steps move them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 
@@ -131,6 +135,7 @@ class Rewards(nn.Module):
     mean_square: Tensor
     scale: Tensor
     running: Tensor
+    weight_roles: ClassVar = {"setting": ("running",)}
 
     def __init__(
         self, slots: int, gamma: float, *, normalize: bool, clip: bool, magnify: bool = True
@@ -140,8 +145,7 @@ class Rewards(nn.Module):
         self.normalize = normalize
         self.clip = clip
         self.magnify = magnify
-        self.is_applied_by_flow = False
-        """A flow that adds a bonus scales the rewards beforehand, and then a call changes nothing."""
+        self._is_bypassed = False
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("mean_square", torch.zeros(()))
         self.register_buffer("scale", torch.ones(()))
@@ -178,15 +182,23 @@ class Rewards(nn.Module):
             self.scale.clamp_(max=1.0)
 
     def forward(self, reward: Tensor) -> Tensor:
-        return reward if self.is_applied_by_flow else self.scaled(reward)
-
-    def scaled(self, reward: Tensor) -> Tensor:
+        if self._is_bypassed:
+            return reward
         reward = self._clipped(reward)
         if not self.normalize:
             return reward
         # Relabelled steps earn what real ones may never have.
         limit = self.ceiling.limit if self.magnify else OUTLIER_RATIO * self.ceiling.limit
         return reward.clamp(-limit, limit) * self.scale
+
+    @contextmanager
+    def bypassed(self) -> Iterator[None]:
+        """For an update on rewards that are scaled already, as those are that hold a bonus."""
+        self._is_bypassed = True
+        try:
+            yield
+        finally:
+            self._is_bypassed = False
 
     def trust_statistics(self) -> None:
         """Set the ceiling by statistics that were loaded without it."""

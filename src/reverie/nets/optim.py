@@ -1,6 +1,7 @@
 """Scheduled rates, and an optimiser that costs little a call."""
 
 from collections.abc import Iterable
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ class Rate(nn.Module):
     """A scheduled number, held in a tensor that changes in place. Its agent keeps it up to date."""
 
     value: Tensor
+    weight_roles: ClassVar = {"setting": ("value",)}
 
     def __init__(self, schedule: Schedule | float) -> None:
         super().__init__()

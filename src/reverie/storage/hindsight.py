@@ -22,6 +22,8 @@ class Hindsight(Replay):
     `share`: The share of the transitions that get one, from 0 to 1.
     """
 
+    relabels_goals = True
+
     def __init__(
         self, spec: Spec, *, capacity: int | None = None, strategy: Strategy = "future", share: float = 0.8
     ) -> None:

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from reverie.core.counters import Counters
 from reverie.core.protocols import State
 from reverie.core.records import Decision, Spec, Step, Transitions
+from reverie.core.schedules import Schedule
 from reverie.storage.replay import Replay
 from reverie.storage.sum_tree import SumTree
 
@@ -37,6 +39,7 @@ class PrioritizedReplay(Replay):
         """A flow fills in what is None from the agent's options."""
         self.alpha = USUAL_ALPHA if alpha is None else alpha
         self.beta = torch.tensor(float(USUAL_BETA if beta is None else beta), device=spec.device)
+        self.beta_schedule: Schedule | None = None
         # The table's spare entry is a leaf too, and always has the weight 0.
         self.tree = SumTree(self.table.spare + 1, spec.device)
         self.highest = torch.ones((), device=spec.device)
@@ -48,6 +51,10 @@ class PrioritizedReplay(Replay):
         oldest = self.table.place((self.written - self.held).clamp(min=0) % self.ring)
         weights = torch.where(step.ready & ~step.first, self.highest, 0.0)
         self.tree.set(torch.cat([added, oldest]), torch.cat([weights, torch.zeros_like(weights)]))
+
+    def step_schedules(self, counters: Counters) -> None:
+        if self.beta_schedule is not None:
+            self.beta.fill_(self.beta_schedule.as_tensor(counters))
 
     def sample(self, n: int, n_step: int = 1) -> Transitions:
         places = self.tree.draw(n)

@@ -1,13 +1,14 @@
-"""Storage for off-policy agents: a ring for each slot, sampled evenly over all valid transitions."""
+"""The replay buffer: a ring for each slot, sampled uniformly over all valid transitions."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from reverie.core import masks, tree
 from reverie.core.errors import ReverieError
-from reverie.core.protocols import State
+from reverie.core.protocols import State, declares
 from reverie.core.records import EPISODIC, Decision, Moves, Rollout, Spec, Step, Transitions
 from reverie.core.tree import Tree
 from reverie.storage.table import Table, check_room, row_of, row_template, size_of
@@ -18,13 +19,19 @@ SMALLEST_RING = 3
 
 
 class Replay:
-    """Holds the newest rows, shared evenly among the slots.
+    """Holds the newest rows, divided evenly among the slots.
 
     Of a frame stack it keeps only the newest frame. Rows are numbered by a slot's writes; row k lies at k
     modulo the ring's length.
 
     `capacity`: The rows that it holds; by default a million, or as many as fit in 2 GiB.
     """
+
+    counts_in_tensor = True
+
+    def __init_subclass__(cls) -> None:
+        if "__len__" in vars(cls):
+            cls.counts_in_tensor = False
 
     def __init__(self, spec: Spec, *, capacity: int | None = None) -> None:
         self.spec = spec
@@ -207,3 +214,7 @@ class Replay:
         self.transitions.copy_(state["transitions"])
         self.age.copy_(state["age"])
         self._count_held()
+
+
+def count_transitions(storage: Any) -> Tensor | int:
+    return storage.count_transitions().cpu() if declares(storage, "counts_in_tensor") else len(storage)

@@ -1,18 +1,37 @@
-"""Storage for on-policy agents: fill it, then drain it."""
+"""The rollout buffer of on-policy agents, and its transitions as rows for advantages and minibatches."""
 
 import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from reverie.core import tree
+from reverie.compile.control import pick, repeat
+from reverie.core import masks, tree
+from reverie.core.graphs import EAGER, Graphs
 from reverie.core.protocols import State
 from reverie.core.records import Decision, PaddedRollout, Rollout, Spec, Step
+from reverie.core.returns import gae
+from reverie.core.tree import Tree
 from reverie.storage.table import Table, check_room, row_of, row_template
+
+# Rows that are valued in one pass. More would only push a convolution's activations out of the cache.
+NUMBERS_AT_ONCE = 2**21
+NUMBERS_AT_ONCE_ON_A_GPU = 2**26
+# The last pass is filled up with repeats, which several passes keep to a small fraction.
+FEWEST_PASSES = 4
+MOST_METRICS = 15
 
 
 class RolloutStorage:
     """Holds a rollout. It is `full` at `decisions` valid rows over all slots, or once a slot has no room."""
+
+    has_fixed_shapes = True
+
+    def __init_subclass__(cls) -> None:
+        # It may mean something else by `full` or `drain`.
+        cls.has_fixed_shapes = vars(cls).get("has_fixed_shapes", False)
 
     def __init__(self, spec: Spec, decisions: int) -> None:
         self.spec = spec
@@ -75,3 +94,149 @@ class RolloutStorage:
         self.table.load(state["columns"])
         self.cursor.copy_(state["cursor"])
         self.valid_rows.copy_(state["valid_rows"])
+
+
+class RolloutRows:
+    """A column has `size` rows, whatever the rollout holds: its `count` transitions, and then repeats."""
+
+    def __init__(self, rollout: Rollout, graphs: Graphs = EAGER) -> None:
+        self.steps = rollout.steps
+        self.decisions = rollout.decisions
+        self.valid = rollout.valid
+        self.obs = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), rollout.steps.obs)
+        mask = masks.mask_of(rollout.steps)
+        self.mask = None if mask is None else masks.or_all(mask.flatten(0, 1))
+        self.size = rollout.most_transitions
+        self.count = self.valid.sum()
+        self.ends = self._places_of(self.valid, self.size)
+        self.starts = self.ends - self.valid.shape[1]
+        self._minibatch_graphs = graphs
+        self.graphs = graphs if isinstance(rollout, PaddedRollout) else EAGER
+        """Without padding their shapes vary, and each new shape would be recorded."""
+
+    def at_ends(self, rows: Tree) -> Tree:
+        """Of `[T, N, ...]` rows, those that end a transition. Such a row holds the transition's decision."""
+        return tree.map_leaves(lambda leaf: leaf.flatten(0, 1).index_select(0, self.ends), rows)
+
+    def at_starts(self) -> dict[str, Tree]:
+        """The `obs` and the `mask` that each transition was decided on."""
+        return tree.take({"obs": self.obs, "mask": self.mask}, self.starts)
+
+    def without_repeats(self, columns: Tree) -> Tree:
+        count = int(self.count)
+        return tree.map_leaves(lambda column: column[:count], columns)
+
+    def mean(self, column: Tensor) -> Tensor:
+        return (
+            torch.where(torch.arange(self.size, device=column.device) < self.count, column, 0.0).sum()
+            / self.count
+        )
+
+    def standardized(self, centred: Tensor, otherwise: Tensor) -> Tensor:
+        """`centred` over its standard deviation. A single transition has none, and keeps `otherwise`."""
+        variance = self.mean((centred - self.mean(centred)).square()) * self.count / (self.count - 1)
+        return torch.where(self.count > 1, centred / (variance.sqrt() + 1e-8), otherwise)
+
+    def explained_variance(self, value: Tensor, target: Tensor) -> Tensor:
+        """1 for a perfect critic, and 0 for a constant one or where the targets do not vary."""
+        left, whole = (self.mean((each - self.mean(each)).square()) for each in (target - value, target))
+        return torch.where(whole > 0, 1 - left / whole, 0.0)
+
+    def values(self, value_of: Callable[..., Tensor], *more: Tensor, width: tuple[int, ...] = ()) -> Tensor:
+        """`[T, N]` values of the observations and masks that start or end a transition, and 0 elsewhere."""
+        is_needed = self.valid | self.valid.roll(-1, dims=0)
+        size = min(rows_at_once(self.obs), max(self.size // FEWEST_PASSES, 32))
+        needed = self._places_of(is_needed, -(-is_needed.numel() // size) * size).view(-1, size)
+        values = torch.zeros(is_needed.numel(), *width, device=needed.device)
+        for number in repeat((is_needed.sum() + size - 1) // size):
+            rows = pick(needed, number)
+            values.index_copy_(0, rows, value_of(*tree.take((self.obs, self.mask, *more), rows)).float())
+        return values.view(*self.valid.shape, *width)
+
+    @torch.no_grad()
+    def advantages(
+        self,
+        value_of: Callable[[Tree], Tensor],
+        scaled: Callable[[Tensor], Tensor],
+        gamma: float,
+        gae_lambda: float,
+        standardize: bool = True,
+    ) -> dict[str, Tensor]:
+        """Each transition's `advantage` on the `scaled` rewards, value, `target` and decision's extras."""
+        values = self.values(lambda obs, _: value_of(obs))
+        rewards = scaled(self.steps.reward)
+        advantage = self.at_ends(gae(rewards, self.steps.cont, values, self.valid, gamma, gae_lambda))
+        value = values.take(self.starts)
+        target = advantage + value
+        if standardize:
+            advantage = self.standardized(advantage - self.mean(advantage), advantage)
+        return {"advantage": advantage, "target": target, "value": value} | self.at_ends(
+            self.decisions.extras
+        )
+
+    def run_epochs(
+        self,
+        step: Callable[[dict[str, Tree]], Any],
+        columns: dict[str, Tensor],
+        epochs: int,
+        batch_size: int | None,
+    ) -> Any:
+        """Run `step` on shuffled minibatches of the columns, with `obs` and `mask`.
+
+        Returns the means of its results if those are metrics, and otherwise the last result.
+        """
+        size = minibatch_size(self.size, batch_size)
+        graphs = self._minibatch_graphs if size == batch_size else self.graphs
+        rows = ({"obs": self.obs, "mask": self.mask}, self.starts, self.count, columns)
+        return self.graphs.loop(_run_epochs, *rows, step=step, graphs=graphs, epochs=epochs, size=size)
+
+    def _places_of(self, marks: Tensor, size: int) -> Tensor:
+        return tree.marked_first(torch.arange(marks.numel(), device=marks.device), marks.flatten(), size)
+
+
+def _run_epochs(
+    seen: dict[str, Tree],
+    starts: Tensor,
+    count: Tensor,
+    columns: dict[str, Tensor],
+    *,
+    step: Callable[[dict[str, Tree]], Any],
+    graphs: Graphs,
+    epochs: int,
+    size: int,
+) -> Any:
+    sums = torch.zeros(1 + MOST_METRICS, device=count.device)
+    for chosen in shuffled(count, len(starts), epochs, size):
+        result = graphs.update(
+            step, tree.take(seen, starts.index_select(0, chosen)) | tree.take(columns, chosen)
+        )
+        if isinstance(result, dict):
+            sums[0] += 1
+            sums[1 : 1 + len(result)] += torch.stack([value.float() for value in result.values()])
+    return dict(zip(result, sums[1:] / sums[0], strict=False)) if isinstance(result, dict) else result
+
+
+def rows_at_once(obs: Tree) -> int:
+    leaves = tree.leaves(obs)
+    row_size = sum(leaf[0].numel() for leaf in leaves)
+    if not leaves[0].is_cpu:
+        return min(max(NUMBERS_AT_ONCE_ON_A_GPU // row_size, 64), 65_536)
+    return min(max(NUMBERS_AT_ONCE // row_size, 64), 4096)
+
+
+def minibatch_size(rows: int, batch_size: int | None) -> int:
+    """Rows that make only one minibatch are taken whole."""
+    return rows if batch_size is None or round(rows / batch_size) <= 1 else batch_size
+
+
+def shuffled(count: Tensor, most: int, epochs: int, size: int) -> Iterator[Tensor]:
+    """Row numbers below `count`, which is at most `most`, in minibatches of exactly `size`.
+
+    To fill them, each pass repeats or leaves out a few random rows.
+    """
+    parts = (count / size).round().long().clamp(min=1)
+    for _ in repeat(epochs):
+        order = torch.randperm(most, device=count.device)
+        minibatches = tree.marked_first(order, order < count, -(-most // size) * size).view(-1, size)
+        for number in repeat(parts):
+            yield pick(minibatches, number)

@@ -126,7 +126,7 @@ class Plan:
             "flow": {"name": recipe.flow.name, **recipe.flow.resolved()},
             **recipe.run_config.plain_values(),
             **recipe.env_config.record(),
-            **recipe.agent.source.Config(**recipe.agent.options).record(),
+            **recipe.agent_config.record(),
         }
         left_out = {*self.axes, *MACHINE_SETTINGS, *UNRECORDED}
         kept = {name: value for name, value in dotted(storable(settings)).items() if name not in left_out}

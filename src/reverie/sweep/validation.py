@@ -16,11 +16,10 @@ from reverie.core.seeding import forked
 from reverie.envs.config import EnvConfig
 from reverie.envs.source import EnvSource
 from reverie.experiment.actor_envs import actor_env
-from reverie.experiment.building import make_agent
 from reverie.experiment.dry_run import check_recipe
 from reverie.experiment.launch import load_other_policy
 from reverie.experiment.policy_file import find_policy
-from reverie.experiment.recipe import Recipe
+from reverie.experiment.recipe import Recipe, make_agent
 from reverie.experiment.run_config import MACHINE_SETTINGS
 from reverie.experiment.seeds import check_repeatable
 from reverie.sweep.plan import Plan, Point, in_words
@@ -99,7 +98,7 @@ def _spec_of(recipe: Recipe, config: EnvConfig) -> Spec | None:
 
 
 def _refuse_list(recipe: Recipe, name: str) -> None:
-    config = recipe.agent.source.Config(**recipe.agent.options)
+    config = recipe.agent_config
     resolved = dotted(config.record() | recipe.env_config.record() | recipe.run_config.plain_values())
     if isinstance(resolved.get(name), list):
         raise ReverieError(

@@ -15,7 +15,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from gymnasium.utils.env_checker import data_equivalence
 
 from reverie import api
-from reverie.agents.configs import OffPolicyConfig
+from reverie.agents.base import OffPolicyConfig
 from reverie.agents.mpc import MPCConfig
 from reverie.core.imports import is_import_path, is_placeholder
 from reverie.experiment.events import Event

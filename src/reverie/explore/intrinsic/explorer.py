@@ -65,7 +65,7 @@ class Explorer(nn.Module):
     def score(self, moves: Moves, status: Status, *, real: bool) -> tuple[Tensor, Metrics]:
         """The sum of the weighted bonuses. Real transitions then update the statistics and the networks."""
         if not self.seen:
-            raise ReverieError("A bonus needs a flow that shows it the real steps, by `observe` or `show`.")
+            raise ReverieError("A bonus needs a flow that shows it the real steps, by `observe`.")
         if self.training != real:
             self.train(real)
         metrics: Metrics = {}

@@ -8,7 +8,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from reverie.core import masks
+from reverie.core import masks, tree
 from reverie.core.errors import ReverieError
 from reverie.core.records import Decision
 from reverie.core.tree import Tree
@@ -80,6 +80,10 @@ class Distribution(nn.Module):
     def kl(self, before: Tree, after: Tree) -> Tensor:
         """The KL divergence of `after` from `before`: the mean under `before` of their log ratio."""
         raise ReverieError(f"This agent needs a distribution with `kl`, which {type(self).__name__} lacks.")
+
+    def mean_kl(self, params: Tensor, moved: Tensor) -> Tensor:
+        """From the policy of `params`, which gets no gradient, to that of `moved`."""
+        return self.kl(tree.map_leaves(Tensor.detach, self.describe(params)), self.describe(moved)).mean()
 
     def check_has_kl(self) -> None:
         described = self.describe(torch.zeros(1, self.inputs))

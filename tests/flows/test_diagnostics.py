@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 import reverie as rv
 from reverie.core.records import Step
 from reverie.core.space_format import describe_actions
-from reverie.flows.vitals import Vitals
+from reverie.flows.diagnostics import Diagnostics
 from tests.experiment.helpers import assert_same_weights, rows, train
 from tests.flows.test_meta_device import on_meta, tick, weights_move_in_place  # noqa: F401
 from tests.stand_in_devices import OnlyMeta
@@ -33,11 +33,11 @@ STEPS = Step(
 
 
 def test_a_worked_example():
-    vitals = Vitals(rv.make_agent("ppo", SPEC, normalize_obs=False, normalize_reward=False), SPEC)
+    vitals = Diagnostics(rv.make_agent("ppo", SPEC, normalize_obs=False, normalize_reward=False), SPEC)
     assert vitals.take_metrics() == {}
     push = torch.tensor([[[first, 3.0, 1.0] for first in (0.9, 5.0, 9.1, 10.0, 10.0)]])
-    vitals.see_steps(STEPS)
-    vitals.see_actions({"push": push, "key": torch.zeros(1, 5)}, STEPS)
+    vitals.on_steps(STEPS)
+    vitals.count_saturated({"push": push, "key": torch.zeros(1, 5)}, STEPS)
     lasting = {"reward_min": 2, "reward_max": 5}
     assert vitals.take_metrics() == lasting | {"input_size": 7, "action_saturation": 2 / 3}
     assert vitals.take_metrics() == lasting
@@ -51,8 +51,8 @@ def test_the_host_reads_nothing_until_a_row_is_written():
     flow = on_meta("sac")
     with OnlyMeta(), torch.no_grad():
         step, decision = tick(flow)
-        flow.vitals.see_actions(decision.action, step)
-    assert flow.vitals.numbers_at_edge.is_meta
+        flow.hooks.get("diagnostics").count_saturated(decision.action, step)
+    assert flow.hooks.get("diagnostics").numbers_at_edge.is_meta
 
 
 @pytest.mark.parametrize("capture", [False, True])
@@ -65,7 +65,7 @@ def test_random_actions_are_at_an_edge_a_fifth_of_the_time(capture, tmp_path, ta
 @pytest.mark.parametrize("agent", ["ppo", "sac"])
 def test_measuring_changes_nothing_that_is_learned(agent, tmp_path, monkeypatch):
     train(tmp_path / "measured", agent, "Pendulum-v1", augment="gaussian-noise", capture=True)
-    monkeypatch.setattr(Vitals, "see_steps", lambda *_: None)
-    monkeypatch.setattr(Vitals, "see_actions", lambda *_: None)
+    monkeypatch.setattr(Diagnostics, "on_steps", lambda *_: None)
+    monkeypatch.setattr(Diagnostics, "count_saturated", lambda *_: None)
     train(tmp_path / "plain", agent, "Pendulum-v1", augment="gaussian-noise", capture=True)
     assert_same_weights(tmp_path / "measured", tmp_path / "plain")

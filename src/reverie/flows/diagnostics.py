@@ -12,24 +12,26 @@ from reverie.compile.control import when
 from reverie.core import spaces, tree
 from reverie.core.graphs import EAGER, Graphs
 from reverie.core.protocols import State
-from reverie.core.records import Metrics, Spec, Step
+from reverie.core.records import Metrics, Rollout, Spec, Step
 from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.tree import Tree
+from reverie.flows.collector import Collector
+from reverie.flows.hooks import Hook
 from reverie.nets.actions import bounded
 from reverie.nets.features import Inputs
 from reverie.nets.normalizers import Rewards
 
 MOST_OBSERVATIONS = 64
 # Wide enough to hold most actions that noise has pushed back from a bound.
-EDGE_SHARE = 0.1
+EDGE_FRACTION = 0.1
 
 
-class Vitals:
+class Diagnostics(Hook):
     """Its sums stay on the device until a row of metrics takes them, and it draws no random number."""
 
     def __init__(self, learner: Agent, spec: Spec) -> None:
-        # A planner has neither: its model does its own scaling.
-        inputs, rewards = getattr(learner, "inputs", None), getattr(learner, "rewards", None)
+        # A user's agent may have put something else in their place.
+        inputs, rewards = (learner.inputs, learner.rewards) if learner.has_normalizers else (None, None)
         self._inputs = inputs if isinstance(inputs, Inputs) else None
         self._rewards = rewards if isinstance(rewards, Rewards) else None
         self._blank_obs = spaces.blank(spec.observation_space, 1, spec.device)
@@ -47,21 +49,29 @@ class Vitals:
         self.actions = torch.zeros((), dtype=torch.int64, device=spec.device)
         self.numbers_at_edge = torch.zeros_like(self.actions)
 
-    def see_steps(self, steps: Step, graphs: Graphs = EAGER) -> None:
+    def on_steps(self, steps: Step, graphs: Graphs = EAGER) -> None:
         """Every real `[T, N]` step comes by once, so that not even a single rare reward is missed."""
-        graphs.call(self._see_rewards, steps.reward, steps.ready & ~steps.first)
+        graphs.call(self._track_rewards, steps.reward, steps.ready & ~steps.first)
         if self._inputs is not None:
             when(~self.has_input_size, lambda: self.input_size.copy_(self._largest_input(steps)))
             self.has_input_size.fill_(True)
 
-    def _see_rewards(self, reward: Tensor, earned: Tensor) -> None:
+    def _track_rewards(self, reward: Tensor, earned: Tensor) -> None:
         self.reward_min.clamp_(max=torch.where(earned, reward, math.inf).amin())
         self.reward_max.clamp_(min=torch.where(earned, reward, -math.inf).amax())
 
-    def see_actions(self, action: Tree, steps: Step) -> None:
+    def on_tick(self, collector: Collector) -> None:
+        if self._bounded_numbers:
+            collector.graphs.call(self._count_latest, collector=collector)
+
+    def on_actor_rollout(self, rollout: Rollout) -> None:
+        self.count_saturated(rollout.decisions.action, rollout.steps)
+
+    def _count_latest(self, *, collector: Collector) -> None:
+        self.count_saturated(collector.pending.action, collector.step)
+
+    def count_saturated(self, action: Tree, steps: Step) -> None:
         """`action` led to `steps`, which are one tick or a rollout."""
-        if not self._bounded_numbers:
-            return
         taken = (steps.ready & ~steps.first).reshape(-1, 1)
         self.actions += taken.sum()
         for path, edges in self._edges.items():
@@ -107,5 +117,5 @@ def _edges_of(leaf: Box) -> np.ndarray:
     counts = bounded(leaf) & (leaf.high > leaf.low)
     low = np.where(counts, leaf.low, 0).astype(float)
     high = np.where(counts, leaf.high, 0).astype(float)
-    margin = np.where(counts, EDGE_SHARE * (high - low), -math.inf)
+    margin = np.where(counts, EDGE_FRACTION * (high - low), -math.inf)
     return np.stack([np.ravel(low + margin), np.ravel(high - margin)])

@@ -20,7 +20,7 @@ UPDATES_A_FIT = 60
 BATCH_SIZE = 128
 
 
-class Legality(nn.Module):
+class MaskPredictor(nn.Module):
     """Without it, a learner would value the forbidden actions, whose outcomes no model has seen."""
 
     def __init__(self, spec: Spec) -> None:
@@ -34,7 +34,7 @@ class Legality(nn.Module):
         self.optimizer = Adam(self.network.parameters(), LEARNING_RATE)
 
     def fit(self, data: Transitions) -> Tensor:
-        """Returns the share of the masks that it then gets wrong."""
+        """Returns the fraction of the masks that it then gets wrong."""
         assert data.action_mask is not None
         rows = self.flatten(self.inputs(data.obs))
         self.normalizer.fit(rows)

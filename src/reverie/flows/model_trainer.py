@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from reverie.agents.model_based import ModelBasedAgent
-from reverie.agents.mpc import MPC
+from reverie.agents.modes import train_mode
 from reverie.core import tree
 from reverie.core.errors import ReverieError, warn
 from reverie.core.protocols import State
@@ -17,15 +18,15 @@ from reverie.core.status import Status
 from reverie.core.tree import Tree
 from reverie.models.audit import audit
 from reverie.models.cleaning import without_outliers
-from reverie.models.legality import Legality
+from reverie.models.mask_predictor import MaskPredictor
 from reverie.storage.replay import Replay
 
 MOST_AUDITED_ROWS = 4096
-# Of an action's deviation: what must be left once the observations have explained their part.
-LEAST_FREE_SHARE = 0.01
+# Of an action's standard deviation: what must be left once the observations have explained their part.
+LEAST_FREE_FRACTION = 0.01
 
 
-class Modeller:
+class ModelTrainer:
     def __init__(self, agent: ModelBasedAgent, replay: Replay, status: Status) -> None:
         if not isinstance(replay, Replay):
             raise ReverieError(
@@ -36,22 +37,19 @@ class Modeller:
         self._status = status
         self.fits = 0
         self.fitted_at = 0
+        self._next_fit_at = torch.tensor(0)
         self.audited_rows = torch.zeros_like(replay.written)
         self.deviation = torch.ones(0)
-        """Of each number of a real observation."""
+        """The standard deviation of each number of a real observation."""
         self.trace: dict[str, Any] = {}
         """What `model.png` shows."""
-        self.legality: Legality | None = None
+        self.mask_predictor: MaskPredictor | None = None
         """Built when the first masks turn up. A planner imagines no episodes, and needs none."""
 
     @property
-    def due(self) -> bool:
-        """Whether `fit_every` steps have passed since the last fit, if there was one."""
-        return self._status.steps >= self.due_at
-
-    @property
-    def due_at(self) -> int:
-        return self.fitted_at + self._agent.config.fit_every if self.fits else 0
+    def next_fit_at(self) -> Tensor:
+        """The step count at which a fit is due; 0 until the first. It is a tensor, for recorded loops."""
+        return self._next_fit_at
 
     def fit(self) -> Metrics:
         metrics = self.audit()
@@ -59,16 +57,20 @@ class Modeller:
         data = without_outliers(data, self._replay.spec.observation_space)
         if not self.fits and self._agent.config.warmup_policy.source is not None:
             self._check_actions_vary(data)
-        with self._agent.learning(), torch.enable_grad():
+        with train_mode(self._agent), torch.enable_grad():
             metrics |= self._agent.world.fit(data)
-            if data.action_mask is not None and not isinstance(self._agent, MPC):
-                self.legality = self.legality or self._new_legality()
-                metrics["model_mask_error"] = self.legality.fit(data)
+            if data.action_mask is not None and not self._agent.is_planner:
+                self.mask_predictor = self.mask_predictor or self._new_mask_predictor()
+                metrics["model_mask_error"] = self.mask_predictor.fit(data)
         deviation = tree.flatten_rows(data.obs).std(0, correction=0)
         self.deviation = torch.where(deviation > 0, deviation, 1.0)
         self.fits += 1
         self.fitted_at = self._status.steps
+        self._schedule_fit()
         return metrics
+
+    def _schedule_fit(self) -> None:
+        self._next_fit_at.fill_(self.fitted_at + self._agent.config.fit_every if self.fits else 0)
 
     def audit(self) -> Metrics:
         """Score the model on the real steps since the last audit, which no fit has seen."""
@@ -86,8 +88,8 @@ class Modeller:
             self.trace = found.trace | {"steps": self.fitted_at}
         return found.metrics
 
-    def _new_legality(self) -> Legality:
-        return Legality(self._replay.spec).to(self._replay.spec.device)
+    def _new_mask_predictor(self) -> MaskPredictor:
+        return MaskPredictor(self._replay.spec).to(self._replay.spec.device)
 
     def _check_actions_vary(self, data: Transitions) -> None:
         """Actions that follow linearly from the observations leave their own effect unknown."""
@@ -96,7 +98,7 @@ class Modeller:
         if "dynamics" not in self._agent.world.learned_outcomes() or len(obs) < 2 * obs.shape[1]:
             return
         left = actions - obs @ torch.linalg.lstsq(obs, actions, driver="gelsd").solution
-        if (left.std(0) <= LEAST_FREE_SHARE * actions.std(0) + 1e-9).any():
+        if (left.std(0) <= LEAST_FREE_FRACTION * actions.std(0) + 1e-9).any():
             warn(
                 "The actions of warmup_policy follow from the observations, so the model cannot tell "
                 "what they do. Add a little noise to them."
@@ -115,5 +117,6 @@ class Modeller:
         return attribute_state(self)
 
     def load_state_dict(self, state: State) -> None:
-        self.legality = self._new_legality() if state["legality"] else None
+        self.mask_predictor = self._new_mask_predictor() if state["mask_predictor"] else None
         load_attribute_state(self, state)
+        self._schedule_fit()
