@@ -30,8 +30,8 @@ def test_with_fresh_weights_every_ratio_is_one_although_slots_pause():
     rows = RolloutRows(rollout)
     columns = agent.corrected(rows, rollout.decisions.extras)
     lam = agent.config.gae_lambda
-    columns = rows.advantages(agent.value, agent.rewards, 0.99, lam, standardize=False)
-    advantage, target = columns["advantage"], columns["target"]
+    by_gae = rows.advantages(agent.value, agent.rewards, 0.99, lam, standardize=False)
+    advantage, target = by_gae["advantage"], by_gae["target"]
     torch.testing.assert_close(columns["log_ratio"], torch.zeros_like(target), rtol=0, atol=1e-4)
     torch.testing.assert_close(columns["target"], target, rtol=0, atol=1e-3)
     torch.testing.assert_close(columns["advantage"], advantage, rtol=0, atol=1e-3)
