@@ -51,7 +51,7 @@ class TapedGraph:
         with Tape() as tape:
             result = run()
         reads = [operation for operation, *_ in tape.calls if operation.overloadpacket in HOST_READS]
-        return result, f"{reads[0]} waits for the card" if reads else None
+        return result, f"{reads[0]} waits for the GPU" if reads else None
 
     def capture(self, run, generators):
         with Tape() as self.tape:

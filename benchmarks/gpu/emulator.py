@@ -55,7 +55,7 @@ def _ours(game: str, count: int, shape: int, played: dict[str, Any], size: Size)
     )
 
     def step() -> None:
-        # Reading a result waits for the card.
+        # Reading a result waits for the GPU.
         env.step(torch.randint(env.spec.action_space.n, [count], device=size.device)).reward[0].item()
 
     settings = {"num_envs": count, "consoles_per_block": shape}

@@ -7,8 +7,9 @@ import pytest
 from gymnasium.spaces import Discrete
 
 import reverie as rv
+from manual.feature_table import feature_table
 from reverie.agents import AGENTS, MODEL_BASED
-from reverie.experiment.features import ACTION_SPACES, FEATURES, feature_table, features_of
+from reverie.experiment.features import ACTION_SPACES, FEATURES, features_of
 from reverie.experiment.recipe import choose_agent
 from reverie.testing import Match, Spot
 from reverie.testing.checks import usable_spaces

@@ -77,7 +77,7 @@ def test_a_function_that_reads_the_device_goes_on_uncaptured_and_says_why(graphs
     def positive(x):
         return x if x.item() > 0 else -x
 
-    with pytest.warns(ReverieWarning, match="positive is not captured .* waits for the card") as caught:
+    with pytest.warns(ReverieWarning, match="positive is not captured .* waits for the GPU") as caught:
         results = [graphs.call(positive, torch.tensor(x, device=graphs.device)).item() for x in range(-6, 3)]
     assert results == [abs(x) for x in range(-6, 3)]
     assert len(caught) == 1

@@ -3,8 +3,8 @@ import math
 import torch
 
 from reverie.core import tree
-from reverie.core.finite import find_non_finite
 from reverie.core.records import Decision
+from reverie.core.tree import find_non_finite
 
 
 def test_dicts_are_matched_by_key_inside_records():

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 import reverie as rv
 from reverie.core import tree
 from reverie.explore.intrinsic.base import Centred
-from reverie.models.cleaning import without_outliers
+from reverie.flows.model_trainer import without_outliers
 from reverie.nets.features import Inputs
 from reverie.nets.normalizers import Normalizer, Rewards
 from tests.envs.toy_envs import step_of

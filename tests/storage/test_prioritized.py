@@ -3,7 +3,7 @@ import torch
 from gymnasium.spaces import Discrete
 
 import reverie as rv
-from reverie.storage.sum_tree import SumTree
+from reverie.storage.prioritized import SumTree
 from reverie.testing import Match, Pauses
 
 CPU = torch.device("cpu")

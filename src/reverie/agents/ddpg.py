@@ -41,7 +41,7 @@ class DDPGConfig(OffPolicyConfig):
         0.0, "Target policy smoothing: its standard deviation, for actions in -1..1.", low=0
     )
     target_noise_clip: float = option(0.5, "That noise is clipped to this size.", low=0)
-    target_actor: bool = option(True, "A target's action comes from a slow copy of the actor.")
+    target_actor: bool = option(True, "A target's action comes from a target network of the actor.")
     cautious_actor: bool = option(False, "Score the actor as a target is: with noise, by the lower critic.")
     actor_trunk: bool = option(False, "Of a shared image encoder, the actor trains a last layer of its own.")
 

@@ -1,18 +1,21 @@
 """reverie ask QUESTION"""
 
 import os
+import textwrap
 from dataclasses import asdict
 from typing import Any
 
 from reverie.cli.arguments import Outcome, describe_options, split
 from reverie.cli.suggestions import PARSER
-from reverie.copilot.answer import AskConfig, ask
-from reverie.copilot.text import for_terminal
+from reverie.copilot.answer import Answer, AskConfig, ask
+from reverie.copilot.manual import PAGES
 from reverie.core.errors import unknown
+from reverie.core.terminal import printable
 
 VARIABLES = {"endpoint": "REVERIE_ENDPOINT", "model": "REVERIE_MODEL"}
 HINT = "Put the question in quotes, and a key in REVERIE_API_KEY."
 KEY = "\nA key is read from REVERIE_API_KEY. Without an endpoint, nothing leaves this machine."
+NOT_COVERED = "The manual does not seem to cover this. Try other words, or see `reverie --help`."
 
 
 def run(words: list[str]) -> Outcome:
@@ -46,3 +49,36 @@ def _from_variables(options: dict[str, Any]) -> dict[str, str]:
     found = {name: os.environ[variable] for name, variable in VARIABLES.items() if os.environ.get(variable)}
     endpoint = str((found | options).get("endpoint", "none"))
     return {} if endpoint.lower() in ("", "none") else found
+
+
+def for_terminal(answer: Answer) -> str:
+    parts: list[str] = []
+    if answer.fallback is not None:
+        parts.append(f"No answer from the model: {answer.fallback}. Here is what it was to answer from.")
+    if answer.answer is not None:
+        parts.append(answer.answer)
+    if answer.cut_short:
+        parts.append("The answer stops here, at --max-tokens.")
+    if answer.findings:
+        parts += ["The doctor finds:", *(_indented(finding) for finding in answer.findings)]
+    elif answer.findings is not None:
+        parts.append("The doctor has no finding. `reverie doctor RUN` lists what it could not check.")
+    if answer.passages and answer.unknown_words:
+        words = ", ".join(f"'{printable(word)}'" for word in answer.unknown_words)
+        parts.append(f"The manual never mentions {words}, so the nearest sections may not answer this.")
+    return "\n\n".join([*parts, *_from_the_manual(answer)])
+
+
+def _from_the_manual(answer: Answer) -> list[str]:
+    if not answer.passages:
+        return [NOT_COVERED]
+    cited = [f"[{number}] {each.title} ({each.section})" for number, each in enumerate(answer.passages, 1)]
+    place = f"The pages are in {printable(str(PAGES))}"
+    if answer.answer is not None:
+        return ["\n".join(["A model wrote the answer, and may be wrong. It was given:", *cited]), place]
+    texts = [_indented(each.text) for each in answer.passages]
+    return [*(f"{title}\n\n{text}" for title, text in zip(cited, texts, strict=True)), place]
+
+
+def _indented(text: str) -> str:
+    return textwrap.indent("\n".join(map(printable, text.split("\n"))), "    ")

@@ -5,8 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from reverie.copilot.documents import Document, Words
-from reverie.copilot.vectors import unit, word_vectors
+from reverie.copilot.documents import Document, Words, unit, word_vectors
 from reverie.copilot.words import FILLERS
 
 

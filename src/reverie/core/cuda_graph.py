@@ -31,7 +31,7 @@ class CudaGraph:
                 torch.cuda.set_sync_debug_mode(before)
         for each in caught:
             if WAITING in str(each.message):
-                return result, f"line {each.lineno} of {Path(each.filename).name} waits for the card"
+                return result, f"line {each.lineno} of {Path(each.filename).name} waits for the GPU"
         return result, None
 
     def capture(self, run: Callable[[], Any], generators: Sequence[torch.Generator]) -> Any:

@@ -15,19 +15,19 @@ import torch
 from reverie.core.errors import ReverieError, unknown
 
 DEVICES = ("auto", "cpu", "cuda", "mps", "npu")
-CARDS = ("cuda", "npu")
+ACCELERATORS = ("cuda", "npu")
 """The devices with a memory of their own."""
 CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
-    """`auto` is CUDA where there is a card, else the CPU."""
+    """`auto` is CUDA where there is a GPU, else the CPU."""
     text = str(name).lower()
     if text == "auto":
         text = "cuda" if torch.cuda.is_available() else "cpu"
     match = re.fullmatch(r"(cpu|cuda|mps|npu)(?::(\d+))?", text)
     if match is None:
-        raise unknown("device", name, DEVICES, "A card is picked as in cuda:1.")
+        raise unknown("device", name, DEVICES, "A GPU is picked as in cuda:1.")
     kind, index = match[1], int(match[2] or 0)
     if kind == "cpu":
         return torch.device("cpu")
@@ -83,7 +83,7 @@ def allowing_tf32(device: torch.device, allowed: bool) -> Iterator[None]:
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From pinned memory the host need not wait for the copy. PyTorch keeps and reuses those buffers."""
-    if tensor.is_cpu and device.type in CARDS:
+    if tensor.is_cpu and device.type in ACCELERATORS:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
@@ -140,10 +140,10 @@ def keep_freed_memory() -> None:
 
 def free_memory(device: torch.device) -> int:
     """Bytes that can still be used on `device`."""
-    if device.type in CARDS:
-        card = torch.get_device_module(device)
-        cached = card.memory_reserved(device) - card.memory_allocated(device)
-        return int(card.mem_get_info(device)[0] + cached)
+    if device.type in ACCELERATORS:
+        module = torch.get_device_module(device)
+        cached = module.memory_reserved(device) - module.memory_allocated(device)
+        return int(module.mem_get_info(device)[0] + cached)
     free = psutil.virtual_memory().available
     limit = CONTAINER_MEMORY_LIMIT.read_text().strip() if CONTAINER_MEMORY_LIMIT.exists() else "max"
     return min(free, int(limit)) if limit.isdigit() else free

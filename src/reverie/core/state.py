@@ -1,8 +1,11 @@
 """Saving and restoring an object's own attributes, so that a user's agent or flow resumes unaided."""
 
+import re
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import is_dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,9 @@ from reverie.core.imports import is_built_in
 from reverie.core.protocols import State, Stateful
 
 CONTAINERS = (list, tuple, deque, dict)
+# The generator of a device that the run has left, and the workers' reason for keeping no episode logs.
+LET_GO = re.compile(r"generators/(cuda|mps|xpu)|flow/.*/env/unlogged")
+UNKNOWN_FIELD = re.compile(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(.+?)'")
 
 
 class UnknownKeyError(ReverieError):
@@ -110,3 +116,37 @@ def _can_hold(tensor: Tensor, number: Any) -> bool:
         return number in (0, 1)
     limits = torch.iinfo(tensor.dtype)
     return limits.min <= number <= limits.max and number == int(number)
+
+
+def check_taken(stored: State, restored: State) -> None:
+    """Each key of `stored` must be in `restored`: the state that its owner gives once it has loaded it."""
+    for path in _lost_paths(stored, restored, ""):
+        if not LET_GO.fullmatch(path):
+            raise UnknownKeyError(path)
+
+
+def _lost_paths(stored: Any, restored: Any, prefix: str) -> Iterator[str]:
+    if isinstance(stored, list | tuple) and isinstance(restored, list | tuple):
+        for index, (before, after) in enumerate(zip(stored, restored, strict=False)):
+            yield from _lost_paths(before, after, f"{prefix}{index}/")
+    # None stands for what was abandoned with a warning, such as the episodes of a live env.
+    elif isinstance(stored, Mapping) and restored is not None:
+        for key, value in stored.items():
+            if isinstance(restored, Mapping) and key in restored:
+                yield from _lost_paths(value, restored[key], f"{prefix}{key}/")
+            else:
+                yield f"{prefix}{key}"
+
+
+@contextmanager
+def refusing_unknown_keys(file: Path) -> Iterator[None]:
+    """Name the file in the refusal. A record that is built from its stored fields raises a TypeError."""
+    try:
+        try:
+            yield
+        except TypeError as error:
+            if match := UNKNOWN_FIELD.match(str(error)):
+                raise UnknownKeyError(match[2], match[1]) from error
+            raise
+    except UnknownKeyError as error:
+        raise ReverieError(f"Cannot load {file}. {error}") from error

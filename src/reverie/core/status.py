@@ -94,7 +94,7 @@ class Status:
 
     @property
     def progress(self) -> float:
-        """The share of the run that is done: of its steps or, if it has no such limit, its seconds."""
+        """The fraction of the run that is done: of its steps or, if it has no such limit, its seconds."""
         if self.total_steps is not None:
             return min(self.steps / self.total_steps, 1.0)
         return min(self.seconds / self.limits[TOTAL_SECONDS], 1.0)

@@ -26,7 +26,7 @@ from reverie.nets.features import LARGEST_BOUND, Numbers
 
 WRITERS = {".onnx": write_onnx, ".pt2": write_torch, ".json": write_json}
 CHECKED_ROWS = 64
-# Of a Box's half-range.
+# As a fraction of half a Box's range.
 TOLERANCE = 1e-3
 TIMED_CALLS = 30
 

@@ -15,7 +15,7 @@ from reverie.core.devices import free_memory, has_bf16, resolve_device, usable_c
 from reverie.core.errors import ReverieError, install_hint
 from reverie.doctor import probe
 from reverie.envs.suites import SUITES
-from reverie.experiment.provenance import versions
+from reverie.experiment.report import versions
 
 MOST_SECONDS = 60
 MOST_AT_ONCE = 4

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from reverie.core import masks, spaces, tree
 from reverie.core.errors import BrokenContract, NonFiniteError, ReverieError
-from reverie.core.finite import find_non_finite
 from reverie.core.protocols import Env, State
 from reverie.core.records import Spec, Step
 from reverie.core.seeding import child_seed
-from reverie.core.tree import Tree
+from reverie.core.tree import Tree, find_non_finite
 from reverie.envs import snapshots
 from reverie.envs.faults import Fault, FaultTracker
 from reverie.envs.generators import SeededGenerators

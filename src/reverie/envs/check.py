@@ -13,13 +13,13 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from reverie.core import spaces, tree
 from reverie.core.errors import ReverieError, ReverieWarning
-from reverie.core.finite import find_non_finite
 from reverie.core.masks import Choices, mask_of
 from reverie.core.options import Options, nest, option
 from reverie.core.protocols import Env, State
 from reverie.core.records import Spec
 from reverie.core.seeding import child_seed, forked
 from reverie.core.terminal import without_colours
+from reverie.core.tree import find_non_finite
 from reverie.envs.config import EnvConfig
 from reverie.envs.faults import describe_exception
 from reverie.envs.source import EnvSource, is_instance

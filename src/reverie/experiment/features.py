@@ -2,9 +2,7 @@
 
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from reverie.agents import AGENTS
 from reverie.agents.base import Agent, OffPolicyConfig
-from reverie.experiment.recipe import choose_agent
 
 ACTION_SPACES = {
     "Discrete": Discrete(2),
@@ -29,13 +27,3 @@ def features_of(agent: type[Agent]) -> list[str]:
     has["intrinsic"] = "intrinsic" in config.fields and not is_offline
     has["demos"] = has["her"] or is_offline
     return [name for name in FEATURES if has[name]]
-
-
-def feature_table() -> str:
-    """In Markdown."""
-    lines = [f"| Agent | {' | '.join(FEATURES)} |", "|---" + "|:-:" * len(FEATURES) + "|"]
-    for name in AGENTS:
-        own = features_of(choose_agent(name).source)
-        marks = ["✓" if feature in own else "" for feature in FEATURES]
-        lines.append(f"| `{name}` | {' | '.join(marks)} |")
-    return "\n".join(lines)

@@ -1,7 +1,8 @@
 """Building an experiment from a recipe, or from a run's folder, and running it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,20 @@ from reverie.core.records import Spec
 from reverie.core.seeding import child_seed, forked
 from reverie.core.space_format import fits
 from reverie.envs.config import EnvConfig
-from reverie.envs.source import EnvSource
+from reverie.envs.source import EnvSource, PortableSource
 from reverie.envs.suites import suite_of
 from reverie.envs.wrappers import FrameStack
-from reverie.experiment.actor_envs import actor_env
 from reverie.experiment.config_file import flatten, storable
 from reverie.experiment.experiment import Experiment, Origin, Run, check_callbacks, check_out, make_flow
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.own_secrets import load_with_secrets
 from reverie.experiment.policy import TrainedPolicy
+from reverie.experiment.policy_file import load_policy
 from reverie.experiment.recipe import Recipe, build_agent
 from reverie.experiment.run_config import CHANGEABLE_ON_RESUME
 from reverie.experiment.scoring import episodes_needed
 from reverie.experiment.stored_names import supply
+from reverie.flows.distributed import refuse_with_actors
 from reverie.hub.entries import is_from_hub
 from reverie.monitor.logger import Logger
 
@@ -208,3 +210,25 @@ def _refuse_changes(stored: dict[str, Any], given: dict[str, Any]) -> None:
             raise ReverieError(
                 f"{name} cannot be changed on resume. These can: {', '.join(CHANGEABLE_ON_RESUME)}."
             )
+
+
+def actor_env(recipe: Recipe, source: EnvSource) -> Callable[[], Env] | None:
+    """None if the run has no actors. It opens nothing, so a robot is not woken only to be refused."""
+    if not getattr(recipe.agent_config, "actors", 0):
+        return None
+    if not source.copyable:
+        raise ReverieError(
+            "Actors build their own copies of the env, which a live env, a bridge or an instance lacks. "
+            "Pass an id or a function that builds it, or set actors=0."
+        )
+    run = recipe.run_config
+    refuse_with_actors(
+        record=bool(run.record),
+        control_period=run.control_period is not None,
+        train_between=run.train_between == "episodes",
+    )
+    return partial(_open_in_actor, PortableSource(recipe.env, recipe.env_config), recipe.default_num_envs)
+
+
+def _open_in_actor(source: PortableSource, default_slots: int) -> Env:
+    return source().open(default_slots, load_policy=lambda path: load_policy(path, {}))

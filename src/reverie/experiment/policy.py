@@ -1,22 +1,24 @@
 """A trained agent, for use outside training: raw observations in, env-ready actions out."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete, MultiDiscrete
+from gymnasium import Space
+from gymnasium.spaces import Discrete, MultiDiscrete, Tuple
+from torch import Tensor, nn
 
 from reverie.agents.base import Agent
 from reverie.agents.capturing import attach_graphs
 from reverie.core import masks, spaces, tree
 from reverie.core.devices import in_fp32
 from reverie.core.errors import NonFiniteError, ReverieError, warn
-from reverie.core.finite import find_non_finite
 from reverie.core.graphs import EAGER
-from reverie.core.records import Decision, Step
-from reverie.core.tree import Tree
+from reverie.core.records import Decision, Spec, Step
+from reverie.core.tree import Tree, find_non_finite
 from reverie.envs.wrappers import push_frame
-from reverie.experiment.policy_masks import observed_mask
 from reverie.nets.policy_state import policy_state_dict
 
 MASK_HINT = (
@@ -185,3 +187,49 @@ class Player:
         """
         found = None if self._seen is None else self.policy.agent.return_distribution(self._seen, self._mask)
         return None if found is None else (found[0][0].numpy(force=True), found[1][0].numpy(force=True))
+
+
+class ObservedMask(nn.Module):
+    """Reads the mask from `obs["action_mask"]`. Of a stack of frames, the newest has it."""
+
+    def __init__(self, spec: Spec, sizes: dict[spaces.Path, int]) -> None:
+        super().__init__()
+        self.sizes = sizes
+        """The leaves that make up the mask, in its order, and their numbers in one frame."""
+        self.counts = masks.choice_counts(spec.action_space)
+
+    def forward(self, obs: Tree) -> Tensor:
+        columns = []
+        for path, size in self.sizes.items():
+            leaf = spaces.at(obs, path)
+            columns.append(leaf.reshape(leaf.shape[0], -1)[:, -size:] != 0)
+        components = torch.cat(columns, dim=1).split(self.counts, dim=1)
+        # A final state, or that of a player who waits, allows nothing. There any action will do.
+        return torch.cat([each | ~each.any(1, keepdim=True) for each in components], dim=1)
+
+
+def observed_mask(spec: Spec, settings: Mapping[str, Any]) -> ObservedMask | None:
+    """None unless the observation holds a mask of the actions, and training did not ignore masks."""
+    space = (spaces.children(spec.observation_space) or {}).get(masks.KEY)
+    if space is None or not settings.get("action_masks", True):
+        return None
+    leaves = dict(spaces.leaves(spec.observation_space))
+    paths = _mask_paths(spec.action_space, space, (masks.KEY,))
+    sizes = {path: math.prod(leaves[path].shape) // spec.frame_stack for path in paths}
+    width = sum(masks.choice_counts(spec.action_space))
+    return ObservedMask(spec, sizes) if width and sum(sizes.values()) == width else None
+
+
+def _mask_paths(actions: Space, mask: Space, path: spaces.Path) -> list[spaces.Path]:
+    """In the order in which `masks.flat_mask` reads a nested mask."""
+    parts = spaces.children(actions)
+    given = spaces.children(mask)
+    if given is None:
+        return [path]
+    if parts is None:
+        pairs = [(actions, key) for key in given]
+    else:
+        keys = dict(zip(parts, given, strict=False)) if isinstance(mask, Tuple) else {k: k for k in given}
+        wanted = [key for key in sorted(parts) if key in keys and masks.choice_counts(parts[key])]
+        pairs = [(parts[key], keys[key]) for key in wanted]
+    return [found for part, key in pairs for found in _mask_paths(part, given[key], (*path, key))]

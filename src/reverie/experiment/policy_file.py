@@ -11,19 +11,19 @@ from reverie.agents.base import Agent
 from reverie.core import masks
 from reverie.core.devices import has_bf16, resolve_device
 from reverie.core.errors import NonFiniteError, ReverieError, unknown
-from reverie.core.finite import find_non_finite
 from reverie.core.imports import is_built_in, name_of, permitting_only
 from reverie.core.options import as_table, nest
 from reverie.core.protocols import State
 from reverie.core.sharing import shareable
 from reverie.core.space_format import describe_spec, rebuild_spec
+from reverie.core.state import check_taken, refusing_unknown_keys
+from reverie.core.tree import find_non_finite
 from reverie.experiment import tensor_file
 from reverie.experiment.config_file import flatten
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.recipe import choose_agent, make_agent, merge
 from reverie.experiment.stored_names import supply
-from reverie.experiment.taken_keys import check_taken, refusing_unknown_keys
 from reverie.hub.entries import BEST, fetch_policy, is_address, is_from_hub
 from reverie.nets.policy_state import load_policy_state_dict, policy_state_dict, roles_of
 

@@ -1,7 +1,10 @@
 """What a run says of itself: `summary.json`, the curve, and its closing words."""
 
+import platform
 import shlex
+import subprocess
 from contextlib import suppress
+from importlib import metadata
 from signal import Signals
 from typing import Any
 
@@ -11,7 +14,6 @@ from reverie.core.errors import ReverieError
 from reverie.core.files import warning_if_unwritable
 from reverie.core.space_format import describe_actions
 from reverie.envs.wrappers import count_faults
-from reverie.experiment import provenance
 from reverie.experiment.run_state import RunState
 from reverie.experiment.scoring import metrics_of
 from reverie.experiment.stored_names import given_as_objects
@@ -20,13 +22,15 @@ from reverie.flows.model_flow import ModelFlow
 from reverie.monitor.logger import Logger
 from reverie.monitor.pictures import draw_curve, draw_model
 
+PACKAGES = ("reverie-rl", "torch", "gymnasium", "numpy")
+
 
 class Report:
     def __init__(self, state: RunState, logger: Logger) -> None:
         self.state = state
         self.folder = state.folder
         self.logger = logger
-        self._origin = {"versions": provenance.versions(), "git_commit": provenance.git_commit()}
+        self._origin = {"versions": versions(), "git_commit": git_commit()}
 
     def write(self, status: str, **outcome: Any) -> dict[str, Any]:
         state = self.state
@@ -119,3 +123,23 @@ class Report:
             draw_curve(self.folder.curve, self.state.recorder.rows, title, final)
             if isinstance(self.state.flow, ModelFlow):
                 draw_model(self.folder.model_picture, self.state.flow.model_trainer.trace, title)
+
+
+def versions() -> dict[str, str | None]:
+    return {"python": platform.python_version()} | {name: _version(name) for name in PACKAGES}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def git_commit() -> str | None:
+    """The commit of the repository that the user works in, if there is one."""
+    try:
+        command = ["git", "rev-parse", "--verify", "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=5).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

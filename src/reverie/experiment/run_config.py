@@ -56,7 +56,7 @@ class RecordOption(Option):
 
 
 class RunConfig(Options):
-    steps: int | None = option(None, "Real decisions to train for, over all slots.", low=1)
+    steps: int | None = option(None, "Env steps to train for, summed over all slots.", low=1)
     seconds: float | None = option(
         None, "Stop after this long. Given alone, it lifts the step limit.", above=0
     )

@@ -12,14 +12,13 @@ from reverie.core.protocols import Env, State
 from reverie.core.records import Step
 from reverie.core.seeding import GlobalGenerators, child_seed
 from reverie.core.space_format import check_fit, describe_spec, rebuild_spec
-from reverie.core.state import unsaved_attributes
+from reverie.core.state import check_taken, refusing_unknown_keys, unsaved_attributes
 from reverie.envs.wrappers import is_unrepeatable, share_status
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy_file import fitting
 from reverie.experiment.resuming import same_goal
 from reverie.experiment.run_config import RunConfig
 from reverie.experiment.scoring import Scorer
-from reverie.experiment.taken_keys import check_taken, refusing_unknown_keys
 from reverie.flows.base import Flow
 from reverie.flows.deadline import Deadline
 from reverie.flows.hooks import RecordingHook

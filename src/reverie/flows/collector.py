@@ -9,11 +9,11 @@ from reverie.compile.control import is_recording, lasting, needs_python, on_host
 from reverie.core import spaces, tree
 from reverie.core.counters import Counters
 from reverie.core.errors import NonFiniteError
-from reverie.core.finite import all_finite, find_non_finite
 from reverie.core.graphs import EAGER, Graphs
 from reverie.core.protocols import Env, Policy, State, Storage
 from reverie.core.records import Decision, Step
 from reverie.core.status import Status
+from reverie.core.tree import all_finite, find_non_finite
 from reverie.flows.episodes import EpisodeTotals
 from reverie.flows.hooks import Hooks
 from reverie.flows.stepper import EnvStepper

@@ -1,14 +1,17 @@
 """Fitting an agent's model to the real replay, and checking it first on the steps that are new to it."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
+from gymnasium import Space
+from gymnasium.spaces import Box
 from torch import Tensor
 from torch.nn import functional
 
 from reverie.agents.model_based import ModelBasedAgent
 from reverie.agents.modes import train_mode
-from reverie.core import tree
+from reverie.core import spaces, tree
 from reverie.core.errors import ReverieError, warn
 from reverie.core.protocols import State
 from reverie.core.records import Metrics, Transitions
@@ -17,8 +20,8 @@ from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.status import Status
 from reverie.core.tree import Tree
 from reverie.models.audit import audit
-from reverie.models.cleaning import without_outliers
 from reverie.models.mask_predictor import MaskPredictor
+from reverie.nets.outliers import LARGEST, believed_rewards, usual_range
 from reverie.storage.replay import Replay
 
 MOST_AUDITED_ROWS = 4096
@@ -120,3 +123,26 @@ class ModelTrainer:
         self.mask_predictor = self._new_mask_predictor() if state["mask_predictor"] else None
         load_attribute_state(self, state)
         self._schedule_fit()
+
+
+def without_outliers(data: Transitions, observation_space: Space) -> Transitions:
+    """Drops transitions with an outlying observation or reward. A terminal one stays, its reward clipped."""
+    has_ended = data.cont[:, 0] == 0
+    reward = believed_rewards(data.reward)
+    is_usual = has_ended | (reward == data.reward)[:, 0]
+    data = replace(data, reward=reward)
+    for path, leaf in spaces.leaves(observation_space):
+        # A byte cannot be large enough to do harm, and sorting every pixel would be slow.
+        if isinstance(leaf, Box) and leaf.dtype.itemsize > 1:
+            before, after = (tree.flatten_rows(spaces.at(obs, path)) for obs in (data.obs, data.next_obs))
+            # A crash may end anywhere, and the model must learn of it.
+            is_crash = has_ended & (after.abs() < LARGEST).all(1)
+            is_usual &= _is_usual(before) & (_is_usual(after) | is_crash)
+    if is_usual.any() and not is_usual.all():
+        data = tree.take(data, is_usual.nonzero().squeeze(1))
+    return data
+
+
+def _is_usual(rows: Tensor) -> Tensor:
+    low, high = usual_range(rows)
+    return ((rows >= low) & (rows <= high)).all(1)

@@ -24,9 +24,8 @@ class OnPolicy(Flow):
     def __init__(self, env: Env, agent: Agent, storage: Any = None) -> None:
         self.config = config_of(agent, OnPolicyConfig, "on-policy")
         if storage is None:
-            storage = self.config.storage.build(
-                env.spec.for_storage(self.config.storage_device), self.config.rollout_steps
-            )
+            spec = env.spec.for_storage(self.config.storage_device)
+            storage = self.config.storage.build(spec, self.config.rollout_steps)
         super().__init__(env, agent, storage)
         # More than one waits only while learning is put off to the end of an episode.
         self._rollouts: list[Rollout] = []
@@ -67,9 +66,8 @@ class OnPolicy(Flow):
 
     def _take_rollout(self) -> None:
         if isinstance(self.storage, RolloutStorage):
-            when(
-                2 * self.storage.valid_rows.sum() < self.storage.decisions, lambda: on_host(self._warn_of_few)
-            )
+            is_short = 2 * self.storage.valid_rows.sum() < self.storage.decisions
+            when(is_short, lambda: on_host(self._warn_of_few))
         rollout = drain(self.storage, self.agent)
         if self.learns_between_episodes:
             needs_python("its rollouts wait for the end of an episode")

@@ -11,13 +11,12 @@ from torch import Tensor
 from reverie.compile.control import Restart, is_recording, needs_python, on_host, when
 from reverie.core import masks, spaces, tree
 from reverie.core.errors import NonFiniteError, warn
-from reverie.core.finite import all_finite, find_non_finite
 from reverie.core.graphs import EAGER, Graphs
 from reverie.core.protocols import Env, State, Stateful
 from reverie.core.records import Metrics, Step
 from reverie.core.seeding import child_seed
 from reverie.core.status import Status
-from reverie.core.tree import Tree
+from reverie.core.tree import Tree, all_finite, find_non_finite
 from reverie.envs.faults import describe_exception
 from reverie.envs.sync_env import SyncEnv, warn_of_lost_attributes
 from reverie.envs.wrappers import can_restore, count_faults, layer_with, load_own_state, own_state_of

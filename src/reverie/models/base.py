@@ -44,7 +44,7 @@ class Model(Configurable, nn.Module):
         """As `predict`, but the rows are `members` equal blocks, and member k answers block k.
 
         The rows are also `draws` equal blocks that each share one draw of noise, so that a planner's
-        candidates meet the same luck. With 0 there is no noise.
+        candidates meet the same noise. With 0 there is no noise.
         """
         return self.predict(state, action)
 

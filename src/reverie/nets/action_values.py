@@ -50,7 +50,7 @@ class NoisyMLP(MLP):
 
 
 class QNetwork(nn.Module):
-    """Values each choice. Its slow copy both picks and values a target's action.
+    """Values each choice. Its target network both picks and values the next action.
 
     It gives `[B, choices, width]`: a value for each choice, or the logits of `width` atoms.
     """

@@ -169,7 +169,7 @@ class Pixels(nn.Module):
         """Take in the raw `[B, ...]` images where `ready` holds."""
         brightness, background = self.brightness, self.background
         if brightness is not None:
-            # Bytes that fill their bound can get no brighter. A card is not asked, unless it is anyway.
+            # Bytes that fill their bound can get no brighter. A GPU is not asked, unless it is anyway.
             may_skip = self.is_bytes and self.bound == 255 and (images.is_cpu or background is not None)
             is_open = brightness.fence.reach[0] < FILLED_SHARES[0] * self.bound if may_skip else True
             when(is_open, lambda: self._measure(brightness, images, ready))

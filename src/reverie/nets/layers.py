@@ -1,4 +1,4 @@
-"""Multi-layer perceptrons, alone and stacked, and the slow copy that serves as a target."""
+"""Multi-layer perceptrons, alone and stacked, and target networks."""
 
 import copy
 import math

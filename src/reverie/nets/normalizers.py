@@ -18,7 +18,7 @@ LARGEST_RETURN = 1e18
 
 
 class Scaler(nn.Module):
-    """Standardises each of `size` columns by the mean and deviation of the rows that it was fitted to."""
+    """Standardises each of `size` columns by the mean and standard deviation of the rows it was fitted to."""
 
     count: Tensor
     mean: Tensor
@@ -62,7 +62,7 @@ class Scaler(nn.Module):
 
 
 class Normalizer(Scaler):
-    """A running mean and deviation, which leave outliers out."""
+    """A running mean and standard deviation, which leave outliers out."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
@@ -84,7 +84,7 @@ class Normalizer(Scaler):
 
 
 class Background(nn.Module):
-    """The mean of a run's first images, and one deviation for all their pixels.
+    """The mean of a run's first images, and one standard deviation for all their pixels.
 
     On a plain backdrop, a filter is on everywhere or off everywhere, and most die before they have seen
     the few pixels that move. Without the backdrop those pixels are all that there is.
@@ -127,7 +127,7 @@ class Background(nn.Module):
 class Rewards(nn.Module):
     """Clips rewards, and divides them by the root mean square of the running discounted return.
 
-    Values then stay near 1 whatever the task's units. Unlike a deviation, the root mean square
+    Values then stay near 1 whatever the task's units. Unlike a standard deviation, the root mean square
     is also sound when every reward is the same. An outlier is clipped to the `ceiling`.
     """
 

@@ -29,7 +29,7 @@ class RandomPolicy:
                 return distribution.action(distribution.sample(distribution.apply_mask(params, mask)))
             params.uniform_(-1, 1)
             if leaf.dtype.kind != "f":
-                # Rounding would give each bound half the share of the integers in between.
+                # Rounding would give each bound half the chance of the integers in between.
                 params *= 1 + 0.5 / distribution.scale.half_range
             return distribution.action(params)
 

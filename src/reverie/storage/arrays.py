@@ -12,9 +12,8 @@ from torch import Tensor
 
 from reverie.core import masks, spaces, tree
 from reverie.core.errors import ReverieError, warn
-from reverie.core.finite import find_non_finite
 from reverie.core.records import Spec
-from reverie.core.tree import Tree
+from reverie.core.tree import Tree, find_non_finite
 from reverie.storage.trajectories import Trajectory
 
 # Minari's names, each with those of D4RL and of other libraries.

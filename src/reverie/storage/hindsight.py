@@ -19,7 +19,7 @@ class Hindsight(Replay):
     """A replay that gives transitions a goal that their own episode achieved, with its rewards and endings.
 
     `strategy`: That goal is of a later state (`future`), of the newest (`final`), or of any (`episode`).
-    `share`: The share of the transitions that get one, from 0 to 1.
+    `share`: The fraction of the transitions that get one, from 0 to 1.
     """
 
     relabels_goals = True

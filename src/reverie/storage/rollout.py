@@ -127,10 +127,8 @@ class RolloutRows:
         return tree.map_leaves(lambda column: column[:count], columns)
 
     def mean(self, column: Tensor) -> Tensor:
-        return (
-            torch.where(torch.arange(self.size, device=column.device) < self.count, column, 0.0).sum()
-            / self.count
-        )
+        is_real = torch.arange(self.size, device=column.device) < self.count
+        return torch.where(is_real, column, 0.0).sum() / self.count
 
     def standardized(self, centred: Tensor, otherwise: Tensor) -> Tensor:
         """`centred` over its standard deviation. A single transition has none, and keeps `otherwise`."""
@@ -207,9 +205,8 @@ def _run_epochs(
 ) -> Any:
     sums = torch.zeros(1 + MOST_METRICS, device=count.device)
     for chosen in shuffled(count, len(starts), epochs, size):
-        result = graphs.update(
-            step, tree.take(seen, starts.index_select(0, chosen)) | tree.take(columns, chosen)
-        )
+        minibatch = tree.take(seen, starts.index_select(0, chosen)) | tree.take(columns, chosen)
+        result = graphs.update(step, minibatch)
         if isinstance(result, dict):
             sums[0] += 1
             sums[1 : 1 + len(result)] += torch.stack([value.float() for value in result.values()])

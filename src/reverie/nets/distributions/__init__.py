@@ -17,7 +17,7 @@ from reverie.nets.distributions.joint import Joint
 def usual_distribution(leaf: Any, *, log_std: float = -0.5) -> Distribution:
     """Categorical, Bernoulli or Gaussian, by the kind of action.
 
-    `log_std`: The first log deviation of a Gaussian, in half-ranges.
+    `log_std`: The first log standard deviation of a Gaussian, for actions scaled to -1..1.
     """
     if isinstance(leaf, Box):
         return Gaussian(leaf, log_std=log_std)

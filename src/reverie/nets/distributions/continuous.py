@@ -16,9 +16,9 @@ LOG_STD_RANGE = (-10.0, 2.0)
 
 
 class Gaussian(Distribution):
-    """A diagonal Gaussian with a learned deviation, in half-ranges of the Box. The env gets it clipped.
+    """A diagonal Gaussian with a learned standard deviation, for actions scaled to -1..1. It is clipped.
 
-    `log_std`: The first log deviation.
+    `log_std`: The first log standard deviation.
     """
 
     takes = (Box,)
@@ -55,7 +55,7 @@ class Gaussian(Distribution):
 
 
 class SquashedNormal(Distribution):
-    """tanh of a normal whose mean and log deviation both come from the network.
+    """tanh of a normal whose mean and log standard deviation both come from the network.
 
     A sample is the value before the squash, because tanh cannot be undone in float32 near the bounds.
     Densities are over -1 to 1, so that an entropy target does not depend on the action's units.
