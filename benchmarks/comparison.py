@@ -1,6 +1,6 @@
 """Seconds for rv.compare on a table of random scores with 57 tasks and 5 agents, by the number of seeds.
 
-And the share of 2,000 simulated experiments, each on one task with normal scores, whose 95% interval held
+And the fraction of 2,000 simulated experiments, each on one task with normal scores, whose 95% interval held
 the truth.
 """
 

@@ -28,13 +28,13 @@ def measure(seeds: int = SEEDS) -> list[Arm]:
 
 def report(arms: list[Arm]) -> str:
     marks = range(SHOWN_EVERY, arms[0].trials[0].steps + 1, SHOWN_EVERY)
-    names = ["Agent", "Seed", *(f"At {steps:,}" for steps in marks), "Final policy", "Steps", "Minutes"]
+    names = ["Agent", "Seed", *(f"At {steps:,}" for steps in marks), "Final policy", "Steps"]
     lines = [f"| {' | '.join(names)} |", "|---" * len(names) + "|"]
     for arm in arms:
         for trial in arm.trials:
             steps, _, returns = np.array(trial.curve).T
             scores = [f"{score:,.0f}" for score in [*np.interp(marks, steps, returns), trial.score]]
-            cells = [arm.agent, str(trial.seed), *scores, f"{trial.steps:,}", f"{trial.seconds / 60:.0f}"]
+            cells = [arm.agent, str(trial.seed), *scores, f"{trial.steps:,}"]
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 

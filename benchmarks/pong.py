@@ -46,12 +46,10 @@ def run_trial(arm: Arm, seed: int) -> Trial:
 
 def report(arms: list[Arm]) -> str:
     scored = "Last five training games | Final policy, 100 games | In ale-py"
-    lines = [f"| Seed | Steps | Minutes | Precision | {scored} |", "|---" * 7 + "|"]
+    lines = [f"| Seed | Steps | Precision | {scored} |", "|---" * 6 + "|"]
     for trial in (trial for arm in arms for trial in arm.trials):
         precision = "bf16" if trial.measures["bf16"] else "fp32"
         in_ale = f"{trial.measures['in_ale']:.2f}" if "in_ale" in trial.measures else "Trained there"
         scores = f"{trial.measures['last_five']:.1f} | {trial.score:.2f} | {in_ale}"
-        lines.append(
-            f"| {trial.seed} | {trial.steps:,} | {trial.seconds / 60:.1f} | {precision} | {scores} |"
-        )
+        lines.append(f"| {trial.seed} | {trial.steps:,} | {precision} | {scores} |")
     return "\n".join(lines)

@@ -55,12 +55,12 @@ def run_trial(arm: Arm, seed: int) -> Trial:
 
 
 def report(arms: list[Arm]) -> str:
-    lines = ["| Agent | Task | Steps | Minutes | Return | Published |", "|---" * 6 + "|"]
+    lines = ["| Agent | Task | Steps | Return | Published |", "|---" * 5 + "|"]
     for arm in arms:
         for trial in arm.trials:
             score = f"{trial.score:,.0f}" if abs(trial.score) >= 100 else f"{trial.score:.2f}"
             if "success" in trial.measures:
                 score += f", {trial.measures['success']:.0%} parked"
-            cells = [arm.agent, arm.env, f"{trial.steps:,}", f"{trial.seconds / 60:.0f}", score]
+            cells = [arm.agent, arm.env, f"{trial.steps:,}", score]
             lines.append(f"| {' | '.join(cells)} | {PUBLISHED.get(arm.env, '')} |")
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Your own flow, in the composable form: collect with a frozen policy, then learn in one long bout."""
+"""Your own flow, in the composable form: collect with a frozen policy, then take many gradient steps."""
 
 from pathlib import Path
 
