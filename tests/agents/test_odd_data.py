@@ -177,6 +177,6 @@ def test_no_convolution_of_a_map_one_pixel_wide_is_in_bf16(name, shape):
 
 @pytest.mark.parametrize(("shape", "precision"), [((3, 20, 3), "fp32"), ((4, 84, 84), "bf16")])
 def test_auto_takes_bf16_only_for_images_that_gain(shape, precision, monkeypatch):
-    monkeypatch.setattr("reverie.agents.base.has_bf16", lambda device: True)
+    monkeypatch.setattr("reverie.agents.preprocessing.has_bf16", lambda device: True)
     spec = rv.Spec(observation_space=Box(0, 255, shape, np.uint8), action_space=Discrete(2))
     assert rv.make_agent("dqn", spec).config.precision == precision

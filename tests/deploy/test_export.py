@@ -45,7 +45,9 @@ def policy_of(agent, observations=VECTOR, actions=None, frame_stack=1, **options
     obs = spaces.to_arrays(observations, batched(observations, samples(observations, 20)))
     obs = spaces.map_space(lambda _, array: torch.from_numpy(array)[:, None], observations, obs)
     yes = torch.ones(20, 1, dtype=torch.bool)
-    built.observe(rv.Step(obs=obs, reward=yes.float(), cont=yes.float(), first=~yes, last=~yes, ready=yes))
+    built.update_normalizers(
+        rv.Step(obs=obs, reward=yes.float(), cont=yes.float(), first=~yes, last=~yes, ready=yes)
+    )
     return rv.TrainedPolicy(built, {})
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import reverie as rv
 from reverie import testing
-from reverie.flows import collector
+from reverie.flows import stepper
 from tests.envs.toy_envs import Announcer, Counter, Hesitant, Scripted, step_of
 from tests.experiment.helpers import assert_same_run, stop_at, train
 
@@ -137,7 +137,7 @@ def test_a_pause_that_never_ends_is_reported_once(monkeypatch):
         def observation(self):
             return None
 
-    monkeypatch.setattr(collector, "LONG_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(stepper, "LONG_PAUSE_SECONDS", 0)
     stepping = rv.Collector(rv.make_env(Asleep, length=10**6), Announcer())
     with pytest.warns(rv.ReverieWarning, match="No slot has been ready") as caught:
         for _ in range(10):

@@ -30,8 +30,8 @@ CAPTURED = {
     "td3": ("Pendulum-v1", REPLAY | {"noise": "ornstein-uhlenbeck"}),
     "dyna": ("Pendulum-v1", REPLAY | {"rollouts": 8, "horizon": 2, "model": {"fit_updates": 6}}),
 }
-TICK = {"_decide", "_receive", "_store_latest", "_count_saturated"}
-UPDATES = ("update", "_step_critics", "_step_actor", "_step")
+TICK = {"_decide", "_receive", "_store_latest"}
+UPDATES = ("update", "_step_critics", "_step_actor", "_step", "_update_minibatch")
 
 
 def build(agent, env=None, device="cpu", **options):
@@ -73,7 +73,10 @@ def test_replays_learn_what_plain_calls_do(agent, device, taped_graphs):
     flow = build(agent, device=device, capture=True)
     with warnings.catch_warnings(action="error", category=rv.ReverieWarning):
         replayed = trained(flow)
-    expected = {"_step"} if agent in ("ppo", "pqn", "dyna") else {"_draw"}
+    expected = {"_update_minibatch"} if agent in ("ppo", "pqn") else {"_draw"}
+    expected |= {"_step"} if agent == "dyna" else set()
+    # Only bounded actions can saturate.
+    expected |= {"_count_latest"} if CAPTURED[agent][0] == "Pendulum-v1" else set()
     assert captured_names(flow) >= {*TICK, "_step_native_env", *expected}
     assert agent in ("ppo", "pqn") or captured_names(flow) & {"update", "_step_critics"}
     assert_same(replayed, trained(build(agent, device=device, capture=False)))

@@ -33,14 +33,14 @@ STEPS = Step(
 
 
 def test_a_worked_example():
-    vitals = Diagnostics(rv.make_agent("ppo", SPEC, normalize_obs=False, normalize_reward=False), SPEC)
-    assert vitals.take_metrics() == {}
+    diagnostics = Diagnostics(rv.make_agent("ppo", SPEC, normalize_obs=False, normalize_reward=False), SPEC)
+    assert diagnostics.take_metrics() == {}
     push = torch.tensor([[[first, 3.0, 1.0] for first in (0.9, 5.0, 9.1, 10.0, 10.0)]])
-    vitals.on_steps(STEPS)
-    vitals.count_saturated({"push": push, "key": torch.zeros(1, 5)}, STEPS)
+    diagnostics.on_steps(STEPS)
+    diagnostics.count_saturated({"push": push, "key": torch.zeros(1, 5)}, STEPS)
     lasting = {"reward_min": 2, "reward_max": 5}
-    assert vitals.take_metrics() == lasting | {"input_size": 7, "action_saturation": 2 / 3}
-    assert vitals.take_metrics() == lasting
+    assert diagnostics.take_metrics() == lasting | {"input_size": 7, "action_saturation": 2 / 3}
+    assert diagnostics.take_metrics() == lasting
 
 
 def test_the_summary_describes_the_actions():

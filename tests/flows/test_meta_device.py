@@ -179,7 +179,7 @@ def test_a_models_fit_takes_a_step_and_its_env_a_tick():
             "inputs": torch.cat([obs, column], 1),
             "targets": torch.cat([obs, column], 1),
             "cont": column,
-            "went_on": column > 0,
+            "continued": column > 0,
             "choices": obs[:, :0],
         }
         assert model._step(minibatch, torch.ones(5, device=META)).shape == ()

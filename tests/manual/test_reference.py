@@ -29,6 +29,8 @@ def test_a_page_is_what_the_code_gives(name):
 
 def test_the_api_page_has_exactly_the_public_names():
     page, _, agents = text_of("api.md").partition("## Built-in agents")
+    # That section has the members of some built-in agents.
+    page = re.sub(r"^## Losses to replace.*?(?=^## )", "", page, flags=re.MULTILINE | re.DOTALL)
     listed = re.findall(r"^### (\w+)$", page, flags=re.MULTILINE) + re.findall(r"\| `(\w+)`", agents)
     public = [*rv.__all__, *reverie.testing.__all__, *reverie.envs.atari.__all__]
     assert sorted(listed) == sorted(public), "List each public name once in manual/api_contents.py."

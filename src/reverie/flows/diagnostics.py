@@ -65,7 +65,8 @@ class Diagnostics(Hook):
             collector.graphs.call(self._count_latest, collector=collector)
 
     def on_actor_rollout(self, rollout: Rollout) -> None:
-        self.count_saturated(rollout.decisions.action, rollout.steps)
+        if self._bounded_numbers:
+            self.count_saturated(rollout.decisions.action, rollout.steps)
 
     def _count_latest(self, *, collector: Collector) -> None:
         self.count_saturated(collector.pending.action, collector.step)
