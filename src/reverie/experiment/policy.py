@@ -18,6 +18,7 @@ from reverie.core.errors import NonFiniteError, ReverieError, warn
 from reverie.core.graphs import EAGER
 from reverie.core.records import Decision, Spec, Step
 from reverie.core.tree import Tree, find_non_finite
+from reverie.envs.mask_sources import NAMES
 from reverie.envs.wrappers import push_frame
 from reverie.nets.policy_state import policy_state_dict
 
@@ -210,14 +211,15 @@ class ObservedMask(nn.Module):
 
 def observed_mask(spec: Spec, settings: Mapping[str, Any]) -> ObservedMask | None:
     """None unless the observation holds a mask of the actions, and training did not ignore masks."""
-    space = (spaces.children(spec.observation_space) or {}).get(masks.KEY)
-    if space is None or not settings.get("action_masks", True):
-        return None
+    parts = spaces.children(spec.observation_space) or {}
     leaves = dict(spaces.leaves(spec.observation_space))
-    paths = _mask_paths(spec.action_space, space, (masks.KEY,))
-    sizes = {path: math.prod(leaves[path].shape) // spec.frame_stack for path in paths}
-    width = sum(masks.choice_counts(spec.action_space))
-    return ObservedMask(spec, sizes) if width and sum(sizes.values()) == width else None
+    width = sum(masks.choice_counts(spec.action_space)) if settings.get("action_masks", True) else 0
+    for key in [name for name in NAMES if name in parts]:
+        paths = _mask_paths(spec.action_space, parts[key], (key,))
+        sizes = {path: math.prod(leaves[path].shape) // spec.frame_stack for path in paths}
+        if width and sum(sizes.values()) == width:
+            return ObservedMask(spec, sizes)
+    return None
 
 
 def _mask_paths(actions: Space, mask: Space, path: spaces.Path) -> list[spaces.Path]:
