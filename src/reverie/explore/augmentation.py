@@ -17,7 +17,6 @@ class Augmentation(Configurable, nn.Module):
     an image, else (frames, numbers).
     """
 
-    Config: ClassVar[Any] = Options
     needs: ClassVar[str] = "anything"
     """Or "an image", or "a colour image"."""
 

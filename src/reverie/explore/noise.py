@@ -25,8 +25,6 @@ class Noise(Configurable, nn.Module):
     This base class adds nothing.
     """
 
-    Config: ClassVar[Any] = Options
-
     def __init__(self, space: Space, config: Options | None = None) -> None:
         super().__init__()
         self.config: Any = config or self.Config()

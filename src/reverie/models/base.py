@@ -1,6 +1,6 @@
 """What a model of dynamics, reward and termination answers."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,6 @@ class Model(Configurable, nn.Module):
     A model's state is any tree. It is the raw observation, unless `encode` and `decode` say otherwise.
     """
 
-    Config: ClassVar[Any] = Options
     members: int = 1
     """The opinions that `predict_members` gives."""
     exact: bool = False

@@ -1,6 +1,6 @@
 """The base class of planners, and the noise that they sample plans with."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ from reverie.planners.lookahead import Lookahead
 class Planner(Configurable, nn.Module):
     """A subclass writes `plan`. It draws its noise from PyTorch's global generator."""
 
-    Config: ClassVar[Any] = Options
     rollouts: int = 1
     """How many plans it tries at once for each slot. This decides how many slots go into one batch."""
 
