@@ -2,7 +2,7 @@
 
 import torch
 from gymnasium.spaces import Discrete
-from torch import Tensor
+from torch import Tensor, nn
 
 from reverie.agents.base import Agent, OffPolicyConfig
 from reverie.agents.capturing import captured
@@ -63,7 +63,6 @@ class DQN(Agent):
     action_spaces = (Discrete,)
     joint_actions = False
     default_num_envs = 4
-    atoms: Tensor
 
     def __init__(self, spec: Spec, config: DQNConfig | None = None) -> None:
         super().__init__(spec, config)
@@ -75,7 +74,7 @@ class DQN(Agent):
         self.network = build_q_network(config, encoder, features, self.chooser.choices, width)
         self.target = Target(self.network)
         atoms = spread_atoms(config.v_min, config.v_max, config.atoms, config.even_atoms)
-        self.register_buffer("atoms", atoms, persistent=False)
+        self.atoms = nn.Buffer(atoms, persistent=False)
         self.optimizer = Adam(
             self.network.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=config.adam_eps
         )

@@ -81,15 +81,13 @@ def _flatten(space: Space, given: Any, rows: tuple[int, ...]) -> np.ndarray:
 class Choices(nn.Module):
     """Which component of an action each column of a mask belongs to."""
 
-    component: Tensor
-
     def __init__(self, space: Space) -> None:
         super().__init__()
         counts = choice_counts(space)
         self.components = len(counts)
         self.width = sum(counts)
         component = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts, dtype=torch.int64))
-        self.register_buffer("component", component, persistent=False)
+        self.component = nn.Buffer(component, persistent=False)
 
     def highest(self, scores: Tensor) -> Tensor:
         """For each column of `[N, width]` floats, the highest in its component."""

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from reverie.compile.control import pick, repeat
@@ -73,11 +73,6 @@ class Ensemble(VectorModel, Capturing):
     Config = EnsembleConfig
     config: EnsembleConfig
     name = "ensemble"
-    deviation: Tensor
-    """The standard deviation of each target."""
-    typical_error: Tensor
-    """Each scaled change's RMSE. Predicted standard deviations are relative to it, so they start well."""
-    going_bias: Tensor
 
     def __init__(self, spec: Spec, config: EnsembleConfig | None = None) -> None:
         super().__init__(spec, config)
@@ -88,9 +83,11 @@ class Ensemble(VectorModel, Capturing):
         self.target_scaler = Scaler(numbers + 1)
         has_trend = config.trend and self.input_size <= MOST_INPUTS
         self.trend = Trend(self.input_size, numbers, TREND_RIDGE) if has_trend else None
-        self.register_buffer("deviation", torch.zeros(numbers + 1))
-        self.register_buffer("typical_error", torch.ones(numbers))
-        self.register_buffer("going_bias", torch.tensor(NEVER_ENDS))
+        self.deviation = nn.Buffer(torch.zeros(numbers + 1))
+        """The standard deviation of each target."""
+        self.typical_error = nn.Buffer(torch.ones(numbers))
+        """Each scaled change's RMSE. Predicted standard deviations are relative to it, so they start well."""
+        self.going_bias = nn.Buffer(torch.tensor(NEVER_ENDS))
         # Means of the change and reward; the change's log std; logits of continuing and of discrete leaves.
         self.output_sizes = [numbers + 1, numbers * config.probabilistic, 1, self.states.logit_count]
         self.network = self._build_stack(config.members)

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reverie.core.devices import check_fits, widest_float
 from reverie.core.errors import require, warn
@@ -49,13 +49,6 @@ class GaussianProcess(VectorModel):
     config: GaussianProcessConfig
     name = "gp"
     takes_choices = False
-    lengths: Tensor
-    signal: Tensor
-    noise: Tensor
-    points: Tensor
-    """`[targets, inputs + 2, max_points]`, such that one product gives the logarithm of the kernel."""
-    weights: Tensor
-    whitening: Tensor
 
     def __init__(self, spec: Spec, config: GaussianProcessConfig | None = None) -> None:
         super().__init__(spec, config)
@@ -70,17 +63,15 @@ class GaussianProcess(VectorModel):
         self.ending = LearnedTermination(self.input_size)
         self.point_count = 0
         self.has_warned = False
-        buffers = {
-            "lengths": torch.full((targets, 1, self.input_size), LENGTH[2]),
-            "signal": torch.full((targets,), SIGNAL[2]),
-            "noise": torch.full((targets, 1), NOISE[2]),
-            "points": torch.zeros(targets, self.input_size + 2, most),
-            "weights": torch.zeros(targets, most, 1),
-            "whitening": torch.zeros(targets, most, most),
-        }
         # With little noise the weights are large and cancel, which float32 cannot follow.
-        for name, value in buffers.items():
-            self.register_buffer(name, value.to(widest_float(spec.device)))
+        wide = widest_float(spec.device)
+        self.lengths = nn.Buffer(torch.full((targets, 1, self.input_size), LENGTH[2]).to(wide))
+        self.signal = nn.Buffer(torch.full((targets,), SIGNAL[2]).to(wide))
+        self.noise = nn.Buffer(torch.full((targets, 1), NOISE[2]).to(wide))
+        self.points = nn.Buffer(torch.zeros(targets, self.input_size + 2, most, dtype=wide))
+        """`[targets, inputs + 2, max_points]`, such that one product gives the logarithm of the kernel."""
+        self.weights = nn.Buffer(torch.zeros(targets, most, 1, dtype=wide))
+        self.whitening = nn.Buffer(torch.zeros(targets, most, most, dtype=wide))
 
     def fit(self, data: Transitions) -> Metrics:
         inputs, targets = self.examples(data)

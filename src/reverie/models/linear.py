@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
@@ -28,7 +28,6 @@ class Linear(VectorModel):
     config: LinearConfig
     name = "linear"
     takes_choices = False
-    noise: Tensor
 
     def __init__(self, spec: Spec, config: LinearConfig | None = None) -> None:
         super().__init__(spec, config)
@@ -40,7 +39,7 @@ class Linear(VectorModel):
         self.scaler = Scaler(self.input_size)
         self.ending = LearnedTermination(self.input_size)
         self.trend = Trend(self.input_size, self.states.size, self.config.ridge)
-        self.register_buffer("noise", torch.zeros(self.states.size))
+        self.noise = nn.Buffer(torch.zeros(self.states.size))
 
     def fit(self, data: Transitions) -> Metrics:
         inputs, targets = self.examples(data)

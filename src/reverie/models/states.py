@@ -21,8 +21,6 @@ from reverie.nets.features import is_image
 class DiscreteLeaves(nn.Module):
     """The leaves that are not Boxes. Their one-hot features have the layout of their logits."""
 
-    binary: Tensor
-
     def __init__(self, space: Space) -> None:
         super().__init__()
         leaves = {path: leaf for path, leaf in spaces.leaves(space) if not isinstance(leaf, Box)}
@@ -31,7 +29,7 @@ class DiscreteLeaves(nn.Module):
         self.distribution = Joint(self.paths, [usual_distribution(leaf) for leaf in leaves.values()])
         binary = [isinstance(leaf, MultiBinary) for leaf in leaves.values()]
         columns = np.repeat(binary, self.distribution.input_sizes)
-        self.register_buffer("binary", torch.tensor(columns), persistent=False)
+        self.binary = nn.Buffer(torch.tensor(columns), persistent=False)
 
     def likeliest(self, logits: Tensor) -> Tree:
         return self.distribution.action(self.distribution.mode(logits))
@@ -48,9 +46,6 @@ class DiscreteLeaves(nn.Module):
 
 
 class StateCoder(nn.Module):
-    whole: Tensor
-    """Which of the numbers are integers."""
-
     def __init__(self, spec: Spec, model: str, *, takes_choices: bool = True) -> None:
         super().__init__()
         leaves = list(spaces.leaves(spec.observation_space))
@@ -75,7 +70,8 @@ class StateCoder(nn.Module):
         whole = [leaf.dtype.kind != "f" for _, leaf in self.boxes]
         self.has_integers = any(whole)
         columns = np.repeat(np.array(whole, bool), np.array(self.box_sizes, int))
-        self.register_buffer("whole", torch.tensor(columns), persistent=False)
+        self.whole = nn.Buffer(torch.tensor(columns), persistent=False)
+        """Which of the numbers are integers."""
 
     def encode(self, obs: Tree) -> Tensor:
         pairs = zip(self.boxes, self.box_sizes, strict=True)

@@ -14,15 +14,12 @@ ROWS_AT_ONCE = 4096
 class Trend(nn.Module):
     """From standardised inputs to the change of each number, and then the reward."""
 
-    linear: Tensor
-    """Its last row is the offset."""
-    quadratic: Tensor
-
     def __init__(self, inputs: int, numbers: int, ridge: float) -> None:
         super().__init__()
         self.ridge = ridge
-        self.register_buffer("linear", torch.zeros(inputs + 1, numbers))
-        self.register_buffer("quadratic", torch.zeros(inputs + 1, inputs + 1))
+        self.linear = nn.Buffer(torch.zeros(inputs + 1, numbers))
+        """Its last row is the offset."""
+        self.quadratic = nn.Buffer(torch.zeros(inputs + 1, inputs + 1))
 
     def forward(self, inputs: Tensor) -> Tensor:
         terms = _with_one(inputs)

@@ -32,9 +32,6 @@ class EnvShape(Options):
 class WorldModel(Model):
     """What planners and imagination use, and what `load_model` returns. `model` is the model itself."""
 
-    forfeit: Tensor
-    """The reward of a step that diverged: the lowest real reward, but at most 0."""
-
     def __init__(
         self, spec: Spec, model: Model, reward_fn: Part, termination_fn: Part, margin: float
     ) -> None:
@@ -55,7 +52,8 @@ class WorldModel(Model):
         self.state_extent = DataBounds(self._probe(), margin)
         self.reward_extent = DataBounds(1, margin)
         self.starts = EpisodeStarts(spec)
-        self.register_buffer("forfeit", torch.zeros(()))
+        self.forfeit = nn.Buffer(torch.zeros(()))
+        """The reward of a step that diverged: the lowest real reward, but at most 0."""
 
     def fit(self, data: Transitions) -> Metrics:
         metrics = dict(self.model.fit(data) or {})
@@ -169,17 +167,13 @@ def _shapes(values: Tree) -> object:
 class DataBounds(nn.Module):
     """Beyond these a rollout has diverged: each column's range, and `margin` times as much on each side."""
 
-    low: Tensor
-    high: Tensor
-    deviation: Tensor
-    """The standard deviation, or 1 for a column that has not varied."""
-
     def __init__(self, size: int, margin: float) -> None:
         super().__init__()
         self.margin = margin
-        self.register_buffer("low", torch.full((size,), -torch.finfo().max))
-        self.register_buffer("high", torch.full((size,), torch.finfo().max))
-        self.register_buffer("deviation", torch.ones(size))
+        self.low = nn.Buffer(torch.full((size,), -torch.finfo().max))
+        self.high = nn.Buffer(torch.full((size,), torch.finfo().max))
+        self.deviation = nn.Buffer(torch.ones(size))
+        """The standard deviation, or 1 for a column that has not varied."""
 
     def fit(self, rows: Tensor) -> None:
         """A column that has not varied says nothing about its scale, so it stays unbounded."""
@@ -198,15 +192,13 @@ class DataBounds(nn.Module):
 class EpisodeStarts(nn.Module):
     """The first observations of recent real episodes. A saved model starts its own episodes from them."""
 
-    count: Tensor
-
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.paths = [path for path, _ in spaces.leaves(spec.observation_space)]
         blank = spaces.blank(spec.observation_space, KEPT_STARTS, torch.device("cpu"))
         for index, path in enumerate(self.paths):
             self.register_buffer(f"leaf{index}", spaces.at(blank, path))
-        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
 
     def observe(self, steps: Step) -> None:
         """Take in `[T, N]` steps."""

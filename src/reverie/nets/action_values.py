@@ -122,13 +122,12 @@ class QuantileNetwork(nn.Module):
     """Gives `[B, choices, N]`: each choice's return at `[B, N]` quantile levels (Dabney et al. 2018)."""
 
     COSINES = 64
-    frequencies: Tensor
 
     def __init__(self, scorer: QNetwork, features: int) -> None:
         super().__init__()
         self.scorer = scorer
         self.embedding = nn.Linear(self.COSINES, features)
-        self.register_buffer("frequencies", torch.pi * torch.arange(self.COSINES), persistent=False)
+        self.frequencies = nn.Buffer(torch.pi * torch.arange(self.COSINES), persistent=False)
 
     def forward(self, inputs: Tree, levels: Tensor, noise: bool = False) -> Tensor:
         features = self.scorer.encoder(inputs)

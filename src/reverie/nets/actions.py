@@ -21,9 +21,7 @@ CASTABLE = float(2**63 - 2**39)
 
 
 def bounded(leaf: Box) -> np.ndarray:
-    return (np.abs(leaf.low.astype(float)) < LARGEST_BOUND) & (
-        np.abs(leaf.high.astype(float)) < LARGEST_BOUND
-    )
+    return np.abs([leaf.low, leaf.high], dtype=float).max(0) < LARGEST_BOUND
 
 
 def check_bounded(leaf: Box, user: str = "A squashed policy") -> None:
@@ -36,13 +34,13 @@ def check_bounded(leaf: Box, user: str = "A squashed policy") -> None:
         )
 
 
+def _constant(values: np.ndarray) -> Tensor:
+    return nn.Buffer(torch.tensor(np.ravel(values).astype(float)).float(), persistent=False)
+
+
 class BoxScale(nn.Module):
     """Maps a Box's bounds to -1 and 1. A dimension that lacks a bound keeps its units."""
 
-    low: Tensor
-    high: Tensor
-    center: Tensor
-    half_range: Tensor
     lowest: Tensor
     highest: Tensor
 
@@ -54,14 +52,10 @@ class BoxScale(nn.Module):
         finite = bounded(leaf)
         low = np.where(finite, leaf.low, -1.0).astype(float)
         high = np.where(finite, leaf.high, 1.0).astype(float)
-        constants = {
-            "low": leaf.low,
-            "high": leaf.high,
-            "center": np.clip((low + high) / 2, leaf.low, leaf.high),
-            "half_range": np.where(high > low, (high - low) / 2, 1.0),
-        }
-        for name, value in constants.items():
-            self.register_buffer(name, torch.tensor(np.ravel(value).astype(float)).float(), persistent=False)
+        self.low = _constant(leaf.low)
+        self.high = _constant(leaf.high)
+        self.center = _constant(np.clip((low + high) / 2, leaf.low, leaf.high))
+        self.half_range = _constant(np.where(high > low, (high - low) / 2, 1.0))
         self.has_wide_integers = (
             leaf.dtype.kind in "iu" and np.abs([leaf.low, leaf.high], dtype=float).max() > EXACT_INTEGERS
         )

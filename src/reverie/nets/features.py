@@ -53,8 +53,6 @@ def infer_layout(leaf: Box, frame_stack: int) -> ImageLayout:
 
 
 class OneHot(nn.Module):
-    offsets: Tensor
-
     def __init__(self, leaf: Discrete | MultiDiscrete) -> None:
         super().__init__()
         counts, starts = spaces.categories(leaf)
@@ -62,7 +60,7 @@ class OneHot(nn.Module):
         if sum(counts) > MAX_ONE_HOT:
             raise ReverieError(f"{leaf} has over {MAX_ONE_HOT:,} choices. Describe it as a Box.")
         offsets = np.cumsum([0, *counts[:-1]]) - starts
-        self.register_buffer("offsets", torch.as_tensor(offsets), persistent=False)
+        self.offsets = nn.Buffer(torch.as_tensor(offsets), persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
         columns = values.reshape(values.shape[0], -1) + self.offsets
@@ -88,14 +86,12 @@ class Numbers(nn.Module):
 class Brightness(nn.Module):
     """What to divide images by: their `bound` if they fill it, or else the size of their brightest pixels."""
 
-    divisor: Tensor
-
     def __init__(self, bound: float) -> None:
         super().__init__()
         self.bound = bound
         self.fence = Fence(1)
         self.fence.anchor.zero_()
-        self.register_buffer("divisor", torch.tensor(bound))
+        self.divisor = nn.Buffer(torch.tensor(bound))
 
     def observe(self, images: Tensor, ready: Tensor) -> Tensor:
         """Returns whether what was learned of the earlier images no longer holds."""

@@ -20,17 +20,12 @@ LARGEST_RETURN = 1e18
 class Scaler(nn.Module):
     """Standardises each of `size` columns by the mean and standard deviation of the rows it was fitted to."""
 
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-    scale: Tensor
-
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("variance", torch.zeros(size))
-        self.register_buffer("scale", torch.ones(size))
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.variance = nn.Buffer(torch.zeros(size))
+        self.scale = nn.Buffer(torch.ones(size))
 
     def fit(self, rows: Tensor) -> None:
         """Forget the rows shown so far, and take the statistics of these."""
@@ -90,17 +85,12 @@ class Background(nn.Module):
     the few pixels that move. Without the backdrop those pixels are all that there is.
     """
 
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-    scale: Tensor
-
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("mean", torch.zeros(1, *shape))
-        self.register_buffer("variance", torch.zeros(()))
-        self.register_buffer("scale", torch.ones(()))
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.mean = nn.Buffer(torch.zeros(1, *shape))
+        self.variance = nn.Buffer(torch.zeros(()))
+        self.scale = nn.Buffer(torch.ones(()))
 
     @property
     def settled(self) -> bool:
@@ -131,10 +121,6 @@ class Rewards(nn.Module):
     is also sound when every reward is the same. An outlier is clipped to the `ceiling`.
     """
 
-    count: Tensor
-    mean_square: Tensor
-    scale: Tensor
-    running: Tensor
     weight_roles: ClassVar = {"setting": ("running",)}
 
     def __init__(
@@ -146,10 +132,10 @@ class Rewards(nn.Module):
         self.clip = clip
         self.magnify = magnify
         self._is_bypassed = False
-        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("mean_square", torch.zeros(()))
-        self.register_buffer("scale", torch.ones(()))
-        self.register_buffer("running", torch.zeros(slots))
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.mean_square = nn.Buffer(torch.zeros(()))
+        self.scale = nn.Buffer(torch.ones(()))
+        self.running = nn.Buffer(torch.zeros(slots))
         self.ceiling = Ceiling()
 
     def observe(self, steps: Step, settles_at: int | None = None) -> None:

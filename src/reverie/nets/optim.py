@@ -15,13 +15,12 @@ from reverie.nets.layers import TrainingOnly
 class Rate(nn.Module):
     """A scheduled number, held in a tensor that changes in place. Its agent keeps it up to date."""
 
-    value: Tensor
     weight_roles: ClassVar = {"setting": ("value",)}
 
     def __init__(self, schedule: Schedule | float) -> None:
         super().__init__()
         self.schedule = schedule if isinstance(schedule, Schedule) else Schedule.constant(schedule)
-        self.register_buffer("value", torch.tensor(float(self.schedule.start)))
+        self.value = nn.Buffer(torch.tensor(float(self.schedule.start)))
 
     def step_schedules(self, counters: Counters) -> None:
         self.value.fill_(self.schedule.as_tensor(counters))
@@ -33,8 +32,6 @@ class Adam(TrainingOnly):
     `torch.optim.Adam` gives the same numbers, but takes over a second to import its compiler,
     and on a small network spends ten times the kernel's time on each step's bookkeeping.
     """
-
-    count: Tensor
 
     def __init__(
         self,
@@ -53,7 +50,7 @@ class Adam(TrainingOnly):
         self.betas = betas
         self.eps = eps
         self.weight_decay = weight_decay
-        self.register_buffer("count", torch.zeros(()))
+        self.count = nn.Buffer(torch.zeros(()))
         self._means = [f"mean{index}" for index in range(len(self.weights))]
         self._squares = [f"square{index}" for index in range(len(self.weights))]
         for name, weight in zip(self._means + self._squares, self.weights * 2, strict=True):

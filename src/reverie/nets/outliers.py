@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reverie.compile.control import repeat
 from reverie.nets.layers import TrainingOnly
@@ -32,23 +32,18 @@ class Fence(TrainingOnly):
     would turn its own transients into outliers.
     """
 
-    anchor: Tensor
-    reach: Tensor
-    """0 until there is evidence. So long, nothing is an outlier."""
-    evidence: Tensor
-    """A CUSUM (Page 1954) of the readings beyond the reach, less the share that outliers may have."""
-    nearness: Tensor
-    """The mean of their `distance ** -0.5`, which no outlier among them can move far."""
-    largest: Tensor
-    taken: Tensor
-    """How many numbers a column's statistics hold. A spoiled column starts again from 0."""
-
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.register_buffer("anchor", torch.full((size,), LARGEST))
-        for name in ("reach", "evidence", "nearness", "largest"):
-            self.register_buffer(name, torch.zeros(size))
-        self.register_buffer("taken", torch.zeros(size, dtype=torch.int64))
+        self.anchor = nn.Buffer(torch.full((size,), LARGEST))
+        self.reach = nn.Buffer(torch.zeros(size))
+        """0 until there is evidence. So long, nothing is an outlier."""
+        self.evidence = nn.Buffer(torch.zeros(size))
+        """A CUSUM (Page 1954) of the readings beyond the reach, less the share that outliers may have."""
+        self.nearness = nn.Buffer(torch.zeros(size))
+        """The mean of their `distance ** -0.5`, which no outlier among them can move far."""
+        self.largest = nn.Buffer(torch.zeros(size))
+        self.taken = nn.Buffer(torch.zeros(size, dtype=torch.int64))
+        """How many numbers a column's statistics hold. A spoiled column starts again from 0."""
 
     def observe(self, rows: Tensor, mask: Tensor, ticks: int = 1) -> tuple[Tensor, Tensor]:
         """Which numbers to take in, and which columns turn out to have taken in an outlier earlier.
@@ -93,22 +88,16 @@ class Fence(TrainingOnly):
 class Ceiling(TrainingOnly):
     """The largest reward that is believed. Only recurrence tells a rare prize or penalty from a fault."""
 
-    steps: Tensor
-    peak: Tensor
-    """The largest size in the present window."""
-    peaks: Tensor
-    """The largest of the past windows' peaks, in falling order."""
-    limit: Tensor
-    largest: Tensor
-    """The largest size that the statistics hold."""
-
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
-        self.register_buffer("peak", torch.zeros(()))
-        self.register_buffer("peaks", torch.zeros(RECURRENCES))
-        self.register_buffer("limit", torch.tensor(LARGEST))
-        self.register_buffer("largest", torch.zeros(()))
+        self.steps = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.peak = nn.Buffer(torch.zeros(()))
+        """The largest size in the present window."""
+        self.peaks = nn.Buffer(torch.zeros(RECURRENCES))
+        """The largest of the past windows' peaks, in falling order."""
+        self.limit = nn.Buffer(torch.tensor(LARGEST))
+        self.largest = nn.Buffer(torch.zeros(()))
+        """The largest size that the statistics hold."""
 
     def observe(self, rewards: Tensor, count: Tensor) -> Tensor:
         """Take in `count` rewards, among zeros. Returns whether an earlier one turns out to be an outlier."""

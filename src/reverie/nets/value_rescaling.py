@@ -1,7 +1,7 @@
 """A network's output as `asinh(value / knee)`, so that large values do not drown the errors of small ones."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reverie.nets.layers import TrainingOnly
 
@@ -31,14 +31,11 @@ class ValueRange(TrainingOnly):
     A value is exponential in its output, so one stray target would otherwise raise the next without end.
     """
 
-    lowest_reward: Tensor
-    highest_reward: Tensor
-
     def __init__(self, gamma: float) -> None:
         super().__init__()
         self.horizon = 1 / max(1 - gamma, 1e-9)
-        self.register_buffer("lowest_reward", torch.zeros(()))
-        self.register_buffer("highest_reward", torch.zeros(()))
+        self.lowest_reward = nn.Buffer(torch.zeros(()))
+        self.highest_reward = nn.Buffer(torch.zeros(()))
 
     def widen(self, rewards: Tensor) -> None:
         self.lowest_reward.clamp_(max=rewards.min())

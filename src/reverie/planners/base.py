@@ -32,15 +32,13 @@ class SmoothNoise(nn.Module):
     Few numbers then move a whole plan. The knots lie densest at the start, whose actions are the ones taken.
     """
 
-    basis: Tensor
-
     def __init__(self, horizon: int, knots: int) -> None:
         super().__init__()
         times = torch.arange(float(horizon))
         places = times / max(horizon - 1, 1)
         position = times if knots >= horizon else (knots - 1) * places.sqrt()
         basis = (1 - (position.unsqueeze(1) - torch.arange(min(knots, horizon))).abs()).clamp(min=0)
-        self.register_buffer("basis", basis / basis.norm(dim=1, keepdim=True), persistent=False)
+        self.basis = nn.Buffer(basis / basis.norm(dim=1, keepdim=True), persistent=False)
 
     def forward(self, count: int, width: int) -> Tensor:
         """`[count, horizon, width]`, in antithetic pairs. Slots share it, so none depends on another."""

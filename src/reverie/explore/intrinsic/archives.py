@@ -1,7 +1,7 @@
 """Bounded memories of a run's real observations in a random embedding, and k-nearest-neighbour search."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reverie.core import spaces, tree
 from reverie.core.devices import check_fits
@@ -17,8 +17,6 @@ PAIRS_AT_ONCE = 2**20
 class Archive(Adaptive):
     """Holds `size` observations. A subclass says where each new one goes."""
 
-    embeddings: Tensor
-
     def __init__(self, senses: Senses, features: int, size: int) -> None:
         super().__init__()
         spec = senses.spec
@@ -30,7 +28,7 @@ class Archive(Adaptive):
         check_fits(needed, spec.device, f"A bonus's memory of {size:,} observations", "Lower its memory.")
         for index, path in enumerate(self.paths):
             self.register_buffer(f"leaf{index}", spaces.at(blank, path).repeat_interleave(size, dim=0))
-        self.register_buffer("embeddings", torch.zeros(size, features))
+        self.embeddings = nn.Buffer(torch.zeros(size, features))
         self.seen = 0
 
     def places(self, numbers: Tensor) -> Tensor:

@@ -100,14 +100,11 @@ class Bonus(Configurable, Adaptive):
 class Moments(nn.Module):
     """Standardises by a moving mean and variance, since errors shrink as a network learns."""
 
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-
     def __init__(self) -> None:
         super().__init__()
-        for name in ("count", "mean", "variance"):
-            self.register_buffer(name, torch.zeros(()))
+        self.count = nn.Buffer(torch.zeros(()))
+        self.mean = nn.Buffer(torch.zeros(()))
+        self.variance = nn.Buffer(torch.zeros(()))
 
     def forward(self, values: Tensor) -> Tensor:
         if self.training:

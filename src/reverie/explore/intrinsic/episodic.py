@@ -1,7 +1,7 @@
 """Bonuses for what is new within an episode. Each slot has a bounded memory of its own."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reverie.core import spaces, tree
 from reverie.core.options import option
@@ -111,7 +111,6 @@ class RIDE(Bonus):
     """Change of the embedding, over the square root of the visit count (Raileanu and Rocktäschel 2020)."""
 
     Config = RIDEConfig
-    key: Tensor
 
     def __init__(self, senses: Senses, config: RIDEConfig | None = None) -> None:
         super().__init__(senses, config)
@@ -120,7 +119,7 @@ class RIDE(Bonus):
         kind = DynamicsEmbedding if weights else InverseEmbedding
         self.embed = senses.shared(kind, config.features, config.lr, *weights)
         blank = spaces.blank(senses.spec.observation_space, 1, torch.device("cpu"))
-        self.register_buffer("key", torch.randn_like(tree.flatten_rows(blank)))
+        self.key = nn.Buffer(torch.randn_like(tree.flatten_rows(blank)))
 
     def initial(self, slots: int, longest: int | None) -> Memory:
         return new_ring(slots, min(self.config.memory, longest or self.config.memory))
@@ -144,12 +143,11 @@ class E3B(Bonus):
     """How far an embedding lies outside the ellipse of its episode so far (Henaff et al. 2022)."""
 
     Config = E3BConfig
-    prior: Tensor
 
     def __init__(self, senses: Senses, config: E3BConfig | None = None) -> None:
         super().__init__(senses, config)
         self.embed = senses.shared(InverseEmbedding, self.config.features, self.config.lr)
-        self.register_buffer("prior", torch.eye(self.config.features) / self.config.ridge)
+        self.prior = nn.Buffer(torch.eye(self.config.features) / self.config.ridge)
 
     def initial(self, slots: int, longest: int | None) -> Memory:
         return {"inverse": torch.zeros(slots, *self.prior.shape)}

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from reverie.core import masks, spaces
@@ -19,9 +19,6 @@ class MultiCategorical(Distribution):
     """Independent choices, one for each component of a MultiDiscrete."""
 
     takes = (Discrete, MultiDiscrete)
-    starts: Tensor
-    columns: Tensor
-    real: Tensor
 
     def __init__(self, leaf: Discrete | MultiDiscrete) -> None:
         super().__init__()
@@ -33,8 +30,9 @@ class MultiCategorical(Distribution):
         # Components with fewer choices are padded, so that all of them share one softmax.
         real = np.arange(max(counts)) < np.array(counts)[:, None]
         columns = real.cumsum().reshape(real.shape) - 1
-        for name, value in {"starts": starts, "columns": columns, "real": real}.items():
-            self.register_buffer(name, torch.tensor(value), persistent=False)
+        self.starts = nn.Buffer(torch.tensor(starts), persistent=False)
+        self.columns = nn.Buffer(torch.tensor(columns), persistent=False)
+        self.real = nn.Buffer(torch.tensor(real), persistent=False)
 
     def _logits(self, params: Tensor) -> Tensor:
         if self.ragged:
