@@ -11,7 +11,6 @@ from reverie.agents.base import OffPolicyConfig
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
 from reverie.compile.control import needs_python
 from reverie.core import tree
-from reverie.core.errors import ReverieError
 from reverie.core.masks import mask_of
 from reverie.core.options import option
 from reverie.core.parts import Part, part
@@ -64,9 +63,7 @@ class MPC(ModelBasedAgent):
         super().__init__(spec, config)
         config = self.config
         lookahead = Lookahead(self.world, config.horizon, config.gamma, config.particles)
-        self.planner: Planner = config.planner.build(lookahead)
-        if not isinstance(self.planner, Planner):
-            raise ReverieError(f"The planner {config.planner.name} is not a subclass of reverie.Planner.")
+        self.planner = config.planner.build_a(Planner, lookahead)
         wants_warmup = "warmup_steps" in config.given or config.warmup_policy.source is not None
         if not self.world.learned_outcomes() and not wants_warmup:
             self.config = config.replace(warmup_steps=0)

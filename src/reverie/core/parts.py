@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from reverie.core.coercion import as_declared, coerce, literal
 from reverie.core.errors import ReverieError, unknown
@@ -20,6 +20,7 @@ from reverie.core.options import Option, Options, as_table, nest, plain
 
 # Name -> class or function. A `module:Name` is imported on first use; None leaves the choice to the owner.
 Catalog = Mapping[str, Any]
+Built = TypeVar("Built")
 OPTION_HELP = re.compile(r"^ *`(\w+)`: (.+)$", re.MULTILINE)
 
 
@@ -76,6 +77,13 @@ class Part:
             passed = ", ".join(type(argument).__name__ for argument in arguments)
             raise ReverieError(f"The {self.kind} {self.name} is called with ({passed}): {error}.") from error
         return self.source(*arguments, **keywords)
+
+    def build_a(self, base: type[Built], *arguments: Any) -> Built:
+        """As `build`, for a part that has to be a `base`."""
+        built = self.build(*arguments)
+        if not isinstance(built, base):
+            raise ReverieError(f"The {self.kind} {self.name} is not a subclass of reverie.{base.__name__}.")
+        return built
 
     def keywords(self) -> dict[str, Any]:
         """The options that were given to a plain factory, in the types that it declares."""

@@ -228,10 +228,7 @@ def make_flow(choice: Any, env: Env, agent: Agent, open_env: Callable[[], Env] |
     if _has_actors(agent.unwrapped) and not takes_actors:
         raise ReverieError(f"The flow {part.name} collects in this process. Set actors=0.")
     with in_float32():
-        flow = part.build(env, agent, open_env) if takes_actors else part.build(env, agent)
-    if not isinstance(flow, Flow):
-        raise ReverieError(f"The flow {part.name} is not a subclass of reverie.Flow.")
-    return flow
+        return part.build_a(Flow, env, agent, open_env) if takes_actors else part.build_a(Flow, env, agent)
 
 
 def _has_actors(agent: Agent) -> bool:

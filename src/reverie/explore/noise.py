@@ -150,7 +150,4 @@ def build_noise(choice: Part, space: Space, epsilon: Schedule | None = None) -> 
     has_epsilon = issubclass(choice.config_class or object, EpsilonGreedyConfig)
     if has_epsilon and choice.resolved()["epsilon"] == "none":
         choice = replace(choice, options=choice.options | {"epsilon": epsilon})
-    noise = choice.build(space)
-    if not isinstance(noise, Noise):
-        raise ReverieError(f"The noise {choice.name} is not a subclass of reverie.Noise.")
-    return noise
+    return choice.build_a(Noise, space)

@@ -121,12 +121,9 @@ class Trackers:
     """A service that fails in mid-run is dropped with a warning, since the run's files hold everything."""
 
     def __init__(self, choice: Part) -> None:
-        self.writers = {member.name: member.build() for member in choice.members}
-        for name, writer in self.writers.items():
-            if not isinstance(writer, Writer):
-                raise ReverieError(f"The writer {name} is not a subclass of reverie.Writer.")
-            if name in WRITERS:
-                require(name, name)
+        self.writers = {member.name: member.build_a(Writer) for member in choice.members}
+        for name in self.writers.keys() & WRITERS.keys():
+            require(name, name)
         self._open: dict[str, Writer] = {}
 
     def open(self, folder: Path, settings: dict[str, Any]) -> None:

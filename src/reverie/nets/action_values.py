@@ -8,7 +8,6 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from reverie.core import spaces
-from reverie.core.errors import ReverieError
 from reverie.core.masks import mask_of, masked
 from reverie.core.records import Decision, Step
 from reverie.core.tree import Tree
@@ -112,10 +111,7 @@ Q_NETWORKS = {"double-q": DoubleQNetwork, "single-q": QNetwork}
 def build_q_network(config: Any, encoder: nn.Module, features: int, choices: int, width: int = 1) -> QNetwork:
     noise_scale = config.noise_scale if config.noisy else None
     sizes = (features, config.hidden, choices, width)
-    network = config.network.build(encoder, *sizes, config.dueling, noise_scale, config.layer_norm)
-    if not isinstance(network, QNetwork):
-        raise ReverieError(f"The network {config.network.name} is not a subclass of reverie.QNetwork.")
-    return network
+    return config.network.build_a(QNetwork, encoder, *sizes, config.dueling, noise_scale, config.layer_norm)
 
 
 class QuantileNetwork(nn.Module):

@@ -119,10 +119,9 @@ ACTOR_CRITICS = {"auto": None, "shared": SharedActorCritic, "separate": Separate
 
 
 def build_actor_critic(config: Any, space: Space, outputs: int) -> ActorCritic:
-    network = config.network.build(config.encoder, space, outputs, config.hidden, config.activation)
-    if not isinstance(network, ActorCritic):
-        raise ReverieError(f"The network {config.network.name} is not a subclass of reverie.ActorCritic.")
-    return network
+    return config.network.build_a(
+        ActorCritic, config.encoder, space, outputs, config.hidden, config.activation
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,9 +218,7 @@ def build_actor_with_critics(
         shared_encoder=config.shared_encoder,
         **more,
     )
-    network = config.network.build(config.encoder, space, heads)
-    if not isinstance(network, TwinCritics):
-        raise ReverieError(f"The network {config.network.name} is not a subclass of reverie.TwinCritics.")
+    network = config.network.build_a(TwinCritics, config.encoder, space, heads)
     if network.actor_count > 1 and not is_deterministic:
         raise ReverieError(f"The network '{config.network.name}' needs deterministic actors, as td3 has.")
     return network

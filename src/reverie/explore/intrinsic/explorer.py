@@ -32,7 +32,7 @@ class Explorer(nn.Module):
         self.inputs = senses.inputs
         self.latest_inputs = copy.deepcopy(senses.inputs)
         self.names = [member.short_name for member in choice.members]
-        self.bonuses: list[Bonus] = [_build(member, senses) for member in choice.members]
+        self.bonuses = [member.build_a(Bonus, senses) for member in choice.members]
         self.registered = nn.ModuleList(self.bonuses)
         self.moments = nn.ModuleList(Centred() for _ in self.bonuses)
         usual = Schedule.constant(USUAL_WEIGHT) if reward_free else Schedule("linear", USUAL_WEIGHT, 0.0)
@@ -155,10 +155,3 @@ def _one_each(values: Tensor, rows: int, name: str) -> Tensor:
     if values.shape not in ((), (rows,)):
         raise ReverieError(f"The bonus {name} must give the shape ({rows},), not {tuple(values.shape)}.")
     return values.expand(rows)
-
-
-def _build(choice: Part, senses: Senses) -> Bonus:
-    bonus = choice.build(senses)
-    if not isinstance(bonus, Bonus):
-        raise ReverieError(f"The intrinsic reward {choice.name} is not a subclass of reverie.Bonus.")
-    return bonus
