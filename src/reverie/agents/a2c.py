@@ -8,8 +8,7 @@ from reverie.agents.ppo import PPOConfig
 from reverie.core.options import option
 from reverie.core.records import Metrics, Spec
 from reverie.core.schedules import Schedule
-from reverie.core.tree import Tree
-from reverie.nets.optim import Adam
+from reverie.nets.optim import build_adam
 from reverie.storage.rollout import RolloutRows
 
 
@@ -33,11 +32,8 @@ class A2C(PolicyGradient):
     def __init__(self, spec: Spec, config: A2CConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
-        self.optimizer = Adam(self.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=1e-5)
+        self.optimizer = build_adam(config, self.parameters(), eps=1e-5)
 
     def optimize(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
-        params, losses = rows.run_epochs(self._update_minibatch, columns, 1, self.config.batch_size)
+        params, losses = rows.run_epochs(self.plain_gradient_step, columns, 1, self.config.batch_size)
         return losses | {"entropy": self.distribution.entropy(params).detach().mean()}
-
-    def _update_minibatch(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Metrics]:
-        return self.plain_gradient_step(minibatch, self.optimizer, self.config.value_weight)

@@ -14,7 +14,7 @@ from reverie.core.tree import Tree
 from reverie.nets.distributions import DISTRIBUTIONS
 from reverie.nets.layers import MLP, Activation
 from reverie.nets.networks import Actor
-from reverie.nets.optim import Adam
+from reverie.nets.optim import build_adam
 
 REWARD_OPTIONS = ("gamma", "normalize_reward", "clip_reward", "intrinsic", "reward_free")
 
@@ -51,9 +51,7 @@ class BC(Agent):
         self.network.actor = MLP(
             features, config.hidden, self.distribution.inputs, activation=config.activation, output_gain=0.01
         )
-        self.optimizer = Adam(
-            self.parameters(), config.lr, max_grad_norm=config.max_grad_norm, weight_decay=config.weight_decay
-        )
+        self.optimizer = build_adam(config, self.parameters(), weight_decay=config.weight_decay)
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         return self.distribution.decide(self.policy(step.obs, mask_of(step)), explore), carry

@@ -17,7 +17,7 @@ from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.nets.actions import ActionFeatures
 from reverie.nets.layers import MLP
-from reverie.nets.optim import Adam, Rate
+from reverie.nets.optim import Rate, build_adam
 from reverie.storage.rollout import RolloutRows
 
 # A linear head could not say that an action is good in one state and bad in another.
@@ -60,14 +60,10 @@ class DAAC(PolicyGradient):
         self.advantage_head = MLP(
             self.network.actor.features + self.actions.size, ADVANTAGE_HIDDEN, 1, output_gain=0.1
         )
-        actor = [
-            *self.network.actor_weights(),
-            *self.distribution.parameters(),
-            *self.advantage_head.parameters(),
-        ]
-        options: dict[str, Any] = {"max_grad_norm": config.max_grad_norm, "eps": 1e-5}
-        self.actor_optimizer = Adam(actor, config.lr, **options)
-        self.critic_optimizer = Adam(self.network.critic_weights(), config.lr, **options)
+        actor = [*self.network.actor_weights(), *self.distribution.parameters()]
+        actor += self.advantage_head.parameters()
+        self.actor_optimizer = build_adam(config, actor, eps=1e-5)
+        self.critic_optimizer = build_adam(config, self.network.critic_weights(), eps=1e-5)
 
     def optimize(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
         config = self.config
@@ -82,9 +78,8 @@ class DAAC(PolicyGradient):
         params, features = self.network.policy_and_features(self.inputs(obs, clean=config.invariance > 0))
         params = distribution.apply_mask(params, mask)
         log_ratio = distribution.log_prob(params, sample) - minibatch["log_prob"]
-        predicted = self.advantage_head(
-            torch.cat([features, self.actions(distribution.action(sample))], dim=1)
-        )
+        action = self.actions(distribution.action(sample))
+        predicted = self.advantage_head(torch.cat([features, action], dim=1))
         losses = {
             "policy_loss": clipped_surrogate(log_ratio, advantage, self.clip.value),
             "advantage_loss": functional.mse_loss(predicted.squeeze(1), advantage),
@@ -94,9 +89,8 @@ class DAAC(PolicyGradient):
             losses["invariance_loss"] = self.distribution.mean_kl(params, self.policy(self.inputs(obs), mask))
             loss = loss + config.invariance * losses["invariance_loss"]
         self.actor_optimizer.minimize(self.with_entropy_bonus(loss, params))
-        return self.policy_metrics(params, log_ratio, self.clip.value) | tree.map_leaves(
-            Tensor.detach, losses
-        )
+        metrics = self.policy_metrics(params, log_ratio, self.clip.value)
+        return metrics | tree.map_leaves(Tensor.detach, losses)
 
     def _step_critic(self, minibatch: dict[str, Tree]) -> Tensor:
         obs, target = minibatch["obs"], minibatch["target"]

@@ -25,7 +25,7 @@ from reverie.explore.noise import NOISES, build_noise
 from reverie.nets.actions import ActionFeatures, check_bounded
 from reverie.nets.layers import Target
 from reverie.nets.networks import ACTOR_WITH_CRITICS, Network, TwinCritics, build_actor_with_critics
-from reverie.nets.optim import Adam, Rate
+from reverie.nets.optim import Rate, build_adam
 
 
 class DDPGConfig(OffPolicyConfig):
@@ -65,20 +65,14 @@ class DDPG(Agent):
         for _, leaf in spaces.leaves(spec.action_space):
             check_bounded(leaf, type(self).__name__)
         self.actions = ActionFeatures(spec.action_space)
+        size = self.actions.size
         self.network = network = build_actor_with_critics(
-            config,
-            self.inputs.space,
-            self.actions.size,
-            self.actions.size,
-            is_deterministic=True,
-            actor_trunk=config.actor_trunk,
+            config, self.inputs.space, size, size, is_deterministic=True, actor_trunk=config.actor_trunk
         )
         self.target = Target(network)
         self.target_noise = Rate(config.target_noise)
-        self.actor_optimizer = Adam(network.actor.parameters(), config.lr, max_grad_norm=config.max_grad_norm)
-        self.critic_optimizer = Adam(
-            network.critics.parameters(), config.lr, max_grad_norm=config.max_grad_norm
-        )
+        self.actor_optimizer = build_adam(config, network.actor.parameters())
+        self.critic_optimizer = build_adam(config, network.critics.parameters())
         self.updates = torch.tensor(0)
 
     def initial(self, n: int) -> Tree:

@@ -20,7 +20,7 @@ from reverie.core.tree import Tree
 from reverie.explore.noise import NOISES, build_noise
 from reverie.nets.action_values import Q_NETWORKS, Chooser, build_q_network, pick
 from reverie.nets.layers import Target
-from reverie.nets.optim import Adam
+from reverie.nets.optim import build_adam
 
 
 class DQNConfig(OffPolicyConfig):
@@ -75,9 +75,7 @@ class DQN(Agent):
         self.target = Target(self.network)
         atoms = spread_atoms(config.v_min, config.v_max, config.atoms, config.even_atoms)
         self.atoms = nn.Buffer(atoms, persistent=False)
-        self.optimizer = Adam(
-            self.network.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=config.adam_eps
-        )
+        self.optimizer = build_adam(config, self.network.parameters(), eps=config.adam_eps)
 
     def initial(self, n: int) -> Tree:
         return self.noise.initial(n)

@@ -14,7 +14,7 @@ from reverie.core.returns import vtrace
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.nets.distributions import Distribution, Gaussian
-from reverie.nets.optim import Adam
+from reverie.nets.optim import build_adam
 from reverie.storage.rollout import RolloutRows
 
 # No momentum, as in the paper's RMSProp. It would add to the actors' lag, and the policy would overshoot.
@@ -74,9 +74,7 @@ class IMPALA(PolicyGradient):
     def __init__(self, spec: Spec, config: IMPALAConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
-        self.optimizer = Adam(
-            self.parameters(), config.lr, max_grad_norm=config.max_grad_norm, betas=BETAS, eps=1e-5
-        )
+        self.optimizer = build_adam(config, self.parameters(), betas=BETAS, eps=1e-5)
 
     def build_distribution(self) -> Distribution:
         distribution = super().build_distribution()
@@ -135,8 +133,5 @@ class IMPALA(PolicyGradient):
         return value, log_prob.roll(1, dims=0)
 
     def optimize(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
-        params, losses = rows.run_epochs(self._update_minibatch, columns, 1, self.config.batch_size)
+        params, losses = rows.run_epochs(self.plain_gradient_step, columns, 1, self.config.batch_size)
         return losses | self.policy_metrics(params, columns["log_ratio"])
-
-    def _update_minibatch(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Metrics]:
-        return self.plain_gradient_step(minibatch, self.optimizer, self.config.value_weight)

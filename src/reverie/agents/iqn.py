@@ -21,7 +21,7 @@ from reverie.explore.noise import build_noise
 from reverie.nets.action_values import Chooser, QuantileNetwork, build_q_network, pick
 from reverie.nets.encoders import Identity
 from reverie.nets.layers import Target
-from reverie.nets.optim import Adam
+from reverie.nets.optim import build_adam
 
 SHOWN_QUANTILES = 200
 VECTOR_FEATURES = 64
@@ -76,9 +76,7 @@ class IQN(Agent):
             build_q_network(config, encoder, features, self.chooser.choices), features
         )
         self.target = Target(self.network)
-        self.optimizer = Adam(
-            self.network.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=config.adam_eps
-        )
+        self.optimizer = build_adam(config, self.network.parameters(), eps=config.adam_eps)
 
     def initial(self, n: int) -> Tree:
         return self.noise.initial(n)

@@ -39,6 +39,7 @@ class PolicyGradient(Agent):
     takes_padded_rollouts = True
     default_steps = 200_000
     default_num_envs = 8
+    optimizer: Adam
 
     @classmethod
     def resolve_config(cls, spec: Spec, config: Any) -> Any:
@@ -85,16 +86,15 @@ class PolicyGradient(Agent):
         """`columns` has each transition's `advantage`, value `target`, `sample` and its `log_prob`."""
         raise NotImplementedError
 
-    def plain_gradient_step(
-        self, minibatch: dict[str, Tree], optimizer: Adam, value_weight: float
-    ) -> tuple[Tensor, Metrics]:
+    def plain_gradient_step(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Metrics]:
         """The step of A2C and IMPALA. Returns the policy's parameters, and the losses."""
         params, value = self.network(self.inputs(minibatch["obs"]))
         params = self.distribution.apply_mask(params, minibatch["mask"])
         log_prob = self.distribution.log_prob(params, minibatch["sample"])
         policy_loss = -(log_prob * minibatch["advantage"]).mean()
         value_loss = functional.mse_loss(value, minibatch["target"])
-        optimizer.minimize(self.with_entropy_bonus(policy_loss + value_weight * value_loss, params))
+        loss = policy_loss + self.config.value_weight * value_loss
+        self.optimizer.minimize(self.with_entropy_bonus(loss, params))
         return params.detach(), {"policy_loss": policy_loss.detach(), "value_loss": value_loss.detach()}
 
     def with_entropy_bonus(self, loss: Tensor, params: Tensor) -> Tensor:

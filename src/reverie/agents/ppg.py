@@ -20,7 +20,7 @@ from reverie.core.records import Metrics, Spec
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.nets.layers import MLP, TrainingOnly
-from reverie.nets.optim import Adam, Rate
+from reverie.nets.optim import Rate, build_adam
 from reverie.storage.rollout import RolloutRows, minibatch_size, rows_at_once, shuffled
 
 
@@ -75,12 +75,10 @@ class PPG(PolicyGradient):
         self.clip = Rate(config.clip)
         self.value_head = MLP(self.network.actor.features, (), 1, output_gain=0.1)
         self.kept = Kept(spec.device)
+        weights = [*self.network.parameters(), *self.distribution.parameters()]
         # One for each phase, since the sizes of their gradients differ.
-        options: dict[str, Any] = {"max_grad_norm": config.max_grad_norm, "eps": 1e-5}
-        self.optimizer = Adam(
-            [*self.network.parameters(), *self.distribution.parameters()], config.lr, **options
-        )
-        self.auxiliary_optimizer = Adam(self.parameters(), config.lr, **options)
+        self.optimizer = build_adam(config, weights, eps=1e-5)
+        self.auxiliary_optimizer = build_adam(config, self.parameters(), eps=1e-5)
 
     def optimize(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
         needs_python("PPG keeps its rollouts in a list")
@@ -116,9 +114,8 @@ class PPG(PolicyGradient):
         size = minibatch_size(rows, config.batch_size)
         # Each new shape would be recorded.
         graphs = self.graphs if size == config.batch_size else EAGER
-        for chosen in shuffled(
-            torch.tensor(rows, device=self.spec.device), rows, config.auxiliary_epochs, size
-        ):
+        count = torch.tensor(rows, device=self.spec.device)
+        for chosen in shuffled(count, rows, config.auxiliary_epochs, size):
             metrics = graphs.update(self._auxiliary_step, tree.take(kept, chosen))
         return metrics
 

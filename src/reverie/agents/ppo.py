@@ -10,7 +10,7 @@ from torch.nn import functional
 from reverie.agents.base import Agent, OnPolicyConfig
 from reverie.agents.modes import eval_mode
 from reverie.agents.preprocessing import has_images
-from reverie.core import spaces
+from reverie.core import spaces, tree
 from reverie.core.errors import ReverieError
 from reverie.core.losses import clipped_surrogate, ratio_metrics
 from reverie.core.masks import mask_of
@@ -22,7 +22,7 @@ from reverie.core.tree import Tree
 from reverie.nets.distributions import DISTRIBUTIONS
 from reverie.nets.layers import Activation
 from reverie.nets.networks import ACTOR_CRITICS, build_actor_critic
-from reverie.nets.optim import Adam, Rate
+from reverie.nets.optim import Rate, build_adam
 from reverie.storage.rollout import RolloutRows
 
 # Standardised advantages are as large when they are only luck, and a choice that has lost all its probability
@@ -78,9 +78,8 @@ class PPO(Agent):
         chosen = if_auto(config, network="shared" if has_images(spec) else "separate")
         if config.entropy_bonus is None:
             has_box = any(isinstance(leaf, Box) for _, leaf in spaces.leaves(spec.action_space))
-            chosen["entropy_bonus"] = (
-                ENTROPY_FOR_CHOICES if config.normalize_advantage and not has_box else 0.0
-            )
+            needs_bonus = config.normalize_advantage and not has_box
+            chosen["entropy_bonus"] = ENTROPY_FOR_CHOICES if needs_bonus else 0.0
         return super().resolve_config(spec, config.replace(**chosen))
 
     def __init__(self, spec: Spec, config: PPOConfig | None = None) -> None:
@@ -93,7 +92,7 @@ class PPO(Agent):
         self.network = build_actor_critic(config, self.inputs.space, self.distribution.inputs)
         self.entropy_bonus = Rate(config.entropy_bonus)
         self.clip = Rate(config.clip)
-        self.optimizer = Adam(self.parameters(), config.lr, max_grad_norm=config.max_grad_norm, eps=1e-5)
+        self.optimizer = build_adam(config, self.parameters(), eps=1e-5)
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         params = self.distribution.apply_mask(self.network.policy(self.inputs(step.obs)), mask_of(step))
@@ -137,9 +136,7 @@ class PPO(Agent):
             loss = loss - self.entropy_bonus.value * distribution.entropy(params).mean()
         self.optimizer.minimize(loss)
         metrics = {"entropy": distribution.entropy(params.detach()).mean(), **losses}
-        return ratio_metrics(log_ratio, self.clip.value) | {
-            name: each.detach() for name, each in metrics.items()
-        }
+        return ratio_metrics(log_ratio, self.clip.value) | tree.map_leaves(Tensor.detach, metrics)
 
     def policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         """The clipped surrogate objective, negated. `log_ratio` is each action's log(pi / pi_old)."""

@@ -19,7 +19,7 @@ from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.explore.noise import build_noise
 from reverie.nets.action_values import Chooser, QNetwork, pick
-from reverie.nets.optim import Adam
+from reverie.nets.optim import build_adam
 from reverie.storage.rollout import RolloutRows
 
 
@@ -62,17 +62,9 @@ class PQN(Agent):
         if not config.hidden and not any(isinstance(layer, nn.LayerNorm) for layer in encoder.modules()):
             # With no target network, normalised features are all that keeps the values from running away.
             encoder = nn.Sequential(encoder, nn.LayerNorm(features))
-        self.network = QNetwork(
-            encoder,
-            features,
-            config.hidden,
-            self.chooser.choices,
-            width=1,
-            dueling=False,
-            noise_scale=None,
-            layer_norm=True,
-        )
-        self.optimizer = Adam(self.network.parameters(), config.lr, max_grad_norm=config.max_grad_norm)
+        sizes = (features, config.hidden, self.chooser.choices)
+        self.network = QNetwork(encoder, *sizes, width=1, dueling=False, noise_scale=None, layer_norm=True)
+        self.optimizer = build_adam(config, self.network.parameters())
 
     def initial(self, n: int) -> Tree:
         return self.noise.initial(n)

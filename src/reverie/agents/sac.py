@@ -22,7 +22,7 @@ from reverie.nets.actions import ActionFeatures
 from reverie.nets.distributions import SquashedNormal
 from reverie.nets.layers import Target, log_parameter
 from reverie.nets.networks import ACTOR_WITH_CRITICS, build_actor_with_critics
-from reverie.nets.optim import Adam
+from reverie.nets.optim import build_adam
 from reverie.nets.value_rescaling import ValueRange, relative_errors, unscale_values
 
 
@@ -85,8 +85,8 @@ class SAC(Agent):
         if config.value_knee is not None:
             self.value_range = ValueRange(config.gamma)
         actor = [*self.network.actor.parameters(), *self.distribution.parameters(), self.log_temperature]
-        self.actor_optimizer = Adam(actor, config.lr, max_grad_norm=config.max_grad_norm)
-        self.critic_optimizer = Adam(critics.parameters(), config.lr, max_grad_norm=config.max_grad_norm)
+        self.actor_optimizer = build_adam(config, actor)
+        self.critic_optimizer = build_adam(config, critics.parameters())
 
     def initial(self, n: int) -> Tree:
         return self.noise.initial(n)
@@ -113,9 +113,8 @@ class SAC(Agent):
         self.critic_optimizer.minimize(critic_loss)
 
         action, log_prob = self.distribution.rsample(self.network.actor_forward(obs, features))
-        actor_loss = self.actor_loss(
-            critics.score(features.detach(), action).squeeze(2), log_prob, temperature
-        )
+        action_q = critics.score(features.detach(), action).squeeze(2)
+        actor_loss = self.actor_loss(action_q, log_prob, temperature)
         entropy = -log_prob.detach().mean()
         # The two losses share no weights, so one step serves both.
         self.actor_optimizer.minimize(actor_loss + self.temperature_loss(entropy))

@@ -24,7 +24,7 @@ from reverie.nets.action_values import Chooser
 from reverie.nets.distributions import Categorical
 from reverie.nets.layers import Target, log_parameter
 from reverie.nets.networks import build_actor_with_critics
-from reverie.nets.optim import Adam, Rate
+from reverie.nets.optim import Rate, build_adam
 
 
 class SACDiscreteConfig(OffPolicyConfig):
@@ -75,10 +75,8 @@ class SACDiscrete(Agent):
         self.log_temperature = log_parameter(config.temperature, learns=config.tune_temperature)
         self.entropy_share = Rate(config.entropy_share)
         actor_weights = [*network.actor.parameters(), self.log_temperature]
-        self.actor_optimizer = Adam(actor_weights, config.lr, max_grad_norm=config.max_grad_norm)
-        self.critic_optimizer = Adam(
-            network.critics.parameters(), config.lr, max_grad_norm=config.max_grad_norm
-        )
+        self.actor_optimizer = build_adam(config, actor_weights)
+        self.critic_optimizer = build_adam(config, network.critics.parameters())
 
     def initial(self, n: int) -> Tree:
         return self.noise.initial(n)
@@ -112,13 +110,8 @@ class SACDiscrete(Agent):
         self.actor_optimizer.minimize(actor_loss + self.log_temperature * surplus)
 
         self.target.soft_update(self.config.tau)
-        return {
-            "critic_loss": loss.detach(),
-            "actor_loss": actor_loss.detach(),
-            "q": target.mean(),
-            "entropy": entropy,
-            "temperature": temperature,
-        }
+        losses: Metrics = {"critic_loss": loss.detach(), "actor_loss": actor_loss.detach()}
+        return losses | {"q": target.mean(), "entropy": entropy, "temperature": temperature}
 
     @torch.no_grad()
     def target_values(self, batch: Transitions, temperature: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from reverie.core.options import option
 from reverie.core.records import Metrics, Spec
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
-from reverie.nets.optim import Adam, Rate
+from reverie.nets.optim import Rate, build_adam
 from reverie.storage.rollout import RolloutRows
 
 BACKTRACK = 0.7
@@ -48,7 +48,7 @@ class TRPO(PolicyGradient):
         self.max_kl = Rate(config.max_kl)
         actor = [*self.network.actor_weights(), *self.distribution.parameters()]
         self._actor_weights = [weight for weight in actor if weight.requires_grad]
-        self.optimizer = Adam(self.network.critic_weights(), config.lr, max_grad_norm=config.max_grad_norm)
+        self.optimizer = build_adam(config, self.network.critic_weights())
 
     def optimize(self, rows: RolloutRows, columns: dict[str, Tensor]) -> Metrics:
         needs_python("TRPO's line search runs in PyTorch")
@@ -62,9 +62,8 @@ class TRPO(PolicyGradient):
         # The line search compares passes, so they must be free of dropout and of bf16's rounding.
         with eval_mode(self), in_fp32(self.spec.device):
             metrics = self._step_policy(inputs, seen["mask"], **columns)
-        return metrics | {
-            "value_loss": rows.run_epochs(self._step_critic, targets, config.epochs, config.batch_size)
-        }
+        value_loss = rows.run_epochs(self._step_critic, targets, config.epochs, config.batch_size)
+        return metrics | {"value_loss": value_loss}
 
     def _step_critic(self, minibatch: dict[str, Tree]) -> Tensor:
         loss = functional.mse_loss(self.value(minibatch["obs"]), minibatch["target"])

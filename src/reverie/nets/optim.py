@@ -1,7 +1,7 @@
 """Scheduled rates, and an optimiser that costs little a call."""
 
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,8 @@ from reverie.core.counters import Counters
 from reverie.core.devices import without_autocast
 from reverie.core.schedules import Schedule
 from reverie.nets.layers import TrainingOnly
+
+FUSED_DEVICES = ("cpu", "cuda")
 
 
 class Rate(nn.Module):
@@ -105,7 +107,9 @@ class Adam(TrainingOnly):
             weight.mul_(1 - self.lr.value * self.weight_decay).sub_(step_size * mean / spread)
 
 
-FUSED_DEVICES = ("cpu", "cuda")
+def build_adam(config: Any, parameters: Iterable[Tensor], **options: Any) -> Adam:
+    """With an agent's `lr` and `max_grad_norm`."""
+    return Adam(parameters, config.lr, max_grad_norm=config.max_grad_norm, **options)
 
 
 def _laid_out_like(gradient: Tensor, weight: Tensor) -> Tensor:

@@ -168,9 +168,8 @@ class RolloutRows:
         target = advantage + value
         if standardize:
             advantage = self.standardized(advantage - self.mean(advantage), advantage)
-        return {"advantage": advantage, "target": target, "value": value} | self.at_ends(
-            self.decisions.extras
-        )
+        extras = self.at_ends(self.decisions.extras)
+        return {"advantage": advantage, "target": target, "value": value} | extras
 
     def run_epochs(
         self,
