@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from reverie.core import tree
@@ -51,14 +51,13 @@ class IterativeLQR(Planner):
 
     Config = ILQRPlannerConfig
     config: ILQRPlannerConfig
-    step_sizes: Tensor
 
     def __init__(self, lookahead: Lookahead, config: ILQRPlannerConfig | None = None) -> None:
         super().__init__(lookahead, config)
         self.smooth = SmoothModel(lookahead, "ilqr")
         self.noise = SmoothNoise(lookahead.horizon, GUESS_KNOTS)
         self.rollouts = max(self.config.guesses + 1, len(STEP_SIZES))
-        self.register_buffer("step_sizes", torch.tensor(STEP_SIZES).view(-1, 1), persistent=False)
+        self.step_sizes = nn.Buffer(torch.tensor(STEP_SIZES).view(-1, 1), persistent=False)
 
     def plan(self, state: Tree, guess: Tensor) -> Tensor:
         start = tree.flatten_rows(state)

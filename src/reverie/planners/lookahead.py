@@ -23,12 +23,6 @@ class Lookahead(nn.Module):
     For a Box they span its bounds. For a discrete action they are scores, and the highest one is taken.
     """
 
-    continuous: Tensor
-    """Which columns of a plan belong to a Box."""
-    discounts: Tensor
-    diverged: Tensor
-    """The rollouts that were cut off since it was last cleared."""
-
     def __init__(self, world: WorldModel, horizon: int, gamma: float, particles: int) -> None:
         super().__init__()
         # In a tuple, so that the model is not registered, and saved, a second time.
@@ -47,11 +41,11 @@ class Lookahead(nn.Module):
         self.width = self.decoder.inputs
         self._first_mask: Tensor | None = None
         continuous = np.repeat([isinstance(leaf, Box) for leaf in leaves], [part.inputs for part in parts])
-        self.register_buffer("continuous", torch.tensor(continuous), persistent=False)
-        self.register_buffer(
-            "discounts", gamma ** torch.arange(float(horizon)).unsqueeze(1), persistent=False
-        )
-        self.register_buffer("diverged", torch.zeros((), dtype=torch.int64), persistent=False)
+        self.continuous = nn.Buffer(torch.tensor(continuous), persistent=False)
+        """Which columns of a plan belong to a Box."""
+        self.discounts = nn.Buffer(gamma ** torch.arange(float(horizon)).unsqueeze(1), persistent=False)
+        self.diverged = nn.Buffer(torch.zeros((), dtype=torch.int64), persistent=False)
+        """The rollouts that were cut off since it was last cleared."""
 
     @property
     def world(self) -> WorldModel:

@@ -1,7 +1,7 @@
 """Planners that try many candidates: random shooting, the cross-entropy method and MPPI."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reverie.core.options import Options, option
 from reverie.core.tree import Tree
@@ -35,9 +35,6 @@ class SamplingPlanner(Planner):
     """Every iteration also tries its mean and the best plan so far, so a good warm start is never lost."""
 
     Config = SamplingConfig
-    sizes: Tensor
-    """`[candidates - 2, 1, width]`. Like `fading`, it is the same for both of an antithetic pair."""
-    fading: Tensor
 
     def __init__(self, lookahead: Lookahead, config: SamplingConfig | None = None) -> None:
         super().__init__(lookahead, config)
@@ -51,8 +48,9 @@ class SamplingPlanner(Planner):
         fading = (-torch.arange(lookahead.horizon).view(-1, 1) / lifetime).exp()
         # Small changes to a discrete action's score do nothing, so those stay large.
         continuous = lookahead.continuous
-        self.register_buffer("sizes", torch.where(continuous, sizes, 1.0), persistent=False)
-        self.register_buffer("fading", torch.where(continuous & config.fade, fading, 1.0), persistent=False)
+        self.sizes = nn.Buffer(torch.where(continuous, sizes, 1.0), persistent=False)
+        """`[candidates - 2, 1, width]`. Like `fading`, it is the same for both of an antithetic pair."""
+        self.fading = nn.Buffer(torch.where(continuous & config.fade, fading, 1.0), persistent=False)
 
     def refit(self, candidates: Tensor, returns: Tensor) -> Tensor:
         """`[slots, count]` weights that sum to 1. The next iteration samples around their mean."""
