@@ -8,11 +8,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
-from typing import Any
 
 import psutil
 
 from reverie.core.errors import ReverieError, require
+from reverie.core.state import overriding
 
 LOOPBACK = "127.0.0.1"
 CONNECT_SECONDS = 5.0
@@ -54,9 +54,9 @@ def loopback_only() -> Iterator[None]:
         stack.enter_context(_variables_kept())
         os.environ.update(LOOPBACK_VARIABLES)
         # Ray read the variable when it was imported.
-        stack.enter_context(_replaced(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(overriding(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
         # Even with the dashboard and the reports off, this server asks the clouds' metadata addresses.
-        stack.enter_context(_replaced(ray._private.node.Node, "start_api_server", lambda *_, **__: None))
+        stack.enter_context(overriding(ray._private.node.Node, "start_api_server", lambda *_, **__: None))
         yield
 
 
@@ -84,7 +84,7 @@ def _join(ray: ModuleType, address: str) -> None:
         # Ray itself would keep trying for many minutes.
         socket.create_connection((host, port), CONNECT_SECONDS).close()
         with ExitStack() as stack:
-            stack.enter_context(_replaced(ray._private.ray_constants, "NUM_REDIS_GET_RETRIES", 1))
+            stack.enter_context(overriding(ray._private.ray_constants, "NUM_REDIS_GET_RETRIES", 1))
             if host in (LOOPBACK, "localhost", "::1"):
                 stack.enter_context(loopback_only())
             ray.init(found, logging_level=logging.ERROR)
@@ -136,13 +136,3 @@ def _variables_kept() -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from reverie.core import spaces
+from reverie.core import masks, spaces
 from reverie.core.errors import ReverieError
 from reverie.core.records import Spec
 
@@ -65,16 +65,8 @@ def describe_spec(spec: Spec) -> dict[str, Any]:
 
 def describe_actions(space: Space) -> dict[str, Any]:
     """What an entropy is measured against: the logarithm of the number of choices, and the Box numbers."""
-    most_entropy = 0.0
-    numbers = 0
-    for _, leaf in spaces.leaves(space):
-        size = math.prod(spaces.shape_of(leaf))
-        if isinstance(leaf, Box):
-            numbers += size
-        elif isinstance(leaf, MultiBinary):
-            most_entropy += size * math.log(2)
-        else:
-            most_entropy += sum(map(math.log, spaces.categories(leaf)[0]))
+    most_entropy = math.fsum(map(math.log, masks.choice_counts(space)))
+    numbers = sum(math.prod(leaf.shape) for _, leaf in spaces.leaves(space) if isinstance(leaf, Box))
     return {"action_log_choices": most_entropy, "action_numbers": numbers}
 
 
@@ -85,9 +77,8 @@ def rebuild_spec(plain: dict[str, Any], **changes: Any) -> Spec:
 
 def fits(trained: Spec, offered: Spec) -> bool:
     """Whether the observations are those that a policy takes."""
-    return outline(trained.observation_space, "observation") == outline(
-        offered.observation_space, "observation"
-    )
+    taken, given = (outline(spec.observation_space, "observation") for spec in (trained, offered))
+    return taken == given
 
 
 def check_fit(trained: Spec, offered: Spec, name: str) -> None:

@@ -118,6 +118,17 @@ def _can_hold(tensor: Tensor, number: Any) -> bool:
     return limits.min <= number <= limits.max and number == int(number)
 
 
+@contextmanager
+def overriding(owner: object, name: str, value: Any) -> Iterator[None]:
+    """Give an attribute another value for the length of a block."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
 def check_taken(stored: State, restored: State) -> None:
     """Each key of `stored` must be in `restored`: the state that its owner gives once it has loaded it."""
     for path in _lost_paths(stored, restored, ""):

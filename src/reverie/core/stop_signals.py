@@ -36,6 +36,14 @@ def interruptible_call(frame: FrameType | None) -> FrameType | None:
     return found
 
 
+def signal_main_thread(number: int) -> None:
+    if hasattr(signal, "pthread_kill"):
+        # This also wakes a main thread that waits in a system call.
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+    else:
+        signal.raise_signal(number)
+
+
 @contextmanager
 def handling(number: int, handler: Any) -> Iterator[None]:
     """Python lets only the main thread set handlers, so on any other this does nothing."""

@@ -22,7 +22,7 @@ def render_without_screen() -> None:
 
 @contextmanager
 def importing_without_screen() -> Iterator[None]:
-    """SubEnvGroup choose their back end when they are imported, so the variables can be put back after."""
+    """Simulators choose their back end when they are imported, so the variables can be put back after."""
     with mock.patch.dict(os.environ):
         render_without_screen()
         yield

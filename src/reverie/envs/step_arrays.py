@@ -23,14 +23,10 @@ Allocator = Callable[[np.ndarray], np.ndarray]
 """Gives an array its memory."""
 
 
-def private_memory(array: np.ndarray) -> np.ndarray:
-    return array
-
-
 class StepArrays:
     """Results are copied in, so an env may rewrite its own arrays in place."""
 
-    def __init__(self, spec: Spec, action_masks: bool = True, allocate: Allocator = private_memory) -> None:
+    def __init__(self, spec: Spec, action_masks: bool = True, allocate: Allocator = np.asarray) -> None:
         self.spec = spec
         self._on_cpu = spec.device.type == "cpu"
         blank = spaces.blank_arrays(spec.observation_space, spec.num_envs)
@@ -146,17 +142,15 @@ class StepArrays:
         )
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return (
-            torch.from_numpy(array.copy())
-            if self._on_cpu
-            else upload(torch.from_numpy(array), self.spec.device)
-        )
+        if self._on_cpu:
+            return torch.from_numpy(array.copy())
+        return upload(torch.from_numpy(array), self.spec.device)
 
 
 class SlotArrays(StepArrays):
     """With the actions, for envs that are stepped one by one."""
 
-    def __init__(self, spec: Spec, action_masks: bool = True, allocate: Allocator = private_memory) -> None:
+    def __init__(self, spec: Spec, action_masks: bool = True, allocate: Allocator = np.asarray) -> None:
         super().__init__(spec, action_masks, allocate)
         leaves = list(spaces.leaves(spec.action_space))
         columns = [("", spaces.array_dtype(leaf), spaces.shape_of(leaf)) for _, leaf in leaves]

@@ -231,4 +231,4 @@ def actor_env(recipe: Recipe, source: EnvSource) -> Callable[[], Env] | None:
 
 
 def _open_in_actor(source: PortableSource, default_slots: int) -> Env:
-    return source().open(default_slots, load_policy=lambda path: load_policy(path, {}))
+    return source().open(default_slots, load_policy=load_policy)

@@ -10,21 +10,17 @@ from reverie.experiment import tensor_file
 from reverie.experiment.config_file import flatten
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy import TrainedPolicy
-from reverie.experiment.policy_file import find_policy, load_policy
-from reverie.hub.entries import is_address, is_from_hub
+from reverie.experiment.policy_file import build_policy, find_policy
+from reverie.hub.entries import is_from_hub
 
 
 def load_with_secrets(path: str | Path, parts: dict[str, Any], **options: Any) -> TrainedPolicy:
-    """As `load_policy`."""
-    if is_address(path):
-        return load_policy(path, parts, **options)
+    """The options are those of `build_policy`."""
     file = find_policy(path)
-    own = _settings_with_secrets(file)
-    if own is None:
-        return load_policy(file, parts, **options)
     state = tensor_file.load(file, "policy")
-    if state["settings"]["env"] != shareable(own)["env"]:
-        return load_policy(file, parts, **options)
+    own = _settings_with_secrets(file)
+    if own is None or state["settings"]["env"] != shareable(own)["env"]:
+        return build_policy(file, state, parts, **options)
     settings = _restored(state["settings"], own)
     unneeded = set(state["training_parts"]) - set(options.get("also", ()))
     stored = flatten({name: state["settings"][name] for name in state["agent_options"]})
@@ -34,7 +30,7 @@ def load_with_secrets(path: str | Path, parts: dict[str, Any], **options: Any) -
         for name, value in stored.items()
         if is_hidden(value) and not is_hidden(restored[name]) and not unneeded & set(name.split("."))
     }
-    policy = load_policy(file, of_parts | parts, **options)
+    policy = build_policy(file, state, of_parts | parts, **options)
     policy.settings = _restored(policy.settings, own)
     return policy
 

@@ -87,18 +87,22 @@ def find_policy(path: str | Path) -> Path:
     return folder.policy if folder.path.is_dir() else folder.path
 
 
-def load_policy(
-    path: str | Path,
+def load_policy(path: str | Path) -> TrainedPolicy:
+    file = find_policy(path)
+    return build_policy(file, tensor_file.load(file, "policy"), {})
+
+
+def build_policy(
+    file: Path,
+    state: State,
     parts: dict[str, Any],
     *,
     device: Any = "cpu",
     may_import: bool = False,
     also: tuple[str, ...] = (),
 ) -> TrainedPolicy:
-    """`also` names parts that are wanted although the policy could act without them."""
-    file = find_policy(path)
+    """From the `state` that `file` holds. `also` names parts that are wanted, though it acts without them."""
     may_import = may_import and not is_from_hub(file)
-    state = tensor_file.load(file, "policy")
     settings = state["settings"]
     stored = {name: settings[name] for name in ["agent", *state["agent_options"]]}
     needed = _without(stored, set(state["training_parts"]) - set(also))

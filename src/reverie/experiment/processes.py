@@ -18,7 +18,7 @@ from typing import IO, Any, cast
 import cloudpickle
 
 from reverie.core.errors import ReverieError
-from reverie.core.stop_signals import STOPPING
+from reverie.core.stop_signals import STOPPING, signal_main_thread
 from reverie.experiment.forks import Fork
 
 # Only a pipe between these two processes carries pickles. What the call prints goes to standard error.
@@ -71,11 +71,7 @@ def _stop_with_caller(requests: IO[bytes]) -> None:
     It holds the pipe open, so the pipe's end means that it has died, even by SIGKILL.
     """
     requests.read(1)
-    if hasattr(signal, "pthread_kill"):
-        # This also wakes a main thread that waits in a system call.
-        signal.pthread_kill(cast(int, threading.main_thread().ident), signal.SIGTERM)
-    else:
-        signal.raise_signal(signal.SIGTERM)
+    signal_main_thread(signal.SIGTERM)
     requests.read()
     time.sleep(SECONDS_TO_SAVE)
     os._exit(1)

@@ -45,6 +45,7 @@ class RunState:
         self.deadline = (
             None if config.control_period is None else Deadline(config.control_period, self.status)
         )
+        self.is_real_time = settings.get("live") or (self.deadline is not None and is_unrepeatable(flow.env))
         self.resumed_from: int | None = None
         self._generators = GlobalGenerators(flow.env.spec.device)
         self._recording: Recording | None = None

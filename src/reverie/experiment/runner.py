@@ -1,8 +1,8 @@
 """A run from start to end. Between a flow's cycles it logs, evaluates, calls back and saves."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, Literal
 
 from reverie.core.errors import EnvLost, warn
@@ -13,9 +13,9 @@ from reverie.core.process_settings import keeping_settings
 from reverie.core.protocols import State
 from reverie.core.records import Metrics
 from reverie.core.seeding import forked
+from reverie.core.state import overriding
 from reverie.core.status import next_multiple
 from reverie.core.stop_signals import Stuck, interruptible
-from reverie.envs.wrappers import is_unrepeatable
 from reverie.experiment import config_file
 from reverie.experiment.events import Callback, Event
 from reverie.experiment.report import Report
@@ -77,7 +77,9 @@ class Runner:
         with suppress(Stuck), self.signals, ExitStack() as stack:
             # While a signal can still end a `close` that hangs.
             stack.callback(close_envs)
-            stack.enter_context(self._in_real_time())
+            if state.is_real_time:
+                # A robot must not hold its last command while a step is compiled.
+                stack.enter_context(overriding(self.flow.graphs, "is_busy", self.flow.collector.in_episode))
             state.begin(checkpoint, is_resumed=load is not None)
             del checkpoint
             self.saver.note_saved()
@@ -97,17 +99,6 @@ class Runner:
                 self.metric_files.catch_up(self.recorder.rows)
         self.signals.pass_on()
         return summary
-
-    @contextmanager
-    def _in_real_time(self) -> Iterator[None]:
-        """A robot must not hold its last command while a step is compiled."""
-        flow = self.flow
-        if self.state.settings.get("live") or (self.state.deadline is not None and is_unrepeatable(flow.env)):
-            flow.graphs.is_busy = flow.collector.in_episode
-        try:
-            yield
-        finally:
-            flow.graphs.is_busy = None
 
     def _train(self) -> str:
         """Run cycles until something ends the run, and say what did."""

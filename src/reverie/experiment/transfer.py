@@ -25,17 +25,8 @@ SILENT_SETTINGS = {
 # They are worth naming when weights do not fit.
 SHAPING_SETTINGS = (
     *("agent", "env", "frame_stack", "hidden", "encoder", "network", "distribution", "shared_encoder"),
-    *(
-        "normalize_obs",
-        "center_images",
-        "actor_trunk",
-        "dueling",
-        "noisy",
-        "categorical",
-        "atoms",
-        "learner",
-        "model",
-    ),
+    *("normalize_obs", "center_images", "actor_trunk", "dueling", "noisy", "categorical", "atoms"),
+    *("learner", "model"),
 )
 # Without it, images are divided by their bound.
 MAY_BE_ABSENT = "brightness.divisor"

@@ -9,7 +9,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from reverie.core.stop_signals import ENDING, STOPPING, STOPPING_SECONDS, interruptible_call
+from reverie.core.stop_signals import (
+    ENDING,
+    STOPPING,
+    STOPPING_SECONDS,
+    interruptible_call,
+    signal_main_thread,
+)
 
 LOOKING_SECONDS = 0.1
 # How long an interrupted call has to unwind.
@@ -75,7 +81,7 @@ class Watchdog:
                 call, since, was_interrupted = current, now, False
             elif not was_interrupted and now - since >= self.patience:
                 self._is_interrupting = was_interrupted = True
-                _signal_main_thread(number)
+                signal_main_thread(number)
             elif now - since >= self.patience + UNWINDING_SECONDS:
                 self._rescue_and_exit(number)
 
@@ -83,20 +89,13 @@ class Watchdog:
         self._rescuing.acquire()
         try:
             # Should the main thread wake up, its handler then stops it at the lock.
-            _signal_main_thread(number)
+            signal_main_thread(number)
             self._note(number)
             self._rescue()
         finally:
             with suppress(OSError, ValueError):
                 sys.stdout.flush()
             os._exit(128 + number)
-
-
-def _signal_main_thread(number: int) -> None:
-    if hasattr(signal, "pthread_kill"):
-        signal.pthread_kill(threading.main_thread().ident or 0, number)
-    else:
-        signal.raise_signal(number)
 
 
 def _leave_signals_to_the_child() -> None:

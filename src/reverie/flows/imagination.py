@@ -15,9 +15,7 @@ from reverie.core.tree import Tree
 from reverie.flows.collector import Collector
 from reverie.flows.hooks import Hooks
 from reverie.flows.model_trainer import ModelTrainer
-from reverie.models.base import Model
 from reverie.models.env import ImaginedEnv, ModelEnv
-from reverie.models.world import WorldModel
 
 
 class Imagination:
@@ -63,7 +61,7 @@ class Validation:
         self.horizon = horizon
         self.forfeit = agent.world.forfeit
         starts = tree.tile(trainer.starts(agent.config.rollouts or 1, agent.config.first_share), self.members)
-        env = ModelEnv(EachMember(agent.world), lambda: starts, horizon, action_mask=trainer.mask_predictor)
+        env = EachMemberEnv(agent.world, lambda: starts, horizon, action_mask=trainer.mask_predictor)
         self.collector = Collector(env, agent, explore=False)
         self.returns = self._play()
 
@@ -84,21 +82,8 @@ class Validation:
         return total.view(self.members, -1).mean(1)
 
 
-class EachMember(Model):
+class EachMemberEnv(ModelEnv):
     """The slots are equal blocks, and each block follows the mean of its own member."""
 
-    def __init__(self, world: WorldModel) -> None:
-        super().__init__(world.spec)
-        self.world = world
-
-    def predict(self, state: Tree, action: Tree) -> Prediction:
-        return self.world.predict_members(state, action)
-
-    def encode(self, obs: Tree) -> Tree:
-        return self.world.encode(obs)
-
-    def decode(self, state: Tree) -> Tree:
-        return self.world.decode(state)
-
-    def plausible(self, prediction: Prediction) -> Tensor:
-        return self.world.plausible(prediction)
+    def _predict(self, action: Tree) -> Prediction:
+        return self.model.predict_members(self._state, action)

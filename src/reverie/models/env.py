@@ -90,10 +90,10 @@ class ModelEnv:
         return Step(obs=obs, reward=nothing, cont=nothing + 1, first=everyone, last=~everyone, ready=everyone)
 
     def _predict(self, action: Tree) -> Prediction:
-        return self.model.predict(self._state, tree.select(self._going, action, self._idle_action))
+        return self.model.predict(self._state, action)
 
     def _advance(self, action: Tree) -> Step:
-        prediction = self._predict(action)
+        prediction = self._predict(tree.select(self._going, action, self._idle_action))
         obs = self.model.decode(prediction.state)
         ready = self._going & self.model.plausible(prediction) & tree.flatten_rows(obs).isfinite().all(1)
         self.diverged += (self._going & ~ready).sum()

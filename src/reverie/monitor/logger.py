@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from reverie.core.state import overriding
 from reverie.core.terminal import without_colours
 
 
@@ -61,8 +62,5 @@ class Logger:
                 show(message if text == str(message) else category(text), category, *details, **more)
 
             warnings.showwarning = log_and_show
-            self._catching = True
-            try:
+            with overriding(self, "_catching", True):
                 yield
-            finally:
-                self._catching = False

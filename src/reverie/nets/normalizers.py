@@ -1,7 +1,6 @@
 """Running statistics for observations and rewards. Only real, ready steps move them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import ClassVar
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from reverie.core.records import Step
 from reverie.core.returns import discounted_sums
+from reverie.core.state import overriding
 from reverie.nets.outliers import LARGEST, OUTLIER_RATIO, RECURRENCES, Ceiling, Fence
 
 OBSERVATION_LIMIT = 10.0
@@ -177,14 +177,9 @@ class Rewards(nn.Module):
         limit = self.ceiling.limit if self.magnify else OUTLIER_RATIO * self.ceiling.limit
         return reward.clamp(-limit, limit) * self.scale
 
-    @contextmanager
-    def bypassed(self) -> Iterator[None]:
+    def bypassed(self) -> AbstractContextManager[None]:
         """For an update on rewards that are scaled already, as those are that hold a bonus."""
-        self._is_bypassed = True
-        try:
-            yield
-        finally:
-            self._is_bypassed = False
+        return overriding(self, "_is_bypassed", True)
 
     def trust_statistics(self) -> None:
         """Set the ceiling by statistics that were loaded without it."""

@@ -1,7 +1,6 @@
 """What every planner is given: a model, a horizon, and the return of any plan."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from reverie.compile.control import scan
 from reverie.core import spaces, tree
 from reverie.core.records import Prediction
+from reverie.core.state import overriding
 from reverie.core.tree import Tree
 from reverie.models.world import WorldModel
 from reverie.nets.actions import check_bounded
@@ -51,14 +51,9 @@ class Lookahead(nn.Module):
     def world(self) -> WorldModel:
         return self._world[0]
 
-    @contextmanager
-    def masking(self, mask: Tensor | None) -> Iterator[None]:
+    def masking(self, mask: Tensor | None) -> AbstractContextManager[None]:
         """Within it, each slot's plans start with an allowed action. A model knows no later masks."""
-        self._first_mask = mask
-        try:
-            yield
-        finally:
-            self._first_mask = None
+        return overriding(self, "_first_mask", mask)
 
     def action(self, units: Tensor, mask: Tensor | None = None) -> Tree:
         """`[rows, width]` numbers as members of the action space."""

@@ -146,13 +146,11 @@ class Table:
         """Views of every slot's first `rows` rows."""
         return tree.map_leaves(lambda column: column[: min(rows * self.slots, self.spare)], self.columns)
 
-    def load(self, saved: State) -> None:
-        self._load(self.columns, saved)
-
-    def _load(self, columns: dict[str, Any], saved: State) -> None:
+    def load(self, saved: State, columns: dict[str, Any] | None = None) -> None:
+        columns = self.columns if columns is None else columns
         for name, value in saved.items():
             if isinstance(value, dict):
-                self._load(columns.setdefault(name, {}), value)
+                self.load(value, columns.setdefault(name, {}))
                 continue
             if name not in columns:
                 columns[name] = self._new_column(value)

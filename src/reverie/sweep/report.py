@@ -131,7 +131,7 @@ def _write(path: Path, data: bytes) -> None:
 
 
 def _importance(plan: Plan, settings: list[Setting]) -> dict[str, float]:
-    """The each of the scores' variance that each hyperparameter explains (fANOVA), the largest first.
+    """The fraction of the scores' variance that each hyperparameter explains (fANOVA), the largest first.
 
     It is empty if the scores are too few or all the same.
     """

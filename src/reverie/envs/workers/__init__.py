@@ -1,1 +1,1 @@
-"""SubEnvGroup in worker processes, which share their results with the learner through memory."""
+"""Copies of an env in worker processes, which share their results with the learner through memory."""
