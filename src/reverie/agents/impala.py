@@ -98,16 +98,10 @@ class IMPALA(PolicyGradient):
         config = self.config
         value, log_prob = self._scores(rows, extras["sample"])
         log_ratio = log_prob - extras["log_prob"]
+        reward, cont = self.rewards(rows.steps.reward), rows.steps.cont
+        caps = {"max_rho": config.max_rho, "max_trace": config.max_trace}
         target, advantage = vtrace(
-            self.rewards(rows.steps.reward),
-            rows.steps.cont,
-            value,
-            rows.valid,
-            log_ratio,
-            config.gamma,
-            config.gae_lambda,
-            max_rho=config.max_rho,
-            max_trace=config.max_trace,
+            reward, cont, value, rows.valid, log_ratio, config.gamma, config.gae_lambda, **caps
         )
         columns = rows.at_ends(
             {"sample": extras["sample"], "log_ratio": log_ratio, "target": target, "advantage": advantage}

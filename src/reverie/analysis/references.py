@@ -33,11 +33,8 @@ def spans_of(choice: str, scores: list[Score], dialect: Dialect) -> dict[str, Sp
         )
     spans = _read(ATARI, Dialect("point")) if word == "human" else _read(user_path(choice), dialect)
     if lacking := [env for env in tasks if _key(env) not in spans]:
-        source = (
-            "The human scores cover the 57 standard Atari games, so there are"
-            if word == "human"
-            else f"{choice} has"
-        )
+        atari = "The human scores cover the 57 standard Atari games, so there are"
+        source = atari if word == "human" else f"{choice} has"
         raise ReverieError(f"{source} no reference scores for {named(lacking)}.")
     return {env: spans[_key(env)] for env in tasks}
 

@@ -6,13 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from reverie.analysis.intervals import (
-    normal_quantile,
-    ranked_mean_bound,
-    t_quantile,
-    welch_margin,
-    wilson_bound,
-)
+from reverie.analysis import intervals
 from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
 
@@ -73,7 +67,9 @@ def aggregate(scores: Any, **options: Any) -> dict[str, Estimate]:
 def _mean(strata: Strata, values: np.ndarray, confidence: float) -> Estimate:
     """Student's interval, with Welch and Satterthwaite's degrees of freedom."""
     variances = strata.squared_errors(values) / len(strata.counts) ** 2
-    return _around(strata, strata.means(values).mean(), welch_margin(variances, strata.counts, confidence))
+    return _around(
+        strata, strata.means(values).mean(), intervals.welch_margin(variances, strata.counts, confidence)
+    )
 
 
 def _median(strata: Strata, confidence: float) -> Estimate:
@@ -85,14 +81,12 @@ def _median(strata: Strata, confidence: float) -> Estimate:
         return _around(strata, np.median(means), np.inf)
     errors = np.sqrt(strata.squared_errors(strata.scores))
     middle = {(tasks + 1) // 2, tasks // 2 + 1}
-    low, high = (
-        sign
-        * np.mean(
-            [ranked_mean_bound(sign * means, errors, strata.counts, rank, confidence) for rank in middle]
-        )
-        for sign in (1, -1)
-    )
-    return Estimate(float(np.median(means)), float(low), float(high))
+
+    def lower_bound(values: np.ndarray) -> float:
+        bounds = [intervals.ranked_mean_bound(values, errors, strata.counts, k, confidence) for k in middle]
+        return float(np.mean(bounds))
+
+    return Estimate(float(np.median(means)), lower_bound(means), -lower_bound(-means))
 
 
 def _interquartile_mean(strata: Strata, confidence: float) -> Estimate:
@@ -104,7 +98,9 @@ def _interquartile_mean(strata: Strata, confidence: float) -> Estimate:
     variances = errors * strata.counts**2 / (total * len(middle) * kept)
     # With few scores left it covers 93.5% of normal samples. This factor, from simulation, widens it.
     widening = 1 + 1 / len(middle) ** 2 if len(middle) < total else 1
-    return _around(strata, middle.mean(), widening * welch_margin(variances, strata.counts, confidence, kept))
+    return _around(
+        strata, middle.mean(), widening * intervals.welch_margin(variances, strata.counts, confidence, kept)
+    )
 
 
 def _optimality_gap(strata: Strata, confidence: float) -> Estimate:
@@ -116,7 +112,7 @@ def _optimality_gap(strata: Strata, confidence: float) -> Estimate:
         return Estimate(gap.value, 0.0, np.inf)
     # Runs above 1 all fall short by 0, which hides how they vary. So the upper margin is taken as a score
     # interval's is: from the scores as they would lie at that end.
-    t = t_quantile(confidence, max((strata.counts - 1).sum(), 1))
+    t = intervals.t_quantile(confidence, max((strata.counts - 1).sum(), 1))
     margins = t * np.sqrt(strata.squared_errors(strata.scores) / len(strata.counts))
     worse = _mean(strata, shortfalls(margins[strata.task]), confidence)
     return Estimate(gap.value, max(gap.low, 0.0), max(gap.high, gap.value + worse.high - worse.value))
@@ -125,7 +121,7 @@ def _optimality_gap(strata: Strata, confidence: float) -> Estimate:
 def performance_profile(scores: Any, thresholds: Any, **options: Any) -> Estimate:
     """For each threshold, the fraction of the runs that score above it. Every task counts the same."""
     strata = Strata(scores)
-    z = normal_quantile(IntervalConfig(**options).confidence)
+    z = intervals.normal_quantile(IntervalConfig(**options).confidence)
     tasks = len(strata.counts)
     # Agresti and Coull's interval, with its pseudo-observations shared out among the tasks.
     runs = strata.counts + z**2 / tasks
@@ -147,7 +143,7 @@ def probability_of_improvement(scores: Any, baseline: Any, **options: Any) -> Es
     ours, theirs = Strata(scores), Strata(baseline)
     if ours.names != theirs.names:
         raise ReverieError("The two sets of scores must have the same tasks.")
-    z = normal_quantile(IntervalConfig(**options).confidence)
+    z = intervals.normal_quantile(IntervalConfig(**options).confidence)
     tasks = len(ours.counts)
     wins = _fractions_beaten(ours, theirs)
     value = float(ours.means(wins).mean())
@@ -160,8 +156,8 @@ def probability_of_improvement(scores: Any, baseline: Any, **options: Any) -> Es
         trials = min(trials, value * (1 - value) * tasks**2 / observed)
     # Half of one pair's weight corrects for continuity.
     half = 0.5 / (tasks * pairs.min())
-    low = wilson_bound(value - half, trials, -z) if value > half else 0
-    high = wilson_bound(value + half, trials, z) if value < 1 - half else 1
+    low = intervals.wilson_bound(value - half, trials, -z) if value > half else 0
+    high = intervals.wilson_bound(value + half, trials, z) if value < 1 - half else 1
     return Estimate(value, float(low), float(high))
 
 

@@ -5,11 +5,10 @@ import textwrap
 from dataclasses import asdict
 from typing import Any
 
-from reverie.cli.arguments import Outcome, describe_options, split
+from reverie.cli.arguments import Outcome, describe_options, refuse_unknown, split
 from reverie.cli.suggestions import PARSER
 from reverie.copilot.answer import Answer, AskConfig, ask
 from reverie.copilot.manual import PAGES
-from reverie.core.errors import unknown
 from reverie.core.terminal import printable
 
 VARIABLES = {"endpoint": "REVERIE_ENDPOINT", "model": "REVERIE_MODEL"}
@@ -35,8 +34,7 @@ def describe(words: list[str]) -> str:
 def _parse(words: list[str]) -> tuple[str, dict[str, Any]]:
     # A quoted question may start with an option's name, and is still a question.
     operands, options = split([f" {word}" if _is_sentence(word) else word for word in words])
-    for name in set(options) - set(AskConfig.fields):
-        raise unknown("option", name, AskConfig.fields, HINT)
+    refuse_unknown(options, AskConfig.fields, HINT)
     return " ".join(operands), options
 
 

@@ -49,12 +49,8 @@ def run(words: list[str]) -> Outcome:
         env, options = api.training_task(policy, options, may_import=True)
         print(f"Importing {env}, which {path} names.")
     score = api.evaluate(policy, env, **options)
-    data: dict[str, Any] = {
-        "mean": score.mean,
-        "std": score.std,
-        "episodes": len(score.returns),
-        **metrics_of(score),
-    }
+    data: dict[str, Any] = {"mean": score.mean, "std": score.std, "episodes": len(score.returns)}
+    data |= metrics_of(score)
     data |= {"returns": score.returns, "lengths": score.lengths, "capped": score.capped}
     lines = [f"Return {score.mean:,.5g} ± {score.std:,.3g} over {len(score.returns)} episodes"]
     lines += [f"{name.partition('/')[2]}: {value:.5g}" for name, value in data.items() if "/" in name]

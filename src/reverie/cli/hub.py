@@ -83,15 +83,12 @@ def _list(operands: list[Any], options: dict[str, Any]) -> Outcome:
     more = [["Benchmark", "Seeds", "Steps", "Return"]]
     for name, arm in recorded.arms().items():
         steps, score = (fmean(trial[key] for trial in arm["trials"]) for key in ("steps", "score"))
-        benchmarks[name] = {key: arm[key] for key in ("agent", "env", "settings")} | {
-            "steps": steps,
-            "score": score,
-        }
+        task = {key: arm[key] for key in ("agent", "env", "settings")}
+        benchmarks[name] = {**task, "steps": steps, "score": score}
         more.append([name, str(len(arm["trials"])), f"{steps:,.0f}", number(score)])
     hint = f"Watch one: reverie eval {rows[1][0]} --video policy.gif"
-    return Outcome(
-        {"policies": policies, "benchmarks": benchmarks}, f"{aligned(rows)}\n\n{aligned(more)}\n\n{hint}"
-    )
+    text = f"{aligned(rows)}\n\n{aligned(more)}\n\n{hint}"
+    return Outcome({"policies": policies, "benchmarks": benchmarks}, text)
 
 
 def _run(operands: list[str], options: dict[str, Any]) -> Outcome:

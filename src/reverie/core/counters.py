@@ -27,9 +27,8 @@ class Counters:
     @property
     def progress(self) -> Tensor:
         by_steps = self._total_steps < math.inf
-        return torch.where(
-            by_steps, self.steps / self._total_steps, self.seconds / self._total_seconds
-        ).clamp(max=1)
+        fraction = torch.where(by_steps, self.steps / self._total_steps, self.seconds / self._total_seconds)
+        return fraction.clamp(max=1)
 
     @property
     def paused(self) -> Tensor:

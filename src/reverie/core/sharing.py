@@ -78,12 +78,8 @@ def _filtered(value: Any, path: str, found: set[str], echoes: list[str] | None) 
     if isinstance(value, list | tuple):
         # In a list of arguments, a flag names what follows it.
         flags = ["", *(item if isinstance(item, str) and item.startswith("--") else "" for item in value)]
-        if (
-            path.endswith(".")
-            and len(value) == 2
-            and isinstance(value[0], str)
-            and re.fullmatch(r"[\w-]+", value[0])
-        ):
+        is_pair = path.endswith(".") and len(value) == 2
+        if is_pair and isinstance(value[0], str) and re.fullmatch(r"[\w-]+", value[0]):
             # In a list of pairs, such as headers: a name and its value.
             flags[1] = value[0]
         items = [_filtered(item, f"{path}.{flags[k]}", found, echoes) for k, item in enumerate(value)]

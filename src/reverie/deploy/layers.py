@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -90,12 +91,8 @@ def _inputs(agent: Any) -> list[Plain]:
         if isinstance(converter, OneHot):
             entry |= {"kind": "choices", "size": converter.shape[0], "offsets": converter.offsets.tolist()}
         elif converter.normalizer is None:
-            entry |= {
-                "kind": "numbers",
-                "mean": [0] * converter.size,
-                "scale": [1] * converter.size,
-                "limit": LARGEST,
-            }
+            statistics = {"mean": [0] * converter.size, "scale": [1] * converter.size}
+            entry |= {"kind": "numbers", **statistics, "limit": LARGEST}
         else:
             statistics = {name: getattr(converter.normalizer, name).tolist() for name in ("mean", "scale")}
             entry |= {"kind": "numbers", **statistics, "limit": OBSERVATION_LIMIT}
@@ -162,11 +159,9 @@ def _act(entry: Plain, outputs: np.ndarray, allowed: np.ndarray) -> np.ndarray:
         may_be_off, may_be_on = allowed[:, ::2], allowed[:, 1::2]
         return np.where(may_be_off == may_be_on, outputs[:, : entry["size"]] > 0, may_be_on)
     if entry["kind"] == "choices":
-        ends = np.cumsum(entry["counts"])
         chosen = []
-        for scores, own in zip(
-            np.split(outputs, ends, axis=1)[:-1], np.split(allowed, ends[:-1], axis=1), strict=True
-        ):
+        for start, end in pairwise([0, *accumulate(entry["counts"])]):
+            scores, own = outputs[:, start:end], allowed[:, start:end]
             chosen.append(np.where(own | ~own.any(1, keepdims=True), scores, masks.FORBIDDEN).argmax(1))
         return np.stack(chosen, axis=1) + entry["starts"]
     units = outputs[:, : len(entry["low"])]

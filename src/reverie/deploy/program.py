@@ -152,11 +152,9 @@ def write_onnx(policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None, path: 
 
 def _tensors(obs: Tree, mask: np.ndarray | None) -> tuple[Tree, ...]:
     def convert(node: Any) -> Tree:
-        return (
-            {key: convert(node[key]) for key in sorted(node)}
-            if isinstance(node, dict)
-            else torch.tensor(node)
-        )
+        if isinstance(node, dict):
+            return {key: convert(node[key]) for key in sorted(node)}
+        return torch.tensor(node)
 
     return tuple(convert(each) for each in (obs, mask) if each is not None)
 

@@ -5,10 +5,9 @@ import math
 from reverie.analysis.text import number, printable
 from reverie.doctor.advice import Advice
 from reverie.doctor.progress import progress_of
-from reverie.doctor.records import Records
+from reverie.doctor.records import FEWEST_ROWS, Records
 from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Passed, Verdict
 
-FEWEST_ROWS = 4
 LEAST_ENTROPY_FRACTION = 0.05
 # The entropy of a Gaussian with a standard deviation of 0.02, with actions scaled to -1..1.
 LEAST_ENTROPY_PER_DIMENSION = math.log(0.02 * math.sqrt(2 * math.pi * math.e))

@@ -9,10 +9,9 @@ import statistics
 from dataclasses import dataclass
 
 from reverie.analysis.text import number
-from reverie.doctor.records import Records, Series, as_number
+from reverie.doctor.records import FEWEST_ROWS, Records, Series, as_number
 from reverie.doctor.verdicts import NotChecked
 
-FEWEST_ROWS = 4
 FEWEST_EVALUATION_EPISODES = 5
 FIRST_FRACTION = 0.05
 CLEAR_FRACTION = 0.25

@@ -17,6 +17,7 @@ from reverie.experiment.config_file import flatten
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.stored_names import given_as_objects
 
+FEWEST_ROWS = 4
 COLUMNS = (
     *("episodes", "updates", "seconds", "env_seconds", "wait_seconds"),
     *("return", "length", "eval_return", "bonus", "reward_min", "reward_max", "reward_scale"),

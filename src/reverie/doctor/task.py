@@ -6,12 +6,11 @@ from reverie.analysis.text import number
 from reverie.core.imports import is_import_path, is_placeholder
 from reverie.doctor.advice import Advice
 from reverie.doctor.progress import had_warm_start
-from reverie.doctor.records import Records
+from reverie.doctor.records import FEWEST_ROWS, Records
 from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Passed, Verdict
 
 LARGEST_INPUT = 100
 SMALLEST_INPUT = 0.01
-FEWEST_ROWS = 4
 IMAGES = "Or declare the bounds that the images really have."
 
 

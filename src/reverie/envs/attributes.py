@@ -232,11 +232,8 @@ class Attributes:
             is_count = type(first) in (int, float) and abs(first) <= LARGEST_FIRST_COUNT
             is_between_episodes = key in state["small"] and key not in unsafe
             is_plain = is_count if type(snapshot) in SCALARS else snapshot[0] == "noted"
-            if (
-                not key.startswith(unwrapped)
-                or _kind_of(snapshot) in GENERATORS
-                or (is_plain and is_between_episodes)
-            ):
+            is_in_wrapper = not key.startswith(unwrapped)
+            if is_in_wrapper or _kind_of(snapshot) in GENERATORS or (is_plain and is_between_episodes):
                 safe[key] = snapshot
         return safe
 

@@ -13,13 +13,7 @@ import torch
 from reverie.agents import AGENTS
 from reverie.agents.base import Agent, OffPolicyConfig, OnPolicyConfig
 from reverie.agents.impala import ActorsConfig
-from reverie.core.devices import (
-    allowing_tf32,
-    keep_freed_memory,
-    refusing_overflow,
-    usable_cores,
-    using_threads,
-)
+from reverie.core import devices
 from reverie.core.errors import ReverieError, warn
 from reverie.core.imports import name_of
 from reverie.core.parts import Part
@@ -135,9 +129,9 @@ class Experiment:
             open_envs.callback(self.flow.close)
             stack.callback(self.flow.graphs.release)
             stack.enter_context(in_float32())
-            stack.enter_context(refusing_overflow())
+            stack.enter_context(devices.refusing_overflow())
             stack.enter_context(self.logger.catching_warnings())
-            stack.enter_context(using_threads(self.threads))
+            stack.enter_context(devices.using_threads(self.threads))
             check_out(self.config)
             # Before the folder is made, so that what is refused leaves nothing behind.
             if self.config.out is None or not RunFolder(self.config.out).checkpoint_files():
@@ -152,8 +146,8 @@ class Experiment:
                     return self._finished_run(folder)
                 load = partial(load_checkpoint, folder, self.settings, self._may_differ, self.config)
             stack.enter_context(forked(device))
-            stack.enter_context(allowing_tf32(device, False))
-            keep_freed_memory()
+            stack.enter_context(devices.allowing_tf32(device, False))
+            devices.keep_freed_memory()
             state = RunState(self.flow, self.eval_env, self.config, self.settings, folder)
             summary = Runner(state, self.callbacks, self.trackers, self.logger).run(load, open_envs.close)
         return Run(folder.path, TrainedPolicy(self.agent, self.settings), summary)
@@ -286,7 +280,7 @@ def _check_parts(env: Any, agent: Any, eval_env: Any) -> None:
 
 
 def _choose_threads(asked: int | None, agent: Agent) -> int:
-    cores = usable_cores()
+    cores = devices.usable_cores()
     if asked is None:
         weights = sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
         # PyTorch's own number counts physical cores, and obeys OMP_NUM_THREADS.

@@ -175,7 +175,8 @@ class Runner:
         return score
 
     def _keep_if_best(self, score: Evaluation) -> None:
-        if self.scorer.is_new_best(score) and self.saver.write_best(score.mean):
+        best = self.scorer.best
+        if (best is None or score.mean >= best) and self.saver.write_best(score.mean):
             self.scorer.best = score.mean
 
     def _wait_for_ending_if_due(self) -> None:

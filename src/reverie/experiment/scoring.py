@@ -47,9 +47,6 @@ class Scorer:
             return False
         return self.meets_target(Evaluation.of(list(self.recorder.recent)))
 
-    def is_new_best(self, score: Evaluation) -> bool:
-        return self.best is None or score.mean >= self.best
-
     def state_dict(self) -> State:
         return {"best": self.best, "env_attributes": own_state_of(self.env)}
 

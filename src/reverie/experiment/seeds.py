@@ -36,11 +36,8 @@ def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any, jobs: Any = None) -
     chosen = choose_seeds(seeds, config.seed)
     jobs = JOBS.validate("jobs", jobs)
     check_repeatable(recipe)
-    parent = (
-        RunFolder(config.out)
-        if config.out
-        else RunFolder.create_unnamed(recipe.agent.name, name_of(recipe.env))
-    )
+    env = name_of(recipe.env)
+    parent = RunFolder(config.out) if config.out else RunFolder.create_unnamed(recipe.agent.name, env)
     if parent.holds_run:
         raise ReverieError(f"{parent.path} is a run's own folder. Name another out.")
     at_once = min(len(chosen), jobs or max(usable_cores() // (config.threads or 1), 1))

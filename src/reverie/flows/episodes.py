@@ -63,12 +63,8 @@ class EpisodeTotals:
 
     def _note_ends(self, slots: Tensor) -> None:
         ranks = slots.cumsum(0)
-        columns = (
-            torch.arange(len(slots), device=slots.device),
-            self.total,
-            self.length,
-            *self.info.values(),
-        )
+        numbers = torch.arange(len(slots), device=slots.device)
+        columns = (numbers, self.total, self.length, *self.info.values())
         rows = torch.stack([column.to(self.total.dtype) for column in columns], dim=1)
         self._ended.index_copy_(0, torch.where(slots, self._cursor + ranks, 0), rows)
         self._cursor += ranks[-1]

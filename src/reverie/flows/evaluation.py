@@ -118,7 +118,7 @@ class Evaluator:
         totals = collector.episodes
         self._ticks.zero_()
         capped = 0
-        watch = None
+        last_progress, last_steps = None, 0
         while playing:
             if self._cancelled():
                 raise Cancelled
@@ -128,14 +128,12 @@ class Evaluator:
                 )
             collector.graphs.loop(self._play)
             if self._ticks % STALLED_TICKS == 0:
-                before, watch = (
-                    watch,
-                    (len(played), totals.length[sorted(playing)].tolist(), collector.status.steps),
-                )
+                progress = (len(played), totals.length[sorted(playing)].tolist())
                 # A world that pauses as a whole is waited for. Slots that idle while others play are not.
-                if before is not None and before[:2] == watch[:2] and before[2] < watch[2]:
+                if progress == last_progress and last_steps < collector.status.steps:
                     _hand_over(remaining, playing)
                     break
+                last_progress, last_steps = progress, collector.status.steps
             ended = [(episode, False) for episode in totals.take_finished()]
             if (at_cap := self._at_cap()).any():
                 totals.finish(EAGER, at_cap, at_cap.sum().cpu())

@@ -79,10 +79,8 @@ class NativeRules(Model):
         super().__init__(spec)
         self._task: Task = choice.source()
         task = self._task
-        if (
-            task.observation_space.shape != spec.observation_space.shape
-            or task.action_space != spec.action_space
-        ):
+        has_same_shape = task.observation_space.shape == spec.observation_space.shape
+        if not has_same_shape or task.action_space != spec.action_space:
             raise ReverieError(
                 f"The dynamics {choice.name} go from {task.observation_space} and {task.action_space}, "
                 f"but the env has {spec.observation_space} and {spec.action_space}."
@@ -141,6 +139,5 @@ class FunctionRules(Model):
             raise ReverieError(f"{self._dynamics.label} must return a dict with the keys of obs.") from None
 
     def _features(self, obs: Tree, action: Tree, following: Tree) -> Tensor:
-        return torch.cat(
-            [self.states.encode(obs), self.actions(action), self.states.encode(following)], dim=1
-        )
+        before, after = self.states.encode(obs), self.states.encode(following)
+        return torch.cat([before, self.actions(action), after], dim=1)

@@ -41,9 +41,8 @@ class MaskPredictor(nn.Module):
         rows = self.normalizer(rows)
         for chosen in torch.randint(len(rows), (UPDATES_A_FIT, BATCH_SIZE), device=rows.device):
             inputs, allowed = tree.take((rows, data.action_mask), chosen)
-            self.optimizer.minimize(
-                functional.binary_cross_entropy_with_logits(self.network(inputs), allowed.float())
-            )
+            loss = functional.binary_cross_entropy_with_logits(self.network(inputs), allowed.float())
+            self.optimizer.minimize(loss)
         return (self(data.obs) != data.action_mask).any(1).float().mean()
 
     @torch.no_grad()

@@ -102,12 +102,8 @@ class IterativeLQR(Planner):
         joined: Prediction = tree.concatenate(*predictions)
         chosen = self.lookahead.score(joined).view(slots, count).argmax(1)
         rows = chosen + count * torch.arange(slots, device=chosen.device)
-        every = Trajectory(
-            torch.stack(states),
-            torch.stack(actions),
-            joined.reward.view(horizon, -1),
-            joined.cont.view(horizon, -1),
-        )
+        reward, cont = joined.reward.view(horizon, -1), joined.cont.view(horizon, -1)
+        every = Trajectory(torch.stack(states), torch.stack(actions), reward, cont)
         return tree.map_leaves(lambda leaf: leaf[:, rows].nan_to_num(0.0, 0.0, 0.0), every), chosen
 
     def _backward_pass(self, path: Trajectory, damping: Tensor) -> Tensor:

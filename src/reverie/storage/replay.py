@@ -154,6 +154,7 @@ class Replay:
             written = ahead < self.written.index_select(0, slots).unsqueeze(1)
             valid = (written & ~columns["first"].take(window)).cumprod(1).bool()
             reached = rows + valid.sum(1) - 1
+        info = {key: value for key, value in columns["info"].items() if key != masks.KEY}
         return Transitions(
             obs=self._observations(slots, rows - 1),
             action=tree.take(columns["action"], places),
@@ -162,9 +163,7 @@ class Replay:
             valid=valid,
             next_obs=self._observations(slots, reached),
             extras=tree.take(columns["extras"], places),
-            info=tree.take(
-                {key: value for key, value in columns["info"].items() if key != masks.KEY}, places
-            ),
+            info=tree.take(info, places),
             action_mask=self._mask(slots, rows - 1),
             next_action_mask=self._mask(slots, reached),
             window=self._window(slots, rows, valid) if self.shows_windows else None,

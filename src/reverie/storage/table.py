@@ -85,12 +85,10 @@ class Table:
         self.spare = rows * slots
         self.zeros = self.spare + 1
         self.is_split = obs_device not in (None, device)
-        self.columns = {
-            name: tree.map_leaves(
-                partial(self._new_column, device=obs_device if name == "obs" else None), like
-            )
-            for name, like in template.items()
-        }
+        self.columns: dict[str, Any] = {}
+        for name, like in template.items():
+            new_column = partial(self._new_column, device=obs_device if name == "obs" else None)
+            self.columns[name] = tree.map_leaves(new_column, like)
         self._spare = torch.tensor(self.spare, device=device)
         self._slot_numbers = torch.arange(slots, device=device)
 

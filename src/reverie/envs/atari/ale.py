@@ -129,13 +129,8 @@ class RenderedGame(gymnasium.Env):
         indices = np.array([action], np.int64)
         self._screen = self.colour.step(indices)[0]
         frames, reward, terminated, truncated, _ = self.grey.step(indices)
-        return (
-            frames.reshape(self.observation_space.shape),
-            reward.item(),
-            terminated.item(),
-            truncated.item(),
-            {},
-        )
+        obs = frames.reshape(self.observation_space.shape)
+        return obs, reward.item(), terminated.item(), truncated.item(), {}
 
     def render(self) -> Any:
         return self._screen[0, 0].repeat(2, axis=0).repeat(2, axis=1)

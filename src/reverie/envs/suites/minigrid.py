@@ -36,16 +36,14 @@ class MiniGridTask(GymnasiumTask):
         env: Any = gymnasium.make(ID_PREFIX + name, render_mode=render_mode, disable_env_checker=True)
         has_missions = env.observation_space["mission"].ordered_placeholders is not None
         if self.config.pixels:
-            env = (wrappers.RGBImgObsWrapper if self.config.full_view else wrappers.RGBImgPartialObsWrapper)(
-                env
-            )
+            draw = wrappers.RGBImgObsWrapper if self.config.full_view else wrappers.RGBImgPartialObsWrapper
+            env = draw(env)
         elif self.config.full_view:
             env = wrappers.FullyObsWrapper(env)
         if has_missions:
             env = wrappers.DictObservationSpaceWrapper(env, max_words_in_mission=MISSION_WORDS)
-        return gymnasium.wrappers.TimeLimit(
-            View(env, self.config.pixels, has_missions), env.unwrapped.max_steps
-        )
+        env = View(env, self.config.pixels, has_missions)
+        return gymnasium.wrappers.TimeLimit(env, env.unwrapped.max_steps)
 
 
 class View(gymnasium.ObservationWrapper):
