@@ -112,8 +112,9 @@ class GaussianProcess(VectorModel):
         kernel = gpytorch.kernels.ScaleKernel(
             radial, batch_shape=batch, outputscale_constraint=positive(**logarithmic)
         ).to(inputs)
-        radial.lengthscale = self.lengths
-        kernel.outputscale = self.signal
+        # A module would take a `Buffer` for one of its own.
+        radial.lengthscale = self.lengths.detach()
+        kernel.outputscale = self.signal.detach()
         log_noise = self.noise.log().requires_grad_()
         ranges = [(radial.raw_lengthscale, LENGTH), (kernel.raw_outputscale, SIGNAL), (log_noise, NOISE)]
         optimizer = Adam([weight for weight, _ in ranges], self.config.lr).to(inputs.device)

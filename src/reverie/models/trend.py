@@ -37,8 +37,8 @@ class Trend(nn.Module):
 
     def keep(self, targets: Tensor) -> None:
         """Predict 0 for every target but these."""
-        self.linear *= targets[:-1]
-        self.quadratic *= targets[-1]
+        self.linear.mul_(targets[:-1])
+        self.quadratic.mul_(targets[-1])
 
     def _least_squares(self, terms: Tensor, targets: Tensor, expand: Callable[[Tensor], Tensor]) -> Tensor:
         """In float64 on the CPU, through the normal equations, so that memory does not grow with the rows."""

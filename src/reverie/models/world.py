@@ -203,7 +203,7 @@ class EpisodeStarts(nn.Module):
     def observe(self, steps: Step) -> None:
         """Take in `[T, N]` steps."""
         ranks = (steps.first & steps.ready).flatten().cumsum(0)
-        self.count += ranks[-1]
+        self.count.add_(ranks[-1])
         # For each place of the ring: how many starts have come after the one that belongs there.
         age = (self.count - 1 - torch.arange(KEPT_STARTS, device=ranks.device)) % KEPT_STARTS
         rows = torch.searchsorted(ranks, ranks[-1] - age)

@@ -90,5 +90,5 @@ class Lookahead(nn.Module):
         reward = torch.where(plausible, predictions.reward.view_as(plausible), self.world.forfeit)
         cont = torch.where(plausible, predictions.cont.view_as(plausible), 1.0)
         survival = torch.cat([torch.ones_like(cont[:1]), cont[:-1]]).cumprod(0)
-        self.diverged += (~plausible & (survival > 0)).any(0).sum()
+        self.diverged.add_((~plausible & (survival > 0)).any(0).sum())
         return (self.discounts * survival * reward).sum(0)

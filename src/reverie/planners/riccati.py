@@ -58,7 +58,7 @@ class Regulator(Planner):
         slope = _solve(torch.eye(size).to(a) - closed_loop, known)
         pull = gradient[:, size:] + gamma * b.mT @ (value @ drift + slope)
         units = -_solve(r + gamma * b.mT @ value @ b, pull).mT.float()
-        self.lookahead.diverged += (~units.isfinite().all(2)[:, 0]).sum()
+        self.lookahead.diverged.add_((~units.isfinite().all(2)[:, 0]).sum())
         return units.nan_to_num().clamp(-1, 1).expand_as(guess)
 
 
