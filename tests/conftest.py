@@ -48,6 +48,12 @@ def seeded():
 
 
 @pytest.fixture
+def cheaply(request):
+    """Options that leave a short run few ticks and nothing to compile. A matrix's long cases get none."""
+    return {} if request.node.get_closest_marker("long") else {"capture": False, "num_envs": 8}
+
+
+@pytest.fixture
 def only_loopback(monkeypatch):
     """For clients of public services: a request that misses its stand-in fails before it is sent."""
     resolve = socket.getaddrinfo

@@ -10,6 +10,8 @@ from tests.experiment import helpers
 tiny = partial(helpers.tiny, capture=False)
 train = partial(helpers.train, capture=False)
 train_words = partial(helpers.train_words, capture=False)
+# For a run of which only the files matter.
+train_briefly = partial(train, steps=8, eval_episodes=0)
 
 
 def long(*values):

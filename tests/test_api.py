@@ -18,6 +18,7 @@ from reverie.core.devices import using_threads
 from tests.experiment import helpers
 from tests.experiment.helpers import train
 from tests.experiment.own_parts import Walk
+from tests.quick import train_briefly
 
 ROOT = Path(__file__).parents[1]
 
@@ -56,7 +57,7 @@ def test_without_out_each_run_gets_a_folder_and_notes_the_users_commit(tmp_path,
     git = ["git", "-c", "user.name=User", "-c", "user.email=user@example.org"]
     subprocess.run([*git, "init", "-q"], check=True)
     subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "Start"], check=True)
-    first, second = (train(None, env="gym/CartPole-v1", steps=8) for _ in range(2))
+    first, second = (train_briefly(None, env="gym/CartPole-v1") for _ in range(2))
     assert sorted(Path("runs").absolute().iterdir()) == sorted([first.path, second.path])
     assert (
         first.summary["git_commit"] == subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
@@ -66,7 +67,7 @@ def test_without_out_each_run_gets_a_folder_and_notes_the_users_commit(tmp_path,
 def test_the_seed_decides_the_weights(tmp_path, run):
     torch.manual_seed(99)
     helpers.assert_same_run(run.path, train(tmp_path / "same").path)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="not equal"):
         helpers.assert_same_weights(run.path, train(tmp_path / "other", seed=1).path)
 
 
@@ -88,7 +89,7 @@ def test_train_restores_what_it_changes(tmp_path, failing):
     env = Walk(fault="reward", fault_at=50 if failing else 0)
     with using_threads(2):
         before = global_state()
-        with pytest.raises(rv.ReverieError) if failing else nullcontext():
+        with pytest.raises(rv.ReverieError, match="nan in its reward") if failing else nullcontext():
             train(tmp_path, env=env, threads=1, callbacks=[lambda _: threads.add(torch.get_num_threads())])
         assert global_state() == before
     assert threads == {1}
@@ -109,7 +110,7 @@ def test_evaluate_repeats_itself_from_every_kind_of_argument(run):
 
 
 def test_evaluate_takes_the_task_as_it_was_trained_unless_told(tmp_path):
-    run = train(tmp_path, env="Pendulum-v1", max_episode_steps=9, env_kwargs={"g": 3.0})
+    run = train_briefly(tmp_path, env="Pendulum-v1", max_episode_steps=9, env_kwargs={"g": 3.0})
     score = rv.evaluate(tmp_path, episodes=2)
     assert score.lengths == [9, 9]
     assert rv.evaluate(run, episodes=2, env_kwargs={"g": 20.0}).returns != score.returns
@@ -120,7 +121,7 @@ def test_evaluate_takes_the_task_as_it_was_trained_unless_told(tmp_path):
 
 def test_evaluate_leaves_an_instance_open(tmp_path):
     env = Walk(reward=2.0)
-    assert rv.evaluate(train(tmp_path, env=Walk), env, episodes=3).returns == [14] * 3
+    assert rv.evaluate(train_briefly(tmp_path, env=Walk), env, episodes=3).returns == [14] * 3
     assert "close" not in env.calls
 
 

@@ -71,6 +71,7 @@ def test_own_batched_env_passes_the_check_and_is_solved(capsys):
     assert summary["eval_return"] > -3
 
 
+@pytest.mark.long
 def test_own_batched_env_resumes_exactly():
     options = {"steps": 2_000, "rollout_steps": 512, "epochs": 1, "checkpoint_every": 700}
     whole = rv.train("ppo", own_batched_env.Homing, **options)
@@ -79,6 +80,7 @@ def test_own_batched_env_resumes_exactly():
     assert_same_run(rv.resume("killed"), whole)
 
 
+@pytest.mark.long
 def test_own_encoder_learns():
     _, summary = run_script(own_encoder)
     # Random play scores about 22.
@@ -94,6 +96,7 @@ def test_own_encoder_loads_with_its_stored_options():
         rv.load(run.path)
 
 
+@pytest.mark.long
 def test_own_agent_learns():
     _, summary = run_script(own_agent)
     assert summary["eval_return"] > 100
@@ -127,6 +130,7 @@ def test_own_flow_resumes_exactly_in_the_middle_of_a_round():
     assert_same_run(resumed, whole)
 
 
+@pytest.mark.long
 def test_own_model_finds_gymnasiums_constants_and_swings_up():
     folder, summary = run_script(own_model)
     assert summary["eval_return"] > -200
@@ -135,6 +139,7 @@ def test_own_model_finds_gymnasiums_constants_and_swings_up():
     assert model.constants.tolist() == pytest.approx([0.75, 0.15], abs=1e-3)
 
 
+@pytest.mark.long
 def test_a_planner_steers_from_pixels_through_a_latent_model():
     folder, summary = run_script(latent_model)
     # Standing still scores about -7.6, and the best about -1.

@@ -11,6 +11,7 @@ from reverie.core.devices import has_bf16
 from reverie.nets.action_values import NoisyMLP, QNetwork
 from reverie.testing import Spot
 from tests.agents.batches import set_output, spec_of, step_of
+from tests.quick import long_except
 
 GAMBLE = {"steps": 5000, "epsilon": 1.0, "hidden": (64,), "lr": "linear:5e-3:0", "eval_episodes": 0}
 
@@ -36,6 +37,7 @@ def expected_returns(policy):
     return player.return_distribution()
 
 
+@pytest.mark.long
 def test_iqn_recovers_the_quantiles_of_a_two_outcome_reward_and_can_avoid_the_risk(tmp_path):
     run = rv.train("iqn", Gamble, out=tmp_path, **GAMBLE)
     quantiles, _ = expected_returns(run.policy)
@@ -46,6 +48,7 @@ def test_iqn_recovers_the_quantiles_of_a_two_outcome_reward_and_can_avoid_the_ri
     assert rv.load(run.path, cvar=0.25).predict([0.0]) == 0
 
 
+@pytest.mark.long
 def test_the_categorical_head_recovers_the_two_outcomes(tmp_path):
     run = rv.train("dqn", Gamble, categorical=True, out=tmp_path, **GAMBLE | {"steps": 3000})
     returns, probabilities = expected_returns(run.policy)
@@ -98,7 +101,7 @@ def test_pqn_normalises_its_features_whatever_the_encoder(encoder):
     assert sum(isinstance(layer, torch.nn.LayerNorm) for layer in agent.modules()) == 1
 
 
-@pytest.mark.parametrize("name", ["ppo", "rainbow", "iqn", "pqn", "sac"])
+@pytest.mark.parametrize("name", long_except(["iqn"], ["ppo", "rainbow", "iqn", "pqn", "sac"]))
 def test_bf16_is_used_for_updates_only_and_is_recorded(name, tmp_path):
     seen = set()
 

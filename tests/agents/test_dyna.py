@@ -8,6 +8,7 @@ from reverie.flows.model_flow import DynaFlow
 from tests.agents.batches import spec_of
 from tests.experiment.helpers import rows
 from tests.models.plants import Plant
+from tests.quick import long
 
 
 def pendulum_flow(steps, **options):
@@ -18,6 +19,7 @@ def pendulum_flow(steps, **options):
         "rollouts": 30,
         "horizon": 2,
         "model.fit_updates": 2,
+        "capture": False,
     }
     flow = DynaFlow(env, rv.make_agent("dyna", env.spec, **small | options))
     flow.status.pause_at = steps
@@ -45,8 +47,8 @@ def test_a_batch_holds_its_share_of_real_steps():
 
 def test_mbpos_rollouts_grow_by_their_schedule(tmp_path):
     options = {"horizon": "linear:1:5:100steps", "fit_every": 25, "warmup_steps": 24, "log_every": 25}
-    quick = {"model": "linear", "rollouts": 10, "updates_per_step": 1, "hidden": [8], "eval_episodes": 0}
-    rv.train("mbpo", Plant, steps=125, out=tmp_path, **options | quick)
+    quick = {"model": "linear", "rollouts": 10, "updates_per_step": 0.1, "hidden": [8], "eval_episodes": 0}
+    rv.train("mbpo", Plant, steps=125, out=tmp_path, capture=False, **options | quick)
     assert [row["horizon"] for row in rows(tmp_path)] == [2, 3, 4, 5, 5]
 
 
@@ -71,16 +73,16 @@ class Split(rv.Model):
         return prediction
 
 
-@pytest.mark.parametrize(("doubters", "iterations"), [(0, 6), (1, 6), (2, 2)])
+@pytest.mark.parametrize(("doubters", "iterations"), [long(0, 6), (1, 6), (2, 2)])
 def test_me_trpo_stops_once_under_70_percent_of_the_members_see_a_gain(doubters, iterations, tmp_path):
     options = {"iterations": 6, "validate_every": 2, "horizon": 2, "warmup_steps": 40, "gamma": 0}
     model = {"name": Split, "doubters": doubters}
-    rv.train("me-trpo", Plant, model=model, steps=40, eval_episodes=0, out=tmp_path, **options)
+    rv.train("me-trpo", Plant, model=model, steps=40, eval_episodes=0, out=tmp_path, capture=False, **options)
     assert rows(tmp_path)[-1]["members_improved"] == 1 - doubters / 4
     assert rows(tmp_path)[-1]["iterations"] == iterations
 
 
-@pytest.mark.parametrize(("learner", "space"), [("ppo", MultiBinary(2)), ("pqn", None)])
+@pytest.mark.parametrize(("learner", "space"), [("ppo", MultiBinary(2)), long("pqn", None)])
 def test_on_policy_learners_learn_in_imagination(learner, space):
     testing.check_learning("dyna", space, learner=learner, steps=2000)
 
@@ -126,7 +128,7 @@ def test_first_share_of_the_imagined_episodes_start_as_real_ones_did(first_share
 def test_a_fit_widens_an_on_policy_learners_noise_and_leaves_its_normalisers_alone(tmp_path):
     narrow = {"name": "trpo", "max_kl": 0.0, "distribution": {"name": "gaussian", "log_std": -9.0}}
     options = {"model": "linear", "learner": narrow, "least_noise": 0.3, "iterations": 1, "horizon": 2}
-    options |= {"warmup_steps": 40, "fit_every": 40, "steps": 120, "eval_episodes": 0}
+    options |= {"warmup_steps": 40, "fit_every": 40, "steps": 120, "eval_episodes": 0, "capture": False}
     learner = rv.train("me-trpo", Plant, out=tmp_path, **options).policy.agent.learner
     assert learner.distribution.log_std.exp().item() == pytest.approx(0.3)
     assert learner.rewards.count == 40
@@ -135,7 +137,7 @@ def test_a_fit_widens_an_on_policy_learners_noise_and_leaves_its_normalisers_alo
 def test_a_request_to_stop_costs_an_on_policy_learner_none_of_its_rounds():
     env = rv.make_env(Plant)
     options = {"model": "linear", "warmup_steps": 20, "horizon": 2, "iterations": 3, "validate_every": None}
-    flow = rv.Experiment(env, rv.make_agent("me-trpo", env.spec, **options)).flow
+    flow = rv.Experiment(env, rv.make_agent("me-trpo", env.spec, capture=False, **options)).flow
     flow.status.total_steps = flow.status.pause_at = 20
     flow.advance()
     flow.status.stop_reason = "interrupted"

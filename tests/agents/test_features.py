@@ -13,6 +13,7 @@ from reverie.experiment.features import ACTION_SPACES, FEATURES, features_of
 from reverie.experiment.recipe import choose_agent
 from reverie.testing import Match, Spot
 from reverie.testing.checks import usable_spaces
+from tests.agents.batches import spec_of
 from tests.agents.tasks import Gated, Strict, Walk, random_demos
 from tests.agents.test_parts import BASE, WITH_NETWORKS, differs, trained, unmoved
 
@@ -26,6 +27,19 @@ STRENGTHS = {
 }
 CELLS = [(name, feature) for name in AGENTS for feature in FEATURES]
 TICKS = [(name, feature) for name, feature in CELLS if feature in features_of(choose_agent(name).source)]
+BLANKS = [cell for cell in CELLS if cell not in TICKS]
+
+# For each feature, the words of its refusals.
+REFUSALS = {
+    **dict.fromkeys(ACTION_SPACES, "needs .* actions, but the env's action space is"),
+    "pixels": "cannot predict pixels",
+    "augment": "Unknown option 'augment'",
+    "noise": "Unknown option 'noise'",
+    "prioritized": "Unknown option 'prioritized'|prioritized would do nothing",
+    "her": "Unknown storage 'her'|Unknown option 'storage'",
+    "intrinsic": "Unknown option 'intrinsic'|intrinsic would do nothing",
+    "demos": "takes no demos",
+}
 
 
 def env_for(name, feature):
@@ -46,26 +60,33 @@ def test_the_manual_shows_the_table():
 
 
 @pytest.mark.parametrize(("name", "feature"), TICKS)
-@pytest.mark.matrix(every=7)
-def test_a_tick_works(name, feature):
+@pytest.mark.matrix(every=17)
+def test_a_tick_works(name, feature, cheaply):
     env = env_for(name, feature)
     if feature == "demos":
-        first, second = (trained(name, env, demos=random_demos(env(), seed))[0] for seed in (0, 1))
+        first, second = (trained(name, env, demos=random_demos(env(), seed), **cheaply)[0] for seed in (0, 1))
         assert differs(first, second)
     elif feature in STRENGTHS:
-        without, full = (trained(name, env, **options)[0] for options in STRENGTHS[feature])
+        without, full = (trained(name, env, **options | cheaply)[0] for options in STRENGTHS[feature])
         assert differs(full, without, "learner." if name in set(MODEL_BASED) & set(WITH_NETWORKS) else "")
     else:
         # These envs raise on an action that is outside their space or their mask.
         learns_by_ppo = name == "dyna" and feature in ("MultiDiscrete", "MultiBinary", "mixed")
-        agent, first = trained(name, env, BASE["me-trpo"] if learns_by_ppo else None)
+        agent, first = trained(name, env, BASE["me-trpo"] if learns_by_ppo else None, **cheaply)
         assert [key for key in unmoved(agent, first) if not key.startswith("world.")] == []
         assert len(unmoved(agent, first)) < len(first)
 
 
-@pytest.mark.parametrize(("name", "feature"), [cell for cell in CELLS if cell not in TICKS])
+@pytest.mark.parametrize(("name", "feature"), [cell for cell in BLANKS if cell[1] != "masks"])
 def test_a_blank_is_refused(name, feature):
     env = env_for(name, feature)
     options = {"demos": random_demos(env())} if feature == "demos" else STRENGTHS.get(feature, [{}])[-1]
-    with pytest.raises(rv.ReverieError):
+    with pytest.raises(rv.ReverieError, match=REFUSALS[feature]):
         trained(name, env, **options)
+
+
+@pytest.mark.parametrize("name", [name for name, feature in BLANKS if feature == "masks"])
+def test_an_agent_that_makes_no_choices_refuses_a_mask(name):
+    policy = rv.TrainedPolicy(rv.make_agent(name, spec_of(ACTION_SPACES["Box"])), {})
+    with pytest.raises(rv.ReverieError, match="action_mask"):
+        policy.predict([0.0], action_mask=[1, 0])

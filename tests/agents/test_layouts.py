@@ -31,8 +31,9 @@ def encoders_of(agent):
 
 @pytest.mark.parametrize(("network", "encoders"), [("shared", 1), ("separate", 2)])
 @pytest.mark.parametrize("name", ["ppo", "a2c", "impala", "drac"])
-def test_on_policy_layouts(name, network, encoders):
-    agent, first = trained(name, encoder="mlp", network=network)
+@pytest.mark.matrix(every=3)
+def test_on_policy_layouts(name, network, encoders, cheaply):
+    agent, first = trained(name, encoder="mlp", network=network, **cheaply)
     assert (encoders_of(agent), unmoved(agent, first)) == (encoders, [])
 
 
@@ -42,8 +43,9 @@ def test_on_policy_layouts(name, network, encoders):
     [(name, network) for name in ("ddpg", "td3", "drq-v2") for network in CRITIC_LAYOUTS]
     + [(name, network) for name in ("sac", "sac-discrete") for network in ("single-critic", "twin-critics")],
 )
-def test_off_policy_layouts(name, network, shared):
-    agent, first = trained(name, encoder="mlp", network=network, shared_encoder=shared)
+@pytest.mark.matrix(every=5)
+def test_off_policy_layouts(name, network, shared, cheaply):
+    agent, first = trained(name, encoder="mlp", network=network, shared_encoder=shared, **cheaply)
     stacks = [part.head.members or 1 for part in (agent.network.actor, agent.network.critics)]
     assert (tuple(stacks), encoders_of(agent)) == (CRITIC_LAYOUTS[network], 1 if shared else 2)
     assert unmoved(agent, first) == []
@@ -62,15 +64,16 @@ def test_a_layout_that_does_not_suit_is_refused(name, network, words):
         trained(name, network=network)
 
 
+@pytest.mark.long
 def test_twin_actors_learn():
     testing.check_learning("td3", network="twin-actors")
 
 
-def test_a_layout_of_ones_own():
+def test_a_layout_of_ones_own(cheaply):
     class FiveCritics(rv.TwinCritics):
         critic_count = 5
 
-    agent, first = trained("td3", network=FiveCritics)
+    agent, first = trained("td3", network=FiveCritics, **cheaply)
     assert (len(agent.network.critics.head.bias0), unmoved(agent, first)) == (5, [])
 
 
@@ -86,8 +89,9 @@ def test_a_layout_of_ones_own():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 @pytest.mark.parametrize("name", POLICY_GRADIENTS)
-def test_distributions(name, distribution, space):
-    agent, first = trained(name, partial(Match, space), distribution=distribution)
+@pytest.mark.matrix(every=9)
+def test_distributions(name, distribution, space, cheaply):
+    agent, first = trained(name, partial(Match, space), distribution=distribution, **cheaply)
     assert type(agent.distribution).__name__.lower() == distribution.replace("-", "")
     assert unmoved(agent, first) == []
 
@@ -147,6 +151,7 @@ def test_the_actor_does_not_train_a_shared_encoder():
     assert all(weight.grad is not None for weight in agent.network.actor.parameters())
 
 
+@pytest.mark.long
 def test_drq_v2_steers_from_pixels(tmp_path):
     # Standing still earns about 0.25, and flying straight to the middle about 0.92.
     options = {"steps": 4000, "target_return": 0.8, "eval_every": 250, "eval_episodes": 50}

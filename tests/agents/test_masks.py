@@ -21,6 +21,7 @@ from tests.agents.batches import RAW, rollout_of, set_output, spec_of, step_of, 
 from tests.agents.tasks import Gated, Strict, chosen_columns
 from tests.agents.test_parts import BASE, differs, trained
 from tests.experiment.helpers import assert_same_weights, stop_at
+from tests.quick import long, long_except
 
 CHOOSERS = [name for name in ONLINE if choose_agent(name).source.can_use(Discrete(2))]
 MIXED = Dict(steer=Box(-1, 1, (1,)), tools=Tuple([Discrete(3, start=1), MultiBinary(2)]))
@@ -31,8 +32,7 @@ def strict_taxi(**keywords):
     return Strict(gymnasium.make("Taxi-v4", max_episode_steps=20, **keywords))
 
 
-@pytest.mark.parametrize("name", CHOOSERS)
-@pytest.mark.matrix(every=2)
+@pytest.mark.parametrize("name", long_except(["dqn"], CHOOSERS))
 def test_no_illegal_action_on_taxi(name, tmp_path):
     run = rv.train(name, strict_taxi, steps=130, eval_episodes=2, out=tmp_path, **BASE[name])
     policy = rv.load(run.path)
@@ -57,11 +57,12 @@ def test_a_video_obeys_the_masks(tmp_path):
 
 @pytest.mark.parametrize("space", [MultiDiscrete([2, 4], start=[1, -1]), MultiBinary((2, 1)), MIXED], ids=str)
 @pytest.mark.parametrize("name", ["ppo", "ppg", "trpo", "dyna", "mpc"])
-def test_every_component_obeys(name, space):
+@pytest.mark.matrix(every=7)
+def test_every_component_obeys(name, space, cheaply):
     unused = (
         {"warmup_steps": 40, "n_step": 1, "updates_per_step": 4.0, "iterations": 1} if name == "dyna" else {}
     )
-    agent, _ = trained(name, lambda: Strict(Gated(space)), **unused)
+    agent, _ = trained(name, lambda: Strict(Gated(space)), **unused | cheaply)
     obs, info = Gated(space).reset(seed=0)
     for deterministic in (True, False):
         action = rv.TrainedPolicy(agent, {}).predict(obs, deterministic=deterministic, **info)
@@ -184,14 +185,17 @@ def test_a_step_without_a_mask_allows_everything():
 
 def test_masks_can_be_turned_off():
     obeying, ignoring = (
-        trained("dqn", rv.make_env(Gated(Discrete(3)), action_masks=on))[0] for on in (True, False)
+        trained("dqn", rv.make_env(partial(Gated, Discrete(3)), num_envs=8, action_masks=on), capture=False)[
+            0
+        ]
+        for on in (True, False)
     )
     assert differs(obeying, ignoring)
     with pytest.raises(AssertionError, match="forbidden"):
-        trained("dqn", rv.make_env(strict_taxi, action_masks=False))
+        trained("dqn", rv.make_env(strict_taxi, action_masks=False), capture=False)
 
 
-@pytest.mark.parametrize("name", ["dqn", "ppg", "dyna"])
+@pytest.mark.parametrize("name", [long("dqn"), "ppg", long("dyna")])
 def test_a_masked_run_resumes_exactly(name, tmp_path):
     options = BASE[name] | {"steps": 240, "eval_episodes": 0}
     env = partial(Gated, Discrete(3))
@@ -201,11 +205,11 @@ def test_a_masked_run_resumes_exactly(name, tmp_path):
     assert_same_weights(tmp_path / "whole", tmp_path / "cut")
 
 
-def test_a_warmup_function_is_given_the_mask():
+def test_a_warmup_function_is_given_the_mask(cheaply):
     def last_allowed(obs, action_mask=None):
         return np.flatnonzero(action_mask)[-1]
 
-    agent, first = trained("dqn", lambda: Strict(Gated(Discrete(3))), warmup_policy=last_allowed)
+    agent, first = trained("dqn", lambda: Strict(Gated(Discrete(3))), warmup_policy=last_allowed, **cheaply)
     assert not torch.equal(agent.network.head.bias0, first["network.head.bias0"])
 
 
@@ -241,7 +245,7 @@ def test_a_wrong_mask_is_refused(space, mask, words):
             return {"action_mask": mask}
 
     with pytest.raises(rv.ReverieError, match=words):
-        trained("ppo", partial(Wrong, space))
+        trained("ppo", partial(Wrong, space), capture=False)
     with pytest.raises(rv.ReverieError, match=words):
         rv.TrainedPolicy(rv.make_agent("ppo", spec_of(space)), {}).predict([0.0], action_mask=mask)
 

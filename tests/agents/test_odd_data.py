@@ -13,9 +13,9 @@ import reverie as rv
 from reverie.core import tree
 from reverie.nets.encoders import IMAGE_ENCODERS
 from tests.models.plants import Plant
+from tests.quick import long, long_except
 
 HUGE = 3.4e38
-long = pytest.mark.long
 
 
 class Cue(gymnasium.Env):
@@ -96,9 +96,8 @@ def assert_answers(policy, task):
 @pytest.mark.parametrize("at", [1, 100])
 @pytest.mark.parametrize("value", [9999.0, HUGE])
 @pytest.mark.parametrize("field", ["obs", "reward"])
-@pytest.mark.parametrize(
-    "agent", ["ppo", pytest.param("dqn", marks=long), pytest.param("rainbow", marks=long)]
-)
+@pytest.mark.parametrize("agent", ["ppo", long("dqn"), long("rainbow")])
+@pytest.mark.matrix(every=7)
 def test_the_cue_is_learned_in_spite_of_an_outlier(agent, field, value, at, tmp_path):
     policy = train(agent, partial(Glitch, Cue, field, value, at), tmp_path, steps=4000)
     assert_answers(policy, Cue())
@@ -108,9 +107,8 @@ def test_the_cue_is_learned_in_spite_of_an_outlier(agent, field, value, at, tmp_
 
 
 @pytest.mark.parametrize("field", ["obs", "reward"])
-@pytest.mark.parametrize(
-    "agent", ["mpc", *(pytest.param(agent, marks=long) for agent in ("pets", "ilqr", "mbpo", "me-trpo"))]
-)
+@pytest.mark.parametrize("agent", long_except(["mpc"], ["mpc", "pets", "ilqr", "mbpo", "me-trpo"]))
+@pytest.mark.matrix(every=2)
 def test_a_plant_is_controlled_in_spite_of_an_outlier(agent, field, tmp_path):
     steps = {"mbpo": 2000, "me-trpo": 3000}.get(agent, 400)
     policy = train(agent, partial(Glitch, Plant, field, -HUGE, 50), tmp_path, steps=steps)
@@ -119,29 +117,33 @@ def test_a_plant_is_controlled_in_spite_of_an_outlier(agent, field, tmp_path):
 
 @pytest.mark.parametrize("agent", ["sac", "mpc"])
 @pytest.mark.parametrize("field", ["obs", "reward"])
+@pytest.mark.matrix(every=4)
 def test_an_outlier_after_the_warm_up_breaks_nothing(agent, field, tmp_path):
     options = {"hidden": [8], "prioritized": True, "value_knee": 0.1} if agent == "sac" else {"horizon": 3}
     policy = train(agent, partial(Glitch, Plant, field, HUGE, 210), tmp_path, steps=300, **options)
     assert policy.predict([HUGE, -HUGE]) in Plant().action_space
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("bonus", ["rnd,e3b,re3", "ngu,ride,icm"])
 def test_bonuses_survive_an_outlier(bonus, tmp_path):
     env = partial(Glitch, Cue, "obs", HUGE, 20)
     assert_answers(train("ppo", env, tmp_path, steps=3000, intrinsic=bonus), Cue())
 
 
+@pytest.mark.long
 def test_a_rare_penalty_outweighs_a_small_gain(tmp_path):
     policy = train("dqn", Gamble, tmp_path, steps=8000, epsilon=1.0, lr="linear:1e-3:0", max_grad_norm=None)
     assert policy.predict([0.0]) == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("high", "dtype"),
     [
         (1e9, np.float32),
-        pytest.param(np.inf, np.float32, marks=long),
-        pytest.param(255, np.float32, marks=long),
+        (np.inf, np.float32),
+        (255, np.float32),
         (255, np.uint8),
     ],
 )
@@ -153,8 +155,8 @@ def test_a_grid_of_ones_is_learned_whatever_its_bound(high, dtype, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*has no bf16")
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("shape", [(1, 30, 4), (3, 20, 3), (3, 3, 3)], ids=str)
+@pytest.mark.parametrize("precision", [long("fp32"), "bf16"])
+@pytest.mark.parametrize("shape", [long((1, 30, 4)), (3, 20, 3), long((3, 3, 3))], ids=str)
 def test_tiny_images_are_learned(shape, precision, tmp_path):
     task = partial(Grid, shape=shape, peak=255)
     options = {"steps": 400, "batch_size": 16, "hidden": [16], "gamma": 0.0, "precision": precision}

@@ -15,12 +15,11 @@ from reverie.core.counters import Counters
 from reverie.testing import Match
 from reverie.testing.checks import usable_spaces
 from tests.agents.tasks import random_demos
-from tests.agents.test_suite import PLANNING_AGENTS, QUICK
+from tests.agents.test_suite import PLANNING_AGENTS, QUICK, WITH_NETWORKS
 
 STEPS = 130
 WITH_REPLAY = ["dqn", "rainbow", "iqn", "sac", "sac-discrete", "ddpg", "td3", "drq-v2", "dyna", "mbpo"]
 OFF_POLICY = {"warmup_steps": 20, "updates_per_step": 0.1, "batch_size": 16, "n_step": 1}
-WITH_NETWORKS = [name for name in ONLINE if name not in PLANNING_AGENTS]
 BASE = {name: QUICK[name] | (OFF_POLICY if name in WITH_REPLAY else {}) for name in ONLINE}
 BASE |= {name: BASE[name] | {"warmup_steps": 40} for name in ["me-trpo", *PLANNING_AGENTS]}
 BASE["bc"] = {"hidden": (16,), "batch_size": 16}
@@ -155,6 +154,18 @@ CHANGES = [(name, change) for name in ONLINE for change in OWN[name]]
 # These named configurations run their algorithm's code for the common options.
 CONFIGURATIONS = ["drac", "drdaac", "td3", "drq-v2"]
 CHANGES += [(name, change) for name in WITH_NETWORKS if name not in CONFIGURATIONS for change in COMMON]
+# How many random numbers a run takes follows from these. test_directions.py pins several by other means.
+DECIDE_THE_DRAWS = {
+    "batch_size",
+    "epochs",
+    "value_epochs",
+    "auxiliary_epochs",
+    "phase_rollouts",
+    "train_every",
+}
+DECIDE_THE_DRAWS |= {"dueling", "noisy", "categorical", "prioritized", "cautious_actor"}
+DECIDE_THE_DRAWS |= {"horizon", "first_share", "fit_every", "fit_limit", "particles", "model.probabilistic"}
+DECIDE_THE_DRAWS |= {f"planner.{name}" for name in ("candidates", "iterations", "polish", "guesses")}
 OBSERVATION_SPACES = [
     Discrete(19, start=2),
     Box(-5, 5, (2, 3), np.float64),
@@ -177,12 +188,12 @@ def match_with_costs(space):
     return TransformReward(Match(space), lambda reward: 20 * reward - 3)
 
 
-def trained(name, env=None, base=None, demos=None, **options):
+def trained(name, env=None, base=None, demos=None, num_envs=None, **options):
     """An agent after a short run of its own flow."""
     build = env or partial(match_with_costs, usable_spaces(name)[0])
     if name == "bc" and demos is None:
         demos = random_demos(build())
-    env = rv.make_env(build)
+    env = rv.make_env(build, num_envs=num_envs)
     agent = rv.make_agent(name, env.spec, **(base or BASE[name]) | options)
     first = {key: weight.clone() for key, weight in agent.named_parameters()}
     experiment = rv.Experiment(env, agent, demos=demos)
@@ -211,17 +222,35 @@ def unmoved(agent, first):
     return still
 
 
-@cache
-def plain(name):
-    return trained(name)[0]
+def trained_and_drawn(name, **options):
+    """With it, the state in which the run left the random generator."""
+    return trained(name, **options)[0], torch.get_rng_state().tolist()
+
+
+plain = cache(trained_and_drawn)
+
+
+@pytest.mark.parametrize("name", ONLINE)
+@pytest.mark.matrix(every=8)
+def test_no_change_gives_no_difference(name, cheaply):
+    (agent, drawn), (usual, usually_drawn) = trained_and_drawn(name, **cheaply), plain(name, **cheaply)
+    assert not differs(agent, usual)
+    assert drawn == usually_drawn
 
 
 @pytest.mark.parametrize(("name", "change"), CHANGES, ids=str)
-@pytest.mark.matrix(every=3)
-def test_each_option_changes_the_weights(name, change):
+@pytest.mark.matrix(every=17)
+def test_each_option_changes_the_weights(name, change, cheaply):
     # A planner's only weights are its model's, which follow the data that its plans collect.
     prefix = "learner." if name in MODEL_BASED and name in WITH_NETWORKS else ""
-    assert differs(trained(name, **change)[0], plain(name), prefix)
+    (agent, drawn), (usual, usually_drawn) = (
+        trained_and_drawn(name, **change | cheaply),
+        plain(name, **cheaply),
+    )
+    assert differs(agent, usual, prefix)
+    # Other random numbers would give other weights too. ME-TRPO draws for as long as its policy gains.
+    if name != "me-trpo" and DECIDE_THE_DRAWS.isdisjoint(change):
+        assert drawn == usually_drawn
 
 
 @pytest.mark.parametrize(
@@ -234,9 +263,9 @@ def test_each_option_changes_the_weights(name, change):
     ],
     ids=str,
 )
-def test_a_further_loss_reaches_the_network_that_it_is_for(name, change, prefix):
+def test_a_further_loss_reaches_the_network_that_it_is_for(name, change, prefix, cheaply):
     # With one rollout and no clipping of the gradient, nothing else links the networks.
-    options = {"rollout_steps": 128, "max_grad_norm": None, "lr": 1e-3}
+    options = {"rollout_steps": 128, "max_grad_norm": None, "lr": 1e-3} | cheaply
     options |= {"phase_rollouts": 1} if name == "ppg" else {}
     assert differs(trained(name, **options | change)[0], trained(name, **options)[0], prefix)
 
@@ -252,8 +281,9 @@ def test_a_further_loss_reaches_the_network_that_it_is_for(name, change, prefix)
     ],
     ids=str,
 )
-def test_every_trainable_weight_moves(name, options):
-    assert unmoved(*trained(name, **options)) == []
+@pytest.mark.matrix(every=3)
+def test_every_trainable_weight_moves(name, options, cheaply):
+    assert unmoved(*trained(name, **options | cheaply)) == []
 
 
 def showing(space, action_space):
@@ -263,16 +293,16 @@ def showing(space, action_space):
 
 @pytest.mark.parametrize("space", OBSERVATION_SPACES + IMAGES, ids=lambda space: str(space)[:30])
 @pytest.mark.parametrize("name", ONLINE)
-@pytest.mark.matrix(every=7)
-def test_any_observation_space_trains(name, space):
+@pytest.mark.matrix(every=25)
+def test_any_observation_space_trains(name, space, cheaply):
     action_space = usable_spaces(name)[0]
-    env = showing(space, action_space)
+    env = partial(showing, space, action_space)
     has_steps = name == "ilqr" and space != OBSERVATION_SPACES[1]
     if name in MODEL_BASED and (space in IMAGES or has_steps):
         with pytest.raises(rv.ReverieError, match="pixels" if space in IMAGES else "changes in steps"):
             trained(name, env)
         return
-    agent, first = trained(name, env)
+    agent, first = trained(name, env, **cheaply)
     assert any(not torch.equal(weight, first[key]) for key, weight in agent.named_parameters())
     assert action_space.contains(rv.TrainedPolicy(agent, {}).predict(space.sample()))
 
@@ -291,10 +321,11 @@ class Pretrained(nn.Module):
 
 @pytest.mark.parametrize("as_instance", [False, True])
 @pytest.mark.parametrize("name", WITH_NETWORKS)
-@pytest.mark.matrix(every=3)
-def test_a_users_encoder_keeps_its_weights_and_rests_while_acting(name, as_instance):
+@pytest.mark.matrix(every=13)
+def test_a_users_encoder_keeps_its_weights_and_rests_while_acting(name, as_instance, cheaply):
     observation_space = Match(usable_spaces(name)[0]).observation_space
-    agent, first = trained(name, encoder=Pretrained(observation_space) if as_instance else Pretrained)
+    encoder = Pretrained(observation_space) if as_instance else Pretrained
+    agent, first = trained(name, encoder=encoder, **cheaply)
     assert all((weight == 0.5).all() for key, weight in first.items() if key.endswith("layers.0.weight"))
     encoders = [module for module in agent.modules() if isinstance(module, Pretrained)]
     assert all((encoder.frozen.weight == 0.25).all() for encoder in encoders)
@@ -307,8 +338,8 @@ def test_a_users_encoder_keeps_its_weights_and_rests_while_acting(name, as_insta
     assert all(torch.equal(value, before[key]) for key, value in policy.state_dict().items())
 
 
-def test_the_target_gets_batch_norm_statistics():
-    agent, _ = trained("dqn", encoder=Pretrained)
+def test_the_target_gets_batch_norm_statistics(cheaply):
+    agent, _ = trained("dqn", encoder=Pretrained, **cheaply)
     agent.step_schedules(Counters(rv.Status(steps=10**6)))
     online, target = (network.encoder.layers[1] for network in (agent.network, agent.target.network))
     assert online.running_mean.abs().sum() > 0

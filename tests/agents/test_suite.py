@@ -10,6 +10,7 @@ import reverie as rv
 from reverie import testing
 from reverie.agents import ONLINE
 from reverie.testing.checks import step_budget, usable_spaces
+from tests.quick import long_except
 
 # Small enough to be quick, and with several updates, fits and target copies on each side of a checkpoint.
 PLANNING = {"horizon": 2, "warmup_steps": 100, "model": {"fit_updates": 5}}
@@ -42,6 +43,7 @@ QUICK = {
     "ilqr": PLANNING | {"warmup_steps": 150, "planner.iterations": 1},
 }
 PLANNING_AGENTS = ["mpc", "pets", "ilqr"]
+WITH_NETWORKS = [agent for agent in ONLINE if agent not in PLANNING_AGENTS]
 NO_ENTROPY = {"temperature": 0, "tune_temperature": False}
 FAST_CRITIC = {"steps": 4000, "rollout_steps": 64, "batch_size": 16, "lr": "linear:3e-2:3e-3"}
 FAST_TARGET = {"steps": 900, "tau": 0.5, "hidden": (32,), "lr": 1e-2, "updates_per_step": 1}
@@ -78,17 +80,17 @@ MATRIX = [(agent, space) for agent in ONLINE for space in usable_spaces(agent)]
 agents = pytest.mark.parametrize("agent", ONLINE)
 
 
-@agents
+@pytest.mark.parametrize("agent", long_except(["ppo", "dqn", "sac", "dyna"], ONLINE))
 def test_defaults_learn(agent):
     testing.check_learning(agent)
 
 
-@pytest.mark.parametrize("agent", ["ppo", "dqn", "rainbow", "iqn", "pqn"])
+@pytest.mark.parametrize("agent", long_except(["ppo"], ["ppo", "dqn", "rainbow", "iqn", "pqn"]))
 def test_defaults_learn_from_pixels(agent):
     testing.check_pixels(agent)
 
 
-@pytest.mark.parametrize("agent", [agent for agent in ONLINE if agent not in PLANNING_AGENTS])
+@pytest.mark.parametrize("agent", long_except(["ppo", "dqn"], WITH_NETWORKS))
 def test_time_limit_is_not_terminal(agent):
     testing.check_value(agent, **VALUE_OPTIONS[agent])
 
@@ -98,7 +100,7 @@ def test_time_limit_is_not_terminal_for_a_critic_with_a_knee():
     testing.check_value("sac", value_knee=5.0, **options)
 
 
-@pytest.mark.parametrize("agent", PLANNING_AGENTS)
+@pytest.mark.parametrize("agent", long_except(["mpc"], PLANNING_AGENTS))
 def test_time_limit_is_not_terminal_in_a_plan(agent, tmp_path):
     env = partial(testing.Constant, Box(-1.0, 1.0, (1,)))
     options = {"steps": 50, "warmup_steps": 50, "horizon": 30, "gamma": 0.98, "eval_episodes": 0}
@@ -107,23 +109,24 @@ def test_time_limit_is_not_terminal_in_a_plan(agent, tmp_path):
     assert value.item() == pytest.approx((1 - 0.98**30) / (1 - 0.98), rel=1e-3)
 
 
+@pytest.mark.long
 @agents
-@pytest.mark.matrix(every=3)
 def test_same_seed_same_weights(agent):
     testing.check_seeding(agent, steps=300, **QUICK[agent])
 
 
-@agents
+@pytest.mark.parametrize("agent", long_except(["ddpg"], ONLINE))
 def test_resume_is_exact(agent):
     testing.check_resume(agent, **QUICK[agent])
 
 
+@pytest.mark.long
 @agents
-@pytest.mark.matrix(every=3)
 def test_loaded_policy_acts_alike(agent):
     testing.check_loading(agent, steps=300, **QUICK[agent])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("agent", ["ppo", "trpo"])
 def test_mixed_actions_are_learned(agent):
     testing.check_learning(agent, MIXED)

@@ -86,6 +86,7 @@ def test_compiling_keeps_the_folder_within_its_bound(folder, monkeypatch):
     assert len(list(folder.iterdir())) <= 3
 
 
+@pytest.mark.long
 def test_processes_fill_one_folder_at_once(folder):
     processes = [subprocess.Popen([sys.executable, "-c", SCRIPT]) for _ in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]

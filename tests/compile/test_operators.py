@@ -243,14 +243,14 @@ def test_a_bad_index_raises(name, bad):
 
 def test_a_scatter_with_a_bad_index_writes_nowhere_else():
     memory, index = torch.zeros(9), torch.tensor([4])
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match="out of range"):
         Program(lambda: memory[:4].index_copy_(0, index, torch.ones(1))).run()
     assert not memory.any()
 
 
 def test_an_index_that_was_nan_raises():
     x, place = torch.zeros(5), torch.full((9,), math.nan)
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match="out of range"):
         Program(lambda: x.gather(0, place.long())).run()
 
 

@@ -25,6 +25,7 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.long
 def test_a_local_ray_stays_on_loopback_and_leaves_nothing(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
     variables = dict(os.environ)

@@ -119,7 +119,7 @@ def test_another_librarys_error_in_a_capture_is_survived_but_the_functions_own_i
 
     with pytest.warns(ReverieWarning, match="launch is not captured .* not while capturing"):
         assert failing_in({4}) == [2] * 6
-    with pytest.warns(ReverieWarning), pytest.raises(DriverError):
+    with pytest.warns(ReverieWarning), pytest.raises(DriverError, match="not while capturing"):
         failing_in({4, 5})
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from reverie.core.devices import allowing_tf32
+from tests.quick import long
 
 CUDA = torch.device("cuda")
 
@@ -26,7 +27,7 @@ def test_both_kinds_of_switch_follow_and_are_restored():
     assert switches() == before
 
 
-@pytest.mark.parametrize("allowed", [False, True])
+@pytest.mark.parametrize("allowed", [long(False), True])
 def test_a_callback_of_a_run_on_a_card_can_export(allowed):
     layer, rows = torch.nn.Linear(2, 2), torch.ones(3, 2)
     with allowing_tf32(CUDA, allowed):

@@ -20,6 +20,7 @@ from reverie.testing import Match
 from tests.agents.tasks import Gated, Strict, Walk, random_demos
 from tests.agents.test_suite import MIXED
 from tests.experiment.helpers import assert_same_run, rows, stop_at, tiny, train
+from tests.quick import long, train_briefly
 
 LINE = partial(Match, Discrete(2))
 # Two episodes: 0, 1, 2 ends in a terminal state, and 10, 11 at a time limit.
@@ -88,11 +89,13 @@ def test_single_frames_are_stacked_in_small_blocks_too(monkeypatch):
     assert held.next_obs.squeeze(2).tolist() == [[0, 1], [1, 2], [10, 11]]
 
 
-@pytest.mark.parametrize("capacity", [500, 50])
+@pytest.mark.parametrize("capacity", [long(500), 50])
 def test_a_runs_replay_serves_also_after_it_has_wrapped(capacity, tmp_path):
     env = rv.make_env(Walk, num_envs=2)
-    agent = rv.make_agent("dqn", env.spec, hidden=[4], warmup_steps=90, **{"storage.capacity": capacity})
-    experiment = rv.Experiment(env, agent, steps=100, out=tmp_path)
+    agent = rv.make_agent(
+        "dqn", env.spec, hidden=[4], capture=False, warmup_steps=90, **{"storage.capacity": capacity}
+    )
+    experiment = rv.Experiment(env, agent, steps=100, eval_episodes=0, out=tmp_path)
     experiment.run()
     assert table(replay_of(str(tmp_path), Walk)) == table(experiment.flow.storage.everything())
 
@@ -107,11 +110,12 @@ def test_learning_begins_before_the_first_real_step(agent, tmp_path):
         if event.status.updates:
             event.stop()
 
-    run = train(tmp_path, agent, env, demos=random_demos(env()), callbacks=[note])
+    run = train(tmp_path, agent, env, demos=random_demos(env()), callbacks=[note], capture=False)
     assert seen[-1][:2] == (0, 1 if agent == "mpc" else 12)
     assert agent == "sac" or run.policy.agent.world.is_fitted
 
 
+@pytest.mark.long
 def test_a_model_from_demos_controls_at_once(tmp_path):
     env = partial(Match, Box(-1.0, 1.0, (1,)))
     demos = random_demos(env(), episodes=100)
@@ -119,7 +123,7 @@ def test_a_model_from_demos_controls_at_once(tmp_path):
     assert run.summary["train_return"] > 0.85
 
 
-@pytest.mark.parametrize("agent", ["dqn", "dyna"])
+@pytest.mark.parametrize("agent", ["dqn", long("dyna")])
 def test_a_resume_is_exact_and_needs_the_demos_no_more(agent, tmp_path):
     source = train(tmp_path / "source", record=True).path
     options = {"demos": source, "intrinsic": "e3b", "prioritized": True}
@@ -131,7 +135,9 @@ def test_a_resume_is_exact_and_needs_the_demos_no_more(agent, tmp_path):
 
 
 def test_demos_are_relabelled_in_hindsight(tmp_path):
-    run = train(tmp_path, "dqn", Walk, demos=random_demos(Walk()), storage="her", frame_stack=2)
+    run = train(
+        tmp_path, "dqn", Walk, demos=random_demos(Walk()), storage="her", frame_stack=2, capture=False
+    )
     assert run.summary["updates"] == 9 + 30
 
 
@@ -153,6 +159,7 @@ def expert_demos(space):
     [Discrete(3, start=-1), Box(1.0, 5.0, (2,)), MultiDiscrete([2, 3], start=[1, -1]), MultiBinary(2)],
     ids=str,
 )
+@pytest.mark.matrix(every=4)
 def test_bc_clones_an_expert(space, tmp_path):
     run = rv.train("bc", partial(Match, space), demos=expert_demos(space), steps=400, out=tmp_path)
     assert run.summary["eval_return"] > 0.95
@@ -169,6 +176,7 @@ def test_a_distribution_finds_the_way_back_from_an_action(distribution):
     assert isinstance(built.parts[0], SquashedNormal) == (distribution != "auto")
 
 
+@pytest.mark.long
 def test_bc_comes_within_a_tenth_of_a_recorded_pendulum_expert(tmp_path):
     expert = rv.train("sac", "Pendulum-v1", steps=8000, eval_episodes=0, out=tmp_path / "expert")
     rv.evaluate(expert, episodes=50, record=True)
@@ -217,7 +225,7 @@ def test_bad_arrays_are_named(changes, message, tmp_path):
 
 
 def test_bad_sources_are_named(tmp_path):
-    run = train(tmp_path / "ppo").path
+    run = train_briefly(tmp_path / "ppo").path
     rv.evaluate(run, episodes=2, record=tmp_path / "cartpole")
     env = LINE()
     (tmp_path / "hollow").mkdir()
@@ -270,7 +278,9 @@ def test_dones_give_the_other_kind_of_ending(replaced):
 def test_a_filtered_dataset_gives_only_its_own_episodes(tmp_path):
     score = rv.evaluate("hub://pendulum", episodes=3, max_episode_steps=5, record=tmp_path / "all")
     best = minari.MinariDataset(tmp_path / "all" / "data").filter_episodes(lambda episode: episode.id == 1)
-    run = rv.train("bc", "Pendulum-v1", demos=best, steps=1, eval_episodes=0, out=tmp_path / "run")
+    run = rv.train(
+        "bc", "Pendulum-v1", demos=best, steps=1, capture=False, eval_episodes=0, out=tmp_path / "run"
+    )
     assert sum(score.lengths) == 15
     assert "Took 5 steps in 1 episodes" in (run.path / "train.log").read_text()
 
@@ -288,7 +298,7 @@ def test_an_action_that_broke_its_mask_counts_as_allowed():
 
 
 def test_a_full_replay_of_stacks_fits_one_of_its_own_size_and_no_other_space(tmp_path):
-    options = {"frame_stack": 4, "storage.capacity": 50}
+    options = {"frame_stack": 4, "storage.capacity": 50, "capture": False, "eval_episodes": 0}
     source = train(tmp_path / "source", "dqn", "FrozenLake-v1", **options)
     train(tmp_path / "again", "dqn", "FrozenLake-v1", demos=source, steps=4, **options)
     with pytest.raises(rv.ReverieError, match="its observation space is"):

@@ -5,8 +5,8 @@ import torch
 
 import reverie as rv
 from tests.experiment import helpers
-from tests.experiment.helpers import train
 from tests.experiment.own_parts import OwnFlow, Walk
+from tests.quick import train_briefly
 
 
 def parts(env="CartPole-v1"):
@@ -38,7 +38,7 @@ def test_it_resumes_in_both_ways(tmp_path):
 
 
 def test_it_runs_once(tmp_path):
-    once = experiment(tmp_path)
+    once = experiment(tmp_path, steps=8)
     once.run()
     with pytest.raises(rv.ReverieError, match="runs once"):
         once.run()
@@ -72,18 +72,18 @@ def test_parts_that_do_not_belong_together_are_refused():
 def test_a_run_outlives_a_change_of_the_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "elsewhere").mkdir()
-    run = train("run", callbacks=[lambda event: monkeypatch.chdir(tmp_path / "elsewhere")])
+    run = train_briefly("run", callbacks=[lambda event: monkeypatch.chdir(tmp_path / "elsewhere")])
     assert (run.path, run.summary["status"]) == (tmp_path / "run", "finished")
 
 
 def test_a_change_that_a_finished_run_would_ignore_is_refused(tmp_path):
-    train(tmp_path)
+    train_briefly(tmp_path)
     with pytest.raises(rv.ReverieError, match="eval_episodes"):
         rv.resume(tmp_path, eval_episodes=7)
 
 
 def test_predict_stays_in_fp32_under_autocast(tmp_path):
-    policy = train(tmp_path, env="Pendulum-v1").policy
+    policy = train_briefly(tmp_path, env="Pendulum-v1").policy
     plain = policy.predict([0.3, 0.4, 0.5])
     with torch.autocast("cpu"):
         assert policy.predict([0.3, 0.4, 0.5]) == plain

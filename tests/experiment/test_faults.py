@@ -23,6 +23,7 @@ from tests.experiment import helpers, processes
 from tests.experiment.helpers import checkpoint_steps, rows, stop_at, summary, train
 from tests.experiment.own_parts import OwnAgent
 from tests.experiment.processes import in_process
+from tests.quick import long, long_except, train_briefly
 
 pytestmark = pytest.mark.filterwarnings("ignore::reverie.ReverieWarning")
 
@@ -50,9 +51,17 @@ def hang_and_swallow_everything():
 
 def hang_in_c():
     """Taking a mutex twice. No signal ends that wait, so Python's handlers never run."""
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
     mutex, library = ctypes.create_string_buffer(64), ctypes.CDLL(None)
     library.pthread_mutex_lock(mutex)
+    held = mutex.raw
+
+    def signal_once_it_waits():
+        # A mutex notes that a thread waits for it.
+        while mutex.raw == held:
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=signal_once_it_waits, daemon=True).start()
     library.pthread_mutex_lock(mutex)
 
 
@@ -102,6 +111,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("agent", ["ppo", "dqn"])
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.matrix(every=3)
 def test_an_env_that_breaks_costs_no_work(fault, agent, tmp_path, capsys):
     how, kind, message = FAULTS[fault]
     env = partial(Breaks, how)
@@ -116,10 +126,17 @@ def test_an_env_that_breaks_costs_no_work(fault, agent, tmp_path, capsys):
     assert days == sorted(days)
 
 
-@pytest.mark.parametrize("how", [fail, np.float32([np.inf]), leave])
-def test_an_evaluation_that_breaks_costs_no_work(how, tmp_path):
+@pytest.mark.parametrize(
+    ("how", "kind", "message"),
+    [
+        (fail, OSError, "cable"),
+        long(np.float32([np.inf]), rv.ReverieError, "inf"),
+        long(leave, SystemExit, "3"),
+    ],
+)
+def test_an_evaluation_that_breaks_costs_no_work(how, kind, message, tmp_path):
     options = {"env": Cue, "eval_env": partial(Breaks, how, at=1), "eval_every": 70}
-    with pytest.raises((OSError, rv.ReverieError, SystemExit)):
+    with pytest.raises(kind, match=message):
         train(tmp_path / "cut", **options)
     assert_saved(tmp_path / "cut", 70)
     SEEN["mended"].append(True)
@@ -129,20 +146,19 @@ def test_an_evaluation_that_breaks_costs_no_work(how, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "kind"),
+    ("options", "kind", "message"),
     [
-        ({"callbacks": [after(80, fail)]}, OSError),
-        ({"callbacks": [after(80, leave)]}, SystemExit),
-        ({"log_to": FailingWriter}, SystemExit),
+        ({"callbacks": [after(80, fail)]}, OSError, "cable"),
+        long({"callbacks": [after(80, leave)]}, SystemExit, "3"),
+        ({"log_to": FailingWriter}, SystemExit, "3"),
     ],
 )
-def test_a_callback_or_a_writer_that_ends_the_run_costs_no_work(options, kind, tmp_path):
-    with pytest.raises(kind):
+def test_a_callback_or_a_writer_that_ends_the_run_costs_no_work(options, kind, message, unbroken, tmp_path):
+    with pytest.raises(kind, match=message):
         train(tmp_path / "cut", **options)
     assert_saved(tmp_path / "cut", 80)
     rv.resume(tmp_path / "cut", log_to="none")
-    train(tmp_path / "whole")
-    helpers.assert_same_weights(tmp_path / "whole", tmp_path / "cut")
+    helpers.assert_same_weights(unbroken, tmp_path / "cut")
 
 
 def test_a_bug_in_an_update_costs_no_work(tmp_path):
@@ -168,8 +184,9 @@ def train_into_a_hang(out, place, hang):
 @pytest.mark.parametrize(
     ("place", "hang"),
     [
-        *((place, hang_in_python) for place in ("env", "evaluation", "callback")),
-        ("env", hang_and_swallow_everything),
+        ("env", hang_in_python),
+        *(long(place, hang_in_python) for place in ("evaluation", "callback")),
+        long("env", hang_and_swallow_everything),
         ("env", hang_in_c),
     ],
 )
@@ -209,6 +226,7 @@ def test_slow_hardware_is_left_to_come_to_rest(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["raise", "nan", "reward", "shape"])
+@pytest.mark.matrix(every=4)
 def test_rare_faults_cost_only_their_episodes(how, tmp_path, capsys):
     options = {"env": Flaky, "env_kwargs": {"how": how, "chance": 0.002}, "num_envs": 2, "steps": 2000}
     options |= {"rollout_steps": 500, "log_every": 500, "eval_episodes": 0}
@@ -236,8 +254,8 @@ def test_a_restore_just_after_a_fault_is_exact():
     ]
 
 
-@pytest.mark.parametrize("how", ["raise", "nan"])
-@pytest.mark.parametrize("kind", ["vector", "batched", "workers", "normalized"])
+@pytest.mark.parametrize("how", [long("raise"), "nan"])
+@pytest.mark.parametrize("kind", long_except(["batched"], ["vector", "batched", "workers", "normalized"]))
 def test_rare_faults_are_contained_in_every_kind_of_env(kind, how, tmp_path):
     flaky = partial(Flaky, how, 0.001)
     options = {
@@ -272,7 +290,7 @@ class Batched:
 
 
 def test_an_evaluation_plays_others_in_place_of_abandoned_episodes(tmp_path):
-    score = rv.evaluate(train(tmp_path, env=Cue).policy, Flaky, episodes=100)
+    score = rv.evaluate(train_briefly(tmp_path, env=Cue).policy, Flaky, episodes=100)
     assert (score.lengths, score.faults) == ([10] * 100, len(SEEN["faults"]))
     assert score.faults
 
@@ -315,7 +333,7 @@ def test_an_env_whose_state_cannot_be_taken_does_not_cost_the_agent(tmp_path):
 
 
 def test_a_live_env_stops_at_its_first_fault(tmp_path):
-    with pytest.raises(FloatingPointError):
+    with pytest.raises(FloatingPointError, match="solver diverged"):
         train(tmp_path, env=Flaky, live=True, steps=5000)
     assert len(SEEN["faults"]) == 1
     assert_saved(tmp_path, summary(tmp_path)["steps"])
@@ -343,7 +361,8 @@ def locked(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["metrics.csv", "events.out.*", "summary.json", "step-*", "policy.*", "best.*"]
+    "name",
+    long_except(["step-*"], ["metrics.csv", "events.out.*", "summary.json", "step-*", "policy.*", "best.*"]),
 )
 def test_a_file_that_cannot_be_written_is_tried_again(name, locked, tmp_path):
     options = {"checkpoint_every": 20, "eval_every": 20}
@@ -363,7 +382,7 @@ def test_logs_that_stay_locked_cost_nothing_else(locked, tmp_path):
     assert checkpoint_steps(tmp_path) == [120]
 
 
-@pytest.mark.parametrize(("every", "words"), [(None, "No checkpoint is saved"), (40, "is of step 40")])
+@pytest.mark.parametrize(("every", "words"), [long(None, "No checkpoint is saved"), (40, "is of step 40")])
 def test_a_last_save_that_fails_says_what_is_on_the_disk(every, words, locked, tmp_path):
     with pytest.raises(rv.ReverieError, match=f"Could not write.*{words}. The policy of step 120 is saved"):
         train(tmp_path, checkpoint_every=every, callbacks=[after(50, lambda: locked.add("step-*"))])
@@ -406,7 +425,7 @@ def recorded(path):
     return [(each.observations.tolist(), each.actions.tolist()) for each in episodes]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGKILL, long(signal.SIGTERM)])
 def test_a_recording_holds_each_step_once(number, tmp_path):
     options = {"num_envs": 2, "checkpoint_every": 50, "steps": 200}
     train(tmp_path / "whole", record=True, **options)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import reverie as rv
-from tests.experiment.helpers import train
+from tests.quick import train
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ from tests.experiment.helpers import train
     ],
 )
 def test_a_copy_among_the_checkpoints_is_left_alone(name, tmp_path):
-    train(tmp_path, steps=32)
+    train(tmp_path, steps=32, num_envs=8, eval_episodes=0)
     (first,) = (tmp_path / "checkpoints").iterdir()
     copy = shutil.copy(first, first.with_name(name))
     rv.resume(tmp_path, steps=64)

@@ -74,6 +74,7 @@ def test_a_crash_fails_only_its_own_call():
     assert len(sound) == 1 << 20
 
 
+@pytest.mark.long
 def test_calls_go_on_without_a_server_that_was_killed():
     caller = os.getpid()
 
@@ -85,6 +86,7 @@ def test_calls_go_on_without_a_server_that_was_killed():
     assert results([kill_server, os.getppid]) == ["finished", caller]
 
 
+@pytest.mark.long
 def test_a_caller_that_stops_waits_for_its_forks_to_save(tmp_path):
     def run_until_stopped():
         try:
@@ -102,6 +104,7 @@ def test_a_caller_that_stops_waits_for_its_forks_to_save(tmp_path):
     assert (tmp_path / "saved").exists()
 
 
+@pytest.mark.long
 def test_a_run_saves_where_terminate_would_kill_it(tmp_path, monkeypatch):
     """As on Windows, which also has no fork and no `pthread_kill`."""
     monkeypatch.setattr(processes, "CAN_FORK", False)
@@ -136,6 +139,7 @@ def test_new_processes_are_started_where_a_fork_is_not_safe(obstacle, tmp_path, 
     assert results([os.getppid] * 2) == [os.getpid()] * 2
 
 
+@pytest.mark.long
 def test_seeds_import_pytorch_once_and_run_no_script_twice(tmp_path):
     script = """
 import reverie as rv

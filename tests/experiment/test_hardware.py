@@ -7,6 +7,7 @@ import reverie as rv
 from reverie import testing
 from tests.experiment.helpers import checkpoint_steps, rows, summary, train
 from tests.models.plants import Plant
+from tests.quick import long, long_except, train_briefly
 
 AGENTS = ["ppo", "sac", "dyna", "mpc"]
 
@@ -24,7 +25,7 @@ class Logged(Plant):
         return super().step(action)
 
 
-@pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.parametrize("agent", long_except(["dyna"], AGENTS))
 def test_nothing_is_learned_or_saved_in_mid_episode(agent, tmp_path):
     seen = {}
 
@@ -44,6 +45,7 @@ def test_updates_that_were_put_off_are_all_paid(tmp_path):
     assert summary(tmp_path)["updates"] == (112 - 20) * 0.25
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("agent", ["ppo", "mpc"])
 def test_a_run_that_learns_between_episodes_resumes_exactly(agent):
     quick = {"rollout_steps": 5, "epochs": 1} if agent == "ppo" else {"model": "linear", "horizon": 2}
@@ -56,7 +58,7 @@ def test_learning_between_episodes_needs_one_slot(tmp_path):
         train(tmp_path, train_between="episodes", num_envs=2)
 
 
-@pytest.mark.parametrize("agent", ["sac", "dyna", "mpc"])
+@pytest.mark.parametrize("agent", ["sac", long("dyna"), long("mpc")])
 def test_a_warmup_policy_takes_the_first_decisions_and_is_not_needed_for_loading(agent, tmp_path):
     env = Logged()
     train(tmp_path, agent, env, warmup_policy=lambda obs: 100 * obs[:1], steps=30, eval_episodes=0)
@@ -67,7 +69,7 @@ def test_a_warmup_policy_takes_the_first_decisions_and_is_not_needed_for_loading
 
 
 def test_a_trained_policy_can_warm_up_another_agent(tmp_path):
-    teacher = train(tmp_path / "teacher", "ppo", Plant).policy
+    teacher = train_briefly(tmp_path / "teacher", "ppo", Plant).policy
     env = Logged()
     train(tmp_path / "pupil", "sac", env, warmup_policy=teacher, steps=20, eval_episodes=0)
     _, obs, actions, _ = zip(*env.log, strict=True)
@@ -103,13 +105,21 @@ def test_late_decisions_are_counted_and_the_envs_own_time_is_not(tmp_path, monke
 
 def test_a_warmup_policy_that_never_varies_its_answer_is_warned_of(tmp_path):
     with pytest.warns(rv.ReverieWarning, match="Add a little noise"):
-        train(tmp_path, "mpc", Plant, warmup_policy=lambda obs: -0.2 * obs[1:], steps=20, eval_episodes=0)
+        train(
+            tmp_path,
+            "mpc",
+            Plant,
+            warmup_policy=lambda obs: -0.2 * obs[1:],
+            steps=20,
+            eval_episodes=0,
+            capture=False,
+        )
 
 
 def test_a_warmup_policy_is_obeyed_where_there_is_nothing_to_learn(tmp_path):
     env = Logged()
     options = Plant.known() | {"warmup_policy": lambda obs: [0.25], "steps": 3, "eval_episodes": 0}
-    rv.train("mpc", env, out=tmp_path, **options)
+    rv.train("mpc", env, out=tmp_path, capture=False, **options)
     assert [action.item() for _, _, action, _ in env.log] == [0.25] * 3
 
 

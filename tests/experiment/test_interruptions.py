@@ -10,24 +10,27 @@ from tests.experiment import helpers, processes
 from tests.experiment.helpers import assert_same_run, checkpoint_steps, summary, train, train_words
 from tests.experiment.own_parts import Walk
 from tests.experiment.processes import in_process
+from tests.quick import long
 
 TRIPWIRE = "tests.experiment.own_parts:walk_with_tripwire"
 EXIT_STATUS = {signal.SIGKILL: -9, signal.SIGINT: 130, signal.SIGTERM: 143, signal.SIGHUP: 129}
 QUICK = [
     ("ppo", "CartPole-v1", signal.SIGKILL),
-    ("dqn", "gym/CartPole-v1", signal.SIGKILL),
-    ("ppo", "gym/Pendulum-v1", signal.SIGINT),
-    ("sac", "Pendulum-v1", signal.SIGTERM),
-    ("dyna", "gym/Pendulum-v1", signal.SIGKILL),
+    ("dyna", "gym/Pendulum-v1", signal.SIGTERM),
 ]
 TASKS = {"ppo": "CartPole-v1", "dqn": "CartPole-v1", "sac": "Pendulum-v1", "dyna": "Pendulum-v1"}
-WIDE = [
-    pytest.param(agent, prefix + env, number, marks=pytest.mark.long)
+WIDE = [long("ppo", "gym/Pendulum-v1", signal.SIGINT)] + [
+    long(agent, prefix + env, number)
     for agent, env in TASKS.items()
     for prefix in ("", "gym/")
     for number in EXIT_STATUS
     if (agent, prefix + env, number) not in QUICK
 ]
+
+
+@pytest.fixture(scope="module")
+def untripped(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("untripped"), env=TRIPWIRE).path
 
 
 @pytest.mark.parametrize(("agent", "env", "number"), QUICK + WIDE)
@@ -48,8 +51,8 @@ def test_a_stopped_process_resumes_bit_for_bit(tmp_path, agent, env, number):
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_the_command_saves_and_prints_how_to_resume(tmp_path, number):
+@pytest.mark.parametrize("number", [signal.SIGINT, long(signal.SIGTERM), long(signal.SIGHUP)])
+def test_the_command_saves_and_prints_how_to_resume(tmp_path, number, untripped):
     out = tmp_path / "my run"
     ending = in_process(processes.command, train_words(out, env=TRIPWIRE), number)
     assert ending.status == EXIT_STATUS[number]
@@ -59,8 +62,7 @@ def test_the_command_saves_and_prints_how_to_resume(tmp_path, number):
     assert (summary(out)["status"], summary(out)["stopped_by"]) == ("interrupted", number.name)
 
     assert main(["resume", str(out)]) == 0
-    train(tmp_path / "whole", env=TRIPWIRE)
-    assert_same_run(tmp_path / "whole", out)
+    assert_same_run(untripped, out)
 
 
 def test_under_nohup_a_hang_up_changes_nothing(tmp_path):
@@ -69,7 +71,7 @@ def test_under_nohup_a_hang_up_changes_nothing(tmp_path):
     assert summary(tmp_path)["status"] == "finished"
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGTERM, long(signal.SIGHUP)])
 def test_a_signal_closes_the_env_of_an_evaluation(tmp_path, number):
     train(tmp_path, env=TRIPWIRE, live=True, steps=8)
     ending = in_process(processes.command, ["eval", str(tmp_path)], number)
@@ -77,21 +79,19 @@ def test_a_signal_closes_the_env_of_an_evaluation(tmp_path, number):
     assert ending.output.count("env closed") == 1
 
 
-def test_sigusr1_saves_and_changes_nothing(tmp_path):
+def test_sigusr1_saves_and_changes_nothing(tmp_path, untripped):
     ending = in_process(processes.command, train_words(tmp_path / "a", env=TRIPWIRE), signal.SIGUSR1)
     assert ending.status == 0, ending.output
     assert checkpoint_steps(tmp_path / "a") == [73, 120]
-    train(tmp_path / "b", env=TRIPWIRE)
-    assert_same_run(tmp_path / "a", tmp_path / "b")
+    assert_same_run(tmp_path / "a", untripped)
 
 
-def test_a_requeued_job_goes_on_with_the_same_command(tmp_path, capsys):
+def test_a_requeued_job_goes_on_with_the_same_command(tmp_path, capsys, untripped):
     words = [*train_words(tmp_path / "a", env=TRIPWIRE, checkpoint_every=50), "--resume-if-exists"]
     assert in_process(processes.command, words, signal.SIGKILL).status == -9
     assert main(words) == 0
     assert summary(tmp_path / "a")["resumed_from"] == 50
-    train(tmp_path / "b", env=TRIPWIRE)
-    assert_same_run(tmp_path / "a", tmp_path / "b")
+    assert_same_run(tmp_path / "a", untripped)
 
     before = helpers.contents(tmp_path / "a")
     assert main(words) == 0
@@ -101,12 +101,11 @@ def test_a_requeued_job_goes_on_with_the_same_command(tmp_path, capsys):
     assert helpers.contents(tmp_path / "a") == before
 
 
-def test_a_kill_before_the_first_checkpoint_starts_again(tmp_path):
+def test_a_kill_before_the_first_checkpoint_starts_again(tmp_path, untripped):
     in_process(processes.command, train_words(tmp_path / "a", env=TRIPWIRE), signal.SIGKILL)
     with pytest.warns(rv.ReverieWarning, match="starts again from step 0"):
         rv.resume(tmp_path / "a")
-    train(tmp_path / "b", env=TRIPWIRE)
-    assert_same_run(tmp_path / "a", tmp_path / "b")
+    assert_same_run(tmp_path / "a", untripped)
 
 
 def test_a_signal_during_an_evaluation_leaves_no_trace(tmp_path):
@@ -134,12 +133,11 @@ def test_the_lock_keeps_a_second_writer_out_and_dies_with_its_process(tmp_path):
 
 @pytest.fixture
 def half_done(tmp_path):
-    train(tmp_path / "whole")
     train(tmp_path / "cut", callbacks=[helpers.stop_at(60)])
     return tmp_path / "cut"
 
 
-def test_a_full_disk_leaves_the_previous_checkpoint_whole(half_done):
+def test_a_full_disk_leaves_the_previous_checkpoint_whole(half_done, unbroken):
     (checkpoint,) = helpers.checkpoints(half_done)
     saved = checkpoint.read_bytes()
     ending = in_process(processes.command_with_file_limit, ["resume", str(half_done)], len(saved) // 2)
@@ -149,21 +147,22 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(half_done):
     assert helpers.contents(half_done / "checkpoints") == {checkpoint: saved}
     assert list(checkpoint.parent.iterdir()) == [checkpoint]
     rv.resume(half_done)
-    assert_same_run(half_done.with_name("whole"), half_done)
+    assert_same_run(unbroken, half_done)
 
 
-def test_a_kill_during_a_save_leaves_the_previous_checkpoint_whole(half_done):
+def test_a_kill_during_a_save_leaves_the_previous_checkpoint_whole(half_done, unbroken):
     (checkpoint,) = helpers.checkpoints(half_done)
     ending = in_process(processes.resume_and_die_in_a_save, half_done, checkpoint.stat().st_size // 2)
     assert ending.status == -signal.SIGXFSZ
     assert len(list(checkpoint.parent.iterdir())) > 1
     assert helpers.checkpoints(half_done) == [checkpoint]
     rv.resume(half_done)
-    assert_same_run(half_done.with_name("whole"), half_done)
+    assert_same_run(unbroken, half_done)
     assert sorted(checkpoint.parent.iterdir()) == helpers.checkpoints(half_done)
 
 
 @pytest.mark.parametrize("options", [{"threads": 8}, {"hidden": [400, 400]}])
+@pytest.mark.matrix(every=2)
 def test_threads_follow_the_cpu_affinity(tmp_path, options):
     assert in_process(processes.train_on_one_core, tmp_path, steps=10, **options).status == 0
     assert helpers.settings(tmp_path)["threads"] == 1

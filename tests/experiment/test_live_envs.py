@@ -11,6 +11,7 @@ from reverie.core.graphs import Graphs
 from tests.experiment import helpers
 from tests.experiment.helpers import checkpoint_steps, stop_at, summary, train
 from tests.experiment.own_parts import OwnAgent, Walk
+from tests.quick import long
 
 
 class Factory:
@@ -77,6 +78,7 @@ def test_an_env_that_fails_to_close_does_not_cost_the_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("mode", gymnasium.vector.AutoresetMode)
+@pytest.mark.matrix(every=3)
 def test_a_vector_env_abandons_its_episodes_on_resume(tmp_path, mode):
     first, second = (gymnasium.vector.SyncVectorEnv([Walk] * 2, autoreset_mode=mode) for _ in range(2))
     train(tmp_path, env=first, num_envs=None, callbacks=[stop_at(60)])
@@ -96,25 +98,26 @@ def test_a_taken_folder_is_refused_before_the_env_is_opened(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("env_options", "options", "error"),
+    ("env_options", "options", "error", "message"),
     [
-        ({"fault": fail, "fault_at": 3}, {}, OSError),
-        ({}, {"callbacks": [fail]}, OSError),
-        ({}, {"agent": "sac"}, rv.ReverieError),
-        ({}, {"agent": "dqn", "storage.capacity": 10**13}, rv.ReverieError),
-        ({}, {"eval_env": "Pendulum-v1"}, rv.ReverieError),
-        ({}, {"eval_env": "Nothing-v0"}, rv.ReverieError),
+        ({"fault": fail, "fault_at": 3}, {}, OSError, "motor"),
+        ({}, {"callbacks": [fail]}, OSError, "motor"),
+        ({}, {"agent": "sac"}, rv.ReverieError, "needs Box actions"),
+        ({}, {"agent": "dqn", "storage.capacity": 10**13}, rv.ReverieError, "storage.capacity"),
+        ({}, {"eval_env": "Pendulum-v1"}, rv.ReverieError, "observation"),
+        ({}, {"eval_env": "Nothing-v0"}, rv.ReverieError, "Nothing"),
     ],
 )
-def test_every_way_out_closes_every_env(tmp_path, env_options, options, error):
+def test_every_way_out_closes_every_env(tmp_path, env_options, options, error, message):
     factory = Factory(**env_options)
-    with pytest.raises(error):
+    with pytest.raises(error, match=message):
         train(tmp_path, env=factory, num_envs=2, **options)
     assert len(factory.made) >= 2
     assert all(env.calls.count("close") == 1 for env in factory.made)
 
 
 @pytest.mark.parametrize("source", ["observation", "reward"])
+@pytest.mark.matrix(every=2)
 def test_nan_from_the_env_stops_the_run_and_saves_the_last_good_step(tmp_path, source):
     env = Walk(fault=source, fault_at=70)
     with pytest.raises(rv.ReverieError, match=f"env gave nan in its {source}"):
@@ -136,7 +139,7 @@ def test_nan_in_a_loss_stops_the_run_and_keeps_the_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("agent", "options"), [("ppo", {}), ("dqn", {}), ("mpc", {"train_between": "episodes"})]
+    ("agent", "options"), [("ppo", {}), long("dqn", {}), long("mpc", {"train_between": "episodes"})]
 )
 def test_nothing_is_compiled_while_a_robot_holds_a_command(agent, options, tmp_path, monkeypatch):
     robot, compile_step, compiled = Walk(), Graphs._compile, []
@@ -187,7 +190,7 @@ def ages_at_work(arm, out, agent, **options):
     return ages - {0}
 
 
-@pytest.mark.parametrize("agent", ["ppo", "sac", "mpc"])
+@pytest.mark.parametrize("agent", [long("ppo"), "sac", long("mpc")])
 def test_a_robot_waits_for_nothing_in_mid_episode(agent, tmp_path):
     assert ages_at_work(Arm(), tmp_path, agent, steps=100) == {25}
 
@@ -197,10 +200,12 @@ def test_a_robot_whose_episode_never_ends_still_learns_and_saves(tmp_path):
     assert (min(ages), checkpoint_steps(tmp_path)) == (60, [90, 120])
 
 
-@pytest.mark.parametrize(("agent", "rest"), [("sac", [0, 0, 12]), ("mpc", [0, 0, 12]), ("ppo", [0, 2, 12])])
+@pytest.mark.parametrize(
+    ("agent", "rest"), [("sac", [0, 0, 12]), long("mpc", [0, 0, 12]), ("ppo", [0, 2, 12])]
+)
 def test_a_robots_first_actions_are_gentle(agent, rest, tmp_path):
     arm = Arm()
-    train(tmp_path, agent, lambda: arm, live=True, steps=60)
+    train(tmp_path, agent, lambda: arm, live=True, steps=60, capture=False)
     # In half-ranges. Uniform noise has a size of 0.5, and jumps by 0.67.
     commands = (np.array(arm.commands[:25]) - rest) / 2
     assert np.abs(commands).max() <= 0.5

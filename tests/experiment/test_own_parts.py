@@ -11,8 +11,9 @@ import reverie as rv
 from reverie.cli.main import main
 from reverie.experiment import tensor_file
 from tests.experiment import helpers
-from tests.experiment.helpers import assert_same_run, stop_at, tiny, train
+from tests.experiment.helpers import assert_same_run, stop_at, tiny
 from tests.experiment.own_parts import Encoder, OwnAgent, OwnConfig, OwnFlow, Walk, write_module
+from tests.quick import long, train, train_briefly
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(50, 2)).astype(np.float32)
 
@@ -42,7 +43,7 @@ def assert_same_policy(first, second):
 
 
 def test_a_part_by_name_needs_nothing_to_load(tmp_path):
-    run = train(tmp_path, env=Walk, encoder={"name": "mlp", "hidden": [5]})
+    run = train_briefly(tmp_path, env=Walk, encoder={"name": "mlp", "hidden": [5]})
     assert_same_policy(run.policy, rv.load(tmp_path))
     with pytest.raises(rv.ReverieError, match="cannot be changed on loading"):
         rv.load(tmp_path, encoder="identity")
@@ -52,7 +53,7 @@ def test_a_part_by_name_needs_nothing_to_load(tmp_path):
 
 def test_only_the_commands_and_resume_import_a_stored_name(tmp_path, forget_module, capsys):
     out = tmp_path / "run"
-    run = train(out, env="mine:Walk", encoder="mine:Encoder", **{"encoder.width": 3})
+    run = train_briefly(out, env="mine:Walk", encoder="mine:Encoder", **{"encoder.width": 3})
     mark = forget_module()
     with pytest.raises(rv.ReverieError, match="encoder="):
         rv.load(out)
@@ -63,7 +64,7 @@ def test_only_the_commands_and_resume_import_a_stored_name(tmp_path, forget_modu
     assert not mark.exists()
     assert_same_policy(run.policy, rv.load(out, encoder="mine:Encoder"))
 
-    for words in (["eval", str(out)], ["resume", str(out), "--steps", "140"]):
+    for words in (["eval", str(out)], ["resume", str(out), "--steps", "16"]):
         capsys.readouterr()
         forget_module()
         assert main(words) == 0
@@ -74,7 +75,7 @@ def test_only_the_commands_and_resume_import_a_stored_name(tmp_path, forget_modu
 
 
 def test_loading_imports_no_name_that_an_edited_file_holds(tmp_path, forget_module):
-    file = train(tmp_path / "run", env=Walk).path / "policy.safetensors"
+    file = train_briefly(tmp_path / "run", env=Walk).path / "policy.safetensors"
     state = tensor_file.load(file, "policy")
     state["settings"]["encoder"] = "mine:Encoder"
     tensor_file.save(file, "policy", state)
@@ -96,7 +97,7 @@ def built_encoder():
     return Encoder(Box(-1, 1, (2,)))
 
 
-@pytest.mark.parametrize("make", [local_class, built_encoder])
+@pytest.mark.parametrize("make", [long(local_class), built_encoder])
 def test_a_part_that_is_an_object_must_be_given_again(tmp_path, make, capsys):
     train(tmp_path / "whole", env=Walk, encoder=make())
     out = train(tmp_path / "cut", env=Walk, encoder=make(), callbacks=[stop_at(60)]).path
@@ -111,7 +112,7 @@ def test_a_part_that_is_an_object_must_be_given_again(tmp_path, make, capsys):
 
 
 def test_a_part_that_does_not_fit_the_weights_is_refused(tmp_path):
-    train(tmp_path, env=Walk, encoder=built_encoder())
+    train_briefly(tmp_path, env=Walk, encoder=built_encoder())
     other = Encoder(Box(-1, 1, (2,)), width=2)
     with pytest.raises(rv.ReverieError, match="does not fit"):
         rv.load(tmp_path, encoder=other)
@@ -129,11 +130,12 @@ def test_a_part_of_a_part_is_passed_by_its_dotted_name(tmp_path):
 
 
 def test_loading_needs_no_storage(tmp_path):
-    run = train(tmp_path, "dqn", Walk, storage=OwnReplay)
+    run = train_briefly(tmp_path, "dqn", Walk, storage=OwnReplay)
     assert_same_policy(run.policy, rv.load(tmp_path))
 
 
 @pytest.mark.parametrize("agent", [OwnAgent, OwnConfig(gamma=0.9), "tests.experiment.own_parts:OwnAgent"])
+@pytest.mark.matrix(every=3)
 def test_an_own_agent_and_flow_resume_exactly(tmp_path, agent):
     rv.train(agent, Walk, out=tmp_path / "whole", **tiny(flow=OwnFlow))
     rv.train(agent, Walk, out=tmp_path / "cut", callbacks=[stop_at(70)], **tiny(flow=OwnFlow))

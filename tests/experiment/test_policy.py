@@ -6,8 +6,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from gymnasium.vector.utils import batch_space, iterate
 
 import reverie as rv
-from tests.experiment.helpers import train
 from tests.experiment.own_parts import Spaces
+from tests.quick import train
 
 SPACES = {
     "box": Box(-2, 3, (2, 3)),
@@ -31,7 +31,9 @@ def assert_same_action(space, first, second):
 @pytest.mark.parametrize("frames", [1, 3])
 @pytest.mark.parametrize(("observations", "actions"), PAIRS.values(), ids=PAIRS)
 def test_predict_and_player_take_every_kind_of_space(tmp_path, observations, actions, frames):
-    run = train(tmp_path, env=lambda: Spaces(observations, actions), steps=32, frame_stack=frames)
+    run = train(
+        tmp_path, env=lambda: Spaces(observations, actions), steps=8, eval_episodes=0, frame_stack=frames
+    )
     policy = rv.load(tmp_path)
     batched = batch_space(policy.spec.observation_space, 4)
     batched.seed(0)
@@ -64,7 +66,7 @@ def episode(env, seed):
 @pytest.fixture(scope="module")
 def policy(tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
-    train(out, env="Pendulum-v1", frame_stack=2, normalize_obs=True)
+    train(out, env="Pendulum-v1", frame_stack=2, normalize_obs=True, steps=32, eval_episodes=0)
     return rv.load(out)
 
 

@@ -17,7 +17,8 @@ from reverie.testing import Match, Pauses, Spot
 from tests.agents.tasks import Gated, Walk
 from tests.agents.test_parts import OBSERVATION_SPACES, showing
 from tests.agents.test_suite import MIXED
-from tests.experiment.helpers import assert_same_weights, contents, stop_at, tiny, train
+from tests.experiment.helpers import assert_same_weights, contents, stop_at
+from tests.quick import tiny, train, train_briefly
 
 
 def episodes(path):
@@ -43,16 +44,16 @@ def test_a_recording_replays_in_gymnasium(tmp_path):
 
 
 def test_an_evaluation_records_exactly_the_episodes_that_it_scores(tmp_path, monkeypatch):
-    run = train(tmp_path / "run", env="gym/CartPole-v1")
+    run = train_briefly(tmp_path / "run", env="gym/CartPole-v1")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     score = rv.evaluate(run, episodes=7, deterministic=False, record=tmp_path / "wobbly-v0")
     dataset = minari.load_dataset("wobbly-v0")
     assert sorted(episode.rewards.sum() for episode in dataset) == sorted(score.returns)
-    assert train(tmp_path / "next", "dqn", demos="wobbly-v0").summary["status"] == "finished"
+    assert train(tmp_path / "next", "dqn", demos="wobbly-v0", steps=8).summary["status"] == "finished"
 
 
 def test_the_command_records_in_the_run_and_never_overwrites(tmp_path, capsys):
-    train(tmp_path)
+    train_briefly(tmp_path)
     assert main(["eval", str(tmp_path), "--episodes", "2", "--record"]) == 0
     before = contents(tmp_path)
     assert main(["eval", str(tmp_path), "--record"]) == 2
@@ -74,12 +75,13 @@ def test_images_stay_exact(tmp_path):
 
 
 @pytest.mark.parametrize("space", OBSERVATION_SPACES, ids=str)
+@pytest.mark.matrix(every=3)
 def test_any_spaces_make_the_round_trip(space, tmp_path):
     env = partial(showing, space, MIXED)
     run = train(tmp_path / "run", env=env, steps=12, record=True)
     dataset = minari.MinariDataset(run.path / "recording" / "data")
     assert (dataset.observation_space, dataset.action_space) == (space, env().action_space)
-    rv.train("bc", env, demos=run.path, steps=2, eval_episodes=0, out=tmp_path / "clone")
+    rv.train("bc", env, demos=run.path, steps=2, capture=False, eval_episodes=0, out=tmp_path / "clone")
     assert "Took 12 steps in 3 episodes" in (tmp_path / "clone" / "train.log").read_text()
 
 
@@ -98,11 +100,12 @@ def test_a_long_episode_is_written_in_pieces(tmp_path, monkeypatch):
 
 
 def test_a_resumed_run_goes_on_recording_in_mid_episode(tmp_path):
-    train(tmp_path, "sac", "Pendulum-v1", record=True, callbacks=[stop_at(60)])
+    train(tmp_path, "sac", "Pendulum-v1", record=True, warmup_steps=100, callbacks=[stop_at(60)])
     rv.resume(tmp_path)
     assert list(map(len, episodes(tmp_path / "recording"))) == [120]
 
 
+@pytest.mark.long
 def test_a_kill_in_the_middle_of_a_write_costs_no_finished_episode(tmp_path):
     script = f"""
 import os, pathlib, signal
@@ -131,14 +134,14 @@ def test_a_taken_folder_is_refused_before_anything_is_made(tmp_path):
 
 def test_a_resume_never_records_into_a_folder_of_the_users(tmp_path):
     (tmp_path / "project" / "data" / "0").mkdir(parents=True)
-    run = train(tmp_path / "run")
+    run = train_briefly(tmp_path / "run")
     with pytest.raises(rv.ReverieError, match="never overwritten"):
         rv.resume(run.path, steps=200, record=tmp_path / "project")
 
 
 def test_a_relative_folder_is_found_again_from_elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run = train(tmp_path / "run", record="kept")
+    run = train_briefly(tmp_path / "run", record="kept")
     monkeypatch.chdir(run.path)
-    rv.resume(run.path, steps=200)
-    assert minari.MinariDataset(tmp_path / "kept" / "data").total_steps == 200
+    rv.resume(run.path, steps=20)
+    assert minari.MinariDataset(tmp_path / "kept" / "data").total_steps == 20

@@ -9,6 +9,7 @@ from reverie.experiment import tensor_file
 from tests.experiment import helpers
 from tests.experiment.helpers import assert_same_run, checkpoints, rows, stop_at, train
 from tests.experiment.own_parts import Walk
+from tests.quick import long, train_briefly
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +82,7 @@ def test_a_change_that_cannot_take_effect_is_refused_by_name(cut, change, messag
 def test_a_spent_limit_that_would_void_an_extension_is_named(tmp_path, whole):
     with pytest.raises(rv.ReverieError, match="also raise steps"):
         rv.resume(whole, seconds=1000)
-    train(tmp_path / "timed", steps=None, seconds=1e-6)
+    train(tmp_path / "timed", steps=None, seconds=1e-6, capture=False)
     with pytest.raises(rv.ReverieError, match="also raise seconds"):
         rv.resume(tmp_path / "timed", steps=50)
     assert rv.resume(tmp_path / "timed", steps=50, seconds=None).summary["steps"] == 50
@@ -94,6 +95,7 @@ def test_an_edited_config_is_refused(cut):
         rv.resume(cut)
 
 
+@pytest.mark.long
 def test_ten_saves_and_loads_change_no_setting(tmp_path):
     options = {"lr": "cosine:1e-3:1e-5:70%", "encoder": {"name": "mlp", "hidden": [5]}, "steps": 240}
     options |= {"env": Walk, "env_kwargs": {"reward": 0.1, "extra": [1, "none"]}, "max_grad_norm": None}
@@ -115,7 +117,7 @@ def flip_a_bit(data):
     return data[:-1] + bytes([data[-1] ^ 1])
 
 
-@pytest.mark.parametrize("damage", [cut_short, flip_a_bit, lambda _: b""])
+@pytest.mark.parametrize("damage", [long(cut_short), flip_a_bit, long(lambda _: b"")])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(cut, whole, damage):
     newest = checkpoints(cut)[-1]
     newest.write_bytes(damage(newest.read_bytes()))
@@ -181,7 +183,7 @@ def test_an_episode_that_replays_differently_is_abandoned(tmp_path):
 
 def test_a_normalising_wrapper_is_named_in_the_log(tmp_path):
     with pytest.warns(rv.ReverieWarning, match="NormalizeObservation"):
-        train(tmp_path, env=lambda: gymnasium.wrappers.NormalizeObservation(Walk()))
+        train_briefly(tmp_path, env=lambda: gymnasium.wrappers.NormalizeObservation(Walk()))
     assert "NormalizeObservation" in (tmp_path / "train.log").read_text()
 
 

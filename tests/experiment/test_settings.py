@@ -12,8 +12,9 @@ from reverie.experiment.config_file import read_config
 from reverie.experiment.presets import presets_of
 from reverie.experiment.recipe import Recipe
 from tests.experiment import helpers
-from tests.experiment.helpers import settings, train
+from tests.experiment.helpers import settings
 from tests.experiment.own_parts import Encoder, Walk
+from tests.quick import long, train, train_briefly
 
 PRESETS = [(agent, env) for agent in AGENTS for env in presets_of(agent)]
 TEXT = 'agent = "ppo"\nenv = "CartPole-v1"\nlr = 1e-4 # café\n\n[encoder]\nname = "mlp"\n'
@@ -22,7 +23,7 @@ TEXT = 'agent = "ppo"\nenv = "CartPole-v1"\nlr = 1e-4 # café\n\n[encoder]\nname
 def test_options_beat_the_file_which_beats_the_preset(tmp_path, capsys):
     preset = presets_of("ppo")["CartPole-v1"]
     file = tmp_path / "mine.toml"
-    file.write_text("steps = 5000\ngamma = 0.51\nlr = 0.0123\n")
+    file.write_text("steps = 5000\ngamma = 0.51\ncapture = false\nlr = 0.0123\n")
     rv.train("ppo", "CartPole-v1", config=file, out=tmp_path / "a", steps=16, gamma=0.52, eval_episodes=0)
     stored = settings(tmp_path / "a")
     assert (stored["steps"], stored["gamma"], stored["lr"]) == (16, 0.52, 0.0123)
@@ -30,7 +31,7 @@ def test_options_beat_the_file_which_beats_the_preset(tmp_path, capsys):
     untouched = set(preset) - {"steps", "gamma", "lr", "eval_every"}
     assert untouched
     spelt_out = preset | {"steps": 16, "gamma": 0.52, "lr": 0.0123, "eval_episodes": 0, "eval_every": None}
-    rv.train("ppo", "CartPole-v1", preset="none", out=tmp_path / "b", **spelt_out)
+    rv.train("ppo", "CartPole-v1", preset="none", out=tmp_path / "b", capture=False, **spelt_out)
     assert settings(tmp_path / "b") == stored | {"preset": "none"}
     assert all(name in announcement for name in untouched)
     assert "gamma" not in announcement
@@ -77,7 +78,12 @@ def test_a_part_keeps_the_options_of_the_file_unless_it_is_swapped(in_file, give
 
 @pytest.mark.parametrize(
     ("agent", "env"),
-    [("ppo", "CartPole-v1"), ("dqn", "gym/CartPole-v1"), ("sac", "Pendulum-v1"), ("dyna", "Pendulum-v1")],
+    [
+        ("ppo", "CartPole-v1"),
+        long("dqn", "gym/CartPole-v1"),
+        long("sac", "Pendulum-v1"),
+        ("dyna", "Pendulum-v1"),
+    ],
 )
 def test_a_stored_config_gives_the_same_run(tmp_path, agent, env):
     train(tmp_path / "a", agent, env, seed=3, preset="auto", steps=48, max_episode_steps=20)
@@ -87,20 +93,20 @@ def test_a_stored_config_gives_the_same_run(tmp_path, agent, env):
 
 
 def test_an_env_option_of_none_comes_back_as_none(tmp_path):
-    assert train(tmp_path / "a", env=Walk, env_kwargs={"extra": None}).summary["eval_return"] == -7
+    assert train(tmp_path / "a", env=Walk, env_kwargs={"extra": None}, steps=8).summary["eval_return"] == -7
     assert rv.train(config=tmp_path / "a/config.toml", out=tmp_path / "b").summary["eval_return"] == -7
-    assert rv.resume(tmp_path / "a", steps=140).summary["eval_return"] == -7
+    assert rv.resume(tmp_path / "a", steps=16).summary["eval_return"] == -7
 
 
 def test_an_env_option_that_is_an_object_must_be_given_again(tmp_path):
     env_kwargs = {"extra": np.zeros(2)}
-    train(tmp_path / "a", env=Walk, env_kwargs=env_kwargs)
+    train_briefly(tmp_path / "a", env=Walk, env_kwargs=env_kwargs)
     with pytest.raises(rv.ReverieError, match=r"env_kwargs\.extra was a Python object"):
         rv.train(config=tmp_path / "a/config.toml", out=tmp_path / "b")
     with pytest.raises(rv.ReverieError, match="env_kwargs="):
-        rv.resume(tmp_path / "a", steps=140)
+        rv.resume(tmp_path / "a", steps=16)
     assert main(["eval", str(tmp_path / "a")]) == 2
-    assert rv.resume(tmp_path / "a", steps=140, env_kwargs=env_kwargs).summary["steps"] == 140
+    assert rv.resume(tmp_path / "a", steps=16, env_kwargs=env_kwargs).summary["steps"] == 16
 
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])

@@ -8,6 +8,7 @@ import reverie as rv
 from tests.experiment import helpers
 from tests.experiment.helpers import assert_same_weights, checkpoint_steps, rows, train
 from tests.experiment.own_parts import Walk
+from tests.quick import long, train_briefly
 
 
 def test_training_stops_within_one_tick_of_steps(tmp_path):
@@ -17,7 +18,7 @@ def test_training_stops_within_one_tick_of_steps(tmp_path):
 
 
 def test_seconds_alone_lift_the_step_limit(tmp_path):
-    run = rv.train("ppo", "CartPole-v1", out=tmp_path, seconds=0.05, eval_episodes=0)
+    run = rv.train("ppo", "CartPole-v1", out=tmp_path, seconds=0.05, eval_episodes=0, capture=False)
     assert run.summary["stopped_by"] == "seconds"
     assert helpers.settings(tmp_path)["steps"] == "none"
 
@@ -73,10 +74,10 @@ def test_a_callback_logs_saves_and_stops(tmp_path):
 )
 def test_a_wrong_callback_is_explained(tmp_path, callback, message):
     with pytest.raises(rv.ReverieError, match=message):
-        train(tmp_path, callbacks=[callback])
+        train_briefly(tmp_path, callbacks=[callback])
 
 
-@pytest.mark.parametrize("kind", ["cycle", "evaluation"])
+@pytest.mark.parametrize("kind", [long("cycle"), "evaluation"])
 def test_a_callback_that_raises_costs_no_step(tmp_path, kind):
     seen = []
 
@@ -92,7 +93,7 @@ def test_a_callback_that_raises_costs_no_step(tmp_path, kind):
     assert_same_weights(tmp_path / "whole", tmp_path / "cut")
 
 
-@pytest.mark.parametrize("agent", ["ppo", "dqn"])
+@pytest.mark.parametrize("agent", [long("ppo"), "dqn"])
 def test_watching_a_run_draws_none_of_its_randomness(tmp_path, agent):
     def gamble(event):
         return torch.rand(3), np.random.rand(), random.random()

@@ -23,7 +23,7 @@ def test_nested_state_comes_back_as_it_was(tmp_path):
 
 
 def test_a_replay_is_written_from_its_own_memory(tmp_path):
-    replay = rv.Replay(rv.make_env("atari/pong").spec, capacity=3000)
+    replay = rv.Replay(rv.make_env("atari/pong", backend="ale").spec, capacity=3000)
     replay.written.fill_(3000)
     with torch.profiler.profile(profile_memory=True) as profile:
         tracemalloc.start()

@@ -17,6 +17,7 @@ from reverie.storage.rollout import shuffled
 from reverie.testing import Match
 from reverie.testing.pauses import Pauses
 from tests.agents.tasks import Gated
+from tests.quick import long, long_except
 
 REPLAY = {"warmup_steps": 24, "updates_per_step": 0.25, "storage.capacity": 64}
 ROLLOUT = {"rollout_steps": 32, "epochs": 2}
@@ -68,7 +69,7 @@ def captured_names(flow):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("agent", CAPTURED)
+@pytest.mark.parametrize("agent", long_except(["ppo", "rainbow", "dyna"], CAPTURED))
 def test_replays_learn_what_plain_calls_do(agent, device, taped_graphs):
     flow = build(agent, device=device, capture=True)
     with warnings.catch_warnings(action="error", category=rv.ReverieWarning):
@@ -82,7 +83,7 @@ def test_replays_learn_what_plain_calls_do(agent, device, taped_graphs):
     assert_same(replayed, trained(build(agent, device=device, capture=False)))
 
 
-@pytest.mark.parametrize("agent", CAPTURED)
+@pytest.mark.parametrize("agent", long_except(["td3"], CAPTURED))
 def test_captured_functions_keep_their_shapes_and_addresses(agent, taped_graphs):
     flow = build(agent, capture=True)
     seen = {}
@@ -115,8 +116,8 @@ class LateMasks(Gated):
         return super().masked() if self.calls > 25 else {}
 
 
-@pytest.mark.parametrize("task", [Match, LateMasks])
-@pytest.mark.parametrize("pausing", [False, True])
+@pytest.mark.parametrize("task", [long(Match), LateMasks])
+@pytest.mark.parametrize("pausing", [long(False), True])
 def test_an_env_on_the_host_steps_between_two_graphs(task, pausing, taped_graphs):
     def flow(capture):
         make = partial(rv.make_env, partial(task, Discrete(3), length=5), device="cpu")
@@ -129,6 +130,7 @@ def test_an_env_on_the_host_steps_between_two_graphs(task, pausing, taped_graphs
     assert "_step_native_env" not in captured_names(captured)
 
 
+@pytest.mark.long
 def test_a_bonus_and_an_augmentation_work_beside_graphs(taped_graphs):
     options = {"intrinsic": "ngu", "augment": "gaussian-noise"}
     flow = build("sac", capture=True, **options)
@@ -137,6 +139,7 @@ def test_a_bonus_and_an_augmentation_work_beside_graphs(taped_graphs):
     assert flow.graphs.outcomes["Collector._store_latest"] == "a bonus scores each tick"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("agent", ["ppo", "td3", "rainbow"])
 def test_a_run_with_graphs_resumes_exactly(agent, taped_graphs):
     options = {"hidden": [8], "batch_size": 8, "steps": 200, "num_envs": 2} | CAPTURED[agent][1]
@@ -168,6 +171,7 @@ def jitter(batch):
     return batch + random.random()
 
 
+@pytest.mark.long
 def test_a_users_function_that_augments_is_captured_only_on_request(taped_graphs):
     flow = build("dqn", augment=jitter)
     trained(flow)

@@ -24,6 +24,7 @@ from reverie.experiment.experiment import make_flow
 from reverie.testing import Match, Pauses
 from tests.experiment.helpers import assert_same_run, summary, train
 from tests.flows.test_capture import Counting, LateMasks
+from tests.quick import long, long_except
 
 REPLAY = {"warmup_steps": 24, "updates_per_step": 0.25, "storage.capacity": 64, "batch_size": 8}
 ROLLOUT = {"rollout_steps": 32, "batch_size": 8}
@@ -78,7 +79,7 @@ def causes(flow):
     return set(flow.graphs.outcomes.values()) - {None}
 
 
-@pytest.mark.parametrize("agent", OPTIONS)
+@pytest.mark.parametrize("agent", long_except(["ppo", "dqn", "sac", "dyna", "mpc"], OPTIONS))
 def test_a_compiled_run_equals_the_eager_one_within_rounding(agent):
     flow, eager = build(agent), build(agent, capture=False)
     assert_alike(run(flow), run(eager))
@@ -109,7 +110,8 @@ def test_compiled_behaviour_cloning_equals_the_eager_one(tmp_path):
 
 @pytest.mark.parametrize("agent", ["ppo", "dqn"])
 @pytest.mark.parametrize("pausing", [False, True])
-@pytest.mark.parametrize("task", [Match, LateMasks])
+@pytest.mark.parametrize("task", [long(Match), LateMasks])
+@pytest.mark.matrix(every=3)
 def test_any_other_env_steps_between_two_native_stretches(task, pausing, agent):
     def flow(capture):
         make = partial(rv.make_env, partial(task, Discrete(3), length=5))
@@ -123,6 +125,7 @@ def test_any_other_env_steps_between_two_native_stretches(task, pausing, agent):
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "gym/CartPole-v1"])
 @pytest.mark.parametrize("agent", ["ppo", "dqn"])
+@pytest.mark.matrix(every=3)
 def test_one_call_runs_up_to_the_next_duty_and_nothing_is_recorded_twice(agent, env, monkeypatch):
     flow = build(agent, rv.make_env(env, num_envs=4))
     run(flow)
@@ -138,13 +141,14 @@ def test_one_call_runs_up_to_the_next_duty_and_nothing_is_recorded_twice(agent, 
     assert set(flow.graphs._counts.values()) == {1}
 
 
-@pytest.mark.parametrize("agent", ["ppo", "sac", "dyna"])
+@pytest.mark.parametrize("agent", ["ppo", long("sac"), long("dyna")])
 def test_the_length_of_the_cycles_leaves_no_trace(agent, tmp_path):
     train(tmp_path / "long", agent, "Pendulum-v1", log_every=50)
     train(tmp_path / "short", agent, "Pendulum-v1", log_every=50, callbacks=[lambda event: None])
     assert_same_run(tmp_path / "long", tmp_path / "short")
 
 
+@pytest.mark.long
 def test_a_run_that_began_with_a_cold_cache_resumes_exactly_with_a_warm_one(tmp_path):
     environment = os.environ | {"REVERIE_CACHE": str(tmp_path / "cache")}
     root = Path(__file__).parents[2]
@@ -210,7 +214,7 @@ CHANGES = [swap_weights, load_weights, replace_buffer, set_attribute, replace_co
 CHANGES += [add_hook, add_gradient_hook, replace_method, shadow_class_attribute, change_class]
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("change", long_except([swap_weights, set_attribute, add_hook], CHANGES))
 def test_a_change_between_two_cycles_takes_effect(change):
     def midway(flow):
         if flow.status.updates >= 3 and not done:
@@ -221,7 +225,7 @@ def test_a_change_between_two_cycles_takes_effect(change):
         done = []
         results.append(run(build("dqn", capture=capture), 96, midway))
     assert_alike(*results)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="not close"):
         assert_alike(results[0], run(build("dqn"), 96))
 
 
@@ -273,7 +277,7 @@ def test_a_users_part_with_no_python_of_its_own_is_compiled(tmp_path):
     assert "OffPolicy._collect_and_learn" in outcome["compiled"]
 
 
-@pytest.mark.parametrize("capture", [None, True])
+@pytest.mark.parametrize("capture", [long(None), True])
 def test_a_flows_own_methods_are_called_for_every_tick_and_bout(capture):
     class Counted(rv.OffPolicy):
         ticks = bouts = 0
@@ -292,7 +296,7 @@ def test_a_flows_own_methods_are_called_for_every_tick_and_bout(capture):
     assert (flow.ticks, flow.bouts) == (1 + 64, (64 - 24) // 4)
 
 
-@pytest.mark.parametrize("env", ["Pendulum-v1", "gym/Pendulum-v1"])
+@pytest.mark.parametrize("env", [long("Pendulum-v1"), "gym/Pendulum-v1"])
 def test_nan_in_a_whole_loop_is_named_and_never_reaches_the_env(env):
     flow = build("sac", rv.make_env(env))
     run(flow)
@@ -314,7 +318,7 @@ def test_a_loss_that_is_not_finite_stops_a_whole_loop_at_its_bout():
         flow.advance()
 
 
-@pytest.mark.parametrize("agent", ["ppo", "sac", "dyna", "mpc"])
+@pytest.mark.parametrize("agent", long_except(["sac"], ["ppo", "sac", "dyna", "mpc"]))
 def test_a_longer_run_makes_no_more_recordings_or_tensors(agent):
     def tensors():
         gc.collect()

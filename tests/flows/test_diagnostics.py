@@ -9,6 +9,7 @@ from reverie.core.space_format import describe_actions
 from reverie.flows.diagnostics import Diagnostics
 from tests.experiment.helpers import assert_same_weights, rows, train
 from tests.flows.test_meta_device import on_meta, tick, weights_move_in_place  # noqa: F401
+from tests.quick import long
 from tests.stand_in_devices import OnlyMeta
 
 NAN = float("nan")
@@ -55,14 +56,14 @@ def test_the_host_reads_nothing_until_a_row_is_written():
     assert flow.hooks.get("diagnostics").numbers_at_edge.is_meta
 
 
-@pytest.mark.parametrize("capture", [False, True])
+@pytest.mark.parametrize("capture", [False, long(True)])
 def test_random_actions_are_at_an_edge_a_fifth_of_the_time(capture, tmp_path, taped_graphs):
     options = {"steps": 28_000, "warmup_steps": 28_000, "log_every": 28_000, "num_envs": 200}
     train(tmp_path, "sac", "Pendulum-v1", capture=capture, eval_episodes=0, **options)
     assert rows(tmp_path)[0]["action_saturation"] == pytest.approx(0.2, abs=0.03)
 
 
-@pytest.mark.parametrize("agent", ["ppo", "sac"])
+@pytest.mark.parametrize("agent", ["ppo", long("sac")])
 def test_measuring_changes_nothing_that_is_learned(agent, tmp_path, monkeypatch):
     train(tmp_path / "measured", agent, "Pendulum-v1", augment="gaussian-noise", capture=True)
     monkeypatch.setattr(Diagnostics, "on_steps", lambda *_: None)

@@ -1,7 +1,10 @@
 """IMPALA with real actors. These tests share one Ray."""
 
+import itertools
 import threading
+import time
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -19,7 +22,6 @@ from tests.experiment.helpers import checkpoint_steps, rows, settings, summary
 from tests.flows.actor_tasks import SMALL, Failing, Signing, is_alive, steps_by_process, wait_until
 
 SPACES = [Discrete(3, start=-1), Box(1.0, 5.0, (2,))]
-long = pytest.mark.long
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +35,7 @@ def train(out, env, **options):
     return rv.train("impala", env, out=out, **SMALL | {"actors": 1} | options)
 
 
+@pytest.mark.long
 def test_two_actors_learn_cartpole_and_the_policy_is_exported(ray, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     words = ["train", "impala", "CartPole-v1", "--actors", "2", "--target-return", "490"]
@@ -48,11 +51,13 @@ def test_two_actors_learn_cartpole_and_the_policy_is_exported(ray, tmp_path):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("space", SPACES, ids=str)
 def test_two_actors_learn_with_the_defaults(ray, space):
     testing.check_learning("impala", space, actors=2)
 
 
+@pytest.mark.long
 def test_a_stalled_learner_stalls_the_actors_and_no_step_is_wasted(ray, tmp_path):
     actors, depth, rollout = 2, 2, SMALL["rollout_steps"]
     cycles = []
@@ -89,6 +94,7 @@ def test_a_stalled_learner_stalls_the_actors_and_no_step_is_wasted(ray, tmp_path
     assert ray.is_initialized()
 
 
+@pytest.mark.long
 def test_a_run_resumes_with_actors_or_without_and_obeys_masks_on_stacked_frames(ray, tmp_path):
     name = "GatedForActors-v0"
     gymnasium.register(name, lambda: Strict(Gated(Discrete(3, start=-1))))
@@ -106,12 +112,14 @@ def test_a_run_resumes_with_actors_or_without_and_obeys_masks_on_stacked_frames(
     assert {"policy_lag" in row for row in rows(tmp_path) if 120 < row["steps"] <= 300} == {True}
 
 
+@pytest.mark.long
 def test_an_env_that_raises_ends_the_run_with_its_traceback_and_a_checkpoint(ray, tmp_path):
     with pytest.raises(EnvLost, match=r"(?s)In actor 0.*too often.*the arm fell off.*actor_tasks\.py"):
         train(tmp_path, partial(Failing, "raise", 20))
     assert (summary(tmp_path)["status"], checkpoint_steps(tmp_path)) == ("failed", [32])
 
 
+@pytest.mark.long
 def test_an_env_that_kills_every_actor_ends_the_run(ray, tmp_path):
     with (
         pytest.warns(rv.ReverieWarning, match="Actor 0 was lost") as caught,
@@ -121,9 +129,23 @@ def test_an_env_that_kills_every_actor_ends_the_run(ray, tmp_path):
     assert sum("takes its place" in str(each.message) for each in caught) == 1
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Actor 0 was")
-@pytest.mark.parametrize("how", ["hang", pytest.param("exit", marks=long)])
-def test_actors_that_deliver_between_failures_are_replaced_without_limit(ray, how, tmp_path):
+@pytest.mark.parametrize("how", ["hang", "exit"])
+def test_actors_that_deliver_between_failures_are_replaced_without_limit(ray, how, tmp_path, monkeypatch):
+    receive, delivered, seconds = actor_pool.ActorPool.receive, [], itertools.count()
+    clock = SimpleNamespace(monotonic=lambda: 0, perf_counter=time.perf_counter)
+
+    def receive_by_own_clock(pool):
+        """Time passes only once an actor has delivered the one rollout that comes before its hang."""
+        answer = receive(pool)
+        delivered.append(answer is not None)
+        if how == "hang" and sum(delivered) > pool.lost:
+            clock.monotonic = partial(float, next(seconds))
+        return answer
+
+    monkeypatch.setattr(actor_pool, "time", clock)
+    monkeypatch.setattr(actor_pool.ActorPool, "receive", receive_by_own_clock)
     steps = 32 if how == "hang" else 64
     run = train(
         tmp_path, partial(Failing, how, 9), steps=steps, actor_restarts=1, actor_timeout=5, log_every=1
@@ -132,13 +154,14 @@ def test_actors_that_deliver_between_failures_are_replaced_without_limit(ray, ho
     assert [row["lost_actors"] for row in rows(tmp_path)] == list(range(steps // 16))
 
 
+@pytest.mark.long
 def test_a_cluster_with_no_room_is_named(ray, tmp_path, monkeypatch):
     monkeypatch.setattr(actor_pool, "STARTING_SECONDS", 0.0)
     with pytest.warns(rv.ReverieWarning, match="Ray has 2 cores"), pytest.raises(EnvLost, match="no room"):
         train(tmp_path, "CartPole-v1", actor_cpus=3, actor_timeout=0.5)
 
 
-@long
+@pytest.mark.long
 def test_an_actors_warning_is_logged_and_its_nan_is_named(ray, tmp_path):
     with pytest.warns(rv.ReverieWarning, match="In an actor: the reward is odd"):
         train(tmp_path / "a", partial(Failing, "warn", 3), steps=32)
@@ -147,13 +170,13 @@ def test_an_actors_warning_is_logged_and_its_nan_is_named(ray, tmp_path):
         train(tmp_path / "b", partial(Failing, "nan", 3))
 
 
-@long
+@pytest.mark.long
 @pytest.mark.parametrize("space", SPACES, ids=str)
 def test_two_actors_learn_a_delayed_reward(ray, space):
     testing.check_delayed_reward("impala", space, actors=2)
 
 
-@long
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options", [{"actors": 8, "actor_cpus": 0.25}, {"actors": 2, "workers": 2, "wait": "any"}], ids=str
 )
@@ -161,12 +184,12 @@ def test_many_actors_and_actors_with_workers_learn(ray, options):
     testing.check_learning("impala", **options)
 
 
-@long
+@pytest.mark.long
 def test_two_actors_learn_from_pixels(ray):
     testing.check_pixels("impala", actors=2)
 
 
-@long
+@pytest.mark.long
 def test_two_actors_learn_while_slots_pause(ray, tmp_path):
     def paused():
         return testing.Pauses([rv.make_env(testing.Match(SPACES[0])) for _ in range(4)])

@@ -6,19 +6,17 @@ import reverie as rv
 from reverie.compile.recorder import Recorder
 from tests.experiment.helpers import COMMON
 from tests.formats.make_samples import SAMPLES
+from tests.quick import long_except
 
 # Its actors are other processes.
 NAMES = [name for name in SAMPLES if name != "impala"]
-QUICK = ("iqn", "dyna-masks", "daac")
 
 
 def operators(recorder):
     return [str(getattr(each, "operator", type(each).__name__)) for each in recorder.tape]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in NAMES]
-)
+@pytest.mark.parametrize("name", long_except(["daac"], NAMES))
 def test_a_second_recording_equals_the_first(name, tmp_path, monkeypatch):
     record = Recorder.record
     pairs = []

@@ -17,6 +17,7 @@ from tests.agents.test_parts import IMAGES, OBSERVATION_SPACES, differs, showing
 from tests.agents.test_suite import MIXED, QUICK
 from tests.experiment.helpers import assert_same_weights, rows, train
 from tests.explore.test_bonuses import NAMES
+from tests.quick import long
 
 ALL = ",".join(NAMES)
 
@@ -66,28 +67,34 @@ def test_each_row_of_a_rollout_gets_its_bonus():
 
 @pytest.mark.parametrize("agent", ["ppo", "dqn"])
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.matrix(every=3)
-def test_a_bonus_changes_the_weights(name, agent):
-    without, full = (trained(agent, intrinsic={"name": name, "weight": weight})[0] for weight in (0, None))
+@pytest.mark.matrix(every=7)
+def test_a_bonus_changes_the_weights(name, agent, cheaply):
+    without, full = (
+        trained(agent, intrinsic={"name": name, "weight": weight}, **cheaply)[0] for weight in (0, None)
+    )
     assert differs(without, full)
 
 
 @pytest.mark.parametrize("agent", ["dyna", "me-trpo"])
-def test_an_episodic_bonus_reaches_imagined_steps(agent):
+def test_an_episodic_bonus_reaches_imagined_steps(agent, cheaply):
     options = {"real_share": 0.0} if agent == "dyna" else {}
-    without, full = (trained(agent, intrinsic={"name": "e3b", "weight": w}, **options)[0] for w in (0, 1))
+    without, full = (
+        trained(agent, intrinsic={"name": "e3b", "weight": w}, **options | cheaply)[0] for w in (0, 1)
+    )
     assert differs(without, full, "learner.")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("agent", ["ppo", "rainbow", "dyna"])
 def test_all_ten_together_resume_exactly(agent):
     testing.check_resume(agent, intrinsic=ALL, **QUICK[agent] | {"batch_size": 16})
 
 
 @pytest.mark.parametrize("space", [*OBSERVATION_SPACES, *IMAGES], ids=str)
+@pytest.mark.matrix(every=5)
 def test_every_network_of_every_bonus_learns_on_any_spaces(space):
     env = rv.make_env(partial(showing, space, MIXED), num_envs=2)
-    agent = rv.make_agent("ppo", env.spec, intrinsic=ALL, rollout_steps=64, epochs=1)
+    agent = rv.make_agent("ppo", env.spec, intrinsic=ALL, rollout_steps=64, epochs=1, capture=False)
     flow = rv.Experiment(env, agent).flow
     weights = {
         name: each
@@ -123,7 +130,7 @@ def test_the_weight_follows_its_schedule(tmp_path):
     assert [row["bonus"] > 0 for row in rows(tmp_path) if "bonus" in row] == [True, False, False, False]
 
 
-@pytest.mark.parametrize("agent", ["ppo", "dqn"])
+@pytest.mark.parametrize("agent", [long("ppo"), "dqn"])
 def test_a_reward_free_run_is_blind_to_the_reward(agent, tmp_path):
     for sign in (1, -3):
         env = TransformReward(gymnasium.make("CartPole-v1"), lambda reward, sign=sign: sign * reward)
@@ -134,12 +141,21 @@ def test_a_reward_free_run_is_blind_to_the_reward(agent, tmp_path):
 
 def test_a_model_is_fitted_on_the_tasks_reward_alone(tmp_path):
     env = partial(Constant, Box(-1.0, 1.0, (1,)))
-    train(tmp_path, "dyna", env, model="linear", intrinsic={"name": "e3b", "weight": 50}, reward_free=True)
+    train(
+        tmp_path,
+        "dyna",
+        env,
+        model="linear",
+        intrinsic={"name": "e3b", "weight": 50},
+        reward_free=True,
+        capture=False,
+    )
     assert rv.load_model(tmp_path).predict(
         torch.ones(1, 1), torch.zeros(1, 1)
     ).reward.item() == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("agent", "name"), [("ppo", "ngu"), ("dqn", "icm")])
 def test_the_default_weight_still_lets_a_dense_task_be_learned(agent, name):
     testing.check_learning(agent, Discrete(3), intrinsic=name)

@@ -19,6 +19,8 @@ from tests.flows.actor_tasks import PATIENCE, SMALL, Signing, is_alive, steps_by
 ray = pytest.importorskip("ray")
 cluster_utils = pytest.importorskip("ray.cluster_utils")
 
+pytestmark = pytest.mark.long
+
 # A node that refuses its health checks is found dead in a second or two, and one that is only slow is not.
 PROMPT_CHECKS = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
 # More than any test reaches: a callback lowers it.
@@ -111,7 +113,7 @@ def command_in_own_group(words):
 
 @pytest.mark.parametrize(
     ("number", "status"),
-    [(signal.SIGINT, 130), (signal.SIGTERM, 143), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.long)],
+    [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)],
 )
 def test_a_signal_saves_the_run_and_leaves_no_process(number, status, tmp_path):
     """A terminal and Slurm signal Ray's processes too. SIGKILL hits the learner alone."""

@@ -97,6 +97,7 @@ def test_a_control_env_steps(task):
 
 @pytest.mark.parametrize("pixels", [False, True])
 @pytest.mark.parametrize("agent", ["dqn", "rainbow", "iqn", "sac", "td3"])
+@pytest.mark.matrix(every=3)
 def test_an_off_policy_agent_ticks_samples_and_updates(agent, pixels):
     flow = on_meta(agent, pixels)
     with OnlyMeta():
@@ -113,6 +114,7 @@ def test_an_off_policy_agent_ticks_samples_and_updates(agent, pixels):
 
 @pytest.mark.parametrize("pixels", [False, True])
 @pytest.mark.parametrize("agent", ["ppo", "pqn"])
+@pytest.mark.matrix(every=3)
 def test_an_on_policy_agent_ticks_and_updates(agent, pixels, monkeypatch):
     flow = on_meta(agent, pixels)
     step_of_agent = flow.agent._update_minibatch

@@ -11,8 +11,9 @@ from reverie.experiment import migrations, tensor_file
 from reverie.experiment.config_file import read_config, write_config
 from reverie.experiment.migrations import MIGRATIONS, OldDefault, migrate, newest_version
 from tests.agents.test_one_value import flow_of, in_effect
-from tests.experiment.helpers import checkpoints, settings, stop_at, tiny, train
+from tests.experiment.helpers import checkpoints, settings, stop_at
 from tests.formats.test_samples import version_of
+from tests.quick import tiny, train
 
 SAMPLES = Path(__file__).parent / "v1"
 
@@ -95,7 +96,7 @@ def test_a_stored_run_keeps_the_old_value_of_an_added_option(tmp_path):
 @pytest.mark.usefixtures("later_release")
 def test_a_new_run_and_a_users_file_take_the_new_default(tmp_path):
     (tmp_path / "mine.toml").write_text("clip = 0.1")
-    rv.train("ppo", "CartPole-v1", config=tmp_path / "mine.toml", out=tmp_path / "run", **tiny())
+    rv.train("ppo", "CartPole-v1", config=tmp_path / "mine.toml", out=tmp_path / "run", **tiny(steps=8))
     assert rv.load(tmp_path / "run").agent.config.patience == 9
     assert read_config(tmp_path / "run" / "config.toml")["patience"] == 9
 

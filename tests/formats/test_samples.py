@@ -21,15 +21,23 @@ from reverie.explore.intrinsic import BONUSES
 from reverie.models import MODELS
 from tests.experiment.helpers import checkpoints, rows, settings, summary
 from tests.formats.make_samples import SAMPLES
+from tests.quick import long, long_except
 
 HERE = Path(__file__).parent
 STORED = sorted(HERE.glob("v*/*"))
-samples = pytest.mark.parametrize("sample", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+# Its env is the emulator, which takes minutes to compile.
+ATARI = HERE / "v1" / "a2c"
+ONE_OF_EACH_VERSION = list({sample.parent: sample for sample in STORED}.values())
 CLOCK = "/flow/status/seconds"
 # What some samples are too old to hold, and may start afresh. Other new state needs a migration.
 MAY_BE_LACKING = re.compile(r"/settings/.*|/flow/(hooks/diagnostics/.*|collector/env/logs/\d+/idle)")
 # Version 1 kept neither an env's attributes nor its faults.
 STARTS_AFRESH = re.compile(r"/flow/collector/(env_faults|env/logs/\d+/own)|/scorer/env_attributes")
+
+
+def samples(quick=STORED):
+    ids = [f"{path.parent.name}-{path.name}" for path in STORED]
+    return pytest.mark.parametrize("sample", long_except(quick, STORED), ids=ids)
 
 
 def version_of(file):
@@ -85,7 +93,7 @@ def test_every_agent_model_and_family_of_bonuses_has_a_sample():
     assert modules(chosen("intrinsic")) == modules(set(BONUSES) - {"none"})
 
 
-@samples
+@samples()
 def test_a_stored_policy_acts_as_it_did(sample):
     expected = json.loads((sample / "expected.json").read_text())
     policy = rv.load(sample)
@@ -96,7 +104,7 @@ def test_a_stored_policy_acts_as_it_did(sample):
     np.testing.assert_allclose(policy.predict(expected["observations"]), expected["actions"], atol=1e-5)
 
 
-@samples
+@samples()
 def test_no_stored_attribute_of_an_agent_has_been_renamed(sample, monkeypatch):
     """An agent takes any attribute, as a callback may have set it. The samples had no such callback."""
     monkeypatch.setattr(Agent, "set_extra_state", load_attribute_state)
@@ -107,8 +115,9 @@ def stored_attributes(sample):
     return tensor_file.load(sample / "policy.safetensors", "policy")["weights"]["_extra_state"].keys()
 
 
-@samples
-def test_a_stored_run_resumes_with_all_of_its_state(sample, tmp_path, monkeypatch):
+@samples(set(STORED) - {ATARI})
+@pytest.mark.parametrize("compiled", [False, long(True)])
+def test_a_stored_run_resumes_with_all_of_its_state(sample, compiled, tmp_path, monkeypatch):
     restore = RunState.load_state_dict
     live = tmp_path / "live.safetensors"
 
@@ -118,10 +127,11 @@ def test_a_stored_run_resumes_with_all_of_its_state(sample, tmp_path, monkeypatc
 
     monkeypatch.setattr(RunState, "load_state_dict", restore_and_save)
     copy = shutil.copytree(sample, tmp_path / "run")
-    run = rv.resume(copy, **here_alone(sample))
+    changes = here_alone(sample) | ({} if compiled else {"capture": False})
+    run = rv.resume(copy, **changes)
 
     stored, restored = (tensor_file.load(file, "checkpoint") for file in (checkpoints(sample)[-1], live))
-    stored["settings"] |= here_alone(sample)
+    stored["settings"] |= changes
     added = set(filter(MAY_BE_LACKING.fullmatch, leaves(restored).keys() - leaves(stored).keys()))
     afresh = [at for at, leaf in leaves(stored).items() if leaf is None and STARTS_AFRESH.fullmatch(at)]
     if not stored["flow"]["hooks"]:
@@ -147,7 +157,7 @@ def test_a_stored_entry_of_a_hub_is_pulled(tmp_path):
     assert rv.load(pulled).predict(expected["observations"]).tolist() == expected["actions"]
 
 
-@samples
+@samples(ONE_OF_EACH_VERSION)
 def test_stored_settings_train(sample, tmp_path, monkeypatch):
     # Demos are named from the repository's root.
     monkeypatch.chdir(HERE.parent.parent)

@@ -9,7 +9,8 @@ import torch
 
 import reverie as rv
 from reverie.experiment import tensor_file
-from tests.experiment.helpers import checkpoints, contents, stop_at, tiny, train
+from tests.experiment.helpers import checkpoints, contents, stop_at
+from tests.quick import tiny, train
 
 SAMPLES = Path(__file__).parent / "v1"
 
@@ -61,7 +62,7 @@ def test_a_policy_file_is_refused(path, tmp_path):
 def test_the_generator_of_another_device_is_let_go(tmp_path):
     run = copy_of("ppg", tmp_path)
     add_key(checkpoints(run)[-1], "checkpoint", "generators", "cuda")
-    assert rv.resume(run).summary["status"] == "finished"
+    assert rv.resume(run, capture=False).summary["status"] == "finished"
 
 
 class LateAgent(rv.PPO):

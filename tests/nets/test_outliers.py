@@ -45,6 +45,7 @@ def assert_standardised(normalizer, rows):
 
 @batches
 @pytest.mark.parametrize("places", [[0], [1], [0, 1, 2, 3], [1500], range(7, 3000, 600)], ids=str)
+@pytest.mark.matrix(every=3)
 def test_outliers_among_observations_are_left_out(places, batch):
     clean = columns(3000).repeat(1, len(OUTLIERS))
     rows = clean.clone()
@@ -63,6 +64,7 @@ def test_outliers_of_two_sizes_in_one_reading_of_a_hundred(batch):
 
 @batches
 @outliers
+@pytest.mark.matrix(every=3)
 def test_a_constant_column_that_had_an_outlier_is_seen_once_it_varies(outlier, batch):
     rows = torch.cat([torch.zeros(1000, 1), torch.randn(1000, 1)])
     rows[500] = outlier
@@ -71,6 +73,7 @@ def test_a_constant_column_that_had_an_outlier_is_seen_once_it_varies(outlier, b
 
 @batches
 @pytest.mark.parametrize(("scale", "shift"), [(1e3, 0), (1e6, 0), (1, 1e4)])
+@pytest.mark.matrix(every=3)
 def test_a_lasting_change_of_observations_is_followed(scale, shift, batch):
     rows = torch.cat([torch.randn(1000, 1), shift + scale * torch.randn(5000, 1)])
     assert observed(rows, batch).variance.sqrt() == pytest.approx(rows.std().item(), rel=0.2)
@@ -94,6 +97,7 @@ def rewarded(paid, batch):
 @batches
 @outliers
 @pytest.mark.parametrize("place", [0, 1200])
+@pytest.mark.matrix(every=3)
 def test_one_outlying_reward_is_clipped_to_thirty_times_the_usual(place, outlier, batch):
     paid = torch.ones(2000)
     paid[place] = outlier
@@ -108,6 +112,7 @@ def test_one_outlying_reward_is_clipped_to_thirty_times_the_usual(place, outlier
 
 @batches
 @pytest.mark.parametrize(("usual", "rare"), [(0.0, 1.0), (-0.01, 100.0), (1.0, -1000.0)])
+@pytest.mark.matrix(every=3)
 def test_a_rare_reward_that_recurs_keeps_its_full_size(usual, rare, batch):
     paid = torch.full((3000,), usual)
     paid[700::600] = rare
@@ -164,6 +169,7 @@ def test_images_that_grow_brighter_are_followed():
 
 @outliers
 @pytest.mark.parametrize("place", [0, 1, 600])
+@pytest.mark.matrix(every=5)
 def test_an_outlying_image_moves_neither_the_brightness_nor_the_background(place, outlier):
     clean = grids(1000)
     images = clean.clone()

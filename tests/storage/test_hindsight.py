@@ -13,6 +13,7 @@ from reverie import testing
 from reverie.nets.random_policy import RandomPolicy
 from tests.agents.tasks import BitFlip, Walk
 from tests.experiment.helpers import assert_same_run, stop_at, train
+from tests.quick import long
 
 
 def filled(env=Walk, ticks=12, frame_stack=1, **options):
@@ -60,6 +61,7 @@ def test_episode_goals_are_even_over_the_episode():
 
 @pytest.mark.parametrize("strategy", ["future", "final", "episode"])
 @pytest.mark.parametrize("env", [partial(Walk, length=20), partial(Walk, length=1), paused])
+@pytest.mark.matrix(every=4)
 def test_a_goal_is_always_a_held_state_of_the_same_episode(strategy, env):
     for ticks in range(30, 45):
         storage = filled(env, ticks, capacity=12, strategy=strategy)
@@ -155,10 +157,10 @@ class ReadsInfo(Walk):
 )
 def test_what_hindsight_cannot_use_is_refused(env, options, words, tmp_path):
     with pytest.raises(rv.ReverieError, match=words):
-        train(tmp_path, "dqn", env, storage={"name": "her", **options})
+        train(tmp_path, "dqn", env, storage={"name": "her", **options}, capture=False)
 
 
-@pytest.mark.parametrize("prioritized", [False, True])
+@pytest.mark.parametrize("prioritized", [long(False), True])
 def test_a_run_resumes_exactly(prioritized, tmp_path):
     env = partial(BitFlip, 4)
     options = {"storage": {"name": "her", "strategy": "episode"}, "prioritized": prioritized, "num_envs": 2}
@@ -178,6 +180,7 @@ def test_both_goals_are_standardised_alike():
     assert inputs["achieved_goal"] == inputs["desired_goal"]
 
 
+@pytest.mark.long
 def test_it_solves_15_bits_where_plain_dqn_does_not(tmp_path):
     def success(storage):
         options = {"steps": 30_000, "num_envs": 16, "updates_per_step": 0.1, "log_info": "success"}
