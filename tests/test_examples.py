@@ -64,6 +64,7 @@ def test_own_env_passes_the_check_and_is_solved(capsys):
     assert rv.load(folder).predict([[1, 6], [6, 1]]).tolist() == [1, 0]
 
 
+@pytest.mark.long
 def test_own_batched_env_passes_the_check_and_is_solved(capsys):
     _, summary = run_script(own_batched_env)
     assert "is ready for training" in capsys.readouterr().out
@@ -119,6 +120,7 @@ def test_own_flow_learns():
     assert summary["updates"] == 500
 
 
+@pytest.mark.long
 def test_own_flow_resumes_exactly_in_the_middle_of_a_round():
     options = {"steps": 600, "checkpoint_every": 270}
     whole = own_flow.build(**options).run()
@@ -147,6 +149,7 @@ def test_a_planner_steers_from_pixels_through_a_latent_model():
     assert (folder / "model.png").exists()
 
 
+@pytest.mark.long
 def test_own_model_flow_learns():
     _, summary = run_script(own_model_flow)
     assert summary["eval_return"] == 1

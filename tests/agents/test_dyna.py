@@ -82,7 +82,8 @@ def test_me_trpo_stops_once_under_70_percent_of_the_members_see_a_gain(doubters,
     assert rows(tmp_path)[-1]["iterations"] == iterations
 
 
-@pytest.mark.parametrize(("learner", "space"), [("ppo", MultiBinary(2)), long("pqn", None)])
+@pytest.mark.long
+@pytest.mark.parametrize(("learner", "space"), [("ppo", MultiBinary(2)), ("pqn", None)])
 def test_on_policy_learners_learn_in_imagination(learner, space):
     testing.check_learning("dyna", space, learner=learner, steps=2000)
 

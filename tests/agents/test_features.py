@@ -60,7 +60,7 @@ def test_the_manual_shows_the_table():
 
 
 @pytest.mark.parametrize(("name", "feature"), TICKS)
-@pytest.mark.matrix(every=17)
+@pytest.mark.matrix(every=29)
 def test_a_tick_works(name, feature, cheaply):
     env = env_for(name, feature)
     if feature == "demos":

@@ -21,7 +21,7 @@ from tests.agents.batches import RAW, rollout_of, set_output, spec_of, step_of, 
 from tests.agents.tasks import Gated, Strict, chosen_columns
 from tests.agents.test_parts import BASE, differs, trained
 from tests.experiment.helpers import assert_same_weights, stop_at
-from tests.quick import long, long_except
+from tests.quick import long_except
 
 CHOOSERS = [name for name in ONLINE if choose_agent(name).source.can_use(Discrete(2))]
 MIXED = Dict(steer=Box(-1, 1, (1,)), tools=Tuple([Discrete(3, start=1), MultiBinary(2)]))
@@ -195,7 +195,8 @@ def test_masks_can_be_turned_off():
         trained("dqn", rv.make_env(strict_taxi, action_masks=False), capture=False)
 
 
-@pytest.mark.parametrize("name", [long("dqn"), "ppg", long("dyna")])
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["dqn", "ppg", "dyna"])
 def test_a_masked_run_resumes_exactly(name, tmp_path):
     options = BASE[name] | {"steps": 240, "eval_episodes": 0}
     env = partial(Gated, Discrete(3))

@@ -61,7 +61,7 @@ def test_any_planner_works_in_any_model(model, planner, tmp_path, cheaply):
 
 @pytest.mark.parametrize("learner", ["sac", "ppo", "trpo"])
 @pytest.mark.parametrize("model", QUICK_MODELS)
-@pytest.mark.matrix(every=7)
+@pytest.mark.matrix(every=11)
 def test_any_learner_trains_in_any_model(model, learner, tmp_path, cheaply):
     options = {"model": QUICK_MODELS[model], "learner": learner, "rollouts": 8} | cheaply
     run = rv.train("dyna", Plant, out=tmp_path, **SHORT | options)

@@ -97,7 +97,7 @@ def assert_answers(policy, task):
 @pytest.mark.parametrize("value", [9999.0, HUGE])
 @pytest.mark.parametrize("field", ["obs", "reward"])
 @pytest.mark.parametrize("agent", ["ppo", long("dqn"), long("rainbow")])
-@pytest.mark.matrix(every=7)
+@pytest.mark.matrix(every=8)
 def test_the_cue_is_learned_in_spite_of_an_outlier(agent, field, value, at, tmp_path):
     policy = train(agent, partial(Glitch, Cue, field, value, at), tmp_path, steps=4000)
     assert_answers(policy, Cue())

@@ -44,6 +44,7 @@ def in_effect(flow, name):
 
 
 @pairs
+@pytest.mark.matrix(every=2)
 def test_whichever_name_was_set_holds_and_is_recorded(agent, options, name, second_name):
     for given in ({name: 0.75}, {second_name: 0.75}, {name: 0.75, second_name: 0.75}):
         flow = flow_of(agent, options | given | {"capture": False})

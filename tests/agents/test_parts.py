@@ -231,7 +231,7 @@ plain = cache(trained_and_drawn)
 
 
 @pytest.mark.parametrize("name", ONLINE)
-@pytest.mark.matrix(every=8)
+@pytest.mark.matrix(every=12)
 def test_no_change_gives_no_difference(name, cheaply):
     (agent, drawn), (usual, usually_drawn) = trained_and_drawn(name, **cheaply), plain(name, **cheaply)
     assert not differs(agent, usual)
@@ -239,7 +239,7 @@ def test_no_change_gives_no_difference(name, cheaply):
 
 
 @pytest.mark.parametrize(("name", "change"), CHANGES, ids=str)
-@pytest.mark.matrix(every=17)
+@pytest.mark.matrix(every=29)
 def test_each_option_changes_the_weights(name, change, cheaply):
     # A planner's only weights are its model's, which follow the data that its plans collect.
     prefix = "learner." if name in MODEL_BASED and name in WITH_NETWORKS else ""
@@ -281,7 +281,7 @@ def test_a_further_loss_reaches_the_network_that_it_is_for(name, change, prefix,
     ],
     ids=str,
 )
-@pytest.mark.matrix(every=3)
+@pytest.mark.matrix(every=5)
 def test_every_trainable_weight_moves(name, options, cheaply):
     assert unmoved(*trained(name, **options | cheaply)) == []
 

@@ -85,7 +85,8 @@ def test_defaults_learn(agent):
     testing.check_learning(agent)
 
 
-@pytest.mark.parametrize("agent", long_except(["ppo"], ["ppo", "dqn", "rainbow", "iqn", "pqn"]))
+@pytest.mark.long
+@pytest.mark.parametrize("agent", ["ppo", "dqn", "rainbow", "iqn", "pqn"])
 def test_defaults_learn_from_pixels(agent):
     testing.check_pixels(agent)
 
@@ -115,7 +116,8 @@ def test_same_seed_same_weights(agent):
     testing.check_seeding(agent, steps=300, **QUICK[agent])
 
 
-@pytest.mark.parametrize("agent", long_except(["ddpg"], ONLINE))
+@pytest.mark.long
+@agents
 def test_resume_is_exact(agent):
     testing.check_resume(agent, **QUICK[agent])
 

@@ -33,7 +33,7 @@ def as_pytorchs(agent, obs):
 
 @pytest.mark.parametrize("limit", [1e-3, 0.01, 0.5])
 @pytest.mark.parametrize("space", usable_spaces("trpo"), ids=str)
-@pytest.mark.matrix(every=5)
+@pytest.mark.matrix(every=7)
 def test_each_step_uses_its_kl_limit_and_keeps_within_it(space, limit):
     env = rv.make_env(partial(Match, space), num_envs=8)
     agent = rv.make_agent("trpo", env.spec, max_kl=limit, cg_damping=0.01)

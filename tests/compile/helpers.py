@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from reverie.compile.machine import Machine, host
 from reverie.compile.program import Program
+from tests.quick import long_except
 
 NARROWER = {8: ("haswell", 12), 4: ("x86-64", 12)}
 SPECIAL = [float("nan"), float("inf"), -float("inf"), 0.0, -0.0, 1.0, -1.0, 1e30, -1e30, 1e-30, 88.0, -100.0]
@@ -31,6 +32,9 @@ def machine_of(width):
 
 
 every_width = pytest.mark.parametrize("width", runnable_widths())
+own_width_by_default = pytest.mark.parametrize(
+    "width", long_except([host().processor.width], runnable_widths())
+)
 
 
 class Cases(random.Random):

@@ -12,7 +12,7 @@ from reverie.compile.elementwise import FORMULAS
 from reverie.compile.lowering import RULES
 from reverie.compile.program import Program
 from reverie.compile.recorder import Recorder
-from tests.compile.helpers import Cases, check, every_width, machine_of
+from tests.compile.helpers import Cases, check, every_width, machine_of, own_width_by_default
 
 aten = torch.ops.aten
 FLOATS = [torch.float32, torch.float32, torch.float64]
@@ -91,7 +91,7 @@ MAPS = {
 
 
 @rounds
-@every_width
+@own_width_by_default
 @pytest.mark.parametrize(("arity", "name"), [(arity, name) for arity in MAPS for name in MAPS[arity]])
 def test_maps(arity, name, width, count):
     function, dtypes = MAPS[arity][name]
@@ -140,7 +140,7 @@ ALONG_AN_AXIS = {
 
 
 @rounds
-@every_width
+@own_width_by_default
 @pytest.mark.parametrize("name", ALONG_AN_AXIS)
 def test_operators_along_an_axis(name, width, count):
     function, dtypes = ALONG_AN_AXIS[name]
@@ -161,7 +161,7 @@ def test_operators_along_an_axis(name, width, count):
 
 
 @rounds
-@every_width
+@own_width_by_default
 def test_matrix_products(width, count):
     cases = Cases(0)
     for _ in range(12 * count):
@@ -299,7 +299,7 @@ DRAWS = {
 }
 
 
-@every_width
+@own_width_by_default
 @pytest.mark.parametrize("n", [1, 3, 16, 37, 700])
 @pytest.mark.parametrize("name", DRAWS)
 def test_compiled_code_draws_what_pytorch_would(name, n, width):

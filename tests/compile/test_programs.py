@@ -16,7 +16,7 @@ from reverie.compile.loops import Signature
 from reverie.compile.machine import Machine, host
 from reverie.compile.program import Program
 from reverie.core.devices import using_threads
-from tests.compile.helpers import Cases, check, every_width
+from tests.compile.helpers import Cases, check, own_width_by_default
 
 
 def kernels_of(program):
@@ -52,7 +52,7 @@ def random_step(cases, pool):
     )().contiguous()
 
 
-@every_width
+@own_width_by_default
 @pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 500), marks=pytest.mark.long)])
 def test_random_programs_with_aliases_and_writes_in_place(seeds, width):
     """Small whole numbers keep every sum exact, so any difference is a wrong order or a reused buffer."""

@@ -134,6 +134,7 @@ def test_a_resume_is_exact_and_needs_the_demos_no_more(agent, tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
 
 
+@pytest.mark.long
 def test_demos_are_relabelled_in_hindsight(tmp_path):
     run = train(
         tmp_path, "dqn", Walk, demos=random_demos(Walk()), storage="her", frame_stack=2, capture=False
@@ -186,6 +187,7 @@ def test_bc_comes_within_a_tenth_of_a_recorded_pendulum_expert(tmp_path):
     assert cloned > 1.1 * original
 
 
+@pytest.mark.long
 def test_bc_resumes_exactly_and_obeys_masks(tmp_path):
     def env():
         return Strict(Gated(Discrete(3)))

@@ -27,6 +27,7 @@ def test_it_trains_what_train_does(tmp_path):
     assert rv.evaluate(rv.load(run.path), "CartPole-v1").returns == rv.evaluate(run, "CartPole-v1").returns
 
 
+@pytest.mark.long
 def test_it_resumes_in_both_ways(tmp_path):
     experiment(tmp_path / "whole").run()
     for name in "ab":

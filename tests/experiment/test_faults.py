@@ -111,7 +111,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("agent", ["ppo", "dqn"])
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.matrix(every=3)
+@pytest.mark.matrix(every=7)
 def test_an_env_that_breaks_costs_no_work(fault, agent, tmp_path, capsys):
     how, kind, message = FAULTS[fault]
     env = partial(Breaks, how)
@@ -150,7 +150,7 @@ def test_an_evaluation_that_breaks_costs_no_work(how, kind, message, tmp_path):
     [
         ({"callbacks": [after(80, fail)]}, OSError, "cable"),
         long({"callbacks": [after(80, leave)]}, SystemExit, "3"),
-        ({"log_to": FailingWriter}, SystemExit, "3"),
+        long({"log_to": FailingWriter}, SystemExit, "3"),
     ],
 )
 def test_a_callback_or_a_writer_that_ends_the_run_costs_no_work(options, kind, message, unbroken, tmp_path):
@@ -187,7 +187,7 @@ def train_into_a_hang(out, place, hang):
         ("env", hang_in_python),
         *(long(place, hang_in_python) for place in ("evaluation", "callback")),
         long("env", hang_and_swallow_everything),
-        ("env", hang_in_c),
+        long("env", hang_in_c),
     ],
 )
 def test_a_signal_ends_a_hang_and_saves(place, hang, tmp_path):
@@ -444,6 +444,7 @@ def test_a_recording_holds_each_step_once(number, tmp_path):
     assert recorded(record) == recorded(tmp_path / "whole" / "recording")
 
 
+@pytest.mark.long
 def test_what_hardware_recorded_after_the_checkpoint_is_kept(tmp_path):
     options = {"record": True, "live": True, "checkpoint_every": 50}
     in_process(processes.train_until_signal, tmp_path, "ppo", Cue, signal.SIGKILL, 80, **options)

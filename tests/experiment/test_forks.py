@@ -27,6 +27,7 @@ def results(calls, at_once=1):
     return [result for _, result in sorted(call_apart(calls, at_once))]
 
 
+@pytest.mark.long
 def test_forks_inherit_nothing_from_earlier_calls_and_end_as_new_processes_do(tmp_path, monkeypatch, capfd):
     def look_and_spoil(name):
         seen = {

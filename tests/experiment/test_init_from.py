@@ -100,6 +100,7 @@ def test_ppo_starts_from_a_clone(tmp_path):
     assert "policy. Left the critic: that run has no critic" in said(run)
 
 
+@pytest.mark.long
 def test_a_loaded_policy_takes_the_place_of_the_random_warm_up(tmp_path):
     env = partial(Match, Discrete(3))
     source = rv.train("dqn", env, steps=3000, out=tmp_path / "source")
@@ -134,6 +135,7 @@ def test_a_mismatch_is_named(options, message, unbroken, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.long
 def test_a_resume_is_exact_and_needs_the_source_no_more(tmp_path):
     source = train_briefly(tmp_path / "source", "dqn", steps=28).path
     train(tmp_path / "whole", "dqn", init_from=source, steps=40)

@@ -65,6 +65,7 @@ def test_the_command_saves_and_prints_how_to_resume(tmp_path, number, untripped)
     assert_same_run(untripped, out)
 
 
+@pytest.mark.long
 def test_under_nohup_a_hang_up_changes_nothing(tmp_path):
     ending = in_process(processes.command_under_nohup, train_words(tmp_path, env=TRIPWIRE), signal.SIGHUP)
     assert ending.status == 0, ending.output
@@ -101,6 +102,7 @@ def test_a_requeued_job_goes_on_with_the_same_command(tmp_path, capsys, untrippe
     assert helpers.contents(tmp_path / "a") == before
 
 
+@pytest.mark.long
 def test_a_kill_before_the_first_checkpoint_starts_again(tmp_path, untripped):
     in_process(processes.command, train_words(tmp_path / "a", env=TRIPWIRE), signal.SIGKILL)
     with pytest.warns(rv.ReverieWarning, match="starts again from step 0"):
@@ -168,6 +170,7 @@ def test_threads_follow_the_cpu_affinity(tmp_path, options):
     assert helpers.settings(tmp_path)["threads"] == 1
 
 
+@pytest.mark.long
 def test_a_reader_that_leaves_does_not_cost_the_run(tmp_path):
     ending = in_process(processes.command_into_closed_pipe, train_words(tmp_path))
     assert ending.output == ""

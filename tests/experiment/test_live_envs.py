@@ -219,6 +219,7 @@ def test_a_user_may_ask_for_the_harsh_way(tmp_path):
     assert np.abs(np.diff(arm.commands[:20], axis=0)).mean() > 1
 
 
+@pytest.mark.long
 def test_gentle_choices_are_held(tmp_path):
     chosen = []
 

@@ -120,6 +120,7 @@ def test_a_part_that_does_not_fit_the_weights_is_refused(tmp_path):
         rv.resume(tmp_path, encoder=other, steps=200)
 
 
+@pytest.mark.long
 def test_a_part_of_a_part_is_passed_by_its_dotted_name(tmp_path):
     inner = {"learner.encoder": Encoder}
     run = train(tmp_path, "dyna", Walk, steps=40, **inner)

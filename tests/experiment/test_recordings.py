@@ -61,6 +61,7 @@ def test_the_command_records_in_the_run_and_never_overwrites(tmp_path, capsys):
     assert (len(episodes(tmp_path / "eval-recording")), contents(tmp_path)) == (2, before)
 
 
+@pytest.mark.long
 def test_pauses_leave_no_trace(tmp_path):
     run = train(tmp_path, env=lambda: Pauses([rv.make_env(Walk) for _ in range(3)]), num_envs=3, record=True)
     recorded = episodes(run.path / "recording")

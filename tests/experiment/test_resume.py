@@ -44,6 +44,7 @@ def test_more_steps_stretch_the_schedules(tmp_path):
     assert [row["steps"] for row in rows(tmp_path)] == list(range(20, 241, 20))
 
 
+@pytest.mark.long
 def test_an_extended_run_with_constant_rates_equals_a_longer_one(tmp_path):
     train(tmp_path / "long", steps=200, lr=1e-3)
     train(tmp_path / "short", steps=110, lr=1e-3)

@@ -82,7 +82,7 @@ def test_a_part_keeps_the_options_of_the_file_unless_it_is_swapped(in_file, give
         ("ppo", "CartPole-v1"),
         long("dqn", "gym/CartPole-v1"),
         long("sac", "Pendulum-v1"),
-        ("dyna", "Pendulum-v1"),
+        long("dyna", "Pendulum-v1"),
     ],
 )
 def test_a_stored_config_gives_the_same_run(tmp_path, agent, env):

@@ -77,7 +77,8 @@ def test_a_wrong_callback_is_explained(tmp_path, callback, message):
         train_briefly(tmp_path, callbacks=[callback])
 
 
-@pytest.mark.parametrize("kind", [long("cycle"), "evaluation"])
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["cycle", "evaluation"])
 def test_a_callback_that_raises_costs_no_step(tmp_path, kind):
     seen = []
 

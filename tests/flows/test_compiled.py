@@ -79,7 +79,7 @@ def causes(flow):
     return set(flow.graphs.outcomes.values()) - {None}
 
 
-@pytest.mark.parametrize("agent", long_except(["ppo", "dqn", "sac", "dyna", "mpc"], OPTIONS))
+@pytest.mark.parametrize("agent", long_except(["ppo", "sac", "dyna", "mpc"], OPTIONS))
 def test_a_compiled_run_equals_the_eager_one_within_rounding(agent):
     flow, eager = build(agent), build(agent, capture=False)
     assert_alike(run(flow), run(eager))
@@ -111,7 +111,7 @@ def test_compiled_behaviour_cloning_equals_the_eager_one(tmp_path):
 @pytest.mark.parametrize("agent", ["ppo", "dqn"])
 @pytest.mark.parametrize("pausing", [False, True])
 @pytest.mark.parametrize("task", [long(Match), LateMasks])
-@pytest.mark.matrix(every=3)
+@pytest.mark.matrix(every=4)
 def test_any_other_env_steps_between_two_native_stretches(task, pausing, agent):
     def flow(capture):
         make = partial(rv.make_env, partial(task, Discrete(3), length=5))
@@ -214,7 +214,7 @@ CHANGES = [swap_weights, load_weights, replace_buffer, set_attribute, replace_co
 CHANGES += [add_hook, add_gradient_hook, replace_method, shadow_class_attribute, change_class]
 
 
-@pytest.mark.parametrize("change", long_except([swap_weights, set_attribute, add_hook], CHANGES))
+@pytest.mark.parametrize("change", long_except([swap_weights, add_hook], CHANGES))
 def test_a_change_between_two_cycles_takes_effect(change):
     def midway(flow):
         if flow.status.updates >= 3 and not done:
@@ -332,6 +332,7 @@ def test_a_longer_run_makes_no_more_recordings_or_tensors(agent):
     assert tensors() <= before[1] + 5
 
 
+@pytest.mark.long
 def test_a_loaded_planner_decides_as_native_code(tmp_path):
     train(tmp_path, "mpc", "Pendulum-v1", **{"planner.polish": False})
     policy = rv.load(tmp_path)

@@ -47,7 +47,7 @@ def run_to(flow, steps):
 
 @pytest.mark.parametrize(("lengths", "idle"), [((1,), 0.0), ((3,), 0.7), ((2, 5, 9), 0.5)])
 @pytest.mark.parametrize(("tenths", "every"), [(10, 1), (1, 1), (25, 1), (5, 10), (0, 1)])
-@pytest.mark.matrix(every=4)
+@pytest.mark.matrix(every=8)
 def test_updates_are_owed_for_real_decisions_only(lengths, idle, tenths, every):
     flow = off_policy(lengths, idle, updates_per_step=tenths / 10, train_every=every)
     for pause in (7, 23, 40):

@@ -75,7 +75,7 @@ def test_a_bonus_changes_the_weights(name, agent, cheaply):
     assert differs(without, full)
 
 
-@pytest.mark.parametrize("agent", ["dyna", "me-trpo"])
+@pytest.mark.parametrize("agent", ["dyna", long("me-trpo")])
 def test_an_episodic_bonus_reaches_imagined_steps(agent, cheaply):
     options = {"real_share": 0.0} if agent == "dyna" else {}
     without, full = (

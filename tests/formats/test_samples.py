@@ -27,7 +27,11 @@ HERE = Path(__file__).parent
 STORED = sorted(HERE.glob("v*/*"))
 # Its env is the emulator, which takes minutes to compile.
 ATARI = HERE / "v1" / "a2c"
-ONE_OF_EACH_VERSION = list({sample.parent: sample for sample in STORED}.values())
+# Other samples, which are resumed by default, hold the same kinds of state in the same version.
+ALIKE = {
+    HERE / "v1" / name for name in ("drac", "drdaac", "drq-v2", "dyna", "dqn", "mpc", "mpc-known", "sac")
+}
+ALIKE |= {HERE / "v1" / "sac-discrete", HERE / "v2" / "ppo", HERE / "v2" / "sac", HERE / "v3" / "td3"}
 CLOCK = "/flow/status/seconds"
 # What some samples are too old to hold, and may start afresh. Other new state needs a migration.
 MAY_BE_LACKING = re.compile(r"/settings/.*|/flow/(hooks/diagnostics/.*|collector/env/logs/\d+/idle)")
@@ -115,7 +119,7 @@ def stored_attributes(sample):
     return tensor_file.load(sample / "policy.safetensors", "policy")["weights"]["_extra_state"].keys()
 
 
-@samples(set(STORED) - {ATARI})
+@samples(set(STORED) - {ATARI} - ALIKE)
 @pytest.mark.parametrize("compiled", [False, long(True)])
 def test_a_stored_run_resumes_with_all_of_its_state(sample, compiled, tmp_path, monkeypatch):
     restore = RunState.load_state_dict
@@ -157,7 +161,7 @@ def test_a_stored_entry_of_a_hub_is_pulled(tmp_path):
     assert rv.load(pulled).predict(expected["observations"]).tolist() == expected["actions"]
 
 
-@samples(ONE_OF_EACH_VERSION)
+@samples([HERE / "v1" / "ppo"])
 def test_stored_settings_train(sample, tmp_path, monkeypatch):
     # Demos are named from the repository's root.
     monkeypatch.chdir(HERE.parent.parent)

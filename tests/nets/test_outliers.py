@@ -73,7 +73,7 @@ def test_a_constant_column_that_had_an_outlier_is_seen_once_it_varies(outlier, b
 
 @batches
 @pytest.mark.parametrize(("scale", "shift"), [(1e3, 0), (1e6, 0), (1, 1e4)])
-@pytest.mark.matrix(every=3)
+@pytest.mark.matrix(every=5)
 def test_a_lasting_change_of_observations_is_followed(scale, shift, batch):
     rows = torch.cat([torch.randn(1000, 1), shift + scale * torch.randn(5000, 1)])
     assert observed(rows, batch).variance.sqrt() == pytest.approx(rows.std().item(), rel=0.2)
@@ -97,7 +97,7 @@ def rewarded(paid, batch):
 @batches
 @outliers
 @pytest.mark.parametrize("place", [0, 1200])
-@pytest.mark.matrix(every=3)
+@pytest.mark.matrix(every=5)
 def test_one_outlying_reward_is_clipped_to_thirty_times_the_usual(place, outlier, batch):
     paid = torch.ones(2000)
     paid[place] = outlier

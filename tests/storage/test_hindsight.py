@@ -61,7 +61,7 @@ def test_episode_goals_are_even_over_the_episode():
 
 @pytest.mark.parametrize("strategy", ["future", "final", "episode"])
 @pytest.mark.parametrize("env", [partial(Walk, length=20), partial(Walk, length=1), paused])
-@pytest.mark.matrix(every=4)
+@pytest.mark.matrix(every=9)
 def test_a_goal_is_always_a_held_state_of_the_same_episode(strategy, env):
     for ticks in range(30, 45):
         storage = filled(env, ticks, capacity=12, strategy=strategy)
