@@ -114,6 +114,7 @@ def test_own_loss_learns_as_native_code():
     assert not summary["not_compiled"]
 
 
+@pytest.mark.long
 def test_own_flow_learns():
     _, summary = run_script(own_flow)
     assert summary["eval_return"] == 1

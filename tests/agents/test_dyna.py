@@ -47,7 +47,7 @@ def test_a_batch_holds_its_share_of_real_steps():
 
 def test_mbpos_rollouts_grow_by_their_schedule(tmp_path):
     options = {"horizon": "linear:1:5:100steps", "fit_every": 25, "warmup_steps": 24, "log_every": 25}
-    quick = {"model": "linear", "rollouts": 10, "updates_per_step": 0.1, "hidden": [8], "eval_episodes": 0}
+    quick = {"model": "linear", "rollouts": 10, "updates_per_step": 1, "hidden": [8], "eval_episodes": 0}
     rv.train("mbpo", Plant, steps=125, out=tmp_path, capture=False, **options | quick)
     assert [row["horizon"] for row in rows(tmp_path)] == [2, 3, 4, 5, 5]
 

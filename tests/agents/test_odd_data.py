@@ -115,9 +115,9 @@ def test_a_plant_is_controlled_in_spite_of_an_outlier(agent, field, tmp_path):
     assert Plant.cost(policy.predict) < 1.5 * Plant.cost(Plant.best_action)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("agent", ["sac", "mpc"])
 @pytest.mark.parametrize("field", ["obs", "reward"])
-@pytest.mark.matrix(every=4)
 def test_an_outlier_after_the_warm_up_breaks_nothing(agent, field, tmp_path):
     options = {"hidden": [8], "prioritized": True, "value_knee": 0.1} if agent == "sac" else {"horizon": 3}
     policy = train(agent, partial(Glitch, Plant, field, HUGE, 210), tmp_path, steps=300, **options)

@@ -212,7 +212,7 @@ INDEXED = {
 
 
 @rounds
-@every_width
+@own_width_by_default
 @pytest.mark.parametrize("name", INDEXED)
 def test_gathers_and_scatters(name, width, count):
     cases = Cases(name)
@@ -325,7 +325,7 @@ LOSSES = {
 }
 
 
-@every_width
+@own_width_by_default
 @pytest.mark.parametrize("name", LOSSES)
 def test_gradients(name, width):
     def gradients(x, y):

@@ -289,12 +289,14 @@ class Batched:
         return step
 
 
+@pytest.mark.long
 def test_an_evaluation_plays_others_in_place_of_abandoned_episodes(tmp_path):
     score = rv.evaluate(train_briefly(tmp_path, env=Cue).policy, Flaky, episodes=100)
     assert (score.lengths, score.faults) == ([10] * 100, len(SEEN["faults"]))
     assert score.faults
 
 
+@pytest.mark.long
 def test_a_bug_at_every_ending_stops_the_run(tmp_path):
     class Long(Cue):
         length = 300

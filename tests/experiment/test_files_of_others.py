@@ -19,8 +19,9 @@ from tests.quick import train
         ".tmp-notes",
     ],
 )
+@pytest.mark.matrix(every=2)
 def test_a_copy_among_the_checkpoints_is_left_alone(name, tmp_path):
-    train(tmp_path, steps=32, num_envs=8, eval_episodes=0)
+    train(tmp_path, steps=32, eval_episodes=0)
     (first,) = (tmp_path / "checkpoints").iterdir()
     copy = shutil.copy(first, first.with_name(name))
     rv.resume(tmp_path, steps=64)

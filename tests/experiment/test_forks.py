@@ -61,6 +61,7 @@ def test_forks_inherit_nothing_from_earlier_calls_and_end_as_new_processes_do(tm
     assert capfd.readouterr() == ("", "said a\nsaid b\n")
 
 
+@pytest.mark.long
 def test_a_crash_fails_only_its_own_call():
     calls = [
         lambda: os.kill(os.getpid(), signal.SIGKILL),

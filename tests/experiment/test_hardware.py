@@ -25,7 +25,7 @@ class Logged(Plant):
         return super().step(action)
 
 
-@pytest.mark.parametrize("agent", long_except(["dyna"], AGENTS))
+@pytest.mark.parametrize("agent", long_except(["sac"], AGENTS))
 def test_nothing_is_learned_or_saved_in_mid_episode(agent, tmp_path):
     seen = {}
 

@@ -110,6 +110,7 @@ def test_a_kill_before_the_first_checkpoint_starts_again(tmp_path, untripped):
     assert_same_run(tmp_path / "a", untripped)
 
 
+@pytest.mark.long
 def test_a_signal_during_an_evaluation_leaves_no_trace(tmp_path):
     interrupting = Walk(fault=lambda: signal.raise_signal(signal.SIGINT), fault_at=3)
     with pytest.raises(KeyboardInterrupt):

@@ -100,6 +100,7 @@ def test_a_long_episode_is_written_in_pieces(tmp_path, monkeypatch):
     assert pieces[0].observations[-1] == pieces[1].observations[0]
 
 
+@pytest.mark.long
 def test_a_resumed_run_goes_on_recording_in_mid_episode(tmp_path):
     train(tmp_path, "sac", "Pendulum-v1", record=True, warmup_steps=100, callbacks=[stop_at(60)])
     rv.resume(tmp_path)

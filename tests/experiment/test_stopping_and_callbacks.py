@@ -94,7 +94,7 @@ def test_a_callback_that_raises_costs_no_step(tmp_path, kind):
     assert_same_weights(tmp_path / "whole", tmp_path / "cut")
 
 
-@pytest.mark.parametrize("agent", [long("ppo"), "dqn"])
+@pytest.mark.parametrize("agent", ["ppo", long("dqn")])
 def test_watching_a_run_draws_none_of_its_randomness(tmp_path, agent):
     def gamble(event):
         return torch.rand(3), np.random.rand(), random.random()

@@ -130,7 +130,7 @@ def test_the_weight_follows_its_schedule(tmp_path):
     assert [row["bonus"] > 0 for row in rows(tmp_path) if "bonus" in row] == [True, False, False, False]
 
 
-@pytest.mark.parametrize("agent", [long("ppo"), "dqn"])
+@pytest.mark.parametrize("agent", ["ppo", long("dqn")])
 def test_a_reward_free_run_is_blind_to_the_reward(agent, tmp_path):
     for sign in (1, -3):
         env = TransformReward(gymnasium.make("CartPole-v1"), lambda reward, sign=sign: sign * reward)

@@ -45,7 +45,7 @@ def assert_standardised(normalizer, rows):
 
 @batches
 @pytest.mark.parametrize("places", [[0], [1], [0, 1, 2, 3], [1500], range(7, 3000, 600)], ids=str)
-@pytest.mark.matrix(every=3)
+@pytest.mark.matrix(every=7)
 def test_outliers_among_observations_are_left_out(places, batch):
     clean = columns(3000).repeat(1, len(OUTLIERS))
     rows = clean.clone()
@@ -169,7 +169,7 @@ def test_images_that_grow_brighter_are_followed():
 
 @outliers
 @pytest.mark.parametrize("place", [0, 1, 600])
-@pytest.mark.matrix(every=5)
+@pytest.mark.matrix(every=7)
 def test_an_outlying_image_moves_neither_the_brightness_nor_the_background(place, outlier):
     clean = grids(1000)
     images = clean.clone()

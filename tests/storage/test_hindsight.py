@@ -13,7 +13,6 @@ from reverie import testing
 from reverie.nets.random_policy import RandomPolicy
 from tests.agents.tasks import BitFlip, Walk
 from tests.experiment.helpers import assert_same_run, stop_at, train
-from tests.quick import long
 
 
 def filled(env=Walk, ticks=12, frame_stack=1, **options):
@@ -160,7 +159,8 @@ def test_what_hindsight_cannot_use_is_refused(env, options, words, tmp_path):
         train(tmp_path, "dqn", env, storage={"name": "her", **options}, capture=False)
 
 
-@pytest.mark.parametrize("prioritized", [long(False), True])
+@pytest.mark.long
+@pytest.mark.parametrize("prioritized", [False, True])
 def test_a_run_resumes_exactly(prioritized, tmp_path):
     env = partial(BitFlip, 4)
     options = {"storage": {"name": "her", "strategy": "episode"}, "prioritized": prioritized, "num_envs": 2}
