@@ -12,7 +12,7 @@ class SPO(rv.PPO):
     advantage is positive, and to 1 - clip where it is negative.
     """
 
-    def policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
+    def compute_policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         ratio = log_ratio.exp()
         penalty = advantage.abs() * (ratio - 1).square() / (2 * self.clip.value)
         return (penalty - ratio * advantage).mean()

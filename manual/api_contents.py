@@ -69,10 +69,10 @@ SECTIONS = [
         "Losses to replace",
         "See [Extending](extending.md#your-own-loss).",
         {
-            "PPO": "policy_loss value_loss invariance_loss",
-            "SAC": "target_values critic_loss actor_loss temperature_loss",
-            "DQN": "target_values q_loss",
-            "IQN": "target_values q_loss",
+            "PPO": "compute_policy_loss compute_value_loss compute_invariance_loss",
+            "SAC": "compute_next_value compute_critic_loss compute_actor_loss compute_temperature_loss",
+            "DQN": "compute_q_loss compute_categorical_loss",
+            "IQN": "compute_q_loss",
         },
     ),
     Section(

@@ -19,35 +19,39 @@ BATCH = transition([1.0], [1.0], torch.tensor([0]))
 def test_ppos_losses():
     agent = rv.make_agent("ppo", spec_of(), clip=0.2)
     ratios, advantages = torch.tensor([1.5, 1.5, 0.5, 0.5]), torch.tensor([1.0, -1.0, 1.0, -1.0])
-    assert agent.policy_loss(ratios.log(), advantages).item() == pytest.approx(-(1.2 - 1.5 + 0.5 - 0.8) / 4)
-    assert agent.value_loss(torch.tensor([1.0, 2.0]), torch.tensor([0.0, 5.0])).item() == (1 + 9) / 2
+    assert agent.compute_policy_loss(ratios.log(), advantages).item() == pytest.approx(
+        -(1.2 - 1.5 + 0.5 - 0.8) / 4
+    )
+    value, target = torch.tensor([1.0, 2.0]), torch.tensor([0.0, 5.0])
+    assert agent.compute_value_loss(value, target, value).item() == (1 + 9) / 2
 
 
 def test_sacs_losses():
     agent = rv.make_agent("sac", spec_of(BOX), temperature=0.5, target_entropy=-1.0)
     q = torch.tensor([[1.0], [4.0]])
-    assert agent.critic_loss(BATCH, q, torch.tensor([2.0])).item() == (1 + 4) / 2
-    assert agent.actor_loss(q, torch.tensor([-3.0]), torch.tensor(0.5)).item() == 0.5 * -3 - 1
-    assert agent.temperature_loss(torch.tensor(2.0)).item() == pytest.approx(math.log(0.5) * (2 + 1))
+    assert agent.compute_critic_loss(BATCH, q - 2).item() == (1 + 4) / 2
+    assert agent.compute_next_value(q, torch.tensor([-3.0]), torch.tensor(0.5)).item() == 1 + 0.5 * 3
+    assert agent.compute_actor_loss(q, torch.tensor([-3.0]), torch.tensor(0.5)).item() == 0.5 * -3 - 1
+    assert agent.compute_temperature_loss(torch.tensor(2.0)).item() == pytest.approx(math.log(0.5) * (2 + 1))
 
 
 def test_dqns_loss():
-    assert rv.make_agent("dqn", spec_of()).q_loss(BATCH, torch.tensor([[1.0]]), torch.tensor([4.0])) == 9
+    assert rv.make_agent("dqn", spec_of()).compute_q_loss(BATCH, torch.tensor([-3.0])) == 9
     categorical = rv.make_agent("dqn", spec_of(), categorical=True, atoms=2)
-    loss = categorical.q_loss(BATCH, torch.zeros(1, 2), torch.tensor([[1.0, 0.0]]))
+    loss = categorical.compute_categorical_loss(BATCH, torch.zeros(1, 2), torch.tensor([[1.0, 0.0]]))
     assert loss.item() == pytest.approx(math.log(2))
 
 
 @pytest.mark.parametrize(
     ("kind", "loss", "trained"),
     [
-        (rv.PPO, "policy_loss", "network.actor."),
-        (rv.PPO, "value_loss", "network.critic."),
-        (rv.SAC, "critic_loss", "network.critics."),
-        (rv.SAC, "actor_loss", "network.actor."),
-        (rv.SAC, "temperature_loss", "log_temperature"),
-        (rv.DQN, "q_loss", "network."),
-        (rv.IQN, "q_loss", "network."),
+        (rv.PPO, "compute_policy_loss", "network.actor."),
+        (rv.PPO, "compute_value_loss", "network.critic."),
+        (rv.SAC, "compute_critic_loss", "network.critics."),
+        (rv.SAC, "compute_actor_loss", "network.actor."),
+        (rv.SAC, "compute_temperature_loss", "log_temperature"),
+        (rv.DQN, "compute_q_loss", "network."),
+        (rv.IQN, "compute_q_loss", "network."),
     ],
 )
 def test_a_loss_of_zero_holds_its_own_weights_still_and_no_others(kind, loss, trained):
@@ -95,3 +99,37 @@ def test_dyna_has_its_learners_inputs_and_rewards():
     agent = rv.make_agent("dyna", spec_of(BOX), model="linear", clip_reward=True, **RAW)
     assert agent.inputs(torch.tensor([[3.0]])).tolist() == [[3.0]]
     assert agent.rewards(torch.tensor([7.0])).tolist() == [1.0]
+
+
+class Plain(rv.SAC):
+    """SAC as the manual describes its methods, with no word of value rescaling."""
+
+    def compute_next_value(self, next_q, log_prob, temperature):
+        return next_q.min(0).values - temperature * log_prob
+
+    def compute_critic_loss(self, batch, td_errors):
+        return td_errors.square().mean()
+
+
+@pytest.mark.parametrize("knee", [None, 0.02])
+def test_a_replaced_method_need_not_know_of_value_rescaling(knee):
+    def critics_after_updates(kind):
+        agent = rv.make_agent(kind, spec_of(BOX), hidden=[4], value_knee=knee, **RAW)
+        torch.manual_seed(0)
+        for _ in range(3):
+            agent.update(transition([5.0], [1.0], torch.zeros(1, 1), next_obs=1.0))
+        return agent.network.critics.state_dict()
+
+    torch.testing.assert_close(critics_after_updates(Plain), critics_after_updates(rv.SAC))
+
+
+def test_errors_of_another_shape_are_refused_as_priorities():
+    class PerCritic(rv.SAC):
+        def compute_critic_loss(self, batch, td_errors):
+            return batch.weighted_mean(td_errors.square(), td_errors)
+
+    env = rv.make_env(Match, action_space=BOX)
+    options = {"hidden": [4], "warmup_steps": 4, "batch_size": 8, "storage.capacity": 64}
+    flow = rv.OffPolicy(env, rv.make_agent(PerCritic, env.spec, prioritized=True, capture=False, **options))
+    with pytest.raises(rv.ReverieError, match=r"each of the 8 transitions, but PerCritic .* \[2, 8\]"):
+        flow.advance()

@@ -69,7 +69,7 @@ def test_a_rollout_stops_within_a_tick_of_its_quota(agent):
 def test_an_actors_env_follows_the_whole_runs_progress(agent):
     def open_following():
         env = OPEN_ENV()
-        env.watch_status = partial(setattr, env, "followed")
+        env.follow = partial(setattr, env, "followed")
         return env
 
     run = Status(steps=484, episodes=90, updates=30, total_steps=1000, total_seconds=900.0)

@@ -52,8 +52,8 @@ def test_the_host_reads_nothing_until_a_row_is_written():
     flow = on_meta("sac")
     with OnlyMeta(), torch.no_grad():
         step, decision = tick(flow)
-        flow.hooks.get("diagnostics").count_saturated(decision.action, step)
-    assert flow.hooks.get("diagnostics").numbers_at_edge.is_meta
+        flow.attached_hooks.get("diagnostics").count_saturated(decision.action, step)
+    assert flow.attached_hooks.get("diagnostics").numbers_at_edge.is_meta
 
 
 @pytest.mark.parametrize("capture", [False, long(True)])

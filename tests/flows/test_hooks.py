@@ -43,7 +43,7 @@ def flow_with(hook, **options):
     env = rv.make_env(Match, action_space=Discrete(2))
     options = {"hidden": [4], "warmup_steps": 4, "batch_size": 4, "storage.capacity": 64} | options
     flow = rv.OffPolicy(env, rv.make_agent("dqn", env.spec, **options))
-    flow.hooks.set("witness", hook)
+    flow.attached_hooks.set("witness", hook)
     return flow
 
 
@@ -61,7 +61,7 @@ def test_what_a_hook_stores_comes_back_around_the_update():
 def test_a_hook_that_is_added_later_is_not_left_out_of_a_recording():
     flow = flow_with(None)
     flow.advance()
-    flow.hooks.set("witness", witness := Witness())
+    flow.attached_hooks.set("witness", witness := Witness())
     before = flow.status.steps
     flow.advance()
     assert witness.events.count("decision") == flow.status.steps - before > 0

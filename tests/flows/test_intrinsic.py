@@ -42,7 +42,7 @@ def given_to_update(name, **options):
     batches = []
     agent.update = batches.append
     flow = rv.Experiment(env, agent).flow
-    flow.hooks.get("bonuses").explorer.moments[0].forward = lambda values: values / 1e4
+    flow.attached_hooks.get("bonuses").explorer.moments[0].forward = lambda values: values / 1e4
     flow.advance()
     return agent, batches[0]
 
@@ -98,7 +98,7 @@ def test_every_network_of_every_bonus_learns_on_any_spaces(space):
     flow = rv.Experiment(env, agent).flow
     weights = {
         name: each
-        for name, each in flow.hooks.get("bonuses").explorer.named_parameters()
+        for name, each in flow.attached_hooks.get("bonuses").explorer.named_parameters()
         if each.requires_grad
     }
     first = {name: weight.clone() for name, weight in weights.items()}
@@ -108,7 +108,9 @@ def test_every_network_of_every_bonus_learns_on_any_spaces(space):
     # In a space of a few points, each has k neighbours at no distance.
     few_points = (
         len(
-            torch.unique(flow.hooks.get("bonuses").explorer.bonuses[NAMES.index("re3")].archive.held(), dim=0)
+            torch.unique(
+                flow.attached_hooks.get("bonuses").explorer.bonuses[NAMES.index("re3")].archive.held(), dim=0
+            )
         )
         <= 12
     )

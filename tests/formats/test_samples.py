@@ -34,7 +34,7 @@ ALIKE = {
 ALIKE |= {HERE / "v1" / "sac-discrete", HERE / "v2" / "ppo", HERE / "v2" / "sac", HERE / "v3" / "td3"}
 CLOCK = "/flow/status/seconds"
 # What some samples are too old to hold, and may start afresh. Other new state needs a migration.
-MAY_BE_LACKING = re.compile(r"/settings/.*|/flow/(hooks/diagnostics/.*|collector/env/logs/\d+/idle)")
+MAY_BE_LACKING = re.compile(r"/settings/.*|/flow/(attached_hooks/diagnostics/.*|collector/env/logs/\d+/idle)")
 # Version 1 kept neither an env's attributes nor its faults.
 STARTS_AFRESH = re.compile(r"/flow/collector/(env_faults|env/logs/\d+/own)|/scorer/env_attributes")
 
@@ -138,9 +138,9 @@ def test_a_stored_run_resumes_with_all_of_its_state(sample, compiled, tmp_path, 
     stored["settings"] |= changes
     added = set(filter(MAY_BE_LACKING.fullmatch, leaves(restored).keys() - leaves(stored).keys()))
     afresh = [at for at, leaf in leaves(stored).items() if leaf is None and STARTS_AFRESH.fullmatch(at)]
-    if not stored["flow"]["hooks"]:
+    if not stored["flow"]["attached_hooks"]:
         # An empty table is a leaf, and the oldest samples have no diagnostics to put in it.
-        afresh.append("/flow/hooks")
+        afresh.append("/flow/attached_hooks")
     unequal = [at for at in unequal_leaves(stored, restored) if not at.startswith(tuple(afresh))]
     assert [at for at in unequal if at not in {CLOCK, *added}] == []
     assert leaves(restored)[CLOCK] >= leaves(stored)[CLOCK]

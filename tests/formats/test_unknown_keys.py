@@ -31,12 +31,15 @@ def add_key(file, kind, path, key="stray"):
     [
         *(("ppg", path) for path in ("", "spec", "recorder", "recorder/recent/0", "scorer", "done_at")),
         *(("ppg", path) for path in ("generators", "agent", "flow", "flow/status")),
-        *(("ppg", f"flow/{path}") for path in ("hooks", "hooks/diagnostics")),
+        *(("ppg", f"flow/{path}") for path in ("attached_hooks", "attached_hooks/diagnostics")),
         *(("ppg", f"flow/{path}") for path in ("storage", "collector", "collector/episodes")),
         *(("ppg", f"flow/collector/{path}") for path in ("step", "pending", "env")),
-        *(("td3", f"flow/hooks/{path}") for path in ("bonuses", "bonuses/explorer/_extra_state", "warmup")),
+        *(
+            ("td3", f"flow/attached_hooks/{path}")
+            for path in ("bonuses", "bonuses/explorer/_extra_state", "warmup")
+        ),
         ("td3", "flow/storage"),
-        ("daac", "flow/hooks/bonuses/novelty"),
+        ("daac", "flow/attached_hooks/bonuses/novelty"),
         ("rainbow", "flow/storage"),
         ("mbpo", "agent/world.model._extra_state"),
         *(("mbpo", path) for path in ("flow/model_trainer", "flow/imagined")),

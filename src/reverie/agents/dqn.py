@@ -97,19 +97,22 @@ class DQN(Agent):
         metrics: Metrics = {"q": self._means(scores.detach()).mean()} | self.noise.metrics()
         if self.config.categorical:
             metrics["edge_mass"] = (target[:, 0] + target[:, -1]).mean()
-        loss = self.q_loss(batch, scores, target)
+            loss = self.compute_categorical_loss(batch, scores, target)
+        else:
+            loss = self.compute_q_loss(batch, scores.squeeze(1) - target)
         self.optimizer.minimize(loss)
         return {"q_loss": loss.detach()} | metrics
 
-    def q_loss(self, batch: Transitions, scores: Tensor, target: Tensor) -> Tensor:
-        """Of the batch's actions, from their `[B, 1]` values or, if categorical, `[B, atoms]` logits."""
-        if self.config.categorical:
-            # The KL divergence has cross-entropy's gradient, and is 0 for a transition that is fully learned.
-            divergences = (torch.xlogy(target, target) - target * scores.log_softmax(1)).sum(1)
-            return batch.weighted_mean(divergences, divergences)
-        # Squared error, because its minimum is the mean return. Huber's is biased by a rare large reward.
-        errors = scores.squeeze(1) - target
-        return batch.weighted_mean(errors.square(), errors)
+    def compute_q_loss(self, batch: Transitions, td_errors: Tensor) -> Tensor:
+        """The mean square of the `[B]` values less their targets. It is not used with `categorical`."""
+        # Its minimum is the mean return. That of Huber's loss is biased by a rare large reward.
+        return batch.weighted_mean(td_errors.square(), td_errors)
+
+    def compute_categorical_loss(self, batch: Transitions, logits: Tensor, target: Tensor) -> Tensor:
+        """With `categorical`: the KL divergence of `[B, atoms]` logits from their target probabilities."""
+        # It has cross-entropy's gradient, and is 0 for a transition that is fully learned.
+        divergences = (torch.xlogy(target, target) - target * logits.log_softmax(1)).sum(1)
+        return batch.weighted_mean(divergences, divergences)
 
     @torch.no_grad()
     def target_values(self, batch: Transitions) -> Tensor:

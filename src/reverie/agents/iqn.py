@@ -97,11 +97,13 @@ class IQN(Agent):
         levels = torch.rand_like(targets)
         returns = self.network(self.inputs(batch.obs), levels, True)
         quantiles = pick(returns, self.chooser.index(batch.action))
-        loss = self.q_loss(batch, quantiles, levels, targets)
+        loss = self.compute_q_loss(batch, quantiles, levels, targets)
         self.optimizer.minimize(loss)
         return {"q_loss": loss.detach(), "q": quantiles.detach().mean(), **self.noise.metrics()}
 
-    def q_loss(self, batch: Transitions, quantiles: Tensor, levels: Tensor, targets: Tensor) -> Tensor:
+    def compute_q_loss(
+        self, batch: Transitions, quantiles: Tensor, levels: Tensor, targets: Tensor
+    ) -> Tensor:
         """The quantile Huber loss of the `[B, quantiles]` returns of the batch's actions, at `levels`."""
         losses = quantile_loss(quantiles, levels, targets, self.config.kappa)
         return batch.weighted_mean(losses, losses)

@@ -108,7 +108,7 @@ class PPO(Agent):
         if not rows.size:
             return {}
         columns = rows.graphs.loop(self._estimate_advantages, batch)
-        explained_variance = rows.explained_variance(columns.pop("value"), columns["target"])
+        explained_variance = rows.explained_variance(columns["value"], columns["target"])
         metrics = rows.run_epochs(self._update_minibatch, columns, config.epochs, config.batch_size)
         return metrics | {"explained_variance": explained_variance}
 
@@ -120,17 +120,18 @@ class PPO(Agent):
             )
 
     def _update_minibatch(self, minibatch: dict[str, Tree]) -> Metrics:
+        """It has `obs`, `mask`, `advantage`, `target`, and the rollout's `sample`, `log_prob` and `value`."""
         config, distribution = self.config, self.distribution
         params, value = self.network(self.inputs(minibatch["obs"], clean=config.invariance > 0))
         params = distribution.apply_mask(params, minibatch["mask"])
         log_ratio = distribution.log_prob(params, minibatch["sample"]) - minibatch["log_prob"]
         losses = {
-            "policy_loss": self.policy_loss(log_ratio, minibatch["advantage"]),
-            "value_loss": self.value_loss(value, minibatch["target"]),
+            "policy_loss": self.compute_policy_loss(log_ratio, minibatch["advantage"]),
+            "value_loss": self.compute_value_loss(value, minibatch["target"], minibatch["value"]),
         }
         loss = torch.add(losses["policy_loss"], losses["value_loss"], alpha=config.value_weight)
         if config.invariance:
-            losses["invariance_loss"] = self.invariance_loss(minibatch, params, value)
+            losses["invariance_loss"] = self.compute_invariance_loss(minibatch, params, value)
             loss = loss + config.invariance * losses["invariance_loss"]
         if not self.entropy_bonus.schedule.is_zero:
             loss = loss - self.entropy_bonus.value * distribution.entropy(params).mean()
@@ -138,15 +139,18 @@ class PPO(Agent):
         metrics = {"entropy": distribution.entropy(params.detach()).mean(), **losses}
         return ratio_metrics(log_ratio, self.clip.value) | tree.map_leaves(Tensor.detach, metrics)
 
-    def policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
+    def compute_policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         """The clipped surrogate objective, negated. `log_ratio` is each action's log(pi / pi_old)."""
         return clipped_surrogate(log_ratio, advantage, self.clip.value)
 
-    def value_loss(self, value: Tensor, target: Tensor) -> Tensor:
-        """The mean squared error of `[B]` values against their lambda returns."""
+    def compute_value_loss(self, value: Tensor, target: Tensor, old_value: Tensor) -> Tensor:
+        """The mean squared error of `[B]` values against their lambda returns.
+
+        `old_value` is from before the update, for a variant that clips the change.
+        """
         return functional.mse_loss(value, target)
 
-    def invariance_loss(self, minibatch: dict[str, Tree], params: Tensor, value: Tensor) -> Tensor:
+    def compute_invariance_loss(self, minibatch: dict[str, Tree], params: Tensor, value: Tensor) -> Tensor:
         """How far augmentation moves the policy and the value from those of the clean observations."""
         moved_params, moved_value = self.network(self.inputs(minibatch["obs"]))
         kl = self.distribution.mean_kl(params, self.distribution.apply_mask(moved_params, minibatch["mask"]))

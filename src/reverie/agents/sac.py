@@ -109,15 +109,17 @@ class SAC(Agent):
         target = self.target_values(batch, temperature)
         features = critics.encoder(obs)
         q = critics.score(features, self.actions(batch.action)).squeeze(2)
-        critic_loss = self.critic_loss(batch, q, target)
+        knee = self.config.value_knee
+        td_errors = q - target if knee is None else relative_errors(q, target, knee)
+        critic_loss = self.compute_critic_loss(batch, td_errors)
         self.critic_optimizer.minimize(critic_loss)
 
         action, log_prob = self.distribution.rsample(self.network.actor_forward(obs, features))
         action_q = critics.score(features.detach(), action).squeeze(2)
-        actor_loss = self.actor_loss(action_q, log_prob, temperature)
+        actor_loss = self.compute_actor_loss(action_q, log_prob, temperature)
         entropy = -log_prob.detach().mean()
         # The two losses share no weights, so one step serves both.
-        self.actor_optimizer.minimize(actor_loss + self.temperature_loss(entropy))
+        self.actor_optimizer.minimize(actor_loss + self.compute_temperature_loss(entropy))
 
         self.target.soft_update(self.config.tau)
         losses: Metrics = {"critic_loss": critic_loss.detach(), "actor_loss": actor_loss.detach()}
@@ -125,31 +127,34 @@ class SAC(Agent):
 
     @torch.no_grad()
     def target_values(self, batch: Transitions, temperature: Tensor) -> Tensor:
-        """The `[B]` soft Bellman targets: r + gamma * (min Q'(s', a') - temperature * log pi(a' | s'))."""
+        """The `[B]` Bellman targets: the rewards, plus the discounted value of the next state."""
         config = self.config
         next_obs = self.inputs(batch.next_obs)
         with eval_mode(self):
             action, log_prob = self.distribution.rsample(self.network.actor_forward(next_obs))
-        next_q = self.target(next_obs, action).amin(0).squeeze(1)
+        next_q = self.target(next_obs, action).squeeze(2)
         rewards = self.rewards(batch.reward)
-        if config.value_knee is None:
-            next_value = next_q - temperature * log_prob
-        else:
-            # The temperature is then in the units of the outputs, and means nothing in those of values.
+        if config.value_knee is not None:
             self.value_range.widen(torch.where(batch.valid, rewards, 0.0))
-            next_value = self.value_range(unscale_values(next_q, config.value_knee))
+            next_q = self.value_range(unscale_values(next_q, config.value_knee))
+            # It is in the units of the critics' outputs, and means nothing in those of values.
+            temperature = torch.zeros_like(temperature)
+        next_value = self.compute_next_value(next_q, log_prob, temperature)
         return bootstrap(*n_step_return(rewards, batch.cont, batch.valid, config.gamma), next_value)
 
-    def critic_loss(self, batch: Transitions, q: Tensor, target: Tensor) -> Tensor:
-        """The mean squared error of the `[critics, B]` values of the batch's actions."""
-        knee = self.config.value_knee
-        return squared_td_loss(batch, q - target if knee is None else relative_errors(q, target, knee))
+    def compute_next_value(self, next_q: Tensor, log_prob: Tensor, temperature: Tensor) -> Tensor:
+        """The soft value of the next states, from the target critics' `[critics, B]` values of an action."""
+        return next_q.amin(0) - temperature * log_prob
 
-    def actor_loss(self, q: Tensor, log_prob: Tensor, temperature: Tensor) -> Tensor:
+    def compute_critic_loss(self, batch: Transitions, td_errors: Tensor) -> Tensor:
+        """The mean square of the `[critics, B]` values less their targets."""
+        return squared_td_loss(batch, td_errors)
+
+    def compute_actor_loss(self, q: Tensor, log_prob: Tensor, temperature: Tensor) -> Tensor:
         """Of fresh actions, from their `[critics, B]` values and `[B]` log-probabilities."""
         return temperature * log_prob.mean() - q.amin(0).mean()
 
-    def temperature_loss(self, entropy: Tensor) -> Tensor:
+    def compute_temperature_loss(self, entropy: Tensor) -> Tensor:
         """It lowers the temperature while the policy's mean entropy is above its target."""
         return self.log_temperature * (entropy - self.config.target_entropy * self.actions.size)
 

@@ -31,11 +31,11 @@ class Wrapper:
 
 
 def share_status(env: Env, status: Status) -> None:
-    """Show a run's counters to an env that has schedules, and so a method `watch_status`."""
+    """Show a run's counters to an env that has schedules, and so a method `follow`."""
     if isinstance(env, Wrapper):
         share_status(env.env, status)
-    elif hasattr(env, "watch_status"):
-        env.watch_status(status)
+    elif hasattr(env, "follow"):
+        env.follow(status)
 
 
 def layer_with(env: Any, name: str) -> Any:

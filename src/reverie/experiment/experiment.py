@@ -201,7 +201,7 @@ class Experiment:
             raise ReverieError(f"{name} takes no real step, so there is nothing to record.")
         if config.init_from is not None:
             transfer = start_from(config.init_from, config.init_parts, self.agent, self.settings)
-            if (warmup := flow.hooks.get("warmup")) is not None:
+            if (warmup := flow.attached_hooks.get("warmup")) is not None:
                 warmup.starts_trained = ("model" if self.agent.is_planner else "policy") in transfer.loaded
             say = warn if transfer.has_mismatch else self.logger.say
             say(f"Loaded from {config.init_from}: {', '.join(transfer.loaded)}.{transfer.reasons}")

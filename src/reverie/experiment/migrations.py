@@ -39,28 +39,28 @@ def _with_one_tick(checkpoint: State) -> None:
 
 def _with_env_attributes(checkpoint: State) -> None:
     """Version 1 gave each episode a seed of its own, and kept nothing of an env that outlives one."""
-    collector = checkpoint["flow"]["collector"]
-    collector |= {"env_attributes": None, "env_faults": None, "was_cut": False}
     checkpoint["scorer"]["env_attributes"] = None
     checkpoint |= {"recording": None, "unsaved": []}
-    env = collector["env"]
-    while isinstance(env, dict) and env.keys() in ({"env"}, {"env", "stack"}):
-        env = env["env"]
-    if isinstance(env, dict) and env.keys() >= {"seed", "logs", "live"}:
-        for log in env["logs"]:
-            was_played = bool(log["fingerprint"] or not log["over"])
-            log |= {"is_seeded": True, "is_abandoned": not was_played, "start": None, "own": None}
+    # A user's flow or agent may hold further collectors and envs.
+    for table in _tables_in(checkpoint):
+        if table.keys() >= {"seed", "step", "carry", "pending", "episodes", "env"}:
+            table |= {"env_attributes": None, "env_faults": None, "was_cut": False}
+        elif table.keys() >= {"seed", "logs", "live"}:
+            for log in table["logs"]:
+                was_played = bool(log["fingerprint"] or not log["over"])
+                log |= {"is_seeded": True, "is_abandoned": not was_played, "start": None, "own": None}
 
 
-def _with_fences(state: Any) -> None:
+def _tables_in(state: Any) -> list[State]:
+    """Every dict of a nested state, itself included."""
+    if isinstance(state, dict):
+        return [state, *_tables_in(list(state.values()))]
+    return [table for item in state for table in _tables_in(item)] if isinstance(state, list | tuple) else []
+
+
+def _with_fences(state: State) -> None:
     """Version 1 kept no watch for outliers. Its statistics now say what is usual."""
-    if isinstance(state, list | tuple):
-        for item in state:
-            _with_fences(item)
-    if not isinstance(state, dict):
-        return
     for key, value in list(state.items()):
-        _with_fences(value)
         if re.search(r"converters\.\d+\.normalizer\.mean$", str(key)):
             owner = key.removesuffix("mean")
             fence = {name: torch.zeros_like(value) for name in ("evidence", "nearness", "largest")}
@@ -80,7 +80,8 @@ def _with_fences(state: Any) -> None:
 def _checkpoint_2(checkpoint: State) -> None:
     _with_one_tick(checkpoint)
     _with_env_attributes(checkpoint)
-    _with_fences(checkpoint)
+    for table in _tables_in(checkpoint):
+        _with_fences(table)
 
 
 def _with_hooks(checkpoint: State) -> None:
@@ -91,7 +92,10 @@ def _with_hooks(checkpoint: State) -> None:
     carry = flow["collector"]["carry"]
     if isinstance(carry, dict) and carry.keys() == {"before", "after"}:
         hooks["warmup"] = warmup
-    flow["hooks"] = {name: state for name, state in hooks.items() if state is not None}
+    elif warmup["demo_steps"] and "shape" not in flow:
+        # Without a warm-up only the offline flow, which has a `shape`, took demos. So the count is a user's.
+        flow["demo_steps"] = warmup["demo_steps"]
+    flow["attached_hooks"] = {name: state for name, state in hooks.items() if state is not None}
     if "modeller" in flow:
         flow["model_trainer"] = trainer = flow.pop("modeller")
         trainer["mask_predictor"] = trainer.pop("legality")
@@ -156,6 +160,13 @@ MIGRATIONS: dict[str, dict[int, Callable[[State], None]]] = {
     "policy": {1: _with_roles},
     "config": {},
 }
+# An `Experiment` records its envs by their classes, and goes on with a run only if they are the same.
+RENAMED_ENVS = {
+    "<object GymSlots>": "<object SyncEnv>",
+    "<object Checked>": "<object SandboxedEnv>",
+    "<object GymVector>": "<object SandboxedEnv>",
+    "<object Guarded>": "<object SandboxedEnv>",
+}
 OLD_DEFAULTS: list[OldDefault] = [
     OldDefault("scale_images", False, _has_images),
     OldDefault("actor_trunk", False, lambda stored: "cautious_actor" in stored and _has_images(stored)),
@@ -182,6 +193,8 @@ def migrate(kind: str, version: int, state: State) -> None:
     # Every agent that has a setting with two names records this option, since they have had one value.
     if "center_images" in settings and "scale_images" not in settings:
         _with_one_value(settings)
+    for name in settings.keys() & {"env", "eval_env"}:
+        settings[name] = RENAMED_ENVS.get(settings[name], settings[name])
     for default in OLD_DEFAULTS:
         if _fill(settings, default) and kind == "policy" and default.of_agent:
             # A policy's agent is built from the listed options alone.

@@ -52,7 +52,9 @@ class RunState:
         self._stored_recording: State | None = None
         self._unobserved_ticks: list[State] = []
         """Those of a migrated checkpoint that the normalisers have yet to see."""
-        flow.hooks.set("deadline", self.deadline)
+        # A user's flow may have put a collector of its own in that place.
+        flow.collector.hooks = flow.attached_hooks
+        flow.attached_hooks.set("deadline", self.deadline)
         if eval_env is not None:
             share_status(eval_env, self.status)
 
@@ -80,7 +82,7 @@ class RunState:
             yield
             return
         with closing(self._open_recording(stored)) as self._recording:
-            self.flow.hooks.set("recording", RecordingHook(self._recording))
+            self.flow.attached_hooks.set("recording", RecordingHook(self._recording))
             logger.say(f"Recording in {self._recording_path}")
             yield
 

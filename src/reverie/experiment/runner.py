@@ -291,7 +291,7 @@ class Runner:
 
     def _write_row(self) -> None:
         self.state.done_at["log"] = self.status.steps
-        for hook in self.flow.hooks:
+        for hook in self.flow.attached_hooks:
             self.recorder.log_all(hook.take_metrics())
         self.recorder.log_all(self.flow.collector.stepper.take_metrics())
         self.recorder.close_row(self.status, self.flow.row_sums.take_means())

@@ -47,9 +47,9 @@ class Flow:
         self.collector = Collector(env, agent, storage, status=self.status)
         self.collector.run_on(self.graphs)
         share_status(env, self.status)
-        self.hooks = self.collector.hooks
-        self.hooks.set("diagnostics", Diagnostics(agent.unwrapped, env.spec))
-        self.hooks.set("bonuses", bonuses_for(agent.unwrapped, self.collector))
+        self.attached_hooks = self.collector.hooks
+        self.attached_hooks.set("diagnostics", Diagnostics(agent.unwrapped, env.spec))
+        self.attached_hooks.set("bonuses", bonuses_for(agent.unwrapped, self.collector))
         self.learns_between_episodes = False
         """The runner says so before each cycle, as it says where to pause."""
         self.row_sums = MetricSums(env.spec.device)
@@ -98,7 +98,7 @@ class Flow:
         # Rollouts and demos vary in length, and each length would be recorded.
         graphs = self.graphs if len(steps.ready) == 1 else EAGER
         graphs.call(self.agent.update_normalizers, steps)
-        for hook in self.hooks:
+        for hook in self.attached_hooks:
             hook.on_steps(steps, graphs)
 
     def _note_masks(self, step: Step) -> None:
@@ -108,7 +108,7 @@ class Flow:
     def learn(self, batches: Iterable[Any]) -> Metrics:
         """Update the agent on each batch, and return the mean of its metrics."""
         agent, sums = self.agent, self._update_sums
-        update = self.hooks.around(lambda batch: agent.update(batch) or {})
+        update = self.attached_hooks.around(lambda batch: agent.update(batch) or {})
         sums.clear()
         with train_mode(agent), in_precision(agent.config.precision, agent.spec.device), torch.enable_grad():
             for batch in batches:

@@ -76,8 +76,8 @@ class Distributed(OnPolicy):
 
     def _start(self) -> ActorPool:
         refuse_with_actors(
-            record=self.hooks.get("recording") is not None,
-            control_period=self.hooks.get("deadline") is not None,
+            record=self.attached_hooks.get("recording") is not None,
+            control_period=self.attached_hooks.get("deadline") is not None,
             train_between=self.learns_between_episodes,
         )
         super().close()
@@ -126,7 +126,7 @@ class Distributed(OnPolicy):
         running = self.agent.rewards.running
         running.copy_(self._running_returns.get(handle.number, torch.zeros_like(running)))
         self.observe_steps(rollout.steps)
-        for hook in self.hooks:
+        for hook in self.attached_hooks:
             hook.on_actor_rollout(rollout)
         self._running_returns[handle.number] = running.clone()
         worthwhile = result.is_whole or result.steps >= SMALLEST_LAST_ROLLOUT * self.config.rollout_steps

@@ -43,7 +43,7 @@ class ModelFlow(OffPolicy):
         """Learn from the model, after each fit, and return numbers to log."""
         raise NotImplementedError
 
-    def replay_config(self, agent: Agent) -> OffPolicyConfig:
+    def _configure_replay(self, agent: Agent) -> OffPolicyConfig:
         """Only the model learns from the replay buffer."""
         collecting = {name: getattr(agent.config, name) for name in COLLECTING_OPTIONS}
         return OffPolicyConfig(updates_per_step=0, **collecting)
@@ -118,7 +118,7 @@ class OnPolicyDynaFlow(ModelFlow):
         self._imagination: Imagination | None = None
 
     def use_model(self) -> Metrics:
-        config = self.agent.config
+        config = self.config
         horizon = round(config.horizon(self.status))
         self.agent.begin_rounds()
         imagination = self._imagination_for(horizon)
@@ -149,7 +149,7 @@ class OnPolicyDynaFlow(ModelFlow):
         imagination = self._imagination
         if imagination is None or imagination.horizon != horizon or any(imagination.collector.hooks):
             self.graphs.release()
-            imagination = Imagination(self.agent, self.model_trainer, horizon, build, self.hooks)
+            imagination = Imagination(self.agent, self.model_trainer, horizon, build, self.attached_hooks)
         self._imagination = imagination
         return imagination
 
@@ -169,11 +169,11 @@ class DynaFlow(ModelFlow):
         # The longest first, so that a replay buffer that will not fit is refused before any real step.
         self._make_room(round(max(horizon.start, horizon.end)))
 
-    def replay_config(self, agent: Agent) -> OffPolicyConfig:
+    def _configure_replay(self, agent: Agent) -> OffPolicyConfig:
         return config_of(agent.unwrapped, OffPolicyConfig, "dyna")
 
     def use_model(self) -> Metrics:
-        horizon = round(self.agent.config.horizon(self.status))
+        horizon = round(self.config.horizon(self.status))
         if horizon != self.horizon:
             self._make_room(horizon)
         diverged = self._imagination.play()
@@ -199,8 +199,8 @@ class DynaFlow(ModelFlow):
         super()._learn_from_demos(updates)
 
     def _sources(self) -> list[tuple[Any, int]]:
-        size = self.config.batch_size
-        real = round(size * self.agent.config.real_share) if self._has_imagined else size
+        size = self._replay_config.batch_size
+        real = round(size * self.config.real_share) if self._has_imagined else size
         sources = [(self.storage, real), (self.imagined, size - real)]
         return [(storage, rows) for storage, rows in sources if rows]
 
@@ -208,14 +208,14 @@ class DynaFlow(ModelFlow):
         """An empty buffer for imagined steps, with room for `keep_fits` episodes in each slot."""
 
         def build(spec: Spec) -> Any:
-            capacity = spec.num_envs * (horizon + 1) * self.agent.config.keep_fits
-            kind = PrioritizedReplay if self.config.prioritized else Replay
-            return priorities.build_replay(spec, self.config, kind(spec, capacity=capacity))
+            capacity = spec.num_envs * (horizon + 1) * self.config.keep_fits
+            kind = PrioritizedReplay if self._replay_config.prioritized else Replay
+            return priorities.build_replay(spec, self._replay_config, kind(spec, capacity=capacity))
 
         # They hold the buffer that is given up.
         self.graphs.release()
         self.horizon = horizon
-        self._imagination = Imagination(self.agent, self.model_trainer, horizon, build, self.hooks)
+        self._imagination = Imagination(self.agent, self.model_trainer, horizon, build, self.attached_hooks)
         self.imagined = self._imagination.storage
 
 

@@ -25,13 +25,14 @@ class OffPolicy(Flow):
     """Warms up, then updates from a replay buffer in step with the real steps."""
 
     def __init__(self, env: Env, agent: Agent, storage: Any = None) -> None:
-        self.config = self.replay_config(agent)
-        super().__init__(env, agent, priorities.build_replay(env.spec, self.config, storage))
-        self._warmup = Warmup(self.config, self.collector, self._is_untrained)
+        self.config: Any = agent.config
+        self._replay_config = self._configure_replay(agent)
+        super().__init__(env, agent, priorities.build_replay(env.spec, self._replay_config, storage))
+        self._warmup = Warmup(self._replay_config, self.collector, self._is_untrained)
         self.collector.use(self._warmup)
-        self.hooks.set("warmup", self._warmup)
+        self.attached_hooks.set("warmup", self._warmup)
 
-    def replay_config(self, agent: Agent) -> OffPolicyConfig:
+    def _configure_replay(self, agent: Agent) -> OffPolicyConfig:
         return config_of(agent, OffPolicyConfig, "off-policy")
 
     def take_demos(self, trajectories: Sequence[Trajectory]) -> None:
@@ -51,13 +52,13 @@ class OffPolicy(Flow):
 
     def updates_due(self) -> Tensor:
         """They follow from real steps, never from ticks, so idle time changes nothing."""
-        config, steps = self.config, self._counters.steps
+        config, steps = self._replay_config, self._counters.steps
         counted = steps - steps % config.train_every - self._warmup.steps
         earned = (counted.double() * config.updates_per_step + 1e-9).long()
         return earned + self._warmup.demo_updates - self._counters.updates
 
     def sample(self) -> Transitions:
-        return self._sample_from(self.storage, self.config.batch_size)
+        return self._sample_from(self.storage, self._replay_config.batch_size)
 
     def _cycle(self) -> None:
         """The recorded loops come back here when the warm-up ends, and for `_prepare`."""
@@ -85,7 +86,7 @@ class OffPolicy(Flow):
         for _ in until(lambda: is_due | self._is_cycle_over()):
             when(~is_due, lambda: self.observe(self.collect()))
             is_due.copy_(self._is_learning_due())
-            if self.config.updates_per_step:
+            if self._replay_config.updates_per_step:
                 can_update = is_due & ~self._needs_preparing()
                 when(can_update, lambda: self.graphs.loop(self._run_updates, self.updates_due()))
                 is_due.logical_xor_(can_update)
@@ -101,7 +102,9 @@ class OffPolicy(Flow):
 
     def _is_untrained(self) -> Tensor:
         """An agent whose first update waits for an episode's end must not take over before it."""
-        return (self._counters.updates == 0) & (self.learns_between_episodes and self.config.warmup_steps > 0)
+        return (self._counters.updates == 0) & (
+            self.learns_between_episodes and self._replay_config.warmup_steps > 0
+        )
 
     def _needs_preparing(self) -> Tensor:
         return torch.tensor(False)
@@ -128,11 +131,11 @@ class OffPolicy(Flow):
 
     def _sources(self) -> list[tuple[Any, int]]:
         """The storages that a batch comes from, each with its number of rows."""
-        return [(self.storage, self.config.batch_size)]
+        return [(self.storage, self._replay_config.batch_size)]
 
     def _sample_from(self, storage: Any, n: int) -> Transitions:
         priorities.anneal_beta(storage, self._counters)
-        return self.graphs.call(_draw, sample=storage.sample, n=n, n_step=self.config.n_step)
+        return self.graphs.call(_draw, sample=storage.sample, n=n, n_step=self._replay_config.n_step)
 
 
 def _draw(*, sample: Callable[..., Transitions], n: int, n_step: int) -> Transitions:

@@ -52,6 +52,11 @@ def write_back(batch: Any, sources: list[tuple[Any, int]], agent: Agent) -> None
             f"{type(agent).__name__} cannot learn from priorities: its update must reduce "
             "the loss with batch.weighted_mean(losses, errors)."
         )
+    if batch.error.shape != batch.index.shape:
+        raise ReverieError(
+            f"weighted_mean needs one error for each of the {len(batch.index)} transitions, "
+            f"but {type(agent).__name__} gave it the shape {list(batch.error.shape)}."
+        )
     storages, sizes = zip(*sources, strict=True)
     for storage, index, errors in zip(
         storages, batch.index.split(sizes), batch.error.split(sizes), strict=True

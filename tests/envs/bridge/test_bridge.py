@@ -94,7 +94,7 @@ def test_agents_pause_and_leave_and_so_may_the_engine():
 
 def test_a_reset_drops_the_step_in_flight_and_carries_the_schedules():
     with closing(Table(parameters={"rocks": "linear:0:10:4steps", "wind": 2}, time_scale=5)) as table:
-        table.env.watch_status(table.collector.status)
+        table.env.follow(table.collector.status)
         first = table.reset
         assert (first["mode"], first["time_scale"], first["parameters"]) == (
             "train",

@@ -84,7 +84,7 @@ class BridgeEnv:
                 self._listen(IDLE_TICK_SECONDS)
             on_failure.pop_all()
 
-    def watch_status(self, status: Status) -> None:
+    def follow(self, status: Status) -> None:
         self._status = status
 
     def reset(self, seed: int) -> Step:

@@ -88,7 +88,7 @@ class WorkerEnv:
             _restart_requests, self._builds, self._shards, self._seed, self._own_state
         )
 
-    def watch_status(self, status: Status) -> None:
+    def follow(self, status: Status) -> None:
         self.pool.status = status
 
     def reset(self, seed: int) -> Step:
