@@ -53,7 +53,7 @@ def test_a_stored_sample_is_not_called_healthy(sample, capsys):
     before = contents(sample)
     assert main(["doctor", str(sample)]) == 0
     # These have all that their checks need.
-    is_whole = (sample.parent.name, sample.name) in [("v2", "drq-v2-image"), ("v3", "td3")]
+    is_whole = (sample.parent.name, sample.name) in [("v2", "drq-v2-image"), ("v3", "td3"), ("own", "v1")]
     ending = "." if is_whole else ", but not every check could be made."
     assert f"No fault was found{ending}" in capsys.readouterr().out
     if "reward_min" not in (sample / "metrics.csv").read_text():

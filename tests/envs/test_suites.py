@@ -20,6 +20,7 @@ from reverie.envs.suites import SUITES
 from reverie.envs.suites.procgen import ProcgenTask
 from reverie.experiment import launch
 from reverie.experiment.recipe import Recipe
+from reverie.monitor.logger import Logger
 from reverie.nets.random_policy import RandomPolicy
 from tests.envs.marks import eager_and_compiled
 from tests.experiment.helpers import assert_same_run, settings, stop_at
@@ -180,7 +181,8 @@ def test_a_test_split_keeps_the_training_envs_options(tmp_path):
         "out": tmp_path,
     }
     with ExitStack() as stack:
-        experiment = launch._build(Recipe.resolve("ppo", "procgen/starpilot", options, {}), [], stack)
+        recipe = Recipe.resolve("ppo", "procgen/starpilot", options, {})
+        experiment = launch._build(recipe, [], Logger(), None, stack)
         assert experiment.eval_env.task.config.record() == {
             "split": "test",
             "levels": 5,

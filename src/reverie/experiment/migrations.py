@@ -194,7 +194,7 @@ def migrate(kind: str, version: int, state: State) -> None:
     if "center_images" in settings and "scale_images" not in settings:
         _with_one_value(settings)
     for name in settings.keys() & {"env", "eval_env"}:
-        settings[name] = RENAMED_ENVS.get(settings[name], settings[name])
+        settings[name] = RENAMED_ENVS.get(str(settings[name]), settings[name])
     for default in OLD_DEFAULTS:
         if _fill(settings, default) and kind == "policy" and default.of_agent:
             # A policy's agent is built from the listed options alone.
