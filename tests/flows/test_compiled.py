@@ -225,7 +225,7 @@ def test_a_change_between_two_cycles_takes_effect(change):
         done = []
         results.append(run(build("dqn", capture=capture), 96, midway))
     assert_alike(*results)
-    with pytest.raises(AssertionError, match="not close"):
+    with pytest.raises(AssertionError, match=r"not close|length of the sequences"):
         assert_alike(results[0], run(build("dqn"), 96))
 
 
