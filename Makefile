@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Each test process gets one thread, so that the processes do not fight over the cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: unity peers demo test test-long lint benchmark gpu-check
+.PHONY: unity peers demo test test-long lint benchmark gpu-check gpu-wheels
 
 demo: .venv/demo-installed
 	@out=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -28,9 +28,19 @@ lint: .venv/dev-installed
 benchmark: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# It installs nothing, since a machine with a card often has its own PyTorch and no network.
+# It needs no network, and leaves the host's packages alone: those in WHEELS go to a temporary folder.
+GPU_PYTHON = $(or $(wildcard $(BIN)/python),$(PYTHON))
 gpu-check:
-	PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
+	site=$$(mktemp -d) && trap 'rm -r "$$site"' EXIT && \
+	$(if $(WHEELS),$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target "$$site" "$(WHEELS)"/*.whl &&) \
+	PYTHONPATH="$(CURDIR)/src:$$site:$$PYTHONPATH" $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+# What a usual GPU host with PyTorch, Numba and pytest still lacks.
+HOST_PYTHON ?= 3.12
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --constraint constraints.txt \
+		--python-version $(HOST_PYTHON) --platform manylinux_2_28_x86_64 --dest "$(or $(WHEELS),.wheels)" \
+		gymnasium farama-notifications ale-py tomli-w platformdirs
 
 unity: .venv-unity/installed
 	@echo "The relay is .venv-unity/bin/reverie-unity"

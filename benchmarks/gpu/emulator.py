@@ -4,7 +4,7 @@ Each batch first plays 100 steps, so that its consoles have drifted apart.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ale_py
@@ -21,17 +21,16 @@ DRIFTING_STEPS = 100
 ALE = "ale-py"
 
 
-def measure(size: Size) -> list[Arm]:
-    arms = []
+def measure(size: Size) -> Iterator[Arm]:
     for game in size.games:
-        played = _drifted(game, max(size.consoles), size)
+        yield _ale(game, size)
+        played = drifted(game, max(size.consoles), size)
         for count in size.consoles:
-            arms += [_ours(game, count, shape, played, size) for shape in size.consoles_per_block]
-        arms.append(_ale(game, size))
-    return arms
+            for shape in size.consoles_per_block:
+                yield time_ours(game, count, shape, played, size)
 
 
-def _drifted(game: str, count: int, size: Size) -> dict[str, Any]:
+def drifted(game: str, count: int, size: Size) -> dict[str, Any]:
     env = _open(game, count, size)
     env.reset(0)
     for _ in range(DRIFTING_STEPS):
@@ -43,8 +42,8 @@ def _open(game: str, count: int, size: Size, **options: int) -> Any:
     return rv.make_env(f"atari/{game}", num_envs=count, device=size.device, backend="native", **options)
 
 
-def _ours(game: str, count: int, shape: int, played: dict[str, Any], size: Size) -> Arm:
-    env = _open(game, count, size, consoles_per_block=shape)
+def time_ours(game: str, count: int, shape: int | None, played: dict[str, Any], size: Size) -> Arm:
+    env = _open(game, count, size, **{} if shape is None else {"consoles_per_block": shape})
     env.load_state_dict(
         {
             "game": game,

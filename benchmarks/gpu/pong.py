@@ -1,23 +1,21 @@
-"""Seconds until the last 20 training games of Pong average 18. That policy then plays 20 new games."""
+"""`reverie train iqn atari/pong` on the GPU, from a warm cache. The final policy plays 100 games."""
 
-from benchmarks.gpu.runs import PONG, arm_of, follow_returns
+from collections.abc import Iterator
+
+import reverie as rv
+from benchmarks.gpu.runs import PONG, arm_of, train_and_score
 from benchmarks.gpu.size import Size
 from benchmarks.results import Arm
-from benchmarks.trials import per_seed
-
-TARGET = 18
 
 
-def measure(size: Size) -> list[Arm]:
-    arm = arm_of("ppo", PONG, size)
-    for seed in range(size.pong_seeds):
-        follow_returns(arm, seed, size.pong_seconds, TARGET)
-    return [arm]
+def measure(size: Size) -> Iterator[Arm]:
+    rv.make_env(PONG, device=size.device).reset(0)
+    for seed in size.pong_seeds:
+        yield train_and_score(arm_of("iqn", PONG, size), seed, size)
 
 
 def report(arms: list[Arm]) -> str:
-    lines = ["| Agent | Seconds by seed | Steps by seed | 20 new games |", "|---" * 4 + "|"]
-    for arm in arms:
-        cells = [per_seed(arm, "seconds", ".0f"), per_seed(arm, "steps", ","), per_seed(arm, "score", ".1f")]
-        lines.append(f"| {arm.agent} | {' | '.join(cells)} |")
+    lines = ["| Seed | Steps | Seconds | Final policy, 100 games |", "|---" * 4 + "|"]
+    for (trial,) in (arm.trials for arm in arms):
+        lines.append(f"| {trial.seed} | {trial.steps:,} | {trial.seconds:.0f} | {trial.score:.2f} |")
     return "\n".join(lines)

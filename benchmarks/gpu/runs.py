@@ -1,70 +1,62 @@
 """The two ways in which the check trains: for its speed, and for its returns."""
 
+import csv
 import gc
 import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
 
 import reverie as rv
 from benchmarks.gpu.size import Size
+from benchmarks.ours import read_curve
 from benchmarks.results import Arm, Trial, thin
 from benchmarks.trials import REVERIE
 from reverie.experiment.recipe import merge
 
 PONG = "atari/pong"
-# By then every graph has been captured.
-WARM_CYCLES = 5
 
 
 def arm_of(agent: str, env: str, size: Size, label: str = "", **settings: Any) -> Arm:
-    settings = merge(settings | {"device": size.device}, size.settings.get(agent, {}))
+    settings = merge({"device": size.device} | settings, size.settings.get(agent, {}))
+    settings = merge(settings, size.settings.get(env, {}))
     return Arm(library=REVERIE, agent=agent, env=env, label=label, settings=settings)
 
 
-def time_training(arm: Arm, size: Size) -> Arm:
-    """The steps and updates of a stretch of `rv.train`, once it learns at its full pace."""
-    marks = []
-
-    def mark(event: rv.Event) -> None:
-        if not event.status.updates:
-            return
-        marks.append((event.status.steps, event.status.updates, time.perf_counter()))
-        if len(marks) > WARM_CYCLES and marks[-1][2] - marks[WARM_CYCLES - 1][2] >= size.training_seconds:
-            event.stop()
-
-    _train(arm, 0, mark, steps=10**8, eval_episodes=0)
+def time_training(arm: Arm, size: Size, steps: int) -> Arm:
+    """The second half of a run's learning, by its rows of metrics. Graphs are captured in the first."""
+    steps = size.training_steps or steps
+    with tempfile.TemporaryDirectory() as folder:
+        run = _train(arm, 0, folder, steps=steps, log_every=max(steps // 8, 1), eval_episodes=0)
+        with (run.path / "metrics.csv").open(encoding="utf-8", newline="") as file:
+            # The last row includes the checkpoint.
+            rows = [row for row in csv.DictReader(file) if int(row["updates"])][:-1]
+    first, last = rows[(len(rows) - 1) // 2], rows[-1]
     steps, updates, seconds = (
-        end - start for start, end in zip(marks[WARM_CYCLES - 1], marks[-1], strict=True)
+        float(last[name]) - float(first[name]) for name in ("steps", "updates", "seconds")
     )
-    arm.trials.append(Trial(seed=0, steps=steps, seconds=round(seconds, 4), measures={"updates": updates}))
+    measures = {"updates": updates, "not_captured": len(run.summary["not_compiled"])}
+    arm.trials.append(Trial(seed=0, steps=int(steps), seconds=round(seconds, 4), measures=measures))
     return arm
 
 
-def follow_returns(arm: Arm, seed: int, limit: float, target: float | None = None) -> None:
-    """Train until the last 20 games average `target`, or for `limit` seconds, start-up included."""
-    began = time.perf_counter()
-    trial = Trial(seed=seed, steps=0, seconds=0.0, reached=None if target is None else False)
-    curve = []
-
-    def follow(event: rv.Event) -> None:
-        trial.steps = event.status.steps
-        trial.seconds = round(time.perf_counter() - began, 2)
-        if event.status.episodes >= 20:
-            curve.append([trial.steps, trial.seconds, event.metrics["return"]])
-            if target is not None and event.metrics["return"] >= target:
-                trial.reached = True
-        if trial.reached or trial.seconds >= limit:
-            event.stop()
-
-    trial.score = _train(arm, seed, follow, eval_episodes=0 if target is None else 20)["eval_return"]
-    trial.curve = thin(curve)
-    arm.trials.append(trial)
-
-
-def _train(arm: Arm, seed: int, callback: Callable[[rv.Event], None], **options: Any) -> dict[str, Any]:
-    # The last run's replay must leave the card first.
-    gc.collect()
+def train_and_score(arm: Arm, seed: int, size: Size, **limits: float) -> Arm:
+    """The clock covers all of `rv.train`. The final policy then plays new games on the CPU's emulator."""
     with tempfile.TemporaryDirectory() as folder:
-        options |= arm.settings | {"seed": seed, "out": folder, "quiet": True}
-        return rv.train(arm.agent, arm.env, callbacks=[callback], **options).summary
+        began = time.perf_counter()
+        run = _train(arm, seed, folder, eval_episodes=0, **limits)
+        seconds = round(time.perf_counter() - began, 2)
+        curve = thin(read_curve(run.path))
+    games = {"episodes": size.scored_games, "seed": 1000 + seed, "device": size.device}
+    score = rv.evaluate(run.policy, num_envs=size.scored_games, **games).mean
+    arm.trials.append(Trial(seed=seed, steps=run.summary["steps"], seconds=seconds, score=score, curve=curve))
+    return arm
+
+
+def speed(arm: Arm) -> float:
+    return arm.trials[0].steps / arm.trials[0].seconds
+
+
+def _train(arm: Arm, seed: int, folder: str, **options: Any) -> rv.Run:
+    # The last run's replay must leave the GPU first.
+    gc.collect()
+    return rv.train(arm.agent, arm.env, seed=seed, out=folder, quiet=True, **options | arm.settings)

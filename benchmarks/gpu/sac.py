@@ -1,5 +1,7 @@
 """SAC's updates a second on Pendulum, with two layers of 256, batches of 256 and an update a step."""
 
+from collections.abc import Iterator
+
 from benchmarks.gpu.runs import arm_of, time_training
 from benchmarks.gpu.size import Size
 from benchmarks.results import Arm
@@ -12,11 +14,11 @@ WAYS = {
 }
 
 
-def measure(size: Size) -> list[Arm]:
-    # Compiling for a CPU takes minutes, and tells nothing of a card.
-    ways = {label: way for label, way in WAYS.items() if size.device != "cpu" or "compile" not in way}
-    arms = [arm_of("sac", "Pendulum-v1", size, label, **SETTINGS, **way) for label, way in ways.items()]
-    return [time_training(arm, size) for arm in arms]
+def measure(size: Size) -> Iterator[Arm]:
+    for label, way in WAYS.items():
+        # Compiling for a CPU takes minutes, and tells nothing of a GPU.
+        if size.device != "cpu" or "compile" not in way:
+            yield time_training(arm_of("sac", "Pendulum-v1", size, label, **SETTINGS, **way), size, 3000)
 
 
 def report(arms: list[Arm]) -> str:

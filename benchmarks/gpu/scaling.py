@@ -1,32 +1,29 @@
 """Pong's return against steps and seconds, at three numbers of consoles. All else is as in the presets."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.gpu.runs import PONG, arm_of, follow_returns
+from benchmarks.gpu.runs import PONG, arm_of, train_and_score
 from benchmarks.gpu.size import Size
 from benchmarks.results import Arm
 
 
-def measure(size: Size) -> list[Arm]:
-    arms = []
+def measure(size: Size) -> Iterator[Arm]:
     for agent in ("dqn", "ppo"):
         for count in size.scaling_consoles:
             arm = arm_of(agent, PONG, size)
             arm.settings["num_envs"] = count
-            follow_returns(arm, 0, size.scaling_seconds)
-            arms.append(arm)
-    return arms
+            yield train_and_score(arm, 0, size, seconds=size.scaling_seconds)
 
 
 def report(arms: list[Arm]) -> str:
-    lines = ["| Agent | Consoles | Seconds | Steps | Last 20 games |", "|---" * 5 + "|"]
+    lines = ["| Agent | Consoles | Seconds | Steps | Final policy |", "|---" * 5 + "|"]
     for arm in arms:
         (trial,) = arm.trials
-        score = f"{trial.curve[-1][2]:.1f}" if trial.curve else "none ended"
-        cells = f"{arm.settings['num_envs']:,} | {trial.seconds:.0f} | {trial.steps:,} | {score}"
+        cells = f"{arm.settings['num_envs']:,} | {trial.seconds:.0f} | {trial.steps:,} | {trial.score:.1f}"
         lines.append(f"| {arm.agent} | {cells} |")
     return "\n".join(lines)
 
@@ -40,6 +37,6 @@ def plot(arms: list[Arm], path: Path) -> None:
             label = f"{arm.agent}, {arm.settings['num_envs']:,} consoles"
             panel.plot(curve[:, column], curve[:, 2], "-" if arm.agent == "ppo" else "--", label=label)
         panel.set_xlabel(name)
-    panels[0].set_ylabel("Return of the last 20 games")
+    panels[0].set_ylabel("Return of the training games")
     panels[1].legend(fontsize="small")
     figure.savefig(path, dpi=100)

@@ -14,21 +14,25 @@ class Size:
     ale_consoles: int = 64
     """ale-py takes a tenth of a second to open each."""
     emulating_seconds: float = 0.3
-    training_seconds: float = 4.0
-    pong_seconds: float = 150.0
-    pong_seeds: int = 2
+    smoke_consoles: int = 4096
+    training_steps: int | None = None
+    """In place of what each part would take."""
+    every_choice: int = 1
+    pong_seeds: tuple[int, ...] = (100, 101, 102)
+    scored_games: int = 100
     scaling_seconds: float = 30.0
     scaling_consoles: tuple[int, ...] = (128, 512, 2048)
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For each agent, what to lay over the check's own settings."""
+    """For each agent, and for each env, what to lay over the check's own settings."""
 
 
-_SMALL_GAME = {
+_SMALL_RUN = {
     "preset": "none",
     "num_envs": 2,
-    "encoder": {"name": "nature", "channels": [2, 2, 2], "features": 8},
     "batch_size": 4,
-    "eval_max_steps": 2,
+}
+_SMALL_PONG = {
+    "encoder": {"name": "nature", "channels": [2, 2, 2], "features": 8},
     "env_kwargs": {"max_frames": 16},
 }
 _SMALL_REPLAY = {"warmup_steps": 8, "storage.capacity": 64, "updates_per_step": 0.5, "hidden": [8]}
@@ -41,15 +45,18 @@ TINY = Size(
     consoles_per_block=(1, 2),
     ale_consoles=2,
     emulating_seconds=0.01,
-    training_seconds=0.05,
-    pong_seconds=0.5,
-    pong_seeds=1,
+    smoke_consoles=2,
+    training_steps=400,
+    every_choice=4,
+    pong_seeds=(0,),
+    scored_games=1,
     scaling_seconds=0.5,
     scaling_consoles=(1, 2),
     settings={
-        "ppo": _SMALL_GAME | {"rollout_steps": 8, "epochs": 1},
-        "dqn": _SMALL_GAME | _SMALL_REPLAY,
-        "iqn": _SMALL_GAME | _SMALL_REPLAY,
+        "atari/pong": _SMALL_PONG,
+        "ppo": _SMALL_RUN | {"rollout_steps": 8, "epochs": 1},
+        "dqn": _SMALL_RUN | _SMALL_REPLAY,
+        "iqn": _SMALL_RUN | _SMALL_REPLAY | {"steps": 40},
         "sac": _SMALL_REPLAY | {"num_envs": 2, "batch_size": 4},
     },
 )

@@ -128,3 +128,23 @@ def test_a_copy_has_no_graphs(graphs):
         graphs.call(torch.neg, torch.ones(1, device=graphs.device))
     assert graphs.recordings
     assert not copy.deepcopy(graphs).recordings
+
+
+@pytest.mark.gpu
+def test_a_graph_keeps_its_workspace_when_another_is_freed():
+    graphs = Graphs(torch.device("cuda", torch.cuda.device_count() - 1), capture=True)
+    tall = torch.randn(32_768, 64, device=graphs.device)
+
+    class Gram:
+        def of(self, x):
+            # So deep a product is split, and its parts are summed in cuBLAS's workspace.
+            return x.T @ x
+
+    kept, freed = Gram(), Gram()
+    for owner in [kept, freed] * 5:
+        graphs.call(owner.of, tall)
+    graphs.release(freed)
+    torch.cuda.empty_cache()
+    neighbours = [torch.ones(2**23, device=graphs.device) for _ in range(8)]
+    torch.testing.assert_close(graphs.call(kept.of, tall), tall.T @ tall, rtol=1e-3, atol=1e-2)
+    assert all(each.eq(1).all() for each in neighbours)

@@ -24,7 +24,7 @@ from tests.experiment.processes import PATIENCE
 
 
 def results(calls, at_once=1):
-    return [result for _, result in sorted(call_apart(calls, at_once))]
+    return [result for _, result in sorted(call_apart(calls, [{}] * at_once))]
 
 
 @pytest.mark.long
@@ -101,7 +101,7 @@ def test_a_caller_that_stops_waits_for_its_forks_to_save(tmp_path):
         while not (tmp_path / "running").exists():
             time.sleep(0.01)
 
-    with closing(call_apart([run_until_stopped, wait_for_the_other], 2)) as finished:
+    with closing(call_apart([run_until_stopped, wait_for_the_other], [{}, {}])) as finished:
         assert next(finished) == (1, None)
     assert (tmp_path / "saved").exists()
 
@@ -122,7 +122,7 @@ def test_a_run_saves_where_terminate_would_kill_it(tmp_path, monkeypatch):
         while not (tmp_path / "running").exists():
             time.sleep(0.01)
 
-    with closing(call_apart([train_until_stopped, wait_for_the_other], 2)) as finished:
+    with closing(call_apart([train_until_stopped, wait_for_the_other], [{}, {}])) as finished:
         assert next(finished) == (1, None)
     stopped = summary(tmp_path / "run")
     assert stopped["status"] == "interrupted"

@@ -71,7 +71,7 @@ def tick(flow):
     assert collector._decide().is_meta
     collector.stepper._step_native_env(collector.pending.action)
     assert collector._receive().shape == (4,)
-    collector.episodes._note_ends(collector.step.last)
+    collector.episodes.note_ends(collector.step.last)
     collector._store_latest()
     return collector.step, collector.pending
 

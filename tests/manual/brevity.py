@@ -75,7 +75,7 @@ def cut_short(monkeypatch):
         monkeypatch.setattr(module, "call_apart", _call_here)
 
 
-def _call_here(calls, at_once):
+def _call_here(calls, lanes):
     """Another process would not be cut short, and would take seconds to start."""
     for number, call in enumerate(calls):
         yield number, call()

@@ -18,8 +18,9 @@ import pytest
 import reverie as rv
 from reverie.cli.main import main
 from reverie.core.cluster import loopback_only
+from reverie.experiment.recipe import Recipe
 from reverie.sweep.config import SweepConfig
-from reverie.sweep.executors import Local
+from reverie.sweep.executors import executor_for
 from reverie.sweep.study import Study
 from tests.experiment.helpers import assert_same_run, settings, summary
 from tests.experiment.processes import PATIENCE
@@ -217,8 +218,9 @@ def test_the_tasks_of_an_array_make_one_sweep_whose_best_is_tried_on_fresh_seeds
 )
 def test_trials_share_out_eight_cores(jobs, threads, calls, at_once, cores, monkeypatch):
     monkeypatch.setattr("reverie.sweep.executors.usable_cores", lambda: 8)
-    local = Local(SweepConfig(jobs=jobs), threads)
-    assert (local.at_once(calls), local.cores_each(calls)) == (at_once, cores)
+    recipe = Recipe.resolve("ppo", "CartPole-v1", {"threads": threads, "device": "cpu"}, {})
+    with executor_for(SweepConfig(jobs=jobs), [recipe]) as local:
+        assert (local.at_once(calls), local.cores_each(calls)) == (at_once, cores)
 
 
 @pytest.mark.long

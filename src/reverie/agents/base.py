@@ -196,11 +196,11 @@ class Agent(Configurable, Capturing, nn.Module):
         self.rewards.observe(steps)
 
     def step_schedules(self, counters: Counters) -> None:
-        for rate in self._changing_rates:
+        for rate in self.changing_rates:
             rate.step_schedules(counters)
 
     @cached_property
-    def _changing_rates(self) -> list[Rate]:
+    def changing_rates(self) -> list[Rate]:
         return [module for module in self.modules() if isinstance(module, Rate) and module.schedule.changes]
 
     def get_extra_state(self) -> State:

@@ -109,6 +109,7 @@ def on_host(function: Callable[[], object], *, may_draw: bool = True) -> None:
     Native code keeps the random generators' state through a function that will not draw from them.
     """
     if current.recorder is None:
+        needs_python("it calls Python")
         function()
     else:
         current.recorder.call_host(function, may_draw)

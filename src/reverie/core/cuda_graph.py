@@ -36,14 +36,13 @@ class CudaGraph:
 
     def capture(self, run: Callable[[], Any], generators: Sequence[torch.Generator]) -> Any:
         """Note what `run` launches, and launch nothing. Each replay fills the tensors that this returns."""
-        for generator in generators:
-            self._graph.register_generator_state(generator)
         # Freeing an older graph would break a capture that is under way.
-        with _aside(self.device), without_collection():
+        with _aside(self.device), without_collection(), _own_workspaces():
             try:
-                return _captured(self._graph, run)
+                return _captured(self._graph, run, generators)
             except Exception:
-                _release(self.device, generators)
+                # A broken capture leaves the generators in capture mode. Only a whole one takes them out.
+                _captured(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device=self.device), generators)
                 raise
 
     def replay(self) -> None:
@@ -51,24 +50,41 @@ class CudaGraph:
 
 
 @contextmanager
-def _aside(device: torch.device, purpose: str = "capturing") -> Iterator[None]:
+def _aside(device: torch.device) -> Iterator[None]:
     """The default stream cannot be captured."""
-    main, side = torch.cuda.current_stream(device), _side_stream(device, purpose)
+    main, side = torch.cuda.current_stream(device), _side_stream(device)
     side.wait_stream(main)
     try:
-        with torch.cuda.stream(side):
+        with torch.cuda.device(device), torch.cuda.stream(side):
             yield
     finally:
         main.wait_stream(side)
 
 
 @cache
-def _side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
-    """One for all graphs of a purpose, since cuBLAS keeps a workspace for each stream."""
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _captured(graph: torch.cuda.CUDAGraph, run: Callable[[], Any]) -> Any:
+@contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Makes cuBLAS take its workspace from the graph's own memory.
+
+    Otherwise all graphs of a stream share one, which goes when any of them does (PyTorch issue 193402).
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+def _captured(
+    graph: torch.cuda.CUDAGraph, run: Callable[[], Any], generators: Sequence[torch.Generator]
+) -> Any:
+    # From 2.14 on, a generator joins a capture by itself.
+    for generator in generators if torch.__version__ < (2, 14) else ():
+        graph.register_generator_state(generator)
     graph.capture_begin(capture_error_mode="thread_local")
     try:
         result = run()
@@ -79,13 +95,3 @@ def _captured(graph: torch.cuda.CUDAGraph, run: Callable[[], Any]) -> Any:
         raise
     graph.capture_end()
     return result
-
-
-def _release(device: torch.device, generators: Sequence[torch.Generator]) -> None:
-    """A broken capture leaves the random generators in capture mode. Only a whole one takes them out."""
-    graph = torch.cuda.CUDAGraph()
-    for generator in generators:
-        graph.register_generator_state(generator)
-    # Freeing a graph frees its stream's cuBLAS workspace, which the other graphs use (PyTorch issue 193402).
-    with _aside(device, "releasing"):
-        _captured(graph, lambda: torch.zeros(1, device=device))

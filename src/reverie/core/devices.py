@@ -6,13 +6,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
-from reverie.core.errors import ReverieError, unknown
+from reverie.core.errors import ReverieError, unknown, warn
 
 DEVICES = ("auto", "cpu", "cuda", "mps", "npu")
 ACCELERATORS = ("cuda", "npu")
@@ -21,10 +22,10 @@ CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
-    """`auto` is CUDA where there is a GPU, else the CPU."""
+    """`auto` is CUDA where there is a GPU that PyTorch can compute on, else the CPU."""
     text = str(name).lower()
     if text == "auto":
-        text = "cuda" if torch.cuda.is_available() else "cpu"
+        text = "cuda" if torch.cuda.is_available() and _gpu_works() else "cpu"
     match = re.fullmatch(r"(cpu|cuda|mps|npu)(?::(\d+))?", text)
     if match is None:
         raise unknown("device", name, DEVICES, "A GPU is picked as in cuda:1.")
@@ -41,6 +42,23 @@ def resolve_device(name: str | torch.device) -> torch.device:
             f"{count} {kind} devices here. Use device 'cpu' or 'auto'."
         )
     return torch.device(kind, index)
+
+
+def try_computing(device: torch.device) -> None:
+    """A GPU that this build of PyTorch has no kernels for fails only once it computes."""
+    ones = torch.ones(2, 2, device=device)
+    (ones @ ones).cpu()
+
+
+@cache
+def _gpu_works() -> bool:
+    try:
+        try_computing(torch.device("cuda", 0))
+    except RuntimeError as error:
+        cause = str(error).strip().splitlines()[0].rstrip(".")
+        warn(f"The CPU is used, as PyTorch cannot compute on the GPU: {cause}. `reverie doctor` says more.")
+        return False
+    return True
 
 
 def widest_float(device: torch.device) -> torch.dtype:

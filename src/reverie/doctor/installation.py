@@ -11,7 +11,7 @@ from typing import Literal
 
 import torch
 
-from reverie.core.devices import free_memory, has_bf16, resolve_device, usable_cores
+from reverie.core.devices import free_memory, has_bf16, resolve_device, try_computing, usable_cores
 from reverie.core.errors import ReverieError, install_hint
 from reverie.doctor import probe
 from reverie.envs.suites import SUITES
@@ -89,9 +89,7 @@ def devices() -> dict[str, Health]:
 def _device(name: str) -> Health:
     try:
         device = resolve_device(name)
-        # A GPU that this build of PyTorch has no kernels for fails only once it computes.
-        ones = torch.ones(2, 2, device=device)
-        (ones @ ones).cpu()
+        try_computing(device)
         facts = [f"{free_memory(device) / 1e9:,.1f} GB free", "bf16" if has_bf16(device) else "no bf16"]
     except ReverieError:
         lacks_cuda = name == "cuda" and torch.version.cuda is None

@@ -12,7 +12,7 @@ class EnvConfig(Options):
     num_envs: int | None = option(
         None, "Slots that step together; the agent has a default.", low=1, high=2**20
     )
-    device: str = option("auto", "auto, cpu, cuda[:n], mps or npu.")
+    device: str = option("auto", "cpu, cuda[:n], mps, npu, or auto: a GPU if it will be faster.")
     frame_stack: int = option(
         1, "Observations shown at once, on a new first axis; a suite may have its own.", low=1, high=256
     )

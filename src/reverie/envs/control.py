@@ -14,6 +14,7 @@ from reverie.envs.control_tasks import TASKS, Task
 
 class ControlEnv:
     can_be_captured = True
+    never_idles = True
 
     def __init__(self, task: Task, num_envs: int, device: torch.device, max_episode_steps: int) -> None:
         self.task = task

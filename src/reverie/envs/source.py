@@ -1,5 +1,6 @@
 """Opening whatever a user names as an env."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -129,6 +130,14 @@ class EnvSource:
     def resolved_kwargs(self) -> dict[str, Any]:
         """The env's own options as a run records them: for a suite's task, all of them."""
         return self.config.env_kwargs if self.task is None else self.task.config.record()
+
+    @property
+    def takes_device(self) -> bool:
+        """Whether it is a user's factory that is told the device, as a simulator for GPUs is."""
+        if self._is_id or self.task is not None or is_instance(self.env):
+            return False
+        factory = registry.find_constructor(self.env) if isinstance(self.env, str) else self.env
+        return "device" in inspect.signature(factory).parameters
 
     @property
     def _frame_stack(self) -> int:

@@ -23,6 +23,7 @@ from reverie.experiment.config_file import flatten, storable
 from reverie.experiment.experiment import Experiment, Origin, Run, check_callbacks, check_out, make_flow
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.own_secrets import load_with_secrets
+from reverie.experiment.placement import with_device
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.policy_file import load_policy
 from reverie.experiment.recipe import Recipe, build_agent
@@ -53,7 +54,7 @@ def launch(
             ExitStack() as on_failure,
             forked(torch.device("cpu"), child_seed(recipe.run_config.seed, "build")),
         ):
-            experiment = _build(recipe, callbacks, logger, stored, on_failure)
+            experiment = _build(with_device(recipe), callbacks, logger, stored, on_failure)
             on_failure.pop_all()
         if stored is None and recipe.preset_changes:
             listed = ", ".join(f"{name}={value}" for name, value in recipe.preset_changes.items())

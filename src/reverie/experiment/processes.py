@@ -10,9 +10,10 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import IO, Any, cast
 
 import cloudpickle
@@ -99,11 +100,15 @@ def call_packed(message: bytes, folder: str) -> Any:
             _send(process, STOP)
 
 
-def call_apart(calls: Sequence[Callable[[], Any]], at_once: int) -> Generator[tuple[int, Any], None, None]:
+def call_apart(
+    calls: Sequence[Callable[[], Any]], lanes: Sequence[Mapping[str, str]]
+) -> Generator[tuple[int, Any], None, None]:
     """Each call's number and result, as they finish. A failure's result is a `ReverieError`.
 
+    One call at a time runs in each lane, with that lane's environment variables.
     If the caller is stopped, the processes are asked to stop too, and waited for.
     """
+    free = list(reversed(lanes))
     started: list[Process] = []
     lock = threading.Lock()
     stopping = False
@@ -113,14 +118,18 @@ def call_apart(calls: Sequence[Callable[[], Any]], at_once: int) -> Generator[tu
         with lock:
             if stopping:
                 return None
-            message = pack(call)
+            message = pack(partial(_with_variables, free[-1], call))
             process = _fork_or_start(server)
+            lane = free.pop()
             started.append(process)
             # Within the lock, so that a stop cannot come before it.
             _send(process, message)
-        return _receive(process)
+        result = _receive(process)
+        with lock:
+            free.append(lane)
+        return result
 
-    with _server_for(calls) as server, ThreadPoolExecutor(at_once) as threads:
+    with _server_for(calls) as server, ThreadPoolExecutor(len(lanes)) as threads:
         try:
             futures = {threads.submit(run, call): number for number, call in enumerate(calls)}
             for future in futures:
@@ -133,6 +142,11 @@ def call_apart(calls: Sequence[Callable[[], Any]], at_once: int) -> Generator[tu
                 stopping = True
                 for process in started:
                     _send(process, STOP)
+
+
+def _with_variables(variables: Mapping[str, str], call: Callable[[], Any]) -> Any:
+    os.environ.update(variables)
+    return call()
 
 
 def _next(done: queue.SimpleQueue[Future[Any]]) -> Future[Any]:

@@ -20,6 +20,7 @@ from reverie.envs.source import EnvSource
 from reverie.experiment.experiment import check_out
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.launch import launch
+from reverie.experiment.placement import lanes_for
 from reverie.experiment.processes import call_apart
 from reverie.experiment.recipe import Recipe
 from reverie.monitor.logger import Logger
@@ -40,7 +41,8 @@ def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any, jobs: Any = None) -
     parent = RunFolder(config.out) if config.out else RunFolder.create_unnamed(recipe.agent.name, env)
     if parent.holds_run:
         raise ReverieError(f"{parent.path} is a run's own folder. Name another out.")
-    at_once = min(len(chosen), jobs or max(usable_cores() // (config.threads or 1), 1))
+    lanes = lanes_for([recipe], min(len(chosen), jobs or max(usable_cores() // (config.threads or 1), 1)))
+    at_once = len(lanes)
     # With a core or more to spare for each, a small agent still chooses to use only one.
     cores = max(usable_cores() // at_once, 1)
     configs = [config.replace(seed=seed, out=parent.path / f"seed-{seed}", quiet=True) for seed in chosen]
@@ -54,7 +56,7 @@ def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any, jobs: Any = None) -
         for each in configs
     ]
     results: dict[int, Any] = {}
-    with closing(call_apart(calls, at_once)) as finished:
+    with closing(call_apart(calls, lanes)) as finished:
         for number, result in finished:
             results[chosen[number]] = result
             logger.say(f"seed {chosen[number]}: {_outcome(result)}")

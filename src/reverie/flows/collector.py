@@ -113,6 +113,28 @@ class Collector:
         """A tick, once `prepare` has been called."""
         self.graphs.loop(self._tick)
 
+    def tick_unread(self, is_sound: Tensor) -> Tensor:
+        """For `Bursts`: a tick that reads nothing. Once an action is not finite, every slot idles."""
+        is_sound &= self.graphs.call(self._decide)
+        for hook in self.hooks:
+            hook.on_decision()
+        self.stepper.send_if(is_sound, self.pending.action, self.graphs)
+        for hook in self.hooks:
+            hook.on_arrival()
+        counts = self.graphs.call(self._receive)
+        self.graphs.call(self.episodes.note_ends, self.step.last)
+        self._keep()
+        return counts
+
+    def take_counts(self, steps: int, episodes: int, deciding: int, is_sound: bool) -> None:
+        """Catch up with such ticks."""
+        self.episodes.count_ends(episodes - self.status.episodes)
+        self.status.steps, self.status.episodes = steps, episodes
+        self._deciding.fill_(deciding)
+        self.in_episode.fill_(deciding > 0)
+        if not is_sound:
+            self._refuse_action()
+
     def latest(self) -> Step:
         return self.stepper.latest(for_users=self.graphs.trusts_users)
 
@@ -151,7 +173,8 @@ class Collector:
         self.counters.steps += ready - first
         self.counters.episodes += last
         when(last > 0, lambda: self.episodes.finish(self.graphs, self.step.last, last))
-        when(ready > 0, lambda: self._keep(in_episode=ready > last))
+        self.in_episode.copy_(torch.where(ready > 0, ready > last, self.in_episode))
+        when(ready > 0, self._keep)
 
     def _step_env(self) -> None:
         self.stepper.send(self.pending.action, self.graphs)
@@ -163,8 +186,7 @@ class Collector:
         self.episodes.add(self.step)
         return counts
 
-    def _keep(self, in_episode: Tensor) -> None:
-        self.in_episode.copy_(in_episode)
+    def _keep(self) -> None:
         for hook in self.hooks:
             hook.on_tick(self)
         if self.storage is not None:

@@ -42,6 +42,12 @@ class EpisodeTotals:
         self._make_room()
         return self._finished
 
+    def expect(self, ticks: int) -> None:
+        """Before any has ended: make room for the episodes of so many ticks between two counts."""
+        self._ended = self._ended.new_zeros(
+            1 + WAITING_EPISODES + ticks * len(self.total), 3 + len(self.info)
+        )
+
     def add(self, step: Step) -> None:
         """Count a step whose idle slots have no reward."""
         self.total.copy_(torch.where(step.first, 0.0, self.total + step.reward))
@@ -53,7 +59,10 @@ class EpisodeTotals:
 
     def finish(self, graphs: Graphs, slots: Tensor, count: Tensor) -> None:
         """End the episodes of the `count` slots that are marked."""
-        graphs.call(self._note_ends, slots)
+        graphs.call(self.note_ends, slots)
+        self.count_ends(count)
+
+    def count_ends(self, count: Tensor | int) -> None:
         self.waiting += count
         when(self.waiting >= WAITING_EPISODES, lambda: on_host(self._make_room))
 
@@ -61,7 +70,7 @@ class EpisodeTotals:
         finished, self._finished = self.finished, []
         return finished
 
-    def _note_ends(self, slots: Tensor) -> None:
+    def note_ends(self, slots: Tensor) -> None:
         ranks = slots.cumsum(0)
         numbers = torch.arange(len(slots), device=slots.device)
         columns = (numbers, self.total, self.length, *self.info.values())

@@ -1,5 +1,6 @@
 """Collect into a replay buffer, and update in proportion to the steps: the update-to-data ratio."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,8 +11,10 @@ from reverie.agents.base import Agent, OffPolicyConfig
 from reverie.compile.control import repeat, until, when
 from reverie.core.protocols import Env
 from reverie.core.records import Metrics, Transitions
+from reverie.core.status import next_multiple
 from reverie.flows import priorities
 from reverie.flows.base import Flow, config_of
+from reverie.flows.bursts import bursts_for
 from reverie.flows.demos import store_demos
 from reverie.flows.warmup import Warmup
 from reverie.storage.replay import count_transitions
@@ -31,6 +34,7 @@ class OffPolicy(Flow):
         self._warmup = Warmup(self._replay_config, self.collector, self._is_untrained)
         self.collector.use(self._warmup)
         self.attached_hooks.set("warmup", self._warmup)
+        self._bursts = bursts_for(self, OffPolicy) if self._replay_config.updates_per_step else None
 
     def _configure_replay(self, agent: Agent) -> OffPolicyConfig:
         return config_of(agent, OffPolicyConfig, "off-policy")
@@ -84,12 +88,25 @@ class OffPolicy(Flow):
         """Updates that are due come before the next tick. If they need preparing, the loop ends instead."""
         is_due = self._is_learning_due()
         for _ in until(lambda: is_due | self._is_cycle_over()):
-            when(~is_due, lambda: self.observe(self.collect()))
+            when(~is_due, self._collect_and_observe)
             is_due.copy_(self._is_learning_due())
             if self._replay_config.updates_per_step:
                 can_update = is_due & ~self._needs_preparing()
                 when(can_update, lambda: self.graphs.loop(self._run_updates, self.updates_due()))
                 is_due.logical_xor_(can_update)
+
+    def _collect_and_observe(self) -> None:
+        if self._bursts is None or not self._bursts.can_start(self.learns_between_episodes):
+            self.observe(self.collect())
+        else:
+            self._bursts.run(self._steps_until_learning(), self.observe_steps)
+
+    def _steps_until_learning(self) -> float:
+        """Or fewer."""
+        config, status = self._replay_config, self.status
+        owed = status.updates + 1 - self._warmup.demo_updates
+        earning = self._warmup.steps + math.ceil((owed - 1e-6) / config.updates_per_step)
+        return next_multiple(earning - 1, config.train_every) - status.steps
 
     def _is_learning_due(self) -> Tensor:
         return self.graphs.loop(self._can_learn)

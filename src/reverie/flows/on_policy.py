@@ -12,6 +12,7 @@ from reverie.core.graphs import EAGER
 from reverie.core.protocols import Env, State, declares
 from reverie.core.records import Decision, Metrics, PaddedRollout, Rollout, Step
 from reverie.flows.base import Flow, config_of
+from reverie.flows.bursts import bursts_for
 from reverie.storage.rollout import RolloutStorage
 
 # Several epochs on a handful of rows would harm the final policy.
@@ -30,6 +31,7 @@ class OnPolicy(Flow):
         # More than one waits only while learning is put off to the end of an episode.
         self._rollouts: list[Rollout] = []
         self._has_warned = False
+        self._bursts = bursts_for(self, OnPolicy)
         self.actors_started = 0
         """A run may go on with actors or without. Their count is kept, so that later ones get new seeds."""
 
@@ -56,7 +58,10 @@ class OnPolicy(Flow):
             return self._counters.paused | self._is_full() | may_learn
 
         for _ in until(is_done):
-            self.collect()
+            if self._bursts is None or not self._bursts.can_start(self.learns_between_episodes):
+                self.collect()
+            else:
+                self._bursts.run(self.storage.room())
 
     def _is_full(self) -> Tensor | bool:
         if declares(self.storage, "has_fixed_shapes"):

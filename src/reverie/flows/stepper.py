@@ -93,6 +93,11 @@ class EnvStepper:
         else:
             on_host(partial(self._step_host_env, action), may_draw=not self._has_own_generators)
 
+    def send_if(self, condition: Tensor, action: Tree, graphs: Graphs) -> None:
+        """For a native env. Unless the condition holds, it gets zeros, and its step is ignored."""
+        self.send(tree.map_leaves(lambda leaf: leaf.masked_fill(~condition, 0), action), graphs)
+        self._arrived.ready &= condition
+
     def receive(self) -> Tensor:
         """Returns how many slots are ready, first and last, and whether the step can be used."""
         step = self._blank_idle_slots(self._arrived)

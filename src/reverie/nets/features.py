@@ -10,7 +10,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
-from reverie.compile.control import when
+from reverie.compile.control import repeat, when
 from reverie.core import spaces
 from reverie.core.errors import ReverieError
 from reverie.core.records import Step
@@ -25,6 +25,7 @@ LARGEST_BOUND = 1e30
 # A declared bound is an image's scale if the brightest pixels lie between these shares of it.
 FILLED_SHARES = (1 / 8, 2.0)
 MOST_MEASURED_IMAGES = 64
+BACKGROUND_IMAGES_AT_ONCE = 256
 
 
 def is_image(leaf: Space, frame_stack: int = 1) -> bool:
@@ -162,16 +163,30 @@ class Pixels(nn.Module):
         return images if self.is_bytes else images.clamp_(-OBSERVATION_LIMIT, OBSERVATION_LIMIT)
 
     def observe(self, images: Tensor, ready: Tensor) -> None:
-        """Take in the raw `[B, ...]` images where `ready` holds."""
+        """Take in the raw `[T, N, ...]` images where `ready` holds."""
         brightness, background = self.brightness, self.background
+        # On a GPU, measuring one tick costs less than asking whether it is needed.
+        may_ask = images.is_cpu or len(images) > 1
+        images, ready = images.flatten(0, 1), ready.flatten()
         if brightness is not None:
-            # Bytes that fill their bound can get no brighter. A GPU is not asked, unless it is anyway.
-            may_skip = self.is_bytes and self.bound == 255 and (images.is_cpu or background is not None)
+            # Bytes that fill their bound can get no brighter.
+            may_skip = self.is_bytes and self.bound == 255 and images.is_cpu
             is_open = brightness.fence.reach[0] < FILLED_SHARES[0] * self.bound if may_skip else True
             when(is_open, lambda: self._measure(brightness, images, ready))
-        if background is not None and not background.settled:
-            taken = ready if brightness is None else ready & brightness.admits(images)
-            background.observe(self.scaled(images[taken]))
+        if background is not None:
+            is_open = background.is_open()
+            when(is_open if may_ask else True, lambda: self._measure_background(images, ready & is_open))
+
+    def _measure_background(self, images: Tensor, ready: Tensor) -> None:
+        assert self.background is not None
+        size = min(len(images), BACKGROUND_IMAGES_AT_ONCE)
+        for number in repeat(math.ceil(len(images) / size)):
+            rows = number * size + torch.arange(size, device=images.device)
+            held = rows.clamp(max=len(images) - 1)
+            chosen, taken = images[held], ready[held] & (rows == held)
+            if self.brightness is not None:
+                taken &= self.brightness.admits(chosen)
+            self.background.observe(self.scaled(chosen), taken)
 
     def _measure(self, brightness: Brightness, images: Tensor, ready: Tensor) -> None:
         is_stale = brightness.observe(images, ready)
@@ -271,7 +286,7 @@ class Inputs(nn.Module):
                     rows = spaces.at(steps.obs, shown).reshape(-1, converter.size).float()
                     converter.normalizer.observe(rows, steps.ready.flatten(), len(steps.ready))
             elif isinstance(converter, Pixels):
-                converter.observe(spaces.at(steps.obs, path).flatten(0, 1), steps.ready.flatten())
+                converter.observe(spaces.at(steps.obs, path), steps.ready)
 
 
 def _goal_paths(space: Space) -> list[spaces.Path]:

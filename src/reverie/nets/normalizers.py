@@ -92,19 +92,21 @@ class Background(nn.Module):
         self.variance = nn.Buffer(torch.zeros(()))
         self.scale = nn.Buffer(torch.ones(()))
 
-    @property
-    def settled(self) -> bool:
-        return bool(self.count >= BACKGROUND_IMAGES)
+    def is_open(self) -> Tensor:
+        return self.count < BACKGROUND_IMAGES
 
-    def observe(self, images: Tensor) -> None:
-        if not len(images):
-            return
-        share = len(images) / self.count.add_(len(images))
-        variance, mean = torch.var_mean(images, dim=0, correction=0, keepdim=True)
+    def observe(self, images: Tensor, taken: Tensor) -> None:
+        """Take in the images where `taken` holds."""
+        count = taken.sum()
+        taken = taken.view(-1, 1, 1, 1)
+        mean = torch.where(taken, images, 0.0).sum(0, keepdim=True) / count.clamp(min=1)
+        variance = torch.where(taken, images - mean, 0.0).square().sum(0).mean() / count.clamp(min=1)
+        share = count / self.count.add_(count).clamp(min=1)
         between = (mean - self.mean).square().mean()
-        self.variance.lerp_(variance.mean() + (1 - share) * between, share)
+        self.variance.lerp_(variance + (1 - share) * between, share)
         self.mean.lerp_(mean, share)
-        self.scale.copy_(1 / self.variance.sqrt().clamp(min=LEAST_PIXEL_DEVIATION))
+        scale = 1 / self.variance.sqrt().clamp(min=LEAST_PIXEL_DEVIATION)
+        self.scale.copy_(torch.where(count > 0, scale, self.scale))
 
     def forget(self, condition: Tensor) -> None:
         for statistic in (self.count, self.mean, self.variance):

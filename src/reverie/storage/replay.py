@@ -152,14 +152,14 @@ class Replay:
             ahead = rows.unsqueeze(1) + torch.arange(n_step, device=self.spec.device)
             window = self._place(slots.unsqueeze(1), ahead)
             written = ahead < self.written.index_select(0, slots).unsqueeze(1)
-            valid = (written & ~columns["first"].take(window)).cumprod(1).bool()
+            valid = (written & ~columns["first"][window]).cumprod(1).bool()
             reached = rows + valid.sum(1) - 1
         info = {key: value for key, value in columns["info"].items() if key != masks.KEY}
         return Transitions(
             obs=self._observations(slots, rows - 1),
             action=tree.take(columns["action"], places),
-            reward=columns["reward"].take(window),
-            cont=columns["cont"].take(window),
+            reward=columns["reward"][window],
+            cont=columns["cont"][window],
             valid=valid,
             next_obs=self._observations(slots, reached),
             extras=tree.take(columns["extras"], places),

@@ -61,6 +61,11 @@ class RolloutStorage:
     def is_full(self) -> Tensor:
         return (self.valid_rows.sum() >= self.decisions) | (self.cursor.max() >= self.rows)
 
+    def room(self) -> int:
+        """It cannot be full before the ticks of so many steps have passed."""
+        rows = (self.rows - self.cursor.max()) * self.spec.num_envs
+        return int(rows.minimum(self.decisions - self.valid_rows.sum()))
+
     def drain(self) -> Rollout:
         """Hand over the rows, and keep each slot's newest as the next row 0.
 
@@ -164,7 +169,7 @@ class RolloutRows:
         values = self.values(lambda obs, _: value_of(obs))
         rewards = scaled(self.steps.reward)
         advantage = self.at_ends(gae(rewards, self.steps.cont, values, self.valid, gamma, gae_lambda))
-        value = values.take(self.starts)
+        value = values.flatten()[self.starts]
         target = advantage + value
         if standardize:
             advantage = self.standardized(advantage - self.mean(advantage), advantage)

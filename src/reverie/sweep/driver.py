@@ -20,6 +20,7 @@ from reverie.sweep.results import Result
 from reverie.sweep.space import ChoiceAxis
 from reverie.sweep.study import Study, StudyError, drop_torn_line
 from reverie.sweep.trials import Job
+from reverie.sweep.validation import one_at_a_time
 
 
 class Driver:
@@ -131,9 +132,8 @@ class Driver:
     def _executor_and_job(self, calls: int) -> tuple[Executor, Job]:
         """Ray starts only once there is work for it."""
         if self._executor is None:
-            self._executor = self._stack.enter_context(
-                executor_for(self.config, self.first.run_config.threads)
-            )
+            recipes = [self.plan.recipe(point) for point in one_at_a_time(self.plan)]
+            self._executor = self._stack.enter_context(executor_for(self.config, recipes))
         return self._executor, replace(self.job, cores=self._executor.cores_each(calls))
 
     def _record_crash(self, index: int, error: ReverieError) -> None:

@@ -11,7 +11,9 @@ from typing import Any
 from reverie.core.cluster import connected
 from reverie.core.devices import usable_cores
 from reverie.core.errors import ReverieError
+from reverie.experiment.placement import lanes_for
 from reverie.experiment.processes import Stopped, call_apart, call_packed, pack
+from reverie.experiment.recipe import Recipe
 from reverie.sweep.config import SweepConfig
 
 # Beyond it, calls wait here, where they take no memory.
@@ -23,11 +25,10 @@ Outcomes = Generator[tuple[int, Any], None, None]
 
 @dataclass(frozen=True)
 class Local:
-    config: SweepConfig
-    threads: int
+    lanes: list[dict[str, str]]
 
     def at_once(self, calls: int) -> int:
-        return max(min(calls, self.config.jobs or usable_cores() // self.threads), 1)
+        return max(min(calls, len(self.lanes)), 1)
 
     def cores_each(self, calls: int) -> int:
         return max(usable_cores() // self.at_once(calls), 1)
@@ -36,7 +37,7 @@ class Local:
         return f"{self.at_once(calls)} at a time"
 
     def run(self, calls: Calls) -> Outcomes:
-        return call_apart(calls, self.at_once(len(calls)))
+        return call_apart(calls, self.lanes[: self.at_once(len(calls))])
 
 
 @dataclass(frozen=True)
@@ -97,11 +98,12 @@ Executor = Local | OnRay
 
 
 @contextmanager
-def executor_for(config: SweepConfig, threads: int | None) -> Iterator[Executor]:
+def executor_for(config: SweepConfig, recipes: Sequence[Recipe]) -> Iterator[Executor]:
+    """The `recipes` stand for all trials. The first says how many threads each has."""
+    threads = recipes[0].run_config.threads or 1
     if not config.uses_ray:
-        yield Local(config, threads or 1)
+        yield Local(lanes_for(recipes, config.jobs or max(usable_cores() // threads, 1)))
         return
-    threads = threads or 1
     cpus = config.jobs * threads if config.jobs else max(usable_cores(), threads)
     with connected(config.ray_address, cpus) as ray:
         # A cluster may still grow, but here the trials would wait for ever.

@@ -39,7 +39,7 @@ def check_space(plan: Plan, is_known: bool) -> None:
 
 def check_choices(plan: Plan) -> None:
     """Each choice, and each end of a range, without opening an env."""
-    for point in _one_at_a_time(plan):
+    for point in one_at_a_time(plan):
         check_recipe(plan.recipe(point))
 
 
@@ -68,7 +68,7 @@ def _check_agents_fit(plan: Plan) -> None:
     """For each choice, find its `init_from` and build its agent. An env is opened once, with one slot."""
     opened: dict[str, tuple[EnvConfig, Spec | None]] = {}
     with warnings.catch_warnings(action="ignore"), forked(torch.device("cpu")):
-        for point in _one_at_a_time(plan):
+        for point in one_at_a_time(plan):
             recipe = plan.recipe(point)
             if recipe.run_config.init_from is not None:
                 with _naming(plan, point):
@@ -111,11 +111,11 @@ def _combinations(plan: Plan) -> list[Point]:
         return plan.grid()
     probes = {name: axis.probes() for name, axis in plan.axes.items()}
     if math.prod(map(len, probes.values())) > MOST_COMBINATIONS:
-        return _one_at_a_time(plan)
+        return one_at_a_time(plan)
     return [dict(zip(probes, each, strict=True)) for each in itertools.product(*probes.values())]
 
 
-def _one_at_a_time(plan: Plan) -> list[Point]:
+def one_at_a_time(plan: Plan) -> list[Point]:
     first = dict(plan.first_point)
     return [first, *(first | {name: each} for name, axis in plan.axes.items() for each in axis.probes()[1:])]
 

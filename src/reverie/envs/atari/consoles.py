@@ -15,7 +15,8 @@ from reverie.envs.atari.emulator.formulas import LIVES, OVER, REWARD
 from reverie.envs.atari.emulator.machines import Machines
 from reverie.envs.atari.emulator.records import CANVAS, CONSOLE
 from reverie.envs.atari.games import EmulatorOptions, find_rom, game_of, snake_case
-from reverie.envs.atari.hardware import CPU, check_room, check_state, facts_of, open_backend, rom_of
+from reverie.envs.atari.hardware import check_room, check_state, facts_of, open_backend, rom_of
+from reverie.envs.atari.starts import loaded
 
 
 class Consoles:
@@ -35,10 +36,9 @@ class Consoles:
         self.minimal_actions = torch.tensor(facts.actions, device=self.device)
         """What each index stands for, among the joystick's 18 actions."""
         self._machines = self._empty(coerce("n", int, n))
-        first = Machines(facts, rom_of(self.game), 1, CPU, open_backend(CPU))
-        boot.load(first)
-        self._machines.consoles.raw[:] = first.consoles.raw.to(self.device)
-        self._machines.screens[:] = first.screens.to(self.device)
+        first = loaded(self.game, self.device)
+        self._machines.consoles.raw[:] = first["consoles"].to(self.device)
+        self._machines.screens[:] = first["screens"].to(self.device)
 
     def __getstate__(self) -> State:
         return {"options": self._options.given | {"device": self.device}, "state": self.save()}

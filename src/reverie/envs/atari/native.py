@@ -1,7 +1,5 @@
 """Atari games on Reverie's own emulator."""
 
-from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,23 +11,19 @@ from reverie.core.errors import ReverieError
 from reverie.core.protocols import State
 from reverie.core.records import Spec, Step
 from reverie.core.seeding import child_seed
-from reverie.envs.atari.emulator import boot, jobs
-from reverie.envs.atari.emulator.controls import FIRE, NOOP
-from reverie.envs.atari.emulator.formulas import OVER
+from reverie.envs.atari.emulator import jobs
+from reverie.envs.atari.emulator.controls import FIRE
 from reverie.envs.atari.emulator.game import game_record
 from reverie.envs.atari.emulator.machines import Machines
 from reverie.envs.atari.emulator.memory import Records
 from reverie.envs.atari.emulator.palette import RGB
-from reverie.envs.atari.emulator.picture import shrink_screen
 from reverie.envs.atari.emulator.records import CONSOLE, SCRATCH, SETTINGS, SLOT
 from reverie.envs.atari.games import FRAME_SKIP, SIDE, AtariProtocol
 from reverie.envs.atari.hardware import CPU, check_room, check_state, facts_of, open_backend, rom_of
+from reverie.envs.atari.starts import starts_of
 from reverie.envs.gym_wrappers import SingleSlot
 
 RAM_SIZE = 128
-MAX_BOOTS = 8
-POOL_SIZE = 256
-"""Where there are many numbers of idle frames, there are fewer boots."""
 
 
 class NativeEnv:
@@ -55,7 +49,7 @@ class NativeEnv:
         )
         own_scratch = SCRATCH.itemsize * (device.type == "cuda")
         check_room(num_envs, CONSOLE.itemsize + own_scratch + 2 * int(np.prod(shape)), device)
-        self.can_be_captured = device.type == "cuda"
+        self.can_be_captured = self.never_idles = device.type == "cuda"
         self._action_count = len(actions)
         self._backend = open_backend(device, protocol.threads, protocol.consoles_per_block)
         self.consoles = Records.zeros(num_envs, CONSOLE, device)
@@ -67,12 +61,12 @@ class NativeEnv:
         )
         settings = _settings(protocol, actions)
         fires = protocol.fire_reset and FIRE in actions
-        starts = starts_of(game, int(settings["delays"][0]), fires, shows_ram)
+        starts = starts_of(game, int(settings["delays"][0]), fires, shows_ram, device)
         memory: list[Records | Tensor] = [
             Records.of(game_record(facts, rom_of(game), grey=True), device),
             Records.of(settings, device),
-            Records(starts.consoles.to(device), CONSOLE),
-            starts.views.to(device),
+            Records(starts["consoles"].to(device), CONSOLE),
+            starts["views"].to(device),
             self.consoles,
             self.slots,
             self._stacks,
@@ -161,42 +155,3 @@ class RenderedNativeGame(SingleSlot):
         self.camera.consoles.raw[:] = self.env.consoles.raw
         self.camera.play(torch.ones(1, dtype=torch.bool), self.env.slots["held_action"], frames=2)
         return RGB[self.camera.screens[0].numpy()].max(0).repeat(2, axis=0).repeat(2, axis=1)
-
-
-@dataclass(frozen=True)
-class Starts:
-    """The pool of states from which episodes start: boot by boot, and then by the number of idle frames.
-
-    A game's reset takes 68 frames or more, which would stall a batch. So a few successive resets are played
-    once. They differ in some games, because the old RAM and the timer leak through.
-    """
-
-    consoles: Tensor
-    views: Tensor
-    """Each one's first observation, flat."""
-
-
-@lru_cache(maxsize=8)
-def starts_of(game: str, delays: int, fires: bool, shows_ram: bool) -> Starts:
-    machine = Machines(facts_of(game), rom_of(game), 1, CPU, open_backend(CPU))
-    it = torch.ones(1, dtype=torch.bool)
-    boot.load(machine)
-    consoles = []
-    views = []
-    for _ in range(min(max(POOL_SIZE // delays, 1), MAX_BOOTS)):
-        boot.reset(machine, it)
-        if fires:
-            machine.play(it, FIRE)
-        for delay in range(delays):
-            # As in ale-py, FIRE takes the place of the first idle frame.
-            if delay > fires:
-                machine.play(it, NOOP)
-            if machine.variables[0, OVER]:
-                boot.reset(machine, it)
-            consoles.append(machine.consoles.raw[0].clone())
-            views.append(machine.ram[0].clone() if shows_ram else _picture(machine))
-    return Starts(torch.stack(consoles), torch.stack(views))
-
-
-def _picture(machine: Machines) -> Tensor:
-    return torch.from_numpy(shrink_screen(machine.screen[0].numpy())).flatten()

@@ -1,6 +1,9 @@
 """atari/GAME, and Gymnasium's ids for the same games."""
 
+from functools import partial
 from typing import Any
+
+import torch
 
 from reverie.core.errors import ReverieError, warn
 from reverie.core.protocols import Env
@@ -8,8 +11,9 @@ from reverie.core.records import Spec
 from reverie.envs.atari.ale import AleEnv, RenderedGame
 from reverie.envs.atari.emulator.game import games
 from reverie.envs.atari.games import FRAME_STACK, AtariProtocol, find_rom, game_of
-from reverie.envs.atari.hardware import emulating_device, facts_of, has_cuda_compiler
+from reverie.envs.atari.hardware import CPU, emulating_device, facts_of, has_cuda_compiler
 from reverie.envs.atari.native import RAM_SIZE, NativeEnv, RenderedNativeGame
+from reverie.envs.faults import describe_exception
 from reverie.envs.registry import Request
 from reverie.envs.suites.base import SuiteTask, simplified
 
@@ -61,7 +65,20 @@ class AtariTask(SuiteTask):
             return AleEnv(self.task, self.config, request.num_envs, request.device, frame_stack)
         # An evaluation has few consoles, and one runs far faster on a CPU thread than on a GPU's.
         device = emulating_device(request.device, self.config.on_cpu or request.evaluating)
-        return NativeEnv(self.task, self.config, request.num_envs, device, frame_stack)
+        build = partial(NativeEnv, self.task, self.config, request.num_envs, frame_stack=frame_stack)
+        if device != CPU:
+            try:
+                env = build(device)
+                # Its kernels are compiled when they are first launched.
+                env.reset(0)
+            except (ReverieError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                # Numba, NVVM, the linker and the driver each have errors of their own.
+                warn(f"Atari is emulated on the CPU, as that fails on this GPU: {describe_exception(error)}.")
+            else:
+                return env
+        return build(CPU)
 
     def build_for_rendering(self, frame_stack: int) -> RenderedGame | RenderedNativeGame:
         rendered = RenderedGame if self.config.backend == "ale" else RenderedNativeGame

@@ -5,6 +5,6 @@ import numpy as np
 vars(np).setdefault("row_stack", np.vstack)
 
 from numba import cuda  # noqa: E402
-from numba.cuda.extending import overload  # noqa: E402
+from numba.cuda.extending import intrinsic, overload  # noqa: E402
 
-__all__ = ["cuda", "overload"]
+__all__ = ["cuda", "intrinsic", "overload"]

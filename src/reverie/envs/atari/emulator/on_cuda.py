@@ -1,22 +1,44 @@
 """The CUDA back end: a thread for each console, on PyTorch's memory and stream."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numba import types
 
 from . import cpu, jobs
 from .backend import Job
-from .cuda_import import cuda, overload
+from .cuda_import import cuda, intrinsic, overload
 from .memory import Records
 from .observation import show_pixel
-from .portable import cached, register
+from .portable import MARKED, cached, register
 
 PIXELS_PER_BLOCK = 128
 
-register(overload, "CUDA", {cpu.run: cpu.run_line_by_line})
+
+@intrinsic
+def _forbid_inlining(typing_context: Any) -> tuple[Any, Any]:
+    def mark(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.function.attributes.add("noinline")
+
+    return types.none(), mark
+
+
+def _kept_apart(function: Callable[..., Any]) -> Callable[..., Any]:
+    """NVVM would copy every function into its callers, which makes a megabyte of code."""
+    body = cuda.jit(function, device=True, forceinline=True)
+
+    def called(*arguments: Any) -> Any:
+        _forbid_inlining()
+        return body(*arguments)
+
+    return called
+
+
+STAND_INS = {function: _kept_apart(function) for function, is_inlined in MARKED.items() if not is_inlined}
+register(overload, "CUDA", STAND_INS | {cpu.run: cpu.run_line_by_line})
 
 
 def play_kernel(count: int, arguments: tuple[Any, ...]) -> None:
@@ -37,10 +59,12 @@ def show_kernel(pixels: int, arguments: tuple[Any, ...]) -> None:
         show_pixel(cuda.blockIdx.x, place, arguments)
 
 
+# There is nothing to link with, so optimising at link time would only compile it all twice.
 KERNELS: dict[Job, Any] = {
-    job: cached(cuda.jit, kernel) for job, kernel in [(jobs.play, play_kernel), (jobs.step, emulate_kernel)]
+    job: cached(cuda.jit, kernel, lto=False)
+    for job, kernel in [(jobs.play, play_kernel), (jobs.step, emulate_kernel)]
 }
-SHOW = cached(cuda.jit, show_kernel)
+SHOW = cached(cuda.jit, show_kernel, lto=False)
 
 
 class OnCuda:

@@ -47,14 +47,19 @@ def register(overload: Callable[..., Any], target: str, stand_ins: dict[Any, Any
 
 @cache
 def _announce(target: str) -> None:
-    message = f"Compiling the Atari emulator for {target}. It takes a minute or two, and is then cached."
+    message = f"Compiling the Atari emulator for {target}. It takes up to a minute or two, and is cached."
     print(message, file=sys.stderr, flush=True)
+
+
+@cache
+def digest_of_sources() -> str:
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
 
 
 def cached(jit: Callable[..., Any], kernel: Callable[..., Any], **options: Any) -> Any:
     # Numba's cache watches only a kernel's own file, so the kernel's name gets a digest of all of them.
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    kernel.__qualname__ += "_" + hashlib.sha256(b"".join(sources)).hexdigest()[:12]
+    kernel.__qualname__ += "_" + digest_of_sources()
     try:
         return jit(kernel, cache=True, **options)
     except RuntimeError:
