@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from reverie.compile.expressions import Expr, argument, maximum, minimum
+from reverie.compile.expressions import Expr, argument, computed_in, maximum, minimum
 from reverie.compile.kernels import Access, Buffer, Instruction, Kernel, Store, View, runs_of
 
 TYPES = {
     torch.float32: "float",
     torch.float64: "double",
+    torch.bfloat16: "i16",
     torch.int64: "i64",
     torch.int32: "i32",
     torch.int16: "i16",
@@ -48,16 +49,17 @@ class Block:
     def load(self, view: View, shape: Sequence[int] | None = None) -> Expr:
         access = Access.of(view if shape is None else view.expand(shape))
         known = self._uniform.get(view.buffer)
-        return (
-            known if known is not None and known.dtype == view.dtype else Expr("load", view.dtype, (), access)
-        )
+        if known is not None and known.dtype == view.dtype:
+            return known
+        return Expr("load", view.dtype, (), access).to(computed_in(view.dtype))
 
     def operand(self, value: Any, shape: Sequence[int], dtype: torch.dtype) -> Expr:
+        dtype = computed_in(dtype)
         return self.load(value, shape).to(dtype) if isinstance(value, View) else argument(value, dtype)
 
     def gather(self, view: View, index: Expr) -> Expr:
         """The element that lies `index` elements after the view's own."""
-        return Expr("load", view.dtype, (index,), Access.of(view, is_plain=False))
+        return Expr("load", view.dtype, (index,), Access.of(view, is_plain=False)).to(computed_in(view.dtype))
 
     def position(self, shape: Sequence[int], strides: Sequence[int]) -> Expr:
         return Expr("position", torch.int64, (), runs_of(shape, strides))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from reverie.compile import bf16
 from reverie.compile.blocks import TYPES
 from reverie.compile.expressions import COMPARISONS, Expr
 from reverie.compile.functions import LIBM, POLYNOMIALS
@@ -56,7 +57,8 @@ def literal(number: float, dtype: torch.dtype) -> Value:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, has_bf16: bool = False) -> None:
+        self.has_bf16 = has_bf16
         self.lines = ["entry:"]
         self.declarations: set[str] = set()
         self._block = "entry"
@@ -110,6 +112,13 @@ class Builder:
         )
         self._enter(after)
         return following
+
+    def share_of(self, rounds: int, jobs: int, step: int = 1) -> tuple[str, str]:
+        """The bounds of a loop for this call's jobs. There are no more jobs than rounds."""
+        first, end = (
+            self.emit(f"udiv i64 {self.offset([job], [rounds])}, {jobs}") for job in ("%first", "%end")
+        )
+        return str(self.offset([first], [step])), str(self.offset([end], [step]))
 
     def branch(self, condition: str, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
         yes, no, after = self._fresh(), self._fresh(), self._fresh()
@@ -189,6 +198,8 @@ class Builder:
 
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         source = value.dtype
+        if source != dtype and torch.bfloat16 in (source, dtype):
+            return self._cast_bf16(value, dtype)
         if TYPES[source] == TYPES[dtype]:
             return value._replace(dtype=dtype)
         if dtype == torch.bool:
@@ -207,6 +218,31 @@ class Builder:
         else:
             op = ("sext" if is_signed else "zext") if grows else "trunc"
         return Value(self.emit(f"{op} {value} to {type_of(dtype, value.lanes)}"), dtype, value.lanes)
+
+    def _cast_bf16(self, value: Value, dtype: torch.dtype) -> Value:
+        if value.dtype == torch.bfloat16:
+            return self.cast(self.evaluate(bf16.widened(value.as_leaf), {}), dtype)
+        value = self.cast(value, torch.float32)
+        if not self.has_bf16 or value.lanes not in bf16.CONVERTED_LANES:
+            return self.evaluate(bf16.rounded(value.as_leaf), {})
+        narrow = f"<{value.lanes} x bfloat>"
+        rounded = self.emit(f"fptrunc {value} to {narrow}")
+        return Value(
+            self.emit(f"bitcast {narrow} {rounded} to {type_of(dtype, value.lanes)}"), dtype, value.lanes
+        )
+
+    def add_pairs(self, first: Value, second: Value, total: Value) -> Value:
+        """`total` plus the products of two words' halves."""
+        lanes = total.lanes
+        if not self.has_bf16 or lanes not in bf16.MULTIPLIED_LANES:
+            return self.evaluate(bf16.with_pairs(first.as_leaf, second.as_leaf, total.as_leaf), {})
+        pairs = f"<{2 * lanes} x bfloat>"
+        halves = [self.emit(f"bitcast {self.splat(each, lanes)} to {pairs}") for each in (second, first)]
+        function = f"{total.type} @llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}"
+        self.declarations.add(f"declare {function}({total.type}, {pairs}, {pairs})")
+        return total._replace(
+            name=self.emit(f"call {function}({total}, {pairs} {halves[0]}, {pairs} {halves[1]})")
+        )
 
     def evaluate(
         self, node: Expr, known: dict[Expr, Value], leaf: Callable[..., Value] | None = None

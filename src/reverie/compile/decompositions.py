@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reverie.compile.expressions import computed_in
+
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
 """One may return NotImplemented, and PyTorch then runs the operator itself."""
 MEAN, SUM = 1, 2
@@ -21,13 +23,30 @@ def decomposes(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
     return register
 
 
+def in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For bf16 tensors, so that only the result is rounded."""
+
+    def is_narrow(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.dtype == torch.bfloat16
+
+    def widened(*args: Any, **kwargs: Any) -> Any:
+        if not any(map(is_narrow, args)) or kwargs.get("dtype") is not None:
+            return function(*args, **kwargs)
+        result = function(*(each.float() if is_narrow(each) else each for each in args), **kwargs)
+        return result if result is NotImplemented else result.bfloat16()
+
+    return widened
+
+
 @decomposes("mean.default", "mean.dim")
+@in_float32
 def mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     total = x.sum(dim, keepdim, dtype=dtype)
     return total.div_(x.numel() // max(total.numel(), 1))
 
 
 @decomposes("var.correction")
+@in_float32
 def var(x: Tensor, dim: Any = None, correction: float | None = None, keepdim: bool = False) -> Tensor:
     squares = (x - x.mean(dim, True)).square().sum(dim, keepdim)
     count = x.numel() // max(squares.numel(), 1)
@@ -35,11 +54,13 @@ def var(x: Tensor, dim: Any = None, correction: float | None = None, keepdim: bo
 
 
 @decomposes("std.correction")
+@in_float32
 def std(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return var(x, *args, **kwargs).sqrt()
 
 
 @decomposes("linalg_vector_norm.default")
+@in_float32
 def vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
     return x.square().sum(dim, keepdim).sqrt() if ord == 2 and dtype is None else NotImplemented
 
@@ -73,28 +94,33 @@ def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
 
 
 @decomposes("dot.default", "mv.default")
+@in_float32
 def dot(x: Tensor, y: Tensor) -> Tensor:
     return (x * y).sum(-1, dtype=x.dtype)
 
 
 @decomposes("_softmax.default")
+@in_float32
 def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     weights = (x - x.amax(dim, True)).exp()
     return (weights / weights.sum(dim, True)).contiguous()
 
 
 @decomposes("_log_softmax.default")
+@in_float32
 def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     shifted = x - x.amax(dim, True)
     return (shifted - shifted.exp().sum(dim, True).log()).contiguous()
 
 
 @decomposes("_softmax_backward_data.default")
+@in_float32
 def softmax_backward(gradient: Tensor, output: Tensor, dim: int, input_dtype: Any) -> Tensor:
     return (output * (gradient - (gradient * output).sum(dim, True))).contiguous()
 
 
 @decomposes("_log_softmax_backward_data.default")
+@in_float32
 def log_softmax_backward(gradient: Tensor, output: Tensor, dim: int, input_dtype: Any) -> Tensor:
     return (gradient - output.exp() * gradient.sum(dim, True)).contiguous()
 
@@ -102,12 +128,14 @@ def log_softmax_backward(gradient: Tensor, output: Tensor, dim: int, input_dtype
 @decomposes("native_layer_norm.default")
 def layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
     axes = list(range(-len(shape), 0))
+    dtype = x.dtype
+    x = x.to(computed_in(dtype))
     center = x.mean(axes, True)
     scale = ((x - center).square().mean(axes, True) + eps).rsqrt()
     # Subtracting again costs less than storing the difference.
     output = (x - center) * scale
     output = output if weight is None else output * weight
-    return (output if bias is None else output + bias).contiguous(), center, scale
+    return (output if bias is None else output + bias).to(dtype).contiguous(), center, scale
 
 
 @decomposes("native_layer_norm_backward.default")
@@ -122,14 +150,15 @@ def layer_norm_backward(
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     axes = list(range(-len(shape), 0))
+    gradient = gradient.to(center.dtype)
     normal = (x - center) * scale
     inner = gradient if weight is None else gradient * weight
     along = (inner * normal).mean(axes, True)
     of_input = (inner - inner.mean(axes, True) - normal * along) * scale
     return (
-        of_input.contiguous() if wanted[0] else None,
-        (gradient * normal).reshape(-1, *shape).sum(0) if wanted[1] else None,
-        gradient.reshape(-1, *shape).sum(0) if wanted[2] else None,
+        of_input.to(x.dtype).contiguous() if wanted[0] else None,
+        (gradient * normal).reshape(-1, *shape).sum(0).to(weight.dtype) if wanted[1] else None,
+        gradient.reshape(-1, *shape).sum(0).to(bias.dtype) if wanted[2] else None,
     )
 
 
@@ -181,10 +210,24 @@ def repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
 
 @decomposes("constant_pad_nd.default")
 def pad(x: Tensor, widths: Sequence[int], value: float = 0) -> Any:
-    if len(widths) != 2 or min(widths) < 0:
+    if min(widths, default=-1) < 0:
         return NotImplemented
+    if len(widths) > 2:
+        return _pad_image(x, widths, value)
     before, after = (x.new_full((*x.shape[:-1], width), value) for width in widths)
     return torch.cat([before, x, after], -1)
+
+
+def _pad_image(x: Tensor, widths: Sequence[int], value: float) -> Any:
+    if len(widths) != 4 or x.dim() != 4:
+        return NotImplemented
+    left, right, top, bottom = widths
+    shape = (*x.shape[:2], top + x.shape[2] + bottom, left + x.shape[3] + right)
+    is_channels_last = x.stride(1) == 1 and not x.is_contiguous()
+    layout = torch.channels_last if is_channels_last else torch.contiguous_format
+    whole = torch.empty(shape, dtype=x.dtype, memory_format=layout).fill_(value)
+    whole.narrow(2, top, x.shape[2]).narrow(3, left, x.shape[3]).copy_(x)
+    return whole
 
 
 @decomposes("slice_backward.default")

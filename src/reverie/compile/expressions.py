@@ -40,6 +40,13 @@ class Expr:
         return Expr(op, dtype, (self, *map(self.like, others)))
 
     def to(self, dtype: torch.dtype) -> "Expr":
+        if (
+            dtype == torch.bfloat16
+            and self.op == "cast"
+            and self.args[0].dtype == dtype
+            and self.dtype.is_floating_point
+        ):
+            return self.args[0]
         return self if dtype == self.dtype else Expr("cast", dtype, (self,))
 
     def bits_as(self, dtype: torch.dtype) -> "Expr":
@@ -74,6 +81,11 @@ class Expr:
     # Not == and !=, so that an expression can be a key.
     eq = _binary("eq")
     ne = _binary("ne")
+
+
+def computed_in(dtype: torch.dtype) -> torch.dtype:
+    """bf16 is only stored. Arithmetic on it is in float32, as PyTorch's is."""
+    return torch.float32 if dtype == torch.bfloat16 else dtype
 
 
 def constant(value: bool | int | float, dtype: torch.dtype) -> Expr:

@@ -14,7 +14,7 @@ from reverie.compile.kernels import Access, Buffer, Draw, Instruction, Kernel, S
 REACH = 40
 MOST_NODES = 250
 # A product's epilogue is written out for each vector of its tile.
-MOST_EPILOGUE_NODES = 12
+MOST_EPILOGUE_NODES = 18
 # Kernels this small cost more to call and compile than to run, so even unrelated ones are merged.
 SMALL = 32
 
@@ -129,7 +129,7 @@ def _without_dead_stores(instructions: list[Instruction], results: list[Buffer])
         for kernel, store in writers.get(buffer, ()):
             nodes = kernel.nodes if len(kernel.stores) == 1 else walk(store.roots)
             waiting += [node.detail.buffer for node in nodes if node.op == "load"]
-            waiting += [factor.buffer for factor in kernel.product or ()]
+            waiting += [factor.buffer for factor in kernel.factors]
     kept = []
     for instruction in instructions:
         if isinstance(instruction, Kernel):

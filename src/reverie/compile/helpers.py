@@ -1,4 +1,4 @@
-"""Threads that take a share of large matrix products. A job is the same arithmetic whoever runs it."""
+"""Threads that take a share of large kernels. A job is the same arithmetic whoever runs it."""
 
 import ctypes
 import math
@@ -15,13 +15,14 @@ from reverie.compile.machine import Machine
 # How long a helper waits for a job before it goes to sleep.
 SECONDS_OF_PATIENCE = 0.002
 TIMED_LOOKS = 20_000
+IS_RESTING = 4
 
 
 class Helpers:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         """It owns the code that the threads run."""
-        self._board = np.zeros(4, np.int64)
+        self._board = np.zeros(5, np.int64)
         self._help = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(machine.routine("help"))
         # One look at the board takes from 3 to 50 ns, by the processor.
         began = time.perf_counter()
@@ -45,14 +46,20 @@ class Helpers:
         while len(self._alarms) < count:
             self._alarms.append(threading.Event())
             threading.Thread(target=self._serve, args=(self._alarms[-1],), daemon=True).start()
+        self._board[IS_RESTING] = False
         for alarm in self._alarms[:count]:
             if not alarm.is_set():
                 alarm.set()
 
+    def rest(self) -> None:
+        """Send them to sleep at once."""
+        self._board[IS_RESTING] = True
+
     def _serve(self, alarm: threading.Event) -> None:
         while alarm.wait():
-            self._help(self._board.ctypes.data, self._patience)
+            # Before the work, so that a call to wake up is never lost.
             alarm.clear()
+            self._help(self._board.ctypes.data, self._patience)
 
 
 def helpers_of(machine: Machine) -> Helpers:

@@ -7,7 +7,8 @@ scan, a gather and a scatter. With a `product` it is a matrix product, and its s
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +61,9 @@ class View(NamedTuple):
     def narrow(self, axis: int, start: int, length: int) -> "View":
         return self.laid_out(replaced(self.shape, axis, length), self.strides, start * self.strides[axis])
 
+    def permute(self, order: Sequence[int]) -> "View":
+        return self.laid_out([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
+
     def unsqueeze(self, axis: int) -> "View":
         shape, strides = self.shape, self.strides
         return self.laid_out((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
@@ -67,6 +71,11 @@ class View(NamedTuple):
 
 def replaced(items: Sequence[int], place: int, value: int) -> tuple[int, ...]:
     return (*items[:place], value, *items[place + 1 :])
+
+
+def memory_order(view: View) -> list[int]:
+    """Its axes, from the longest stride to the shortest."""
+    return sorted(range(len(view.shape)), key=lambda axis: -abs(view.strides[axis]))
 
 
 def runs_of(shape: Sequence[int], strides: Sequence[int]) -> Runs:
@@ -142,14 +151,29 @@ class Store:
 
 
 class Product(NamedTuple):
-    """`[groups, rows, depth]` times `[groups, depth, columns]`."""
+    """`[*groups, rows, *depths]` times `[*groups, *depths, columns]`, in float32."""
 
     left: View
     right: View
+    group_axes: int = 1
+    is_paired: bool = False
+    """Whether each element is really two of bf16, which follow one another along the depth."""
 
     @property
-    def extents(self) -> tuple[int, int, int]:
-        return (*self.left.shape[:2], self.right.shape[2])  # type: ignore[return-value]
+    def factors(self) -> tuple[View, View]:
+        return self.left, self.right
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return *self.left.shape[: self.group_axes + 1], self.right.shape[-1]
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        return self.left.shape[self.group_axes + 1 :]
+
+    @property
+    def multiplications(self) -> int:
+        return math.prod(self.extents + self.depths)
 
 
 @dataclass(eq=False, slots=True)
@@ -186,10 +210,13 @@ class Kernel:
             patterns.add(store.access.runs)
         self.cuts = {cut for runs in patterns if len(runs) > 1 for cut in cuts_of(runs)}
         if self.product is not None:
-            _, rows, columns = self.product.extents
-            self.cuts |= {columns, rows * columns} - {1, self.size}
-            for factor in self.product:
-                self.reads.setdefault(factor.buffer, []).append(Access.of(factor, is_plain=False))
+            self.cuts |= set(accumulate(reversed(self.product.extents), mul)) - {1, self.size}
+        for factor in self.factors:
+            self.reads.setdefault(factor.buffer, []).append(Access.of(factor, is_plain=False))
+
+    @property
+    def factors(self) -> tuple[View, ...]:
+        return () if self.product is None else self.product.factors
 
     @property
     def extents(self) -> list[int]:

@@ -17,6 +17,9 @@ from reverie.compile.kernels import Access, Kernel, Runs, Store, strides_along
 MOST_NODES_OF_A_LIGHT_BODY = 16
 # Adding up a vector's lanes, in the units of one operation.
 COST_OF_FOLDING = 8
+# Handing a job to another core costs about as much as a tenth of these take.
+POINTS_IN_A_JOB = 2**15
+MOST_JOBS = 32
 
 
 class Signature:
@@ -25,7 +28,7 @@ class Signature:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.slots: dict[Access | Expr, int] = {}
-        factors = [Access.of(factor, is_plain=False) for factor in kernel.product or ()]
+        factors = [Access.of(factor, is_plain=False) for factor in kernel.factors]
         self.factor_slots = [self._slot(factor) for factor in factors]
         numbers = {node: number for number, node in enumerate(kernel.nodes)}
         nodes = [
@@ -36,8 +39,9 @@ class Signature:
             (self._place(store.access), store.fold, store.is_scan, [numbers[root] for root in store.roots])
             for store in kernel.stores
         ]
-        layouts = [(factor.shape, factor.strides) for factor in kernel.product or ()]
-        self.key = repr((kernel.size, kernel.folded, self.factor_slots, layouts, nodes, stores))
+        layouts = [(factor.shape, factor.strides) for factor in kernel.factors]
+        form = kernel.product and (kernel.product.group_axes, kernel.product.is_paired)
+        self.key = repr((kernel.size, kernel.folded, self.factor_slots, layouts, form, nodes, stores))
 
     def _slot(self, holder: Access | Expr) -> int:
         return self.slots.setdefault(holder, len(self.slots))
@@ -119,20 +123,37 @@ class Points:
 class LoopNest:
     """The axes that are kept are the outer loops, so that a fold's running values stay in registers."""
 
-    def __init__(self, builder: Builder, signature: Signature, width: int) -> None:
-        self.builder = builder
-        self.kernel = kernel = signature.kernel
+    def __init__(self, kernel: Kernel, width: int) -> None:
+        self.kernel = kernel
         self.extents = extents = kernel.extents
         self.folds = [store for store in kernel.stores if store.fold]
         steps = strides_along(kernel.folded, extents) if self.folds else [1] * len(extents)
         self.folded = [axis for axis, step in enumerate(steps) if step == 0]
         plans = [self._plan(axis, width) for axis in reversed(range(len(extents)))]
         _, self.axis, self.lanes = min(plans, key=lambda plan: plan[0])
-        self.points = Points(builder, signature, extents, self.axis)
+        kept = [axis for axis in range(len(extents)) if axis not in self.folded]
+        self.kept = sorted(kept, key=lambda axis: axis == self.axis)
+        self.jobs = self._count_jobs()
 
-    def write(self) -> None:
-        kept = [axis for axis in range(len(self.extents)) if axis not in self.folded]
-        self._kept_loops(sorted(kept, key=lambda axis: axis == self.axis), [0] * len(self.extents), 1)
+    def write(self, builder: Builder, signature: Signature) -> None:
+        self.builder = builder
+        self.points = Points(builder, signature, self.extents, self.axis)
+        indices: list[Index] = [0] * len(self.extents)
+        if self.jobs == 1:
+            self._kept_loops(self.kept, indices, 1)
+            return
+        (_, whole, step), *rest = self._stretches(self.kept[0])
+        self._kept_loop(self.kept, indices, 1, (*builder.share_of(whole // step, self.jobs, step), step))
+        for stretch in rest:
+            is_last = builder.emit(f"icmp eq i64 %end, {self.jobs}")
+            builder.branch(is_last, partial(self._kept_loop, self.kept, indices, 1, stretch), lambda: None)
+
+    def _count_jobs(self) -> int:
+        """Each takes a part of the outermost loop. The points of a scatter must keep their order."""
+        if not self.kept or not can_share(self.kernel) or any(store.index for store in self.kernel.stores):
+            return 1
+        _, whole, step = self._stretches(self.kept[0])[0]
+        return max(min(whole // step, self.kernel.size // POINTS_IN_A_JOB, MOST_JOBS), 1)
 
     def _plan(self, axis: int, width: int) -> tuple[float, int, int]:
         """The cost of putting the vectors along this axis, the axis, and their lanes."""
@@ -170,12 +191,16 @@ class LoopNest:
         if not axes:
             self._fold(indices, lanes)
             return
-        for start, stop, step in self._stretches(axes[0]):
+        for stretch in self._stretches(axes[0]):
+            self._kept_loop(axes, indices, lanes, stretch)
 
-            def body(index: Index, _: list[Value], step: int = step) -> None:
-                self._kept_loops(axes[1:], _with(indices, axes[0], index), max(lanes, step))
+    def _kept_loop(
+        self, axes: list[int], indices: list[Index], lanes: int, stretch: tuple[Index, Index, int]
+    ) -> None:
+        def body(index: Index, _: list[Value]) -> None:
+            self._kept_loops(axes[1:], _with(indices, axes[0], index), max(lanes, stretch[2]))
 
-            self.builder.loop(start, stop, step, body)
+        self.builder.loop(*stretch, body)
 
     def _fold(self, indices: list[Index], lanes: int) -> None:
         builder = self.builder
@@ -239,6 +264,11 @@ class LoopNest:
         for scalar in scalars:
             total = self._combine(store, total, scalar)
         return total
+
+
+def can_share(kernel: Kernel) -> bool:
+    """A helper could not report a fault."""
+    return all(node.op != "checked" for node in kernel.nodes)
 
 
 def _with(indices: list[Index], axis: int, index: Index) -> list[Index]:

@@ -1,30 +1,22 @@
 """Turns recorded operators into kernels. One that has no rule here stays an `Operation`, for PyTorch."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 from typing import Any
 
 import torch
 
-from reverie.compile import indexing, sampling
+from reverie.compile import convolutions, indexing, sampling
 from reverie.compile.blocks import TYPES, Block
 from reverie.compile.elementwise import CONDITIONS, FORMULAS, STATIC, Unsupported
-from reverie.compile.expressions import Expr, argument, constant
-from reverie.compile.kernels import (
-    Instruction,
-    Kernel,
-    Operation,
-    Product,
-    View,
-    replaced,
-    views_in,
-)
+from reverie.compile.expressions import Expr, argument, computed_in, constant
+from reverie.compile.kernels import Instruction, Kernel, Operation, View, memory_order, replaced, views_in
+from reverie.compile.multiplying import matrix_product
 
-# A tile would leave most of its lanes empty.
-MOST_COLUMNS_WITHOUT_TILES = 2
-# A deeper product is cut, so that its packed panel stays in the cache.
-MOST_DEPTH = 512
+# Images have this many axes or more, and their channels may lie last.
+LEAST_AXES_TO_REORDER = 4
+# They depend on the type's own bits or limits.
+NOT_IN_BF16 = ("nan_to_num", "nan_to_num_", "_fused_adamw_", *sampling.RULES)
 
 
 def lower(tape: Sequence[Instruction]) -> list[Instruction]:
@@ -50,6 +42,11 @@ def _lower_operation(block: Block, operation: Operation) -> None:
     views = views_in([operation.args, operation.kwargs, operation.result])
     if rule is None or any(view.dtype not in TYPES for view in views):
         raise Unsupported
+    if (
+        any(view.dtype == torch.bfloat16 for view in views)
+        and operation.operator.overloadpacket.__name__ in NOT_IN_BF16
+    ):
+        raise Unsupported
     if isinstance(operation.result, View) and not operation.result.size:
         return
     if rule is not concatenate and not all(view.size for view in views):
@@ -72,7 +69,20 @@ def _parameters_of(operator: Any) -> list[str]:
     return [parameter.name for parameter in operator._schema.arguments]
 
 
+def _in_memory_order(like: View, *values: Any) -> list[Any]:
+    """The views among `values`, with their axes as those of `like` lie in memory: a kernel's order."""
+    if len(like.shape) < LEAST_AXES_TO_REORDER:
+        return list(values)
+    order = memory_order(like)
+    return [
+        each.expand(like.shape).permute(order) if isinstance(each, View) and each.shape else each
+        for each in values
+    ]
+
+
 def elementwise(formula: Callable[..., Expr], block: Block, out: View, **operands: Any) -> None:
+    out, *values = _in_memory_order(out, out, *operands.values())
+    operands = dict(zip(operands, values, strict=True))
     numbers = {
         name: value
         for name, value in operands.items()
@@ -115,11 +125,13 @@ def _kind(dtype: torch.dtype) -> int:
 
 
 def copy(block: Block, out: View, self: View, src: View | None = None, **layout: Any) -> None:
-    block.store(out, block.load(self if src is None else src, out.shape))
+    out, source = _in_memory_order(out, out, self if src is None else src)
+    block.store(out, block.load(source, out.shape))
 
 
 def fill(block: Block, out: View, default: float | None = None, **given: Any) -> None:
     value = next((given[name] for name in ("value", "fill_value", "s") if name in given), default)
+    (out,) = _in_memory_order(out, out)
     block.store(out, block.operand(value, out.shape, out.dtype))
 
 
@@ -162,38 +174,15 @@ def reduction(fold: str, block: Block, out: View, self: View, dim: Any = None, *
         if out.dtype != torch.bool:
             raise Unsupported
         fold = "max" if fold == "any" else "min"
-    block.reduce(out, fold, [self], lambda value: value.to(out.dtype))
+    if len(self.shape) >= LEAST_AXES_TO_REORDER:
+        out, self = out.permute(memory_order(self)), self.permute(memory_order(self))
+    block.reduce(out, fold, [self], lambda value: value.to(out.dtype).to(computed_in(out.dtype)))
 
 
 def scan(fold: str, block: Block, out: View, self: View, dim: int, dtype: Any = None) -> None:
     # As PyTorch does, since each sum inherits the rounding of all before it.
     wide = torch.float64 if out.dtype.is_floating_point else out.dtype
     block.scan(out, fold, block.load(self).to(out.dtype).to(wide), dim % max(len(out.shape), 1))
-
-
-def matrix_product(block: Block, out: View, beta: float = 1, alpha: float = 1, **factors: View) -> None:
-    *biases, left, right = factors.values()
-    if out.dtype != torch.float32 or (beta, alpha) != (1, 1):
-        raise Unsupported
-    if len(out.shape) == 2:
-        out, left, right = out.unsqueeze(0), left.unsqueeze(0), right.unsqueeze(0)
-    _, rows, columns = out.shape
-    depth = left.shape[2]
-    needs_packing = right.strides[2] != 1
-    if columns <= MOST_COLUMNS_WITHOUT_TILES or depth == 1 or (needs_packing and rows < 4):
-        block.reduce(out.unsqueeze(2), "add", [left.unsqueeze(3), right.unsqueeze(1)], Expr.__mul__)
-        for bias in biases:
-            block.store(out, block.load(out) + block.load(bias, out.shape))
-        return
-    part = math.ceil(depth / math.ceil(depth / MOST_DEPTH))
-    for start in range(0, depth, part):
-        length = min(part, depth - start)
-        total = reduce(
-            Expr.__add__, (block.load(each, out.shape) for each in biases), Expr("product", out.dtype)
-        )
-        product = Product(left.narrow(2, start, length), right.narrow(1, start, length))
-        block.append(Kernel(out.size, [block.plain_store(out, total)], product=product))
-        biases = [out]
 
 
 def adamw(block: Block, out: None, **given: Any) -> None:
@@ -211,6 +200,7 @@ def adamw(block: Block, out: None, **given: Any) -> None:
 
     tensors = [given[name] for name in ("self", "grads", "exp_avgs", "exp_avg_sqs")]
     for *views, count in zip(*tensors, given["state_steps"], strict=True):
+        views = _in_memory_order(views[0], *views)
         shape, dtype = views[0].shape, views[0].dtype
         step, correction, kept = (block.load(each, shape).to(dtype) for each in factors(count))
         weight, gradient, mean, square = map(block.load, views)
@@ -241,6 +231,7 @@ RULES: dict[str, Callable[..., None]] = {
     "cumsum": partial(scan, "add"),
     "cumprod": partial(scan, "mul"),
     "_fused_adamw_": adamw,
+    **convolutions.RULES,
     **indexing.RULES,
     **sampling.RULES,
 }

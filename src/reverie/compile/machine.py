@@ -14,6 +14,7 @@ import llvmlite.binding as llvm
 from reverie.compile import cache as disk
 from reverie.compile.builder import Builder
 from reverie.compile.control import Obstacle
+from reverie.compile.kernels import Kernel
 from reverie.compile.loops import LoopNest, Signature
 from reverie.compile.products import TiledProduct
 
@@ -34,6 +35,10 @@ class Processor:
     """The float32 lanes of a vector."""
     accumulators: int
     """The vector registers that a product's tile may take."""
+
+    @property
+    def has_bf16(self) -> bool:
+        return "+avx512bf16" in self.features.split(",")
 
     @classmethod
     def of_host(cls) -> "Processor":
@@ -78,12 +83,14 @@ class Machine:
     def interpret(self) -> Callable[[int, int], int]:
         return ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)(self.routine("interpret"))
 
+    def plan_for(self, kernel: Kernel) -> LoopNest | TiledProduct:
+        if kernel.product is None:
+            return LoopNest(kernel, self.processor.width)
+        return TiledProduct(kernel, self.processor.width, self.processor.accumulators)
+
     def kernel_text(self, signature: Signature, name: str) -> str:
-        builder, processor = Builder(), self.processor
-        if signature.kernel.product is None:
-            LoopNest(builder, signature, processor.width).write()
-        else:
-            TiledProduct(builder, signature, processor.width, processor.accumulators).write()
+        builder = Builder(self.processor.has_bf16)
+        self.plan_for(signature.kernel).write(builder, signature)
         return "\n".join([builder.text(name), *sorted(builder.declarations)])
 
     def runtime_text(self) -> str:

@@ -7,7 +7,8 @@ from there.
 
 import ctypes
 import struct
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from reverie.compile.builder import FAULTS
 from reverie.compile.expressions import Expr
 from reverie.compile.fusion import fuse
-from reverie.compile.helpers import helpers_of
+from reverie.compile.helpers import Helpers, helpers_of
 from reverie.compile.kernels import (
     Access,
     Draw,
@@ -32,11 +33,10 @@ from reverie.compile.kernels import (
     View,
     views_in,
 )
-from reverie.compile.loops import Signature
+from reverie.compile.loops import POINTS_IN_A_JOB, Signature
 from reverie.compile.lowering import lower
 from reverie.compile.machine import Machine, host
 from reverie.compile.memory import allocate
-from reverie.compile.products import count_jobs
 from reverie.compile.recorder import Recorder
 
 CALL, SHARE, BRANCH, RETURN = range(4)
@@ -44,8 +44,8 @@ OUT_OF_BUDGET = -1
 # A cost is roughly tenths of a nanosecond.
 BUDGET = 30_000_000
 COST_OF_A_CALL = 100
-# Handing jobs to another core costs about as much as this many multiplications take.
-LEAST_SHARED_PRODUCT = 2_000_000
+# Python that takes this long may have threads of its own, which need the helpers' cores.
+SLOW_SECONDS = 3e-4
 ERRORS = {
     "index": lambda: IndexError("An index is out of range in compiled code. capture=false shows the line."),
     "division": lambda: RuntimeError("ZeroDivisionError in compiled code. capture=false shows the line."),
@@ -70,6 +70,7 @@ class Program:
         self._generators: dict[torch.Generator, ctypes.c_void_p] = {}
         self._python: dict[int, Callable[[], object]] = {}
         self._without_draws: set[int] = set()
+        self._slow: set[int] = set()
         self._tables: list[np.ndarray] = []
         self._code = self._assemble()
         self._shares = bool((self._code[:, 0] == SHARE).any())
@@ -85,15 +86,25 @@ class Program:
     def run(self) -> Any:
         threads = torch.get_num_threads() if self._shares else 1
         if threads == 1:
-            self._interpret(0, self._refreshers)
+            self._interpret(0, self._refreshers, self._python)
             return self.result
         helpers = helpers_of(self.machine)
         with helpers.board() as board:
-            self._interpret(board, [*self._refreshers, partial(helpers.wake, threads - 1)])
+            python = {place: partial(self._call_beside, helpers, place) for place in self._python}
+            self._interpret(board, [*self._refreshers, partial(helpers.wake, threads - 1)], python)
         return self.result
 
-    def _interpret(self, board: int, refreshers: list[Callable[[], object]]) -> None:
-        cursor, proceed, python = self._cursor, self._proceed, self._python
+    def _call_beside(self, helpers: Helpers, place: int) -> None:
+        if place in self._slow:
+            helpers.rest()
+        began = time.perf_counter()
+        self._python[place]()
+        (self._slow.add if time.perf_counter() - began > SLOW_SECONDS else self._slow.discard)(place)
+
+    def _interpret(
+        self, board: int, refreshers: list[Callable[[], object]], python: Mapping[int, Callable[[], object]]
+    ) -> None:
+        cursor, proceed = self._cursor, self._proceed
         generators = list(self._generators.items())
         cursor[0], cursor[2] = 0, board
         borrowed: list[tuple[torch.Generator, Tensor]] = []
@@ -153,15 +164,12 @@ class Program:
             _bits(each.detail) if isinstance(each, Expr) else _address(each) for each in signature.slots
         ]
         routine, table = self.machine.address_of(signature), self._table(entries)
-        if kernel.product is None:
-            return CALL, routine, table, 1, COST_OF_A_CALL + kernel.size * len(kernel.nodes)
-        processor = self.machine.processor
-        multiplications = kernel.size * kernel.product.left.shape[2]
-        jobs = count_jobs(kernel.product, processor.width, processor.accumulators)
-        # A helper could not report a fault.
-        can_share = jobs > 1 and all(node.op != "checked" for node in kernel.nodes)
-        opcode = SHARE if can_share and multiplications >= LEAST_SHARED_PRODUCT else CALL
-        return opcode, routine, table, jobs, COST_OF_A_CALL + multiplications // 2
+        cost = (
+            kernel.size * len(kernel.nodes) if kernel.product is None else kernel.product.multiplications // 2
+        )
+        # Planning takes long beside a small kernel's other work here.
+        jobs = 1 if cost < POINTS_IN_A_JOB else self.machine.plan_for(kernel).jobs
+        return SHARE if jobs > 1 else CALL, routine, table, jobs, COST_OF_A_CALL + cost
 
     def _table(self, entries: list[int]) -> int:
         self._tables.append(np.array(entries, np.int64))

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from reverie.compile import control
+from reverie.compile import control, image_layers  # noqa: F401 (It adds to DECOMPOSITIONS.)
 from reverie.compile.decompositions import DECOMPOSITIONS
 from reverie.compile.kernels import Buffer, HostCall, Instruction, Jump, Label, Operation, View
 from reverie.compile.lowering import is_lowered
@@ -25,8 +25,6 @@ from reverie.compile.lowering import is_lowered
 aten = torch.ops.aten
 # Their schemas do not say that they only change a shape.
 UNMARKED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
-# Their time is all arithmetic, which PyTorch's own kernels do on every core.
-LEFT_TO_PYTORCH = {aten.convolution: "it has convolutions"}
 RESIZING = (aten.resize_, aten.resize_as_, aten.set_)
 # They read a tensor's memory without calling any operator.
 DIRECT_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__repr__)
@@ -122,9 +120,7 @@ class Recorder(TorchDispatchMode):
         if kind == "constant":
             return self._dispatch(aten.clone.default, args, {})
         if kind == "refused":
-            self.refuse(
-                LEFT_TO_PYTORCH.get(operator.overloadpacket) or f"{_caller()} reads a tensor's values"
-            )
+            self.refuse(f"{_caller()} reads a tensor's values")
         if kind == "composite":
             with self:
                 result = DECOMPOSITIONS.get(operator.__name__, operator.decompose)(*args, **kwargs)
@@ -178,7 +174,7 @@ def _kind_of(operator: Any) -> str:
     if operator.__name__ in DECOMPOSITIONS or (is_composite and not is_lowered(operator)):
         return "composite"
     reads = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
-    if (reads and packet is not aten.index) or packet in LEFT_TO_PYTORCH or packet in RESIZING:
+    if (reads and packet is not aten.index) or packet in RESIZING:
         return "refused"
     if operator.is_view or packet in UNMARKED_VIEWS or torch.Tag.inplace_view in tags:
         return "view"

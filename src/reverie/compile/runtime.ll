@@ -58,8 +58,10 @@ leave:
   ret i32 %result
 }
 
-; A board is four words: the jobs that nobody has taken, those not yet finished, the routine and its table.
-; Whoever posts them also takes jobs, so a helper that sleeps or has no core delays nothing.
+; A board is five words: the jobs that nobody has taken, those not yet finished, the routine, its table, and
+; whether the helpers are to rest. The first holds the lowest open job in its upper half, and their end below.
+; Whoever posts them takes jobs from the bottom, so a helper that sleeps or has no core delays nothing.
+; Helpers take from the top, so that from one kernel to the next each core stays with the same data.
 define internal void @share(ptr %board, ptr %routine, ptr %table, i64 %jobs) #0 {
 entry:
   %unfinished.at = getelementptr i64, ptr %board, i64 1
@@ -71,7 +73,7 @@ entry:
   store atomic i64 %jobs, ptr %board release, align 8
   br label %work
 work:
-  call i1 @take_job(ptr %board)
+  call i1 @take_job(ptr %board, i1 true)
   %unfinished = load atomic i64, ptr %unfinished.at acquire, align 8
   %done = icmp eq i64 %unfinished, 0
   br i1 %done, label %leave, label %work
@@ -79,14 +81,20 @@ leave:
   ret void
 }
 
-define internal i1 @take_job(ptr %board) #0 {
+define internal i1 @take_job(ptr %board, i1 %from_below) #0 {
 entry:
   %open = load atomic i64, ptr %board monotonic, align 8
-  %any = icmp sgt i64 %open, 0
+  %lowest = lshr i64 %open, 32
+  %end = and i64 %open, 4294967295
+  %any = icmp ult i64 %lowest, %end
   br i1 %any, label %claim, label %rest
 claim:
-  %job = sub i64 %open, 1
-  %swap = cmpxchg ptr %board, i64 %open, i64 %job acquire monotonic
+  %highest = sub i64 %end, 1
+  %job = select i1 %from_below, i64 %lowest, i64 %highest
+  %after = add i64 %job, 1
+  %change = select i1 %from_below, i64 4294967296, i64 -1
+  %left = add i64 %open, %change
+  %swap = cmpxchg ptr %board, i64 %open, i64 %left acquire monotonic
   %won = extractvalue {i64, i1} %swap, 1
   br i1 %won, label %run, label %rest
 run:
@@ -95,7 +103,7 @@ run:
   %table.at = getelementptr i64, ptr %board, i64 3
   %routine = load ptr, ptr %routine.at
   %table = load ptr, ptr %table.at
-  call i32 %routine(ptr %table, i64 %job, i64 %open)
+  call i32 %routine(ptr %table, i64 %job, i64 %after)
   atomicrmw sub ptr %unfinished.at, i64 1 release
   ret i1 true
 rest:
@@ -103,7 +111,7 @@ rest:
   ret i1 false
 }
 
-; A helper returns, to sleep, once it has looked %patience times in a row and found no job.
+; A helper returns, to sleep, once it has looked %patience times in a row and found no job, or is told to.
 define void @help(ptr %board, i64 %patience) #0 {
 entry:
   %mode = call i64 @get_mode()
@@ -111,10 +119,14 @@ entry:
   br label %look
 look:
   %idle = phi i64 [0, %entry], [%idle.next, %look]
-  %worked = call i1 @take_job(ptr %board)
+  %worked = call i1 @take_job(ptr %board, i1 false)
   %longer = add i64 %idle, 1
   %idle.next = select i1 %worked, i64 0, i64 %longer
-  %waits = icmp slt i64 %idle.next, %patience
+  %is_patient = icmp slt i64 %idle.next, %patience
+  %resting.at = getelementptr i64, ptr %board, i64 4
+  %resting = load atomic i64, ptr %resting.at monotonic, align 8
+  %is_wanted = icmp eq i64 %resting, 0
+  %waits = and i1 %is_patient, %is_wanted
   br i1 %waits, label %look, label %leave
 leave:
   call void @set_mode(i64 %mode, i1 false)

@@ -137,6 +137,11 @@ def using_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def on_this_thread() -> AbstractContextManager[None]:
+    """For copies between native calls. PyTorch's threads would spin on those calls' cores for long after."""
+    return using_threads(1)
+
+
 @contextmanager
 def without_collection() -> Iterator[None]:
     was_enabled = gc.isenabled()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from reverie.core import spaces, tree
+from reverie.core.devices import on_this_thread
 from reverie.core.imports import is_built_in
 from reverie.core.protocols import Env, State, Stateful
 from reverie.core.records import Step
@@ -99,8 +100,9 @@ class FrameStack(Wrapper):
         return self._stacked(self.env.step(action))
 
     def _stacked(self, step: Step) -> Step:
-        pushed = push_frame(self.stack, step.obs, step.first, self.spec.frame_padding)
-        self.stack = tree.select(step.ready, pushed, self.stack)
+        with on_this_thread():
+            pushed = push_frame(self.stack, step.obs, step.first, self.spec.frame_padding)
+            self.stack = tree.select(step.ready, pushed, self.stack)
         return replace(step, obs=self.stack)
 
     def state_dict(self) -> State:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from reverie.compile.control import Restart, is_recording, needs_python, on_host, when
 from reverie.core import masks, spaces, tree
+from reverie.core.devices import on_this_thread
 from reverie.core.errors import NonFiniteError, warn
 from reverie.core.graphs import EAGER, Graphs
 from reverie.core.protocols import Env, State, Stateful
@@ -151,7 +152,8 @@ class EnvStepper:
             place = shared
         elif tree.layout(self._arrived) == layout:
             place = self._arrived
-            tree.overwrite(place, step)
+            with on_this_thread():
+                tree.overwrite(place, step)
         else:
             place = tree.clone(step)
         if self._other_info and not self._has_other_info:

@@ -201,10 +201,10 @@ def _is_four_byte_planes(images: Tensor) -> bool:
 
 def _interleaved(images: Tensor) -> Tensor:
     """The same four planes, laid out channels last. Packing words is four times as fast as a strided copy."""
-    first, *others = images.int().unbind(1)
-    words = first.contiguous()
+    first, *others = images.unbind(1)
+    words = first.int()
     for position, plane in enumerate(others, start=1):
-        words.add_(plane, alpha=256**position)
+        words.add_(plane.int(), alpha=256**position)
     return words.unsqueeze(3).view(torch.uint8).permute(0, 3, 1, 2)
 
 
