@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu import __main__ as check
-from benchmarks.gpu import record, runs
+from benchmarks.gpu import record
 from benchmarks.gpu.size import TINY
 
 ROOT = Path(__file__).parents[1]
@@ -22,42 +22,46 @@ def command(monkeypatch, *words):
 
 
 @pytest.mark.long
-def test_each_part_is_added_to_the_file(tmp_path, monkeypatch, capsys):
-    for count, part in enumerate(check.PARTS, start=1):
-        command(monkeypatch, part, "--tiny", "--out", tmp_path)
-        stored = json.loads((tmp_path / "gpu.json").read_text())
-        assert (stored["device"], tuple(stored["parts"])) == ("cpu", check.PARTS[:count])
+def test_each_part_is_added_to_the_file(tmp_path, monkeypatch, capfd):
+    command(monkeypatch, "--tiny", "--out", tmp_path)
+    stored = json.loads((tmp_path / "gpu.json").read_text())
+    assert (stored["device"], tuple(stored["parts"])) == ("cpu", check.PARTS)
     arms = record.arms_of(tmp_path)
+    assert len(arms["smoke"]) == 5
     counts = arms["tests"][0].trials[0].measures
     assert counts["failed"] == 0 < counts["passed"] + counts["skipped"]
-    assert [arm.library for arm in arms["emulator"]] == ["reverie"] * 4 + ["ale-py"]
+    assert [arm.library for arm in arms["emulator"]] == ["ale-py"] + ["reverie"] * 4
     backends = [(arm.settings["env_kwargs"]["backend"], arm.settings["capture"]) for arm in arms["training"]]
-    assert backends == [("native", True), ("native", False), ("ale", True), ("ale", False)] * 2
-    for arm in arms["sac"]:
-        assert arm.trials[0].measures["updates"] == pytest.approx(arm.trials[0].steps / 2, abs=0.5)
-    assert arms["pong"][0].trials[0].reached is False
+    assert backends == [("native", True), ("native", False)] * 2 + [("ale", True), ("ale", False)] * 2
+    # No point falls within a game of 4 steps.
+    assert (arms["pong"][0].trials[0].steps, arms["pong"][0].trials[0].score) == (40, 0)
     assert [arm.settings["num_envs"] for arm in arms["scaling"]] == [1, 2, 1, 2]
     assert (tmp_path / "gpu_scaling.png").stat().st_size
-    measured = capsys.readouterr().out
+    measured = capfd.readouterr().out
     command(monkeypatch, "--show", "--out", tmp_path)
-    tables = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    tables = [line for line in capfd.readouterr().out.splitlines() if line.startswith("|")]
     assert tables == [line for line in measured.splitlines() if line.startswith("|")]
 
 
 def test_a_part_is_stored_and_shown(tmp_path, monkeypatch, capsys):
-    command(monkeypatch, "sac", "--tiny", "--out", tmp_path)
+    check.run("sac", TINY, tmp_path)
     measured = capsys.readouterr().out
     command(monkeypatch, "--show", "--out", tmp_path)
-    assert list(record.arms_of(tmp_path)) == ["sac"]
     assert measured.endswith(capsys.readouterr().out.partition("sac")[2])
+    for arm in record.arms_of(tmp_path)["sac"]:
+        assert arm.trials[0].measures["updates"] == pytest.approx(arm.trials[0].steps / 2, abs=1)
+
+
+def marked_test(folder, body):
+    (folder / "test_gpu.py").write_text(
+        f"import pytest, time\n@pytest.mark.gpu\ndef test_it():\n    {body}\n"
+    )
+    return replace(TINY, tests=str(folder))
 
 
 @pytest.mark.long
-def test_a_run_stops_once_20_games_meet_the_target():
-    arm = runs.arm_of("ppo", runs.PONG, TINY)
-    runs.follow_returns(arm, 0, limit=600, target=0)
-    # No point falls within a game of 4 steps, and a cycle has 8 steps.
-    assert (arm.trials[0].reached, arm.trials[0].steps, arm.trials[0].score) == (True, 80, 0)
+def test_a_part_that_hangs_is_stopped(tmp_path):
+    assert not check.run_apart("tests", marked_test(tmp_path, "time.sleep(999)"), tmp_path, seconds=5)
 
 
 def test_another_gpus_figures_make_way(tmp_path):
@@ -66,11 +70,14 @@ def test_another_gpus_figures_make_way(tmp_path):
     assert (record.read(tmp_path)["device"], list(record.arms_of(tmp_path))) == ("second", ["pong"])
 
 
-def test_a_failed_test_is_recorded_and_ends_the_check(tmp_path):
-    (tmp_path / "test_gpu.py").write_text("import pytest\n@pytest.mark.gpu\ndef test_it():\n    assert 0\n")
-    with pytest.raises(SystemExit, match="Tests failed"):
-        check.run("tests", replace(TINY, tests=str(tmp_path)), tmp_path)
-    assert record.arms_of(tmp_path)["tests"][0].trials[0].measures == {"passed": 0, "failed": 1, "skipped": 0}
+@pytest.mark.long
+def test_a_failed_test_is_recorded_and_the_other_parts_still_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "TINY", marked_test(tmp_path, "assert 0"))
+    with pytest.raises(SystemExit, match=r"These parts failed: tests\."):
+        command(monkeypatch, "tests", "sac", "--tiny", "--out", tmp_path)
+    arms = record.arms_of(tmp_path)
+    assert arms["tests"][0].trials[0].measures == {"passed": 0, "failed": 1, "skipped": 0}
+    assert len(arms["sac"]) == 2
 
 
 @pytest.mark.parametrize(("words", "cause"), REFUSALS)

@@ -35,7 +35,9 @@ def time_training(arm: Arm, size: Size, steps: int) -> Arm:
         float(last[name]) - float(first[name]) for name in ("steps", "updates", "seconds")
     )
     measures = {"updates": updates, "not_captured": len(run.summary["not_compiled"])}
-    arm.trials.append(Trial(seed=0, steps=int(steps), seconds=round(seconds, 4), measures=measures))
+    arm.trials.append(
+        Trial(seed=0, steps=int(steps), seconds=max(round(seconds, 3), 0.001), measures=measures)
+    )
     return arm
 
 

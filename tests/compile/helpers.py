@@ -64,6 +64,14 @@ class Cases(random.Random):
         return torch.where(torch.rand(shape) < 0.2 * special, rare[torch.randint(len(rare), shape)], usual)
 
 
+def with_gradients(layer, *tensors):
+    """The last tensor's first values are the output's gradient."""
+    *inputs, slopes = tensors
+    output = layer(*inputs)
+    gradient = slopes[: output.numel()].view(output.shape).to(output.dtype)
+    return output.detach(), torch.autograd.grad(output, inputs, gradient)
+
+
 def copy_of(tensor):
     """With the same strides."""
     whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().clone())

@@ -8,18 +8,10 @@ from torch.nn import functional
 
 from reverie.compile.program import Program
 from reverie.core.devices import using_threads
-from tests.compile.helpers import Cases, check, machine_of, own_width_by_default
+from tests.compile.helpers import Cases, check, machine_of, own_width_by_default, with_gradients
 
 rounds = pytest.mark.parametrize("count", [3, pytest.param(60, marks=pytest.mark.long)])
 TYPES = [torch.float32, torch.bfloat16]
-
-
-def with_gradients(layer, *tensors):
-    """The last tensor's first values are the output's gradient."""
-    *inputs, slopes = tensors
-    output = layer(*inputs)
-    gradient = slopes[: output.numel()].view(output.shape).to(output.dtype)
-    return output.detach(), torch.autograd.grad(output, inputs, gradient)
 
 
 def small_integers(cases, shape, dtype):

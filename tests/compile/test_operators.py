@@ -12,8 +12,7 @@ from reverie.compile.elementwise import FORMULAS
 from reverie.compile.lowering import RULES
 from reverie.compile.program import Program
 from reverie.compile.recorder import Recorder
-from tests.compile import test_images
-from tests.compile.helpers import Cases, check, every_width, machine_of, own_width_by_default
+from tests.compile.helpers import Cases, check, every_width, machine_of, own_width_by_default, with_gradients
 
 aten = torch.ops.aten
 FLOATS = [torch.float32, torch.float32, torch.float64]
@@ -418,11 +417,9 @@ def test_every_rule_is_tested_here(monkeypatch):
     test_the_optimisers_operators(0.0, None)
     images, filters = (torch.ones(2, 2, 2, 2, requires_grad=True) for _ in range(2))
     # test_images.py holds these to PyTorch.
-    record(partial(test_images.with_gradients, functional.conv2d), images, filters, torch.ones(16))
+    record(partial(with_gradients, functional.conv2d), images, filters, torch.ones(16))
     for layer in (functional.max_pool2d, functional.avg_pool2d, functional.group_norm):
-        record(
-            partial(test_images.with_gradients, lambda x, layer=layer: layer(x, 2)), images, torch.ones(16)
-        )
+        record(partial(with_gradients, lambda x, layer=layer: layer(x, 2)), images, torch.ones(16))
     # They share their rules with operators that are tested.
     synonyms = {"fill", "full", "empty_strided", "new_empty", "new_empty_strided"}
     assert {*FORMULAS, *RULES, *DECOMPOSITIONS} - met <= synonyms

@@ -5,7 +5,7 @@ window is one run of columns times channels. So nothing is copied but padding, a
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -141,7 +141,7 @@ def _flipped_by_phase(block: Block, weight: View, stride: Pair, taps: Sequence[i
     return layouts.dense_words(block, flipped, 3)
 
 
-RULES: dict[str, Callable[..., None]] = {
+RULES: dict[str, Any] = {
     "convolution": convolution,
     "convolution_backward": convolution_backward,
 }

@@ -83,7 +83,7 @@ def _captured(
     graph: torch.cuda.CUDAGraph, run: Callable[[], Any], generators: Sequence[torch.Generator]
 ) -> Any:
     # From 2.14 on, a generator joins a capture by itself.
-    for generator in generators if torch.__version__ < (2, 14) else ():
+    for generator in generators if torch.__version__ < "2.14" else ():
         graph.register_generator_state(generator)
     graph.capture_begin(capture_error_mode="thread_local")
     try:

@@ -67,8 +67,8 @@ class Bursts:
         collector.take_counts(steps, episodes, deciding, bool(is_sound))
 
 
-def bursts_for(flow: Any, kind: type) -> Bursts | None:
+def bursts_for(flow: Any, kind: type[Any]) -> Bursts | None:
     """None unless every tick is the same operations, and no subclass's method expects a call in each."""
     is_possible = flow.env.spec.device.type in DEVICES and getattr(flow.env, "never_idles", False)
-    is_plain = type(flow) is kind and is_built_in(type(flow.agent)) and is_built_in(type(flow.storage))
+    is_plain = is_built_in(type(flow.agent)) and is_built_in(type(flow.storage)) and type(flow) is kind
     return Bursts(flow.collector, flow.agent) if is_possible and is_plain else None

@@ -204,7 +204,7 @@ def _interleaved(images: Tensor) -> Tensor:
     first, *others = images.unbind(1)
     words = first.int()
     for position, plane in enumerate(others, start=1):
-        words.add_(plane.int(), alpha=256**position)
+        words.add_(plane, alpha=256**position)
     return words.unsqueeze(3).view(torch.uint8).permute(0, 3, 1, 2)
 
 

@@ -88,8 +88,9 @@ class SmoothModel(nn.Module):
         derivatives, gradient = torch.func.jacrev(state_and_gradient, has_aux=True)(torch.zeros_like(point))
         derivatives = derivatives.transpose(0, 1).nan_to_num(0.0, 0.0, 0.0)
         hessian = derivatives[:, size:]
-        levels, directions = torch.linalg.eigh((hessian + hessian.mT) / 2)
-        convex = directions * levels.clamp(min=0).unsqueeze(1) @ directions.mT
+        # mps has no kernel for it, and CUDA's waits for the host anyway.
+        levels, directions = torch.linalg.eigh(((hessian + hessian.mT) / 2).cpu())
+        convex = (directions * levels.clamp(min=0).unsqueeze(1) @ directions.mT).to(hessian.device)
         return Expansion(derivatives[:, :size], gradient.nan_to_num(0.0, 0.0, 0.0), convex)
 
     def _action(self, units: Tensor) -> Tree:
