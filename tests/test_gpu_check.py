@@ -53,9 +53,8 @@ def test_a_part_is_stored_and_shown(tmp_path, monkeypatch, capsys):
 
 
 def marked_test(folder, body):
-    (folder / "test_gpu.py").write_text(
-        f"import pytest, time\n@pytest.mark.gpu\ndef test_it():\n    {body}\n"
-    )
+    file = folder / "test_gpu.py"
+    file.write_text(f"import pytest, time\n@pytest.mark.gpu\ndef test_it():\n    {body}\n")
     return replace(TINY, tests=str(folder))
 
 
