@@ -14,6 +14,7 @@ NAMES = (
     "replay_memory",
     "long_runs",
     "pong",
+    "breakout",
     "model_based",
     "hopper",
     "decisions",
