@@ -39,6 +39,7 @@ MAPS = {
         "sinh, cosh": (lambda x: (x.clamp(-80, 80).sinh(), x.clamp(-80, 80).cosh()), FLOATS),
         "bitwise_not": (torch.bitwise_not, [*INTEGERS, torch.bool]),
         "silu": (functional.silu, FLOATS),
+        "elu": (lambda x: (functional.elu(x), aten.elu(x, 0.5, 2.0, 3.0)), FLOATS),
         "softplus": (lambda x: (functional.softplus(x), functional.softplus(x, 2, 5)), FLOATS),
         "powers": (lambda x: (x**2, x**3, x.abs() ** 0.5, x.abs() ** 0.3, 0.9 ** x.clamp(-50, 50)), FLOATS),
         "with numbers": (
@@ -77,6 +78,13 @@ MAPS = {
         "threshold_backward": (lambda x, y: aten.threshold_backward(x, y, 0), [torch.float32]),
         "tanh_backward": (lambda x, y: aten.tanh_backward(x, y.tanh() / 2), [torch.float32]),
         "sigmoid_backward": (lambda x, y: aten.sigmoid_backward(x, y.sigmoid() / 2), [torch.float32]),
+        "elu_backward": (
+            lambda x, y: [
+                aten.elu_backward(x.clamp(-9, 9), 0.5, 2, 3, kind, y.nan_to_num().clamp(-9, 9))
+                for kind in (True, False)
+            ],
+            [torch.float32],
+        ),
         "silu_backward": (lambda x, y: aten.silu_backward(x.clamp(-9, 9), y), [torch.float32]),
         "softplus_backward": (lambda x, y: aten.softplus_backward(x.clamp(-9, 9), y, 1, 20), [torch.float32]),
     },

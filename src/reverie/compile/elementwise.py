@@ -12,7 +12,17 @@ from reverie.compile.functions import LIBM
 
 ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}
 # These parameters stay Python values, since they choose the formula.
-STATIC = ("rounding_mode", "decimals", "approximate", "nan", "posinf", "neginf", "eps", "non_blocking")
+STATIC = (
+    "rounding_mode",
+    "decimals",
+    "approximate",
+    "nan",
+    "posinf",
+    "neginf",
+    "eps",
+    "non_blocking",
+    "is_result",
+)
 # These operands keep their own type.
 CONDITIONS = ("condition", "mask")
 
@@ -102,6 +112,19 @@ def silu_backward(grad_output: Expr, self: Expr) -> Expr:
     return grad_output * gate * (1 + self * (1 - gate))
 
 
+def elu(self: Expr, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Expr:
+    below = _scaled(_scaled(self, input_scale).apply("expm1"), alpha)
+    return _scaled(select(self > 0, self, below), scale)
+
+
+def elu_backward(
+    grad_output: Expr, alpha: Expr, scale: Expr, input_scale: Expr, is_result: bool, self_or_result: Expr
+) -> Expr:
+    floor = alpha * scale
+    below = self_or_result + floor if is_result else floor * (self_or_result * input_scale).apply("exp")
+    return grad_output * select(self_or_result <= 0, input_scale * below, scale)
+
+
 def nan_to_num(self: Expr, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Expr:
     if not self.dtype.is_floating_point:
         return self
@@ -176,6 +199,8 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "relu": lambda self: maximum(self, 0),
     "silu": lambda self: self * self.apply("sigmoid"),
     "softplus": softplus,
+    "elu": elu,
+    "elu_backward": elu_backward,
     "threshold_backward": lambda grad_output, self, threshold: select(self <= threshold, 0.0, grad_output),
     "tanh_backward": lambda grad_output, output: grad_output * (1 - output * output),
     "sigmoid_backward": lambda grad_output, output: grad_output * (1 - output) * output,

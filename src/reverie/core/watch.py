@@ -21,6 +21,8 @@ from reverie.compile.control import needs_python
 from reverie.core.devices import without_collection
 
 TRUSTED = {"reverie", "torch", "numpy", "gymnasium", "numba", "numba_cuda", *sys.stdlib_module_names}
+# It puts functions of its own into `typing`, which PyTorch's backward pass uses.
+TRUSTED.add("typing_extensions")
 # What runs under these is no part of the step: import hooks, and whatever shows a warning.
 ASIDE = ("importlib", "_frozen_importlib", "warnings")
 # These call users' parts and hooks. What other libraries call is their own business.

@@ -21,7 +21,7 @@ from reverie.experiment.recipe import Recipe, build_agent
 from reverie.storage.replay import DEFAULT_BYTES, DEFAULT_CAPACITY
 from reverie.storage.table import row_template, size_of
 
-# Below both, native code on a CPU is done before a GPU's kernels are launched. docs/gpu.md has the figures.
+# Below both, native code on a CPU should be done before a GPU's kernels are launched.
 LEAST_WEIGHTS = 250_000
 LEAST_SLOTS = 1024
 # CUDA's context, and the workspaces of its libraries.
