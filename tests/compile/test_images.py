@@ -93,6 +93,19 @@ def test_rounding_to_bf16_is_pytorchs(width):
     check(function, values, width=width, rtol=0, atol=0)
 
 
+def test_what_meets_bf16_is_rounded_to_it_first():
+    def function(x, whole):
+        return x == 0.1, x > 0.1, x <= 0.3, x >= 257, x == whole, x - whole, x > torch.tensor(0.1), x * 0.1
+
+    check(
+        function,
+        torch.tensor([0.1, 0.3, 256, 256]).bfloat16(),
+        torch.tensor([0, 1, 257, 1001]),
+        rtol=0,
+        atol=0,
+    )
+
+
 @rounds
 @pytest.mark.parametrize("pool", [functional.max_pool2d, functional.avg_pool2d])
 def test_pooling_and_its_gradient(pool, count):

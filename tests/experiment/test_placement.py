@@ -1,6 +1,6 @@
 """Which device a run gets. The choice is made on the CPU, so a machine's GPUs are only described here."""
 
-import os
+import importlib
 from functools import partial
 
 import gymnasium
@@ -48,6 +48,7 @@ def simulator(device):
         ("ppo", "CartPole-v1", {}, "cpu"),
         ("ppo", "gym/CartPole-v1", {"num_envs": 64}, "cpu"),
         ("ppo", gymnasium.make("CartPole-v1"), {}, "cpu"),
+        ("ppo", gymnasium.make_vec("CartPole-v1", 2), {}, "cpu"),
         ("ppo", "CartPole-v1", {"num_envs": 4096}, "auto"),
         ("sac", "Pendulum-v1", {"hidden": [512, 512]}, "auto"),
         ("dqn", partial(Spot, Discrete(3)), {}, "auto"),
@@ -93,6 +94,15 @@ def test_runs_spread_over_the_gpus_within_their_memory(free, visible, most, expe
     assert [lane["CUDA_VISIBLE_DEVICES"] for lane in lanes] == expected.split()
 
 
+def test_observations_on_the_host_take_no_room_on_a_gpu(gpus):
+    gpus[:] = [7 * GB]
+    on_gpu, on_host = (
+        recipe("dqn", partial(Spot, Discrete(3)), storage_device=where, **{"storage.capacity": 2 * 10**6})
+        for where in ("auto", "cpu")
+    )
+    assert [len(placement.lanes_for([each], 8)) for each in (on_gpu, on_host)] == [1, 3]
+
+
 def test_runs_stay_on_a_gpu_that_is_named_and_small_ones_need_none(gpus):
     gpus[:] = [80 * GB, 5 * GB]
     assert placement.lanes_for([recipe(device="cuda:1")], 8) == [{}, {}]
@@ -100,8 +110,12 @@ def test_runs_stay_on_a_gpu_that_is_named_and_small_ones_need_none(gpus):
 
 
 @pytest.mark.long
-def test_a_call_gets_its_lanes_variables():
-    calls = [partial(os.getenv, "LANE")] * 4
+def test_a_lanes_variables_are_set_before_a_users_module_is_imported(tmp_path, monkeypatch):
+    (tmp_path / "in_lane.py").write_text(
+        "import os\nLANE = os.getenv('LANE')\ndef lane():\n    return LANE\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    calls = [importlib.import_module("in_lane").lane] * 4
     seen = [result for _, result in sorted(call_apart(calls, [{"LANE": "a"}, {"LANE": "b"}]))]
     assert set(seen[:2]) == set(seen) == {"a", "b"}
 

@@ -73,6 +73,20 @@ def test_an_action_that_is_not_finite_reaches_neither_the_env_nor_the_replay(on_
     assert len(flow.storage) == 0
 
 
+def test_a_step_that_is_not_finite_is_neither_stored_nor_blamed_on_the_policy(on_the_cpu):
+    on_the_cpu()
+    env = rv.make_env("CartPole-v1", num_envs=6)
+    flow = rv.OffPolicy(env, rv.make_agent("dqn", env.spec, warmup_steps=0, train_every=60, capture=False))
+    flow.collect()
+    env.state[0, 1] = torch.nan
+    with pytest.raises(rv.ReverieError, match="The env gave a number that is not finite at step 0"):
+        flow.advance()
+    assert len(flow.storage) == 0
+    assert all(
+        buffer.isfinite().all() for buffer in flow.agent.inputs.converters[0].normalizer.buffers(False)
+    )
+
+
 @pytest.mark.gpu
 def test_the_host_reads_a_few_times_in_a_rollout_of_32_ticks():
     env = rv.make_env("CartPole-v1", num_envs=64, device="cuda")

@@ -68,9 +68,13 @@ def captured_names(flow):
     return {key[0].__name__ for key, recording in flow.graphs.recordings.items() if recording.is_captured}
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("device", "in_bursts"),
+    [("cpu", False), ("cpu", True), pytest.param("cuda", True, marks=pytest.mark.gpu)],
+)
 @pytest.mark.parametrize("agent", long_except(["ppo", "rainbow", "dyna"], CAPTURED))
-def test_replays_learn_what_plain_calls_do(agent, device, taped_graphs):
+def test_replays_learn_what_plain_calls_do(agent, device, in_bursts, taped_graphs, monkeypatch):
+    monkeypatch.setattr("reverie.flows.bursts.DEVICES", [device] * in_bursts)
     flow = build(agent, device=device, capture=True)
     with warnings.catch_warnings(action="error", category=rv.ReverieWarning):
         replayed = trained(flow)
@@ -78,7 +82,11 @@ def test_replays_learn_what_plain_calls_do(agent, device, taped_graphs):
     expected |= {"_step"} if agent == "dyna" else set()
     # Only bounded actions can saturate.
     expected |= {"_count_latest"} if CAPTURED[agent][0] == "Pendulum-v1" else set()
-    assert captured_names(flow) >= {*TICK, "_step_native_env", *expected}
+    if in_bursts and agent != "dyna":
+        expected = expected - {"_count_latest"} | {"_tick"}
+    else:
+        expected |= {*TICK, "_step_native_env"}
+    assert captured_names(flow) >= expected
     assert agent in ("ppo", "pqn") or captured_names(flow) & {"update", "_step_critics"}
     assert_same(replayed, trained(build(agent, device=device, capture=False)))
 

@@ -99,10 +99,18 @@ def elementwise(formula: Callable[..., Expr], block: Block, out: View, **operand
             operands[name] = block.load(value, out.shape).to(torch.bool)
         elif name in numbers:
             operands[name] = block.operand(value, out.shape, dtype)
+            # As in PyTorch, only a single number in arithmetic keeps more digits than the common type has.
+            if dtype == torch.bfloat16 and (out.dtype == torch.bool or getattr(value, "shape", ())):
+                operands[name] = _through_bf16(operands[name])
     result = formula(**operands)
     if _kind(result.dtype) > _kind(out.dtype):
         raise ValueError(f"a {result.dtype} cannot be written to a {out.dtype} in place")
     block.store(out, result)
+
+
+def _through_bf16(value: Expr) -> Expr:
+    rounded = value.to(torch.bfloat16)
+    return value if rounded in value.args else rounded.to(value.dtype)
 
 
 def _common_type(operands: Sequence[Any]) -> torch.dtype:

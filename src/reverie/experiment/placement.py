@@ -7,13 +7,14 @@ from contextlib import closing
 from dataclasses import replace
 
 import torch
+from gymnasium.vector import VectorEnv
 
 from reverie.agents.base import Agent, OnPolicyConfig
 from reverie.agents.preprocessing import has_images
 from reverie.core.devices import free_memory, resolve_device
 from reverie.core.records import Spec
 from reverie.core.seeding import forked
-from reverie.envs.adapters import adapter_for
+from reverie.envs.adapters import adapter_for, check_spaces
 from reverie.envs.source import EnvSource, is_instance
 from reverie.envs.suites import suite_of
 from reverie.experiment.own_secrets import load_with_secrets
@@ -83,6 +84,14 @@ def _gains_from_a_gpu(recipe: Recipe) -> bool:
 def _survey(recipe: Recipe) -> Spec | None:
     """The spec that the run will have. None if the env must not be opened for a look, or takes a device."""
     env, config = recipe.env, recipe.env_config
+    if isinstance(env, VectorEnv):
+        check_spaces(env, "single_")
+        return Spec(
+            observation_space=env.single_observation_space,
+            action_space=env.single_action_space,
+            num_envs=env.num_envs,
+            device=torch.device("cpu"),
+        )
     if is_instance(env):
         adapter = adapter_for(env)
         spec = getattr(env, "spec", None) if adapter is None else adapter.spec_of(env)
@@ -114,12 +123,15 @@ def _bytes_needed(recipe: Recipe) -> int:
     if spec is None:
         return BYTES_OF_A_PROCESS + DEFAULT_BYTES
     agent = _sample_agent(recipe, spec)
-    config, row = agent.unwrapped.config, size_of(row_template(spec))
+    config, template = agent.unwrapped.config, row_template(spec)
+    row = size_of(template)
+    is_split = getattr(config, "storage_device", None) == "cpu"
     if isinstance(config, OnPolicyConfig):
         stored = COPIES_OF_A_ROLLOUT * config.rollout_steps * row
-    elif "storage" in config.fields and (capacity := config.storage.keywords().get("capacity")):
-        stored = capacity * row // spec.frame_stack
     else:
-        stored = min(DEFAULT_CAPACITY * row, DEFAULT_BYTES)
+        observation = size_of(template["obs"])
+        kept = row - observation + (0 if is_split else observation // spec.frame_stack)
+        capacity = config.storage.keywords().get("capacity") if "storage" in config.fields else None
+        stored = capacity * kept if capacity else min(DEFAULT_CAPACITY * kept, DEFAULT_BYTES)
     batch = BYTES_FOR_AN_INPUT_BYTE * row * max(getattr(config, "batch_size", None) or 0, spec.num_envs)
     return BYTES_OF_A_PROCESS + BYTES_FOR_A_WEIGHT * _count_weights(agent) + stored + batch

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import IO, Any, cast
 
 import cloudpickle
@@ -29,7 +28,9 @@ answers = os.fdopen(os.dup(1), "wb")
 os.dup2(2, 1)
 requests = os.fdopen(os.dup(0), "rb")
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-sys.path[:], call = pickle.load(requests)
+sys.path[:], variables, call = pickle.load(requests)
+# Before the call's modules are imported, since one may start CUDA.
+os.environ.update(variables)
 from reverie.experiment.processes import answer
 with answers:
     answers.write(answer(call, requests))
@@ -78,9 +79,9 @@ def _stop_with_caller(requests: IO[bytes]) -> None:
     os._exit(1)
 
 
-def pack(call: Callable[[], Any]) -> bytes:
+def pack(call: Callable[[], Any], variables: Mapping[str, str] | None = None) -> bytes:
     try:
-        return pickle.dumps((sys.path, cloudpickle.dumps(call)))
+        return pickle.dumps((sys.path, dict(variables or {}), cloudpickle.dumps(call)))
     except (TypeError, pickle.PicklingError) as error:
         raise ReverieError(
             f"The settings cannot be sent to another process ({error}). Pass names or functions."
@@ -118,7 +119,7 @@ def call_apart(
         with lock:
             if stopping:
                 return None
-            message = pack(partial(_with_variables, free[-1], call))
+            message = pack(call, free[-1])
             process = _fork_or_start(server)
             lane = free.pop()
             started.append(process)
@@ -142,11 +143,6 @@ def call_apart(
                 stopping = True
                 for process in started:
                     _send(process, STOP)
-
-
-def _with_variables(variables: Mapping[str, str], call: Callable[[], Any]) -> Any:
-    os.environ.update(variables)
-    return call()
 
 
 def _next(done: queue.SimpleQueue[Future[Any]]) -> Future[Any]:

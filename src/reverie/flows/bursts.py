@@ -13,6 +13,7 @@ import torch
 from reverie.agents.base import Agent
 from reverie.core import tree
 from reverie.core.counters import Counters
+from reverie.core.errors import NonFiniteError
 from reverie.core.imports import is_built_in
 from reverie.core.records import Step
 from reverie.flows.collector import Collector
@@ -30,7 +31,8 @@ class Bursts:
         self._collector = collector
         self._agent = agent
         self._counters = Counters(collector.status, device)
-        self._is_sound = torch.tensor(True, device=device)
+        self._are_sound = torch.ones(2, dtype=torch.bool, device=device)
+        """Whether all actions, and all of the env's steps, have been finite."""
         collector.episodes.expect(MOST_TICKS)
 
     def can_start(self, waits_for_endings: bool) -> bool:
@@ -54,17 +56,21 @@ class Bursts:
     def _tick(self) -> None:
         for rate in self._agent.changing_rates:
             rate.step_schedules(self._counters)
-        ready, first, last, _ = self._collector.tick_unread(self._is_sound)
+        ready, first, last, _ = self._collector.tick_unread(*self._are_sound)
         self._counters.steps += ready - first
         self._counters.episodes += last
 
     def _read(self) -> None:
         collector, counters = self._collector, self._counters
         deciding = (collector.step.ready & ~collector.step.last).sum()
-        found = (counters.steps, counters.episodes, deciding, self._is_sound)
-        steps, episodes, deciding, is_sound = torch.stack([each.long() for each in found]).tolist()
-        self._is_sound.fill_(True)
-        collector.take_counts(steps, episodes, deciding, bool(is_sound))
+        found = (counters.steps, counters.episodes, deciding, *self._are_sound)
+        *counts, steps_are_sound = torch.stack([each.long() for each in found]).tolist()
+        self._are_sound.fill_(True)
+        collector.take_counts(*counts)
+        if not steps_are_sound:
+            raise NonFiniteError(
+                f"The env gave a number that is not finite at step {collector.status.steps:,}."
+            )
 
 
 def bursts_for(flow: Any, kind: type[Any]) -> Bursts | None:

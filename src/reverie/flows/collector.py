@@ -113,26 +113,29 @@ class Collector:
         """A tick, once `prepare` has been called."""
         self.graphs.loop(self._tick)
 
-    def tick_unread(self, is_sound: Tensor) -> Tensor:
-        """For `Bursts`: a tick that reads nothing. Once an action is not finite, every slot idles."""
-        is_sound &= self.graphs.call(self._decide)
+    def tick_unread(self, actions_are_sound: Tensor, steps_are_sound: Tensor) -> Tensor:
+        """For `Bursts`: a tick that reads nothing. Once a number is not finite, every slot idles."""
+        actions_are_sound &= self.graphs.call(self._decide)
         for hook in self.hooks:
             hook.on_decision()
-        self.stepper.send_if(is_sound, self.pending.action, self.graphs)
+        self.stepper.send_if(actions_are_sound & steps_are_sound, self.pending.action, self.graphs)
         for hook in self.hooks:
             hook.on_arrival()
         counts = self.graphs.call(self._receive)
+        steps_are_sound &= counts[-1] > 0
+        for flags in (self.step.ready, self.step.first, self.step.last):
+            flags &= steps_are_sound
         self.graphs.call(self.episodes.note_ends, self.step.last)
         self._keep()
-        return counts
+        return counts * steps_are_sound
 
-    def take_counts(self, steps: int, episodes: int, deciding: int, is_sound: bool) -> None:
+    def take_counts(self, steps: int, episodes: int, deciding: int, actions_are_sound: int) -> None:
         """Catch up with such ticks."""
         self.episodes.count_ends(episodes - self.status.episodes)
         self.status.steps, self.status.episodes = steps, episodes
         self._deciding.fill_(deciding)
         self.in_episode.fill_(deciding > 0)
-        if not is_sound:
+        if not actions_are_sound:
             self._refuse_action()
 
     def latest(self) -> Step:
