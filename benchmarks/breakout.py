@@ -1,5 +1,6 @@
-"""IQN on Breakout for an hour on one core, with Pong's small network, under Dopamine's protocol.
+"""IQN on Breakout for an hour on one core, with Pong's small network and Dopamine's sticky actions.
 
+Unlike Dopamine's, it learns as if a lost life ended the game. Scores are of whole games.
 The curve is of training games. The final policy plays 50 more, with the same 1% of random actions.
 """
 
@@ -19,11 +20,12 @@ SETTINGS = {
     "preset": "atari/pong",
     "seconds": 3600,
     "threads": 1,
-    "env_kwargs": {"sticky": 0.25, "noop_max": 0, "threads": 1},
+    "env_kwargs": {"sticky": 0.25, "noop_max": 0, "life_loss": True, "threads": 1},
     "warmup_steps": 20_000,
     "updates_per_step": 0.125,
-    "n_step": 5,
-    "priority_alpha": 0.5,
+    "n_step": 3,
+    "center_images": False,
+    "encoder.norm": "all",
     "lr": "cosine:3e-4:2e-5",
     "target_every": 2000,
     "epsilon": "exponential:1:0.01:150000steps",
