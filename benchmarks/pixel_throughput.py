@@ -20,8 +20,8 @@ PLAIN = {
     "precision": "fp32",
 }
 SHARED = {
-    "dqn": {"steps": 2000, "num_envs": 4, "threads": 2, "batch_size": 32},
-    "ppo": {"steps": 4096, "num_envs": 8, "threads": 2, "batch_size": 256},
+    "dqn": {"steps": 6000, "num_envs": 4, "threads": 2, "batch_size": 32},
+    "ppo": {"steps": 16_384, "num_envs": 8, "threads": 2, "batch_size": 256},
 }
 OURS = {
     "dqn": {
