@@ -11,16 +11,18 @@ import reverie as rv
 from benchmarks.ours import read_curve
 from benchmarks.results import Arm, Trial, thin
 from benchmarks.trials import REVERIE, run_arms
+from reverie.core.devices import usable_cores
 from reverie.experiment.folder import RunFolder
 
-SEEDS = 2
+SEEDS = 3
+# The preset was tuned on lower ones.
+FIRST_SEED = 100
 TRAINING_MARK = 16
 
 
 def measure(seeds: int = SEEDS) -> list[Arm]:
-    return run_arms(
-        [Arm(library=REVERIE, agent="iqn", env="atari/pong", settings={})], range(seeds), run_trial
-    )
+    arm = Arm(library=REVERIE, agent="iqn", env="atari/pong", settings={})
+    return run_arms([arm], range(FIRST_SEED, FIRST_SEED + seeds), run_trial)
 
 
 def run_trial(arm: Arm, seed: int) -> Trial:
@@ -40,16 +42,21 @@ def run_trial(arm: Arm, seed: int) -> Trial:
         score=rv.evaluate(run.policy, **scoring).mean,
         reached=last_five > TRAINING_MARK,
         curve=thin(curve),
-        measures={"last_five": last_five, "bf16": run.summary["precision"] == "bf16", "in_ale": in_ale},
+        measures={
+            "last_five": last_five,
+            "bf16": run.summary["precision"] == "bf16",
+            "in_ale": in_ale,
+            "cores": usable_cores(),
+        },
     )
 
 
 def report(arms: list[Arm]) -> str:
     scored = "Last five training games | Final policy, 100 games | In ale-py"
-    lines = [f"| Seed | Steps | Precision | {scored} |", "|---" * 6 + "|"]
+    lines = [f"| Seed | Steps | Precision | Cores | Minutes | {scored} |", "|---" * 8 + "|"]
     for trial in (trial for arm in arms for trial in arm.trials):
-        precision = "bf16" if trial.measures["bf16"] else "fp32"
-        in_ale = f"{trial.measures['in_ale']:.2f}" if "in_ale" in trial.measures else "Trained there"
-        scores = f"{trial.measures['last_five']:.1f} | {trial.score:.2f} | {in_ale}"
-        lines.append(f"| {trial.seed} | {trial.steps:,} | {precision} | {scores} |")
+        measures = trial.measures
+        machine = f"{'bf16' if measures['bf16'] else 'fp32'} | {measures['cores']} | {trial.seconds / 60:.1f}"
+        scores = f"{measures['last_five']:.1f} | {trial.score:.2f} | {measures['in_ale']:.2f}"
+        lines.append(f"| {trial.seed} | {trial.steps:,} | {machine} | {scores} |")
     return "\n".join(lines)

@@ -58,6 +58,8 @@ def test_the_presets_for_a_card_go_with_the_emulator_on_one(agent, monkeypatch):
     monkeypatch.setattr(presets, "resolve_device", torch.device)
     assert preset(device="cuda") == "atari-gpu"
     assert preset(device="cpu") == "atari"
+    on_pong = Recipe.resolve(agent, "atari/pong", {"device": "cuda"}, {})
+    assert on_pong.preset == ("atari/pong-gpu" if agent == "iqn" else "atari-gpu")
     assert preset(device="cuda", env_kwargs={"backend": "ale"}) == "atari"
     assert preset(device="cuda", env_kwargs={"on_cpu": True}) == "atari"
 
