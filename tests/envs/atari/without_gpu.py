@@ -3,6 +3,8 @@
 Each check changes Numba for the whole process, so it runs in one of its own.
 """
 
+import importlib
+import os
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -13,10 +15,16 @@ import torch
 
 import reverie as rv
 from reverie.envs.atari import Consoles, consoles, native
-from reverie.envs.atari.emulator import jobs, on_cuda
+from reverie.envs.atari.emulator import jobs
 from reverie.envs.atari.emulator.cuda_import import cuda
 from reverie.envs.atari.emulator.on_threads import OnThreads
 from reverie.envs.atari.hardware import CPU
+
+if os.environ.get("NUMBA_ENABLE_CUDASIM"):
+    # The simulator compiles nothing, and refuses the compiler's options.
+    simulated_jit = cuda.jit
+    cuda.jit = lambda function, forceinline=None, lto=None, **options: simulated_jit(function, **options)
+on_cuda = importlib.import_module("reverie.envs.atari.emulator.on_cuda")
 
 
 class Simulated(on_cuda.OnCuda):
