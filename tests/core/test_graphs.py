@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+import typing_extensions
 
 from reverie.compile.control import repeat
 from reverie.core.errors import ReverieWarning
@@ -148,3 +149,10 @@ def test_a_graph_keeps_its_workspace_when_another_is_freed():
     neighbours = [torch.ones(2**23, device=graphs.device) for _ in range(8)]
     torch.testing.assert_close(graphs.call(kept.of, tall), tall.T @ tall, rtol=1e-3, atol=1e-2)
     assert all(each.eq(1).all() for each in neighbours)
+
+
+def test_what_typing_extensions_adds_to_python_is_not_taken_for_a_users_code():
+    """On Python 3.12, PyTorch 2.11 calls it in every backward pass."""
+    graphs = Graphs(torch.device("cpu"), capture=None)
+    graphs.call(typing_extensions.is_typeddict, torch.ones(1))
+    assert list(graphs.outcomes.values()) == [None]
