@@ -30,12 +30,11 @@ from reverie.experiment.launch import (
     as_trained,
     kept_from_training,
     launch,
-    load_other_policy,
     open_for_evaluation,
     open_for_policy,
     relaunch,
 )
-from reverie.experiment.own_secrets import load_with_secrets
+from reverie.experiment.own_secrets import load_other_policy, load_with_secrets
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.policy_file import find_policy
 from reverie.experiment.recipe import Recipe, merge

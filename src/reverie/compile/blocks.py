@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from reverie.compile.expressions import Expr, argument, computed_in, maximum, minimum
-from reverie.compile.kernels import Access, Buffer, Instruction, Kernel, Store, View, runs_of
+from reverie.compile.kernels import Access, Buffer, Instruction, Kernel, Store, View, dense_strides, runs_of
 
 TYPES = {
     torch.float32: "float",
@@ -81,8 +81,7 @@ class Block:
         self.append(Kernel(out.size, [store]))
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> View:
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        return View(Buffer(math.prod(shape) * dtype.itemsize), dtype, 0, tuple(shape), tuple(strides))
+        return View(Buffer(math.prod(shape) * dtype.itemsize), dtype, 0, tuple(shape), dense_strides(shape))
 
     def temporary(self, shape: Sequence[int], value: Expr) -> View:
         view = self.empty(shape, value.dtype)

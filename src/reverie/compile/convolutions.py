@@ -120,9 +120,7 @@ def _input_gradient(
     cut = [padding[axis] % stride[axis] for axis in (0, 1)]
     total = out if covered == out.shape and layouts.is_dense(out) else block.empty(covered, torch.float32)
     product = Product(windows, kernels, 3, weight.dtype == torch.bfloat16)
-    add_product(
-        block, total.laid_out(product.extents, block.empty(product.extents, total.dtype).strides), product
-    )
+    add_product(block, total.reshaped(product.extents), product)
     if total is not out:
         block.store(out, block.load(total.narrow(1, cut[0], sides[0]).narrow(2, cut[1], sides[1])))
 

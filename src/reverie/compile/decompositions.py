@@ -222,12 +222,16 @@ def _pad_image(x: Tensor, widths: Sequence[int], value: float) -> Any:
     if len(widths) != 4 or x.dim() != 4:
         return NotImplemented
     left, right, top, bottom = widths
-    shape = (*x.shape[:2], top + x.shape[2] + bottom, left + x.shape[3] + right)
-    is_channels_last = x.stride(1) == 1 and not x.is_contiguous()
-    layout = torch.channels_last if is_channels_last else torch.contiguous_format
-    whole = torch.empty(shape, dtype=x.dtype, memory_format=layout).fill_(value)
+    whole = filled_images(x, (top + x.shape[2] + bottom, left + x.shape[3] + right), value)
     whole.narrow(2, top, x.shape[2]).narrow(3, left, x.shape[3]).copy_(x)
     return whole
+
+
+def filled_images(like: Tensor, sides: Sequence[int], value: float) -> Tensor:
+    """With other sides, and the same layout."""
+    is_channels_last = like.stride(1) == 1 and not like.is_contiguous()
+    layout = torch.channels_last if is_channels_last else torch.contiguous_format
+    return torch.empty(*like.shape[:2], *sides, dtype=like.dtype, memory_format=layout).fill_(value)
 
 
 @decomposes("slice_backward.default")

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reverie.compile.decompositions import decomposes, in_float32
+from reverie.compile.decompositions import decomposes, filled_images, in_float32, pad
 
 # Each place of a window is written out.
 MOST_PLACES = 16
 
 
 class Windows:
-    """Those of a pooling, on images that are padded to `shape`."""
+    """Those of a pooling, on images that are padded to `sides`."""
 
     def __init__(self, x: Tensor, size: Sequence[int], stride: Sequence[int], padding: Any) -> None:
         padding = [padding] if isinstance(padding, int) else padding
@@ -23,22 +23,13 @@ class Windows:
             (each[0], each[-1]) for each in (size, stride or size, padding)
         )
         self.x = x
-        self.sides = [side + 2 * pad for side, pad in zip(x.shape[-2:], self.padding, strict=True)]
+        self.sides = [side + 2 * margin for side, margin in zip(x.shape[-2:], self.padding, strict=True)]
         self.counts = [(self.sides[axis] - self.size[axis]) // self.stride[axis] + 1 for axis in (0, 1)]
         self.are_simple = x.dim() == 4 and x.is_floating_point() and math.prod(self.size) <= MOST_PLACES
 
-    def filled(self, value: float) -> Tensor:
-        layout = torch.channels_last if self.x.stride(1) == 1 else torch.contiguous_format
-        return torch.empty(*self.x.shape[:2], *self.sides, dtype=self.x.dtype, memory_format=layout).fill_(
-            value
-        )
-
     def padded(self, value: float) -> Tensor:
-        if not any(self.padding):
-            return self.x
-        whole = self.filled(value)
-        self.inside(whole).copy_(self.x)
-        return whole
+        down, across = self.padding
+        return pad(self.x, (across, across, down, down), value) if down or across else self.x
 
     def inside(self, whole: Tensor) -> Tensor:
         return whole.narrow(2, self.padding[0], self.x.shape[2]).narrow(3, self.padding[1], self.x.shape[3])
@@ -96,7 +87,7 @@ def max_pool_backward(
     if not windows.are_simple or not _is_plain(dilation, ceil_mode):
         return NotImplemented
     distances = indices.int() - windows.corners()
-    whole = windows.filled(0.0)
+    whole = filled_images(x, windows.sides, 0.0)
     for target, distance in windows.places(whole):
         target.add_(torch.where(distances == distance, gradient, 0.0))
     return torch.empty_like(x).copy_(windows.inside(whole))
@@ -120,7 +111,7 @@ def average_pool_backward(
     windows = Windows(x, size, stride, padding)
     if not windows.are_simple or options != (False, True, None):
         return NotImplemented
-    whole = windows.filled(0.0)
+    whole = filled_images(x, windows.sides, 0.0)
     for target, _ in windows.places(whole):
         target.add_(gradient, alpha=1 / math.prod(windows.size))
     return torch.empty_like(x).copy_(windows.inside(whole))

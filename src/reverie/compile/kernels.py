@@ -61,6 +61,10 @@ class View(NamedTuple):
     def narrow(self, axis: int, start: int, length: int) -> "View":
         return self.laid_out(replaced(self.shape, axis, length), self.strides, start * self.strides[axis])
 
+    def reshaped(self, shape: Sequence[int]) -> "View":
+        """For a view without gaps, whose axes lie in their order."""
+        return self.laid_out(shape, dense_strides(shape))
+
     def permute(self, order: Sequence[int]) -> "View":
         return self.laid_out([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
 
@@ -71,6 +75,10 @@ class View(NamedTuple):
 
 def replaced(items: Sequence[int], place: int, value: int) -> tuple[int, ...]:
     return (*items[:place], value, *items[place + 1 :])
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def memory_order(view: View) -> list[int]:

@@ -19,9 +19,9 @@ def is_dense(view: View) -> bool:
 
 def dense(block: Block, view: View) -> View:
     """With the usual strides, also along its axes of one element."""
-    fresh = block.empty(view.shape, view.dtype)
     if is_dense(view):
-        return view.laid_out(view.shape, fresh.strides)
+        return view.reshaped(view.shape)
+    fresh = block.empty(view.shape, view.dtype)
     block.store(fresh, block.load(view))
     return fresh
 

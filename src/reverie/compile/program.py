@@ -70,7 +70,8 @@ class Program:
         self._generators: dict[torch.Generator, ctypes.c_void_p] = {}
         self._python: dict[int, Callable[[], object]] = {}
         self._without_draws: set[int] = set()
-        self._slow: set[int] = set()
+        self._seconds: dict[int, float] = {}
+        """What each call of Python took the last time."""
         self._tables: list[np.ndarray] = []
         self._code = self._assemble()
         self._shares = bool((self._code[:, 0] == SHARE).any())
@@ -95,11 +96,11 @@ class Program:
         return self.result
 
     def _call_beside(self, helpers: Helpers, place: int) -> None:
-        if place in self._slow:
+        if self._seconds.get(place, 0) > SLOW_SECONDS:
             helpers.rest()
         began = time.perf_counter()
         self._python[place]()
-        (self._slow.add if time.perf_counter() - began > SLOW_SECONDS else self._slow.discard)(place)
+        self._seconds[place] = time.perf_counter() - began
 
     def _interpret(
         self, board: int, refreshers: list[Callable[[], object]], python: Mapping[int, Callable[[], object]]

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 import torch
 
-from reverie.core.errors import ReverieError, unknown, warn
+from reverie.core.errors import ReverieError, first_line, unknown, warn
 
 DEVICES = ("auto", "cpu", "cuda", "mps", "npu")
 ACCELERATORS = ("cuda", "npu")
@@ -55,7 +55,7 @@ def _gpu_works() -> bool:
     try:
         try_computing(torch.device("cuda", 0))
     except RuntimeError as error:
-        cause = str(error).strip().splitlines()[0].rstrip(".")
+        cause = first_line(error)
         warn(f"The CPU is used, as PyTorch cannot compute on the GPU: {cause}. `reverie doctor` says more.")
         return False
     return True

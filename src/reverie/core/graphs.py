@@ -17,7 +17,7 @@ from reverie.compile import control
 from reverie.core import tree
 from reverie.core.cuda_graph import CudaGraph
 from reverie.core.devices import without_collection
-from reverie.core.errors import warn
+from reverie.core.errors import first_line, warn
 from reverie.core.tree import Tree
 from reverie.core.watch import Watch
 
@@ -179,7 +179,7 @@ class Graphs:
         except Exception as error:
             # A fault of the function itself comes again when it is run as written.
             recording.inputs = ()
-            self._give_up(function, recording, _first_line(error))
+            self._give_up(function, recording, first_line(error))
         else:
             self.outcomes[function.__qualname__] = None
         recording.watch.remember()
@@ -223,7 +223,7 @@ class Graphs:
             recording.outputs = recording.graph.capture(run, self.generators)
         except Exception as error:
             # Numba's driver errors are no RuntimeErrors. A fault of the function itself comes again below.
-            self._give_up(function, recording, _first_line(error), is_a_surprise=True)
+            self._give_up(function, recording, first_line(error), is_a_surprise=True)
             return run()
         recording.is_captured = True
         self.outcomes[function.__qualname__] = None
@@ -246,7 +246,7 @@ class Graphs:
         try:
             return self._compiled[function](*tensors, **keywords)
         except TorchDynamoException as error:
-            warn(f"{function.__qualname__} is not compiled, and so runs more slowly: {_first_line(error)}.")
+            warn(f"{function.__qualname__} is not compiled, and so runs more slowly: {first_line(error)}.")
             self._compiled[function] = function
             return function(*tensors, **keywords)
 
@@ -265,7 +265,3 @@ def _copy_of(result: Any) -> Any:
     if isinstance(result, Tensor):
         return result.clone()
     return None if result is None else tree_map_only(Tensor, Tensor.clone, result)
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".:")

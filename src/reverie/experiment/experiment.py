@@ -279,12 +279,15 @@ def _check_parts(env: Any, agent: Any, eval_env: Any) -> None:
         raise ReverieError(f"The agent was built for {agent.spec.num_envs} slots, not {env.spec.num_envs}.")
 
 
+def count_weights(agent: Agent) -> int:
+    return sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
+
+
 def _choose_threads(asked: int | None, agent: Agent) -> int:
     cores = devices.usable_cores()
     if asked is None:
-        weights = sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
         # PyTorch's own number counts physical cores, and obeys OMP_NUM_THREADS.
-        return 1 if weights < SMALL_AGENT else min(cores, torch.get_num_threads())
+        return 1 if count_weights(agent) < SMALL_AGENT else min(cores, torch.get_num_threads())
     if asked > cores:
         warn(f"threads is {asked}, but this process may use only {cores} cores, so it takes {cores}.")
     return min(asked, cores)

@@ -22,9 +22,8 @@ from reverie.envs.wrappers import FrameStack
 from reverie.experiment.config_file import flatten, storable
 from reverie.experiment.experiment import Experiment, Origin, Run, check_callbacks, check_out, make_flow
 from reverie.experiment.folder import RunFolder
-from reverie.experiment.own_secrets import load_with_secrets
+from reverie.experiment.own_secrets import load_other_policy
 from reverie.experiment.placement import with_device
-from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.policy_file import load_policy
 from reverie.experiment.recipe import Recipe, build_agent
 from reverie.experiment.run_config import CHANGEABLE_ON_RESUME
@@ -158,10 +157,6 @@ def open_for_evaluation(source: EnvSource, episodes: int, copies: int = 1) -> En
     elif source.task is not None:
         most = source.task.evaluation_slots or most
     return source.open(max(min(episodes, most), 1), evaluating=True, load_policy=load_other_policy)
-
-
-def load_other_policy(path: str) -> TrainedPolicy:
-    return load_with_secrets(path, {})
 
 
 def relaunch(path: str | Path, given: dict[str, Any], callbacks: Any) -> Run:

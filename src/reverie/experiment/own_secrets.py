@@ -54,3 +54,7 @@ def _restored(stored: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, An
     return {
         name: own[name] if name in own and shared[name] == each else each for name, each in stored.items()
     }
+
+
+def load_other_policy(path: str) -> TrainedPolicy:
+    return load_with_secrets(path, {})

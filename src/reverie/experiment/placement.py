@@ -17,7 +17,8 @@ from reverie.core.seeding import forked
 from reverie.envs.adapters import adapter_for, check_spaces
 from reverie.envs.source import EnvSource, is_instance
 from reverie.envs.suites import suite_of
-from reverie.experiment.own_secrets import load_with_secrets
+from reverie.experiment.experiment import count_weights
+from reverie.experiment.own_secrets import load_other_policy
 from reverie.experiment.recipe import Recipe, build_agent
 from reverie.storage.replay import DEFAULT_BYTES, DEFAULT_CAPACITY
 from reverie.storage.table import row_template, size_of
@@ -78,7 +79,7 @@ def _gains_from_a_gpu(recipe: Recipe) -> bool:
     spec = _survey(recipe)
     if spec is None or spec.device.type != "cpu" or has_images(spec) or spec.num_envs >= LEAST_SLOTS:
         return True
-    return _count_weights(_sample_agent(recipe, spec)) >= LEAST_WEIGHTS
+    return count_weights(_sample_agent(recipe, spec)) >= LEAST_WEIGHTS
 
 
 def _survey(recipe: Recipe) -> Spec | None:
@@ -102,7 +103,7 @@ def _survey(recipe: Recipe) -> Spec | None:
     with (
         warnings.catch_warnings(action="ignore"),
         forked(torch.device("cpu")),
-        closing(source.open(load_policy=lambda path: load_with_secrets(path, {}))) as opened,
+        closing(source.open(load_policy=load_other_policy)) as opened,
     ):
         slots = config.num_envs or max(recipe.default_num_envs, opened.spec.num_envs)
         return replace(opened.spec, num_envs=slots)
@@ -111,10 +112,6 @@ def _survey(recipe: Recipe) -> Spec | None:
 def _sample_agent(recipe: Recipe, spec: Spec) -> Agent:
     with warnings.catch_warnings(action="ignore"):
         return build_agent(recipe.agent.source, spec, recipe.agent_config, recipe.run_config.seed)
-
-
-def _count_weights(agent: Agent) -> int:
-    return sum(weight.numel() for weight in agent.parameters() if weight.requires_grad)
 
 
 def _bytes_needed(recipe: Recipe) -> int:
@@ -134,4 +131,4 @@ def _bytes_needed(recipe: Recipe) -> int:
         capacity = config.storage.keywords().get("capacity") if "storage" in config.fields else None
         stored = capacity * kept if capacity else min(DEFAULT_CAPACITY * kept, DEFAULT_BYTES)
     batch = BYTES_FOR_AN_INPUT_BYTE * row * max(getattr(config, "batch_size", None) or 0, spec.num_envs)
-    return BYTES_OF_A_PROCESS + BYTES_FOR_A_WEIGHT * _count_weights(agent) + stored + batch
+    return BYTES_OF_A_PROCESS + BYTES_FOR_A_WEIGHT * count_weights(agent) + stored + batch

@@ -16,7 +16,8 @@ from reverie.core.seeding import forked
 from reverie.envs.config import EnvConfig
 from reverie.envs.source import EnvSource
 from reverie.experiment.dry_run import check_recipe
-from reverie.experiment.launch import actor_env, load_other_policy
+from reverie.experiment.launch import actor_env
+from reverie.experiment.own_secrets import load_other_policy
 from reverie.experiment.policy_file import find_policy
 from reverie.experiment.recipe import Recipe, make_agent
 from reverie.experiment.run_config import MACHINE_SETTINGS

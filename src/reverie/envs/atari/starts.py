@@ -50,16 +50,20 @@ def _kept(make: Callable[..., Tensors], game: str, *options: Any, device: torch.
     return safetensors.torch.load(stored)
 
 
-def _load(game: str, device: torch.device) -> Tensors:
+def _switched_on(game: str, device: torch.device) -> Machines:
     machine = Machines(facts_of(game), rom_of(game), 1, device, open_backend(device))
     boot.load(machine)
+    return machine
+
+
+def _load(game: str, device: torch.device) -> Tensors:
+    machine = _switched_on(game, device)
     return {"consoles": machine.consoles.raw.cpu(), "screens": machine.screens.cpu()}
 
 
 def play_starts(game: str, delays: int, fires: bool, shows_ram: bool, device: torch.device) -> Tensors:
-    machine = Machines(facts_of(game), rom_of(game), 1, device, open_backend(device))
+    machine = _switched_on(game, device)
     it = torch.ones(1, dtype=torch.bool, device=device)
-    boot.load(machine)
     consoles = []
     views = []
     for _ in range(min(max(POOL_SIZE // delays, 1), MAX_BOOTS)):
