@@ -40,6 +40,7 @@ nav:
       - runs.md
       - doctor.md
       - parts.md
+      - memory.md
       - model-based.md
       - exploration.md
       - recordings.md

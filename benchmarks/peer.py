@@ -5,15 +5,17 @@ from typing import Any
 
 import ale_py  # noqa: F401 (it registers the Atari ids)
 import numpy as np
+import sb3_contrib
 import stable_baselines3
 import torch
 import torch._dynamo  # Its optimisers import this on first use. That second is not held against it.
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecFrameStack
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from benchmarks.results import Arm, Trial, thin
+from reverie.core.imports import import_object, is_import_path
 
 EPISODES = 20
 
@@ -23,7 +25,7 @@ class Evaluations(BaseCallback):
 
     def __init__(self, env: str, seed: int, every: int | None, target: float | None) -> None:
         super().__init__()
-        self.env = make_vec_env(env, EPISODES, seed=10_000 + 100 * seed) if every else None
+        self.env = make_vec_env(_id_or_factory(env), EPISODES, seed=10_000 + 100 * seed) if every else None
         self.every = every
         self.target = target
         self.reached = False
@@ -36,7 +38,11 @@ class Evaluations(BaseCallback):
 
     def score(self) -> float:
         paused = time.perf_counter()
-        mean, _ = evaluate_policy(self.model, self.env, EPISODES)
+        env, training = self.env, self.model.get_vec_normalize_env()
+        if training is not None:
+            env = VecNormalize(env, training=False, norm_reward=False)
+            env.obs_rms = training.obs_rms
+        mean, _ = evaluate_policy(self.model, env, EPISODES)
         self._began += time.perf_counter() - paused
         return float(np.mean(mean))
 
@@ -48,17 +54,25 @@ class Evaluations(BaseCallback):
 
 
 def run_trial(arm: Arm, seed: int) -> Trial:
-    """`threads`, `steps`, `num_envs`, `eval_every` and `target_return` are ours; the rest go to its agent."""
+    """Its agent gets all but `threads`, `steps`, `num_envs`, `eval_every`, `target_return`, `normalize`."""
     settings = {name: _schedule(value) for name, value in arm.settings.items()}
     torch.set_num_threads(settings.pop("threads"))
     steps, slots = settings.pop("steps"), settings.pop("num_envs")
     target = settings.pop("target_return", None)
     evaluations = Evaluations(arm.env, seed, settings.pop("eval_every", None), target)
-    algorithm = getattr(stable_baselines3, arm.agent.upper())
+    is_recurrent = arm.agent == "recurrent-ppo"
+    algorithm = sb3_contrib.RecurrentPPO if is_recurrent else getattr(stable_baselines3, arm.agent.upper())
     if "NoFrameskip" in arm.env:
         policy, env = "CnnPolicy", VecFrameStack(make_atari_env(arm.env, slots, seed=seed), 4)
     else:
-        policy, env = "MlpPolicy", make_vec_env(arm.env, slots, seed=seed)
+        policy = "MlpLstmPolicy" if is_recurrent else "MlpPolicy"
+        env = make_vec_env(_id_or_factory(arm.env), slots, seed=seed)
+    if settings.pop("normalize", False):
+        env = VecNormalize(env, gamma=settings["gamma"])
+    if activation := settings.get("policy_kwargs", {}).get("activation_fn"):
+        settings["policy_kwargs"] = settings["policy_kwargs"] | {
+            "activation_fn": getattr(torch.nn, activation)
+        }
     model = algorithm(policy, env, seed=seed, device="cpu", **settings)
     model.learn(steps, callback=evaluations)
     return Trial(
@@ -69,6 +83,10 @@ def run_trial(arm: Arm, seed: int) -> Trial:
         reached=None if target is None else evaluations.reached,
         curve=thin(evaluations.curve),
     )
+
+
+def _id_or_factory(env: str) -> Any:
+    return import_object(env) if is_import_path(env) else env
 
 
 def _schedule(value: Any) -> Any:

@@ -40,7 +40,7 @@ SECTIONS = [
             "Comparison": "agents tasks per_task profiles improvement curves warnings as_dict",
             "Estimate": "value low high",
             **functions("export push pull"),
-            "Exported": "path inputs outputs error milliseconds",
+            "Exported": "path inputs outputs state_size error milliseconds",
             "Writer": "open write close",
         },
     ),
@@ -80,7 +80,7 @@ SECTIONS = [
         "See [Architecture](architecture.md).",
         {
             "Spec": "observation_space action_space num_envs device frame_stack frame_padding "
-            "info_keys max_episode_steps goals",
+            "action_history info_keys max_episode_steps goals",
             "Step": "obs reward cont first last ready info",
             "Decision": "__init__ action extras",
             "Rollout": "steps decisions valid",
@@ -125,6 +125,7 @@ SECTIONS = [
         "See [Parts](parts.md) and [Exploration](exploration.md#your-own).",
         {
             "Distribution": "inputs width sample mode log_prob action kl choices masked",
+            "Memory": "state_size forward project",
             "Noise": "__init__ forward initial",
             "Augmentation": "__init__ by_frame",
             "Bonus": "__init__ lifelong initial episodic learn observe",
@@ -146,9 +147,11 @@ SECTIONS = [
         "reverie.testing",
         "See [Testing an agent](extending.md#testing-an-agent).",
         {
-            **functions("check_agent check_learning check_delayed_reward check_pixels check_value"),
+            **functions(
+                "check_agent check_learning check_delayed_reward check_pixels check_memory check_value"
+            ),
             **functions("check_seeding check_resume check_loading"),
-            **dict.fromkeys(["Match", "Spot", "Delayed", "Constant", "Pauses"], "__init__"),
+            **dict.fromkeys(["Match", "Spot", "Delayed", "Recall", "Constant", "Pauses"], "__init__"),
         },
         "reverie.testing",
     ),

@@ -59,7 +59,7 @@ def _default(option: Option) -> str:
     if isinstance(value, Mapping) and "name" in value:
         others = [f"`{key}` at `{plain(item)}`" for key, item in value.items() if key != "name"]
         return f"`{value['name']}`" + (f" with {listed(others)}" if others else "")
-    if value in ((), {}):
+    if value == {}:
         return ""
     value = plain(value)
     return f"`{value if isinstance(value, str) else json.dumps(value)}`"

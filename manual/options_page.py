@@ -46,6 +46,7 @@ COMMANDS: dict[str, Mapping[str, Any]] = {
 # A heading for each kind of part, and the noun that follows each part's name.
 PARTS = {
     "encoder": ("Encoders", "encoder"),
+    "memory": ("Memories", "memory"),
     "network": ("Network layouts", "layout"),
     "distribution": ("Distributions", "distribution"),
     "storage": ("Storages", "storage"),

@@ -118,8 +118,8 @@ def load_model(path: str | Path, *, device: Any = "cpu", **parts: Any) -> WorldM
 def make_env(env: Any, **options: Any) -> Env:
     """Open an id, a `module:factory`, a function, a Gymnasium, vector or PettingZoo env, or an `Env`.
 
-    Takes `num_envs`, `device` (the CPU unless named), `frame_stack`, `max_episode_steps`, `log_info`,
-    `action_masks`, `live`, `workers`, `wait`, `worker_timeout` and `worker_restarts`.
+    Takes `num_envs`, `device` (the CPU unless named), `frame_stack`, `action_history`, `max_episode_steps`,
+    `log_info`, `action_masks`, `live`, `workers`, `wait`, `worker_timeout` and `worker_restarts`.
     Any other keyword is the env's own.
     """
     ours = {name: options.pop(name) for name in EnvConfig.fields if name in options}

@@ -59,6 +59,7 @@ from reverie.models.world import WorldModel
 from reverie.monitor.trackers import Writer
 from reverie.nets.action_values import QNetwork
 from reverie.nets.distributions import Distribution
+from reverie.nets.memory import Memory
 from reverie.nets.networks import ActorCritic, TwinCritics
 from reverie.nets.optim import Adam, Rate
 from reverie.planners.base import Planner
@@ -130,6 +131,7 @@ __all__ = [
     "MBPOConfig",
     "METRPOConfig",
     "MPCConfig",
+    "Memory",
     "Model",
     "ModelEnv",
     "ModelFlow",

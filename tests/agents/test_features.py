@@ -25,6 +25,7 @@ STRENGTHS = {
     "her": [{"storage": {"name": "her", "share": share}} for share in (0.0, 1.0)],
     "intrinsic": [{"intrinsic": {"name": "rnd", "weight": weight}} for weight in (0.0, 1.0)],
 }
+MEMORY = {"memory": "gru", "sequence_length": 4}
 CELLS = [(name, feature) for name in AGENTS for feature in FEATURES]
 TICKS = [(name, feature) for name, feature in CELLS if feature in features_of(choose_agent(name).source)]
 BLANKS = [cell for cell in CELLS if cell not in TICKS]
@@ -33,6 +34,7 @@ BLANKS = [cell for cell in CELLS if cell not in TICKS]
 REFUSALS = {
     **dict.fromkeys(ACTION_SPACES, "needs .* actions, but the env's action space is"),
     "pixels": "cannot predict pixels",
+    "memory": "Unknown option 'memory'",
     "augment": "Unknown option 'augment'",
     "noise": "Unknown option 'noise'",
     "prioritized": "Unknown option 'prioritized'|prioritized would do nothing",
@@ -66,6 +68,10 @@ def test_a_tick_works(name, feature, cheaply):
     if feature == "demos":
         first, second = (trained(name, env, demos=random_demos(env(), seed), **cheaply)[0] for seed in (0, 1))
         assert differs(first, second)
+    elif feature == "memory":
+        agent, first = trained(name, env, **MEMORY | cheaply)
+        assert any(".memory." in key for key in first)
+        assert unmoved(agent, first) == []
     elif feature in STRENGTHS:
         without, full = (trained(name, env, **options | cheaply)[0] for options in STRENGTHS[feature])
         assert differs(full, without, "learner." if name in set(MODEL_BASED) & set(WITH_NETWORKS) else "")
@@ -81,6 +87,7 @@ def test_a_tick_works(name, feature, cheaply):
 def test_a_blank_is_refused(name, feature):
     env = env_for(name, feature)
     options = {"demos": random_demos(env())} if feature == "demos" else STRENGTHS.get(feature, [{}])[-1]
+    options = MEMORY if feature == "memory" else options
     with pytest.raises(rv.ReverieError, match=REFUSALS[feature]):
         trained(name, env, **options)
 

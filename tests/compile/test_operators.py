@@ -210,6 +210,9 @@ INDEXED = {
         x.scatter(dim, index, x.gather(dim, index) * 2),
     ),
     "scatter_add": lambda x, dim, index: x.scatter_add(dim, index, index.to(x.dtype)),
+    "index_add": lambda x, dim, index: x.index_add(
+        dim, index.flatten(), torch.ones_like(x.index_select(dim, index.flatten()))
+    ),
     "scatter_reduce": lambda x, dim, index: x.scatter_reduce(
         dim, index, index.flip(dim).to(x.dtype), "amax", include_self=False
     ),

@@ -126,7 +126,7 @@ def test_a_question_that_is_not_covered_says_so(asked, printed, question):
 @pytest.mark.parametrize(
     ("question", "row"),
     [
-        ("how do I use an LSTM policy?", "frame_stack"),
+        ("how do I use a Transformer policy?", "a memory of your own"),
         ("how do I train with DreamerV3?", "World models"),
         ("td-mpc2", "World models"),
         ("how do I train on a TPU?", "One GPU"),

@@ -26,6 +26,8 @@ PLANNER = {
     "planner": {"name": "cem", "candidates": 32, "iterations": 2},
 }
 KNOWN = {"model": {"name": "known", "dynamics": tasks.perfect_grip}, "reward_fn": tasks.cart_reward}
+POSITIONER = "tests.envs.test_action_history:Positioner"
+SAMPLED = {"steps": 2048, "epochs": 1}
 UNSCALED = {"steps": 1024, "rollout_steps": 128, "num_envs": 4, "normalize_obs": False}
 
 # The finding, the agent, the env and the options.
@@ -75,6 +77,14 @@ BROKEN = {
         "ppo",
         TASKS + "DividedTwice",
         {"scale_images": False, "steps": 512, "rollout_steps": 64, "epochs": 1, "precision": "fp32"},
+    ),
+    "no-speed": ("needs-memory", "ppo", POSITIONER, SAMPLED),
+    "delayed": ("needs-memory", "ppo", POSITIONER, SAMPLED | {"frame_stack": 4}),
+    "cue": (
+        "needs-memory",
+        "ppo",
+        "reverie.testing:Recall",
+        SAMPLED | {"env_kwargs": {"action_space": Discrete(2)}},
     ),
     "slipping": ("exploited-model", "mpc", TASKS + "Cart", PLANNER | KNOWN | {"env_kwargs": {"grip": 0.3}}),
     "slow": (
@@ -135,7 +145,7 @@ HEALTHY = {
 # One for each check, and one that is healthy. The others are long.
 QUICK = [
     *("mountain-car", "sure-too-soon", "no-discount", "no-clip", "pinned", "huge", "slipping", "slow"),
-    *("own-encoder", "nan-reward", "raises", "bang-bang"),
+    *("own-encoder", "nan-reward", "raises", "no-speed", "bang-bang"),
 ]
 
 

@@ -11,7 +11,9 @@ from tests.doctor.runs import (
     HEALTHY,
     KNOWN,
     PLANNER,
+    POSITIONER,
     QUICK,
+    SAMPLED,
     SMALL,
     TASKS,
     changes_in,
@@ -37,6 +39,9 @@ CURES = {
     "huge": "--normalize-obs",
     "tiny": "--normalize-obs",
     "dark": "--scale-images",
+    "no-speed": "--frame-stack 4",
+    "delayed": "--action-history 4",
+    "cue": "--memory gru",
     "slipping": "--model ensemble",
     "slow": "--workers 4",
     "own-encoder": "--capture true",
@@ -193,3 +198,22 @@ def test_actors_that_wait_for_a_slow_env_are_the_bottleneck(tmp_path):
     train(tmp_path, "impala", TASKS + "Slow", **options)
     (finding,) = rv.diagnose(tmp_path)
     assert (finding.name, changes_in(finding.advice)) == ("slow-env", ["--actors 2"])
+
+
+@pytest.mark.parametrize(
+    ("env", "options"),
+    [
+        (POSITIONER, {"frame_stack": 3, "action_history": 3}),
+        *(
+            long(env, {})
+            for env in ("CartPole-v1", "Pendulum-v1", "Acrobot-v1", "FrozenLake-v1", "LunarLander-v3")
+        ),
+        *(
+            long(env, {})
+            for env in ("BipedalWalker-v3", "Hopper-v5", "Walker2d-v5", "Reacher-v5", "Pusher-v5")
+        ),
+    ],
+)
+def test_a_task_that_shows_its_state_needs_no_memory(env, options, tmp_path):
+    train(tmp_path, "ppo", env, **SAMPLED | options)
+    assert "needs-memory" in examine(tmp_path).passed

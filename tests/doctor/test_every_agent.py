@@ -99,7 +99,8 @@ def test_each_check_is_made_and_its_advice_is_taken(case, tmp_path):
     ill = with_every_symptom(tmp_path / "run", tmp_path / "ill")
     examination = examine(ill)
     assert list(examination.passed) == ["error"]
-    assert list(examination.not_checked) == (["large-policy-step"] if agent == "a2c" else [])
+    # The checkpoint is still that of the short run.
+    assert list(examination.not_checked) == ["needs-memory", *["large-policy-step"] * (agent == "a2c")]
     assert set(examination.not_applicable) == set(short.not_applicable)
     for finding in examination.findings:
         assert changes_in(finding.advice) or finding.name == "badly-scaled-observations"

@@ -14,6 +14,7 @@ import reverie as rv
 from reverie.cli.main import main
 from reverie.doctor.examination import CHECKS, examine
 from reverie.experiment.config_file import read_config, write_config
+from reverie.experiment.folder import RunFolder
 from tests.doctor.runs import BROKEN, UNSCALED, each_run, names, train
 from tests.doctor.tasks import Scaled
 from tests.experiment.helpers import contents
@@ -52,10 +53,10 @@ def as_an_older_run(run):
 def test_a_stored_sample_is_not_called_healthy(sample, capsys):
     before = contents(sample)
     assert main(["doctor", str(sample)]) == 0
-    # These have all that their checks need.
-    is_whole = (sample.parent.name, sample.name) in [("v2", "drq-v2-image"), ("v3", "td3"), ("own", "v1")]
-    ending = "." if is_whole else ", but not every check could be made."
-    assert f"No fault was found{ending}" in capsys.readouterr().out
+    assert "No fault was found, but not every check could be made." in capsys.readouterr().out
+    # These have all that the checks of their metrics need.
+    if (sample.parent.name, sample.name) in [("v2", "drq-v2-image"), ("v3", "td3"), ("own", "v1")]:
+        assert list(examine(sample).not_checked) == ["needs-memory"]
     if "reward_min" not in (sample / "metrics.csv").read_text():
         assert "has no env_seconds" in examine(sample).not_checked["slow-env"]
     assert contents(sample) == before
@@ -138,6 +139,9 @@ def test_lost_files_leave_checks_unmade(copy_of):
     (run / "policy.safetensors").write_text("damaged")
     assert "what the actions are" in examine(run).not_checked["collapsed-entropy"]
     (run / "metrics.csv").unlink()
+    assert list(examine(run).passed) == ["needs-memory"]
+    for checkpoint in RunFolder(run).checkpoint_files():
+        checkpoint.write_text("damaged")
     examination = examine(run)
     assert (examination.findings, examination.passed) == ([], {})
 

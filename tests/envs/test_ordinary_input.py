@@ -111,3 +111,10 @@ def test_one_that_may_hold_masks_is_named(tmp_path):
 def test_one_that_is_needed_is_refused_by_name(name, tmp_path):
     with pytest.raises(rv.ReverieError, match=f"its array '{name}' holds Python objects"):
         demos_with(tmp_path, **{name: OBJECTS})
+
+
+def test_an_env_may_hold_objects_whose_type_names_no_module(tmp_path):
+    """Box2D's joints do."""
+    assert (
+        train(tmp_path, env="BipedalWalker-v3", steps=8, eval_episodes=0, capture=False).summary["steps"] >= 8
+    )

@@ -13,7 +13,7 @@ import reverie as rv
 from reverie import testing
 from reverie.core import tree
 from reverie.experiment.experiment import make_flow
-from reverie.storage.rollout import shuffled
+from reverie.storage.rollout import SingleRows
 from reverie.testing import Match
 from reverie.testing.pauses import Pauses
 from tests.agents.tasks import Gated
@@ -31,6 +31,7 @@ CAPTURED = {
     "td3": ("Pendulum-v1", REPLAY | {"noise": "ornstein-uhlenbeck"}),
     "dyna": ("Pendulum-v1", REPLAY | {"rollouts": 8, "horizon": 2, "model": {"fit_updates": 6}}),
 }
+MEMORY = {"memory": {"name": "lstm", "size": 4}, "sequence_length": 4}
 TICK = {"_decide", "_receive", "_store_latest"}
 UPDATES = ("update", "_step_critics", "_step_actor", "_step", "_update_minibatch")
 
@@ -202,8 +203,19 @@ def test_a_number_that_is_not_finite_stops_a_captured_tick(taped_graphs):
 
 @pytest.mark.parametrize(("count", "parts"), [(64, 4), (70, 4), (75, 5), (5, 1)])
 def test_minibatches_use_the_rows_as_evenly_as_they_can(count, parts):
-    minibatches = list(shuffled(torch.tensor(count), 80, 1, 16))
+    minibatches = list(SingleRows().shuffled(torch.tensor(count), 80, 1, 16))
     assert [len(each) for each in minibatches] == [16] * parts
     uses = torch.cat(minibatches).bincount(minlength=count)
     assert len(uses) == count
     assert uses.max() - uses.min() <= 1
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("agent", long_except(["ppo"], ["ppo", "pqn", "rainbow", "sac", "td3"]))
+def test_replays_with_a_memory_learn_what_plain_calls_do(agent, device, taped_graphs, monkeypatch):
+    monkeypatch.setattr("reverie.flows.bursts.DEVICES", [device])
+    flow = build(agent, device=device, capture=True, **MEMORY)
+    with warnings.catch_warnings(action="error", category=rv.ReverieWarning):
+        replayed = trained(flow)
+    assert captured_names(flow) & set(UPDATES)
+    assert_same(replayed, trained(build(agent, device=device, capture=False, **MEMORY)))

@@ -19,7 +19,7 @@ from reverie.models.env import ModelEnv
 from reverie.storage.prioritized import PrioritizedReplay
 from reverie.storage.replay import Replay
 from reverie.storage.rollout import RolloutStorage
-from tests.flows.test_capture import CAPTURED
+from tests.flows.test_capture import CAPTURED, MEMORY
 from tests.stand_in_devices import OnlyMeta
 
 META = torch.device("meta")
@@ -95,11 +95,12 @@ def test_a_control_env_steps(task):
     assert step.obs.shape == (SLOTS, *env.spec.observation_space.shape)
 
 
+@pytest.mark.parametrize("memory", [{}, MEMORY], ids=["plain", "memory"])
 @pytest.mark.parametrize("pixels", [False, True])
 @pytest.mark.parametrize("agent", ["dqn", "rainbow", "iqn", "sac", "td3"])
 @pytest.mark.matrix(every=3)
-def test_an_off_policy_agent_ticks_samples_and_updates(agent, pixels):
-    flow = on_meta(agent, pixels)
+def test_an_off_policy_agent_ticks_samples_and_updates(agent, pixels, memory):
+    flow = on_meta(agent, pixels, **memory)
     with OnlyMeta():
         with torch.no_grad():
             tick(flow)

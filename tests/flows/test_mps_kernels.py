@@ -55,13 +55,14 @@ def test_the_list_tells_the_two_kinds_apart():
 
 
 CASES = [
-    *((agent, None) if agent in ("ppo", "rainbow") else long(agent, None) for agent in ONLINE),
-    *(long(agent, partial(Spot, Discrete(3))) for agent in ("ppo", "pqn", "iqn")),
+    *((agent, None, {}) if agent in ("ppo", "rainbow") else long(agent, None, {}) for agent in ONLINE),
+    *(long(agent, partial(Spot, Discrete(3)), {}) for agent in ("ppo", "pqn", "iqn")),
+    *(long(agent, None, {"memory": "gru", "sequence_length": 4}) for agent in ("ppo", "rainbow")),
 ]
 
 
-@pytest.mark.parametrize(("agent", "env"), CASES)
-def test_every_operator_of_a_run_has_a_kernel(agent, env, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("agent", "env", "memory"), CASES)
+def test_every_operator_of_a_run_has_a_kernel(agent, env, memory, tmp_path, monkeypatch):
     monkeypatch.setattr("reverie.nets.optim.FUSED_DEVICES", ())
     env = env or partial(Match, usable_spaces(agent)[0], length=7)
     options = QUICK[agent] | {
@@ -72,5 +73,5 @@ def test_every_operator_of_a_run_has_a_kernel(agent, env, tmp_path, monkeypatch)
         "quiet": True,
     }
     with Names() as names:
-        assert rv.train(agent, env, out=tmp_path, **options).summary["updates"]
+        assert rv.train(agent, env, out=tmp_path, **options, **memory).summary["updates"]
     assert {name for name in names.seen - ON_THE_HOST if not has_mps_kernel(name)} == set()

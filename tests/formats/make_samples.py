@@ -30,6 +30,7 @@ REPLAY = {"warmup_steps": 20, "storage.capacity": 200}
 OFF_POLICY = NETWORK | REPLAY | {"updates_per_step": 0.25, "train_every": 4}
 IMAGINING = {"fit_every": 30, "rollouts": 4, "horizon": 2}
 PLANNING = SHORT | REPLAY | {"fit_every": 30, "horizon": 2}
+REMEMBERING = {"memory.size": 2, "sequence_length": 4}
 FITTED = {"hidden": [4], "fit_updates": 2}
 ENSEMBLE = FITTED | {"members": 2}
 TINY_ENCODER = {"name": "nature", "features": 4, "channels": [4, 4, 4]}
@@ -71,6 +72,8 @@ SAMPLES = {
         CARTPOLE,
         OFF_POLICY | {"preset": "none", "noise.epsilon": 0.3} | bonus("ride", memory=16),
     ),
+    "ppo-memory": ("ppo", PENDULUM, EPOCH | REMEMBERING | {"memory.name": "lstm", "action_history": 2}),
+    "sac-memory": ("sac", PENDULUM, OFF_POLICY | REMEMBERING | {"memory.name": "gru", "burn_in": 2}),
     "bc": ("bc", PENDULUM, NETWORK | {"demos": "tests/formats/v1/sac"}),
     "dyna": ("dyna", PENDULUM, TINY["dyna"] | {"model": ENSEMBLE}),
     "dyna-masks": ("dyna", MASKED, OFF_POLICY | IMAGINING | {"model": FITTED | {"name": "mlp"}, "seed": 1}),
@@ -105,6 +108,15 @@ def draw(space, generator, count):
     return np.abs(50 * numbers).astype(np.uint8) if space.dtype == np.uint8 else numbers
 
 
+def answer(policy, observations):
+    """A policy that remembers answers them a second time."""
+    if not policy._remembers:
+        return policy.predict(observations)
+    player = policy.player()
+    player.predict(observations)
+    return player.predict(observations)
+
+
 def is_steady(folder, observations, actions):
     """Whether the policy keeps to these actions when its weights are rounded otherwise."""
     for _ in range(5):
@@ -112,7 +124,7 @@ def is_steady(folder, observations, actions):
         for weight in policy.state_dict().values():
             if weight.is_floating_point():
                 weight.mul_(1 + ROUNDING * (2 * torch.rand_like(weight) - 1))
-        if np.abs(policy.predict(observations) - actions).max() > MOST_MOVED:
+        if np.abs(answer(policy, observations) - actions).max() > MOST_MOVED:
             return False
     return True
 
@@ -122,8 +134,8 @@ def expected_of(folder):
     generator = np.random.default_rng(0)
     torch.manual_seed(0)
     for _ in range(20):
-        observations = draw(policy.spec.observation_space, generator, OBSERVATIONS)
-        actions = policy.predict(observations)
+        observations = draw(policy._given_space, generator, OBSERVATIONS)
+        actions = answer(policy, observations)
         if len(np.unique(actions)) > 1 and is_steady(folder, observations, actions):
             return {"observations": observations, "actions": actions}
     raise SystemExit(f"The actions of {folder.name} are all alike, or turn on rounding. Change its options.")

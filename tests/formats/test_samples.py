@@ -20,7 +20,7 @@ from reverie.experiment.run_state import RunState
 from reverie.explore.intrinsic import BONUSES
 from reverie.models import MODELS
 from tests.experiment.helpers import checkpoints, rows, settings, summary
-from tests.formats.make_samples import SAMPLES
+from tests.formats.make_samples import SAMPLES, answer
 from tests.quick import long, long_except
 
 HERE = Path(__file__).parent
@@ -105,7 +105,7 @@ def test_a_stored_policy_acts_as_it_did(sample):
         # Its decisions are compiled, and a search magnifies the rounding of nearly equal returns.
         np.testing.assert_allclose(policy.predict(expected["observations"]), expected["actions"], atol=1e-3)
         policy = rv.load(sample, capture=False)
-    np.testing.assert_allclose(policy.predict(expected["observations"]), expected["actions"], atol=1e-5)
+    np.testing.assert_allclose(answer(policy, expected["observations"]), expected["actions"], atol=1e-5)
 
 
 @samples()

@@ -4,6 +4,7 @@ import inspect
 import re
 
 import pytest
+import sb3_contrib
 import stable_baselines3 as sb3
 from stable_baselines3.common import callbacks, env_checker, env_util, evaluation, monitor, vec_env
 
@@ -64,7 +65,7 @@ def test_its_name_is_answered_with_the_one_on_the_page(algorithm, name):
 
 
 def test_each_of_its_calls_exists():
-    homes = (sb3, sb3.PPO, callbacks, env_checker, env_util, evaluation, monitor, vec_env)
+    homes = (sb3, sb3_contrib, sb3.PPO, callbacks, env_checker, env_util, evaluation, monitor, vec_env)
     calls = [re.search(r"(\w+)(\(|`)", row[0].partition("`")[2])[1] for row in ROWS if len(row) == 2]
     assert "predict" in calls
     assert [name for name in calls if not any(hasattr(home, name) for home in homes)] == []

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from reverie.agents.base import Agent, AgentConfig
+from reverie.agents.base import AgentConfig
 from reverie.agents.capturing import captured
+from reverie.agents.memory import RememberingAgent, ReplayedMemoryOptions
 from reverie.core.errors import ReverieError
 from reverie.core.masks import mask_of
 from reverie.core.options import option
@@ -19,7 +20,7 @@ from reverie.nets.optim import build_adam
 REWARD_OPTIONS = ("gamma", "normalize_reward", "clip_reward", "intrinsic", "reward_free")
 
 
-class BCConfig(AgentConfig):
+class BCConfig(ReplayedMemoryOptions, AgentConfig):
     lr: Schedule = option("linear:3e-3:0")
     max_grad_norm: float | None = option(1.0)
     activation: Activation = option("tanh", "Activation of the hidden layers.")
@@ -33,7 +34,7 @@ class BCConfig(AgentConfig):
                 raise ReverieError(f"{name} would do nothing, since bc learns from no reward.")
 
 
-class BC(Agent):
+class BC(RememberingAgent):
     """Behaviour cloning: it imitates `demos`, for every kind of action, and takes no real step."""
 
     Config = BCConfig
@@ -53,7 +54,7 @@ class BC(Agent):
         )
         self.optimizer = build_adam(config, self.parameters(), weight_decay=config.weight_decay)
 
-    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+    def decide(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         return self.distribution.decide(self.policy(step.obs, mask_of(step)), explore), carry
 
     def policy(self, obs: Tree, mask: Tensor | None) -> Tensor:

@@ -7,12 +7,14 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from reverie.agents.base import Agent, OffPolicyConfig
+from reverie.agents.base import OffPolicyConfig
 from reverie.agents.capturing import captured, graphs_for
+from reverie.agents.memory import CriticOptions, RememberingAgent, ReplayedMemoryOptions, has_memory
 from reverie.agents.modes import eval_mode
 from reverie.agents.preprocessing import with_shared_encoder
 from reverie.agents.sac import SACConfig
 from reverie.core import spaces
+from reverie.core.errors import ReverieError
 from reverie.core.losses import squared_td_loss
 from reverie.core.metrics import metrics_when
 from reverie.core.options import option
@@ -28,7 +30,7 @@ from reverie.nets.networks import ACTOR_WITH_CRITICS, Network, TwinCritics, buil
 from reverie.nets.optim import Rate, build_adam
 
 
-class DDPGConfig(OffPolicyConfig):
+class DDPGConfig(CriticOptions, ReplayedMemoryOptions, OffPolicyConfig):
     batch_size: int = option(128)
     hidden: tuple[int, ...] = option((128, 128))
     tau: float = SACConfig.tau
@@ -45,8 +47,14 @@ class DDPGConfig(OffPolicyConfig):
     cautious_actor: bool = option(False, "Score the actor as a target is: with noise, by the lower critic.")
     actor_trunk: bool = option(False, "Of a shared image encoder, the actor trains a last layer of its own.")
 
+    def check(self) -> None:
+        if self.actor_trunk and "actor_trunk" in self.given and has_memory(self):
+            raise ReverieError(
+                "actor_trunk does not work with memory, which follows the encoder's last layer."
+            )
 
-class DDPG(Agent):
+
+class DDPG(RememberingAgent):
     """Deep deterministic policy gradient: off-policy, for bounded Box actions. It explores by `noise`."""
 
     Config: ClassVar[Any] = DDPGConfig
@@ -67,7 +75,13 @@ class DDPG(Agent):
         self.actions = ActionFeatures(spec.action_space)
         size = self.actions.size
         self.network = network = build_actor_with_critics(
-            config, self.inputs.space, size, size, is_deterministic=True, actor_trunk=config.actor_trunk
+            config,
+            self.encoding,
+            self.inputs.space,
+            size,
+            size,
+            is_deterministic=True,
+            actor_trunk=config.actor_trunk,
         )
         self.target = Target(network)
         self.target_noise = Rate(config.target_noise)
@@ -75,10 +89,10 @@ class DDPG(Agent):
         self.critic_optimizer = build_adam(config, network.critics.parameters())
         self.updates = torch.tensor(0)
 
-    def initial(self, n: int) -> Tree:
+    def initial_noise(self, n: int) -> Tree:
         return self.noise.initial(n)
 
-    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+    def decide(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         units = self._best_action(self.inputs(step.obs))
         if explore:
             units, carry = self.noise(units, step, carry)
@@ -196,3 +210,4 @@ class DrQV2(DDPG):
 
     Config = DrQV2Config
     image_encoder = "tassa"
+    memory_defaults: ClassVar = {"actor_trunk": False}

@@ -4,8 +4,9 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
-from reverie.agents.base import Agent, OffPolicyConfig
+from reverie.agents.base import OffPolicyConfig
 from reverie.agents.capturing import captured
+from reverie.agents.memory import RememberingAgent, ReplayedMemoryOptions
 from reverie.agents.modes import eval_mode
 from reverie.core.counters import Counters
 from reverie.core.errors import ReverieError
@@ -23,7 +24,7 @@ from reverie.nets.layers import Target
 from reverie.nets.optim import build_adam
 
 
-class DQNConfig(OffPolicyConfig):
+class DQNConfig(ReplayedMemoryOptions, OffPolicyConfig):
     batch_size: int = option(128)
     hidden: tuple[int, ...] = option((128, 128))
     n_step: int = option(3)
@@ -55,7 +56,7 @@ class DQNConfig(OffPolicyConfig):
             raise ReverieError(f"v_min must lie below v_max, but they are {self.v_min} and {self.v_max}.")
 
 
-class DQN(Agent):
+class DQN(RememberingAgent):
     """Deep Q-learning: off-policy, for Discrete actions."""
 
     Config = DQNConfig
@@ -77,14 +78,14 @@ class DQN(Agent):
         self.atoms = nn.Buffer(atoms, persistent=False)
         self.optimizer = build_adam(config, self.network.parameters(), eps=config.adam_eps)
 
-    def initial(self, n: int) -> Tree:
+    def initial_noise(self, n: int) -> Tree:
         return self.noise.initial(n)
 
     def step_schedules(self, counters: Counters) -> None:
         super().step_schedules(counters)
         self.target.copy_on_crossing(counters.steps, self.config.target_every)
 
-    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+    def decide(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         values = self._means(self.network(self.inputs(step.obs), explore))
         if explore:
             values, carry = self.noise(values, step, carry)

@@ -13,6 +13,7 @@ from reverie.agents.base import Agent, AgentConfig, OffPolicyConfig, OnPolicyCon
 from reverie.agents.ddpg import DDPGConfig
 from reverie.agents.dqn import DQNConfig
 from reverie.agents.iqn import IQNConfig
+from reverie.agents.memory import has_memory
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
 from reverie.agents.ppo import PPOConfig
 from reverie.agents.pqn import PQNConfig
@@ -148,6 +149,11 @@ class Dyna(ModelBasedAgent):
         config = config.replace(learner=own, rollouts=config.rollouts or usual, **shared)
         # What the learner chooses for itself goes into the settings too.
         chosen = config.learner.source.resolve_config(spec, config.for_learner())
+        if has_memory(chosen):
+            raise ReverieError(
+                "Dyna's learner cannot have a memory: the model sees one observation, and imagined episodes "
+                "start with no past. Use frame_stack and action_history."
+            )
         return config.replace(**{name: getattr(chosen, name) for name in config.shared()})
 
     def __init__(self, spec: Spec, config: DynaConfig | None = None) -> None:

@@ -85,12 +85,14 @@ class IMPALA(PolicyGradient):
         return distribution
 
     def update(self, batch: Rollout) -> Metrics:
-        rows = RolloutRows(batch, self.graphs)
+        rows = self.rows_of(batch, self.graphs)
         if not rows.size:
             return {}
         with eval_mode(self):
             columns = self.corrected(rows, batch.decisions.extras)
-        return self.optimize(rows, columns)
+        metrics = self.optimize(rows, columns)
+        self.finish_rollout(batch)
+        return metrics
 
     @torch.no_grad()
     def corrected(self, rows: RolloutRows, extras: dict[str, Tensor]) -> dict[str, Tensor]:

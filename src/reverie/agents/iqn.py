@@ -4,9 +4,10 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
-from reverie.agents.base import Agent, OffPolicyConfig
+from reverie.agents.base import OffPolicyConfig
 from reverie.agents.capturing import captured
 from reverie.agents.dqn import DQNConfig
+from reverie.agents.memory import RememberingAgent, ReplayedMemoryOptions
 from reverie.agents.modes import eval_mode
 from reverie.core.counters import Counters
 from reverie.core.losses import quantile_loss
@@ -27,7 +28,7 @@ SHOWN_QUANTILES = 200
 VECTOR_FEATURES = 64
 
 
-class IQNConfig(OffPolicyConfig):
+class IQNConfig(ReplayedMemoryOptions, OffPolicyConfig):
     batch_size: int = option(64)
     hidden: tuple[int, ...] = option((128,))
     n_step: int = option(3)
@@ -52,7 +53,7 @@ class IQNConfig(OffPolicyConfig):
     kappa: float = option(0.05, "Huber threshold: errors below it count quadratically.", low=0)
 
 
-class IQN(Agent):
+class IQN(RememberingAgent):
     """Implicit quantile networks: off-policy, for Discrete actions. It can avoid risk."""
 
     Config = IQNConfig
@@ -78,14 +79,14 @@ class IQN(Agent):
         self.target = Target(self.network)
         self.optimizer = build_adam(config, self.network.parameters(), eps=config.adam_eps)
 
-    def initial(self, n: int) -> Tree:
+    def initial_noise(self, n: int) -> Tree:
         return self.noise.initial(n)
 
     def step_schedules(self, counters: Counters) -> None:
         super().step_schedules(counters)
         self.target.copy_on_crossing(counters.steps, self.config.target_every)
 
-    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+    def decide(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         values = self.network(self.inputs(step.obs), self._acting_levels(), explore).mean(2)
         if explore:
             values, carry = self.noise(values, step, carry)

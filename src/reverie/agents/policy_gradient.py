@@ -5,14 +5,14 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.nn import functional
 
-from reverie.agents.base import Agent
+from reverie.agents.memory import CriticOptions, MemoryOptions, RememberingAgent
 from reverie.agents.modes import eval_mode
 from reverie.agents.ppo import PPOConfig
 from reverie.agents.preprocessing import has_images
 from reverie.core.errors import ReverieError
 from reverie.core.losses import ratio_metrics
 from reverie.core.masks import mask_of
-from reverie.core.options import Options, option
+from reverie.core.options import option
 from reverie.core.parts import Part, if_auto, part
 from reverie.core.records import Decision, Metrics, Rollout, Spec, Step
 from reverie.core.schedules import Schedule
@@ -23,7 +23,7 @@ from reverie.nets.optim import Adam, Rate
 from reverie.storage.rollout import RolloutRows
 
 
-class PolicyGradientOptions(Options):
+class PolicyGradientOptions(CriticOptions, MemoryOptions):
     gae_lambda: float = PPOConfig.gae_lambda
     normalize_advantage: bool = PPOConfig.normalize_advantage
     entropy_bonus: Schedule = option(0.0, "Coefficient of the entropy.", low=0)
@@ -32,7 +32,7 @@ class PolicyGradientOptions(Options):
     distribution: Part = PPOConfig.distribution
 
 
-class PolicyGradient(Agent):
+class PolicyGradient(RememberingAgent):
     """A subclass writes `optimize`."""
 
     can_share_encoder: ClassVar[bool] = False
@@ -43,20 +43,23 @@ class PolicyGradient(Agent):
 
     @classmethod
     def resolve_config(cls, spec: Spec, config: Any) -> Any:
-        network = "shared" if cls.can_share_encoder and has_images(spec) else "separate"
+        shares = cls.can_share_encoder and has_images(spec) and not config.critic_only
+        network = "shared" if shares else "separate"
         return super().resolve_config(spec, config.replace(**if_auto(config, network=network)))
 
     def __init__(self, spec: Spec, config: Any = None) -> None:
         super().__init__(spec, config)
         self.distribution = self.build_distribution()
-        self.network = build_actor_critic(self.config, self.inputs.space, self.distribution.inputs)
+        self.network = build_actor_critic(
+            self.config, self.encoding, self.inputs.space, self.distribution.inputs
+        )
         if not self.can_share_encoder and self.network.shared:
             raise ReverieError(
                 f"{type(self).__name__} trains actor and critic apart, so its network is 'separate'."
             )
         self.entropy_bonus = Rate(self.config.entropy_bonus)
 
-    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+    def decide(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         return self.distribution.decide(self.policy(self.inputs(step.obs), mask_of(step)), explore), carry
 
     def policy(self, inputs: Tree, mask: Tensor | None) -> Tensor:
@@ -67,18 +70,20 @@ class PolicyGradient(Agent):
         return self.network.value(self.inputs(obs))
 
     def update(self, batch: Rollout) -> Metrics:
-        rows = RolloutRows(batch, self.graphs)
+        rows = self.rows_of(batch, self.graphs)
         if not rows.size:
             return {}
         # By itself, for the agents whose `optimize` cannot be recorded whole.
         columns = rows.graphs.loop(self._estimate_advantages, batch)
         explained_variance = rows.explained_variance(columns.pop("value"), columns["target"])
-        return self.optimize(rows, columns) | {"explained_variance": explained_variance}
+        metrics = self.optimize(rows, columns)
+        self.finish_rollout(batch)
+        return metrics | {"explained_variance": explained_variance}
 
     def _estimate_advantages(self, batch: Rollout) -> dict[str, Tensor]:
         config = self.config
         with eval_mode(self):
-            return RolloutRows(batch).advantages(
+            return self.rows_of(batch).advantages(
                 self.value, self.rewards, config.gamma, config.gae_lambda, config.normalize_advantage
             )
 

@@ -21,7 +21,7 @@ from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.nets.layers import MLP, TrainingOnly
 from reverie.nets.optim import Rate, build_adam
-from reverie.storage.rollout import RolloutRows, minibatch_size, rows_at_once, shuffled
+from reverie.storage.rollout import RolloutRows, minibatch_size, rows_at_once
 
 
 class PPGConfig(PolicyGradientOptions, OnPolicyConfig):
@@ -109,14 +109,15 @@ class PPG(PolicyGradient):
 
     def _auxiliary_phase(self, kept: dict[str, Tree]) -> Metrics:
         config = self.config
-        kept["before"] = self._describe_policy(kept["obs"], kept["mask"])
-        rows = len(kept["target"])
+        columns = {"target": kept.pop("target"), "before": self._describe_policy(kept)}
+        rows = len(columns["target"])
         size = minibatch_size(rows, config.batch_size)
         # Each new shape would be recorded.
         graphs = self.graphs if size == config.batch_size else EAGER
         count = torch.tensor(rows, device=self.spec.device)
-        for chosen in shuffled(count, rows, config.auxiliary_epochs, size):
-            metrics = graphs.update(self._auxiliary_step, tree.take(kept, chosen))
+        for chosen in self.dealer.shuffled(count, rows, config.auxiliary_epochs, self.dealer.fit(size)):
+            batch = self.dealer.seen(tree.take(kept, chosen)) | tree.take(columns, chosen)
+            metrics = graphs.update(self._auxiliary_step, batch)
         return metrics
 
     def _auxiliary_step(self, batch: dict[str, Tree]) -> Metrics:
@@ -131,10 +132,13 @@ class PPG(PolicyGradient):
         return {"auxiliary_value_loss": head_loss.detach(), "auxiliary_kl": drift.detach()}
 
     @torch.no_grad()
-    def _describe_policy(self, obs: Tree, mask: Tensor | None) -> Tree:
+    def _describe_policy(self, table: dict[str, Tree]) -> Tree:
         described = []
+        numbers = torch.arange(tree.count_rows(table), device=self.spec.device)
         with eval_mode(self):
-            for rows in torch.arange(tree.count_rows(obs), device=self.spec.device).split(rows_at_once(obs)):
-                params = self.policy(self.inputs(tree.take(obs, rows)), tree.take(mask, rows))
-                described.append(self.distribution.describe(params))
+            for rows in numbers.split(rows_at_once(table["obs"])):
+                seen = self.dealer.seen(tree.take(table, rows))
+                described.append(
+                    self.distribution.describe(self.policy(self.inputs(seen["obs"]), seen["mask"]))
+                )
         return tree.concatenate(*described)

@@ -7,7 +7,8 @@ from gymnasium.spaces import Box
 from torch import Tensor
 from torch.nn import functional
 
-from reverie.agents.base import Agent, OnPolicyConfig
+from reverie.agents.base import OnPolicyConfig
+from reverie.agents.memory import CriticOptions, MemoryOptions, RememberingAgent
 from reverie.agents.modes import eval_mode
 from reverie.agents.preprocessing import has_images
 from reverie.core import spaces, tree
@@ -23,14 +24,13 @@ from reverie.nets.distributions import DISTRIBUTIONS
 from reverie.nets.layers import Activation
 from reverie.nets.networks import ACTOR_CRITICS, build_actor_critic
 from reverie.nets.optim import Rate, build_adam
-from reverie.storage.rollout import RolloutRows
 
 # Standardised advantages are as large when they are only luck, and a choice that has lost all its probability
 # is never tried again. A Gaussian's standard deviation falls too slowly for that.
 ENTROPY_FOR_CHOICES = "linear:0.1:0:100000steps"
 
 
-class PPOConfig(OnPolicyConfig):
+class PPOConfig(CriticOptions, MemoryOptions, OnPolicyConfig):
     lr: Schedule = option("linear:2e-3:0")
     rollout_steps: int = option(512)
     batch_size: int = option(128)
@@ -63,7 +63,7 @@ def check_invariance(invariance: float, augment: Part) -> None:
         raise ReverieError("invariance needs an augmentation. Name one, or set invariance to 0 as well.")
 
 
-class PPO(Agent):
+class PPO(RememberingAgent):
     """Proximal policy optimisation: on-policy, for every kind of action."""
 
     Config: ClassVar[Any] = PPOConfig
@@ -75,7 +75,9 @@ class PPO(Agent):
     @classmethod
     def resolve_config(cls, spec: Spec, config: Any) -> Any:
         # Convolutions are too costly to run twice; on vectors, sharing only makes the two losses compete.
-        chosen = if_auto(config, network="shared" if has_images(spec) else "separate")
+        chosen = if_auto(
+            config, network="shared" if has_images(spec) and not config.critic_only else "separate"
+        )
         if config.entropy_bonus is None:
             has_box = any(isinstance(leaf, Box) for _, leaf in spaces.leaves(spec.action_space))
             needs_bonus = config.normalize_advantage and not has_box
@@ -89,12 +91,12 @@ class PPO(Agent):
         self.distribution = self.build_distribution()
         if config.invariance:
             self.distribution.check_has_kl()
-        self.network = build_actor_critic(config, self.inputs.space, self.distribution.inputs)
+        self.network = build_actor_critic(config, self.encoding, self.inputs.space, self.distribution.inputs)
         self.entropy_bonus = Rate(config.entropy_bonus)
         self.clip = Rate(config.clip)
         self.optimizer = build_adam(config, self.parameters(), eps=1e-5)
 
-    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+    def decide(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         params = self.distribution.apply_mask(self.network.policy(self.inputs(step.obs)), mask_of(step))
         return self.distribution.decide(params, explore), carry
 
@@ -104,18 +106,19 @@ class PPO(Agent):
 
     def update(self, batch: Rollout) -> Metrics:
         config = self.config
-        rows = RolloutRows(batch, self.graphs)
+        rows = self.rows_of(batch, self.graphs)
         if not rows.size:
             return {}
         columns = rows.graphs.loop(self._estimate_advantages, batch)
         explained_variance = rows.explained_variance(columns["value"], columns["target"])
         metrics = rows.run_epochs(self._update_minibatch, columns, config.epochs, config.batch_size)
+        self.finish_rollout(batch)
         return metrics | {"explained_variance": explained_variance}
 
     def _estimate_advantages(self, batch: Rollout) -> dict[str, Tensor]:
         config = self.config
         with eval_mode(self):
-            return RolloutRows(batch).advantages(
+            return self.rows_of(batch).advantages(
                 self.value, self.rewards, config.gamma, config.gae_lambda, config.normalize_advantage
             )
 

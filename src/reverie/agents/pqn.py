@@ -7,8 +7,9 @@ from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reverie.agents.base import Agent, OnPolicyConfig
+from reverie.agents.base import OnPolicyConfig
 from reverie.agents.dqn import DQNConfig
+from reverie.agents.memory import MemoryOptions, RememberingAgent
 from reverie.agents.modes import eval_mode
 from reverie.core.masks import masked
 from reverie.core.options import option
@@ -20,10 +21,9 @@ from reverie.core.tree import Tree
 from reverie.explore.noise import build_noise
 from reverie.nets.action_values import Chooser, QNetwork, pick
 from reverie.nets.optim import build_adam
-from reverie.storage.rollout import RolloutRows
 
 
-class PQNConfig(OnPolicyConfig):
+class PQNConfig(MemoryOptions, OnPolicyConfig):
     lr: Schedule = option("linear:1e-3:1e-4")
     batch_size: int = option(64)
     hidden: tuple[int, ...] = option((128, 128))
@@ -35,7 +35,7 @@ class PQNConfig(OnPolicyConfig):
     epsilon: Schedule = DQNConfig.epsilon
 
 
-class PQN(Agent):
+class PQN(RememberingAgent):
     """Q-learning on fresh rollouts, for Discrete actions. It suits many slots, and needs little memory."""
 
     Config = PQNConfig
@@ -66,10 +66,10 @@ class PQN(Agent):
         self.network = QNetwork(encoder, *sizes, width=1, dueling=False, noise_scale=None, layer_norm=True)
         self.optimizer = build_adam(config, self.network.parameters())
 
-    def initial(self, n: int) -> Tree:
+    def initial_noise(self, n: int) -> Tree:
         return self.noise.initial(n)
 
-    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+    def decide(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         values = self.network(self.inputs(step.obs)).squeeze(2)
         if explore:
             values, carry = self.noise(values, step, carry)
@@ -77,7 +77,7 @@ class PQN(Agent):
 
     def update(self, batch: Rollout) -> Metrics:
         config = self.config
-        rows = RolloutRows(batch, self.graphs)
+        rows = self.rows_of(batch, self.graphs)
         if not rows.size:
             return {}
         with torch.no_grad(), eval_mode(self):
@@ -88,6 +88,7 @@ class PQN(Agent):
             )
         columns = rows.at_ends({"index": self.chooser.index(batch.decisions.action), "target": targets})
         loss, q = rows.run_epochs(self._update_minibatch, columns, config.epochs, config.batch_size)
+        self.finish_rollout(batch)
         return {"q_loss": loss, "q": q.mean(), **self.noise.metrics()}
 
     def _update_minibatch(self, minibatch: dict[str, Tree]) -> tuple[Tensor, Tensor]:

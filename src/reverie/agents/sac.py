@@ -6,8 +6,9 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from reverie.agents.base import Agent, OffPolicyConfig
+from reverie.agents.base import OffPolicyConfig
 from reverie.agents.capturing import captured
+from reverie.agents.memory import CriticOptions, RememberingAgent, ReplayedMemoryOptions
 from reverie.agents.modes import eval_mode
 from reverie.agents.preprocessing import with_shared_encoder
 from reverie.core.errors import ReverieError
@@ -26,7 +27,7 @@ from reverie.nets.optim import build_adam
 from reverie.nets.value_rescaling import ValueRange, relative_errors, unscale_values
 
 
-class SACConfig(OffPolicyConfig):
+class SACConfig(CriticOptions, ReplayedMemoryOptions, OffPolicyConfig):
     batch_size: int = option(128)
     hidden: tuple[int, ...] = option((128, 128))
     tau: float = option(0.01, "Polyak averaging: how far the targets move in each update.", above=0, high=1)
@@ -57,7 +58,7 @@ def check_temperature(temperature: float, is_tuned: bool) -> None:
         raise ReverieError("A temperature of 0 cannot be tuned. Set tune_temperature to false as well.")
 
 
-class SAC(Agent):
+class SAC(RememberingAgent):
     """Soft actor-critic: off-policy, for bounded Box actions."""
 
     Config = SACConfig
@@ -77,7 +78,7 @@ class SAC(Agent):
         self.distribution = self.build_distribution()
         self.actions = ActionFeatures(spec.action_space)
         self.network = build_actor_with_critics(
-            config, self.inputs.space, self.distribution.inputs, self.actions.size
+            config, self.encoding, self.inputs.space, self.distribution.inputs, self.actions.size
         )
         critics = self.network.critics
         self.target = Target(critics)
@@ -88,10 +89,10 @@ class SAC(Agent):
         self.actor_optimizer = build_adam(config, actor)
         self.critic_optimizer = build_adam(config, critics.parameters())
 
-    def initial(self, n: int) -> Tree:
+    def initial_noise(self, n: int) -> Tree:
         return self.noise.initial(n)
 
-    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+    def decide(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         distribution = self.distribution
         params = self.network.actor_forward(self.inputs(step.obs))
         action = distribution.action(distribution.sample(params) if explore else distribution.mode(params))

@@ -6,8 +6,9 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
-from reverie.agents.base import Agent, OffPolicyConfig
+from reverie.agents.base import OffPolicyConfig
 from reverie.agents.capturing import captured
+from reverie.agents.memory import CriticOptions, RememberingAgent, ReplayedMemoryOptions
 from reverie.agents.modes import eval_mode
 from reverie.agents.preprocessing import with_shared_encoder
 from reverie.agents.sac import SACConfig, check_temperature
@@ -27,7 +28,7 @@ from reverie.nets.networks import build_actor_with_critics
 from reverie.nets.optim import Rate, build_adam
 
 
-class SACDiscreteConfig(OffPolicyConfig):
+class SACDiscreteConfig(CriticOptions, ReplayedMemoryOptions, OffPolicyConfig):
     batch_size: int = option(128)
     hidden: tuple[int, ...] = option((128, 128))
     n_step: int = option(3)
@@ -47,7 +48,7 @@ class SACDiscreteConfig(OffPolicyConfig):
         check_temperature(self.temperature, self.tune_temperature)
 
 
-class SACDiscrete(Agent):
+class SACDiscrete(RememberingAgent):
     """SAC for Discrete actions, with a policy that stays random where the choice matters little."""
 
     Config = SACDiscreteConfig
@@ -69,7 +70,7 @@ class SACDiscrete(Agent):
         self.chooser = Chooser(spec.action_space)
         choices = self.chooser.choices
         self.network = network = build_actor_with_critics(
-            config, self.inputs.space, choices, 0, critic_outputs=choices
+            config, self.encoding, self.inputs.space, choices, 0, critic_outputs=choices
         )
         self.target = Target(network.critics)
         self.log_temperature = log_parameter(config.temperature, learns=config.tune_temperature)
@@ -78,10 +79,10 @@ class SACDiscrete(Agent):
         self.actor_optimizer = build_adam(config, actor_weights)
         self.critic_optimizer = build_adam(config, network.critics.parameters())
 
-    def initial(self, n: int) -> Tree:
+    def initial_noise(self, n: int) -> Tree:
         return self.noise.initial(n)
 
-    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+    def decide(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         scores = masked(self.network.actor_forward(self.inputs(step.obs)), mask_of(step))
         if explore:
             drawn = torch.zeros_like(scores).scatter_(1, self.distribution.sample(scores).long(), 1.0)

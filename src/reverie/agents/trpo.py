@@ -55,6 +55,7 @@ class TRPO(PolicyGradient):
         config = self.config
         targets = {"target": columns.pop("target")}
         seen, columns = rows.without_repeats((rows.at_starts(), columns))
+        seen = self.dealer.seen(seen)
         inputs = self.inputs(seen["obs"])
         with torch.no_grad():
             # The one pass in training mode, for an encoder that keeps statistics.

@@ -29,6 +29,10 @@ def run(words: list[str]) -> Outcome:
     done = export(policy, options.pop("out", "policy.onnx"), **options)
     lines = [f"Wrote {done.path}: {', '.join(done.inputs)} -> {', '.join(done.outputs)}"]
     lines.append(f"It acts as predict does, to within {done.error:.1g}.")
+    if done.state_size:
+        lines.append(
+            f"Its state is {done.state_size} floats: zeros at an episode's start, and then its last output."
+        )
     if done.milliseconds is not None:
         lines.append(f"Latency: {done.milliseconds:.3g} ms for one observation")
     return Outcome(asdict(done) | {"path": str(done.path)}, "\n".join(lines))

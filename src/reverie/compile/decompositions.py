@@ -248,6 +248,14 @@ def select_backward(gradient: Tensor, shape: Sequence[int], dim: int, index: int
     return whole
 
 
+@decomposes("index_add.default")
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Any:
+    if alpha != 1 or not x.dim():
+        return NotImplemented
+    along = [-1 if axis == dim % x.dim() else 1 for axis in range(x.dim())]
+    return x.scatter_add(dim, index.long().view(along).expand_as(source), source)
+
+
 def _on_a_copy(name: str) -> Callable[..., Tensor]:
     return lambda x, *args, **kwargs: getattr(x.clone(), f"{name}_")(*args, **kwargs)
 

@@ -75,6 +75,10 @@ class Graphs:
         """A recording is bound to its tensors' addresses, so a copy of its owner must do without."""
         return Graphs, ()
 
+    @property
+    def makes_gpu_graphs(self) -> bool:
+        return self._graph_kind is not None
+
     def call(self, function: Function, *tensors: Tree, **keywords: Hashable) -> Any:
         """For a step that is the same operations every time."""
         return self._call(function, function, tensors, keywords, branches=False)

@@ -84,4 +84,4 @@ def name_of(thing: Any) -> str:
 
 def is_built_in(kind: type) -> bool:
     """Whether a class is Reverie's own, and not a user's."""
-    return kind.__module__.startswith("reverie.")
+    return getattr(kind, "__module__", "").startswith("reverie.")

@@ -14,6 +14,8 @@ from reverie.core.tree import Tree
 Metrics = dict[str, Tensor | float]
 # Begins the names of the extras in which a storage keeps episodic bonuses.
 EPISODIC = "episodic/"
+# Likewise for the states of an on-policy agent's memories.
+REMEMBERED = "memory/"
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -28,6 +30,12 @@ class Spec:
     """Above 1, each observation leaf starts with this many frames, oldest first."""
     frame_padding: Literal["repeat", "zero"] = "repeat"
     """What stands in a stack before an episode's first frame."""
+    action_history: int = 0
+    """Above 0, the observation is a Dict whose "action_history" holds this many actions, and no frames."""
+    history_made_dict: bool = False
+    """Whether the env's own observation is no Dict, and lies under the key "observation" beside those."""
+    unread_keys: tuple[str, ...] = ()
+    """Only in a trained policy's spec: the keys that only critics read, which an env may have or lack."""
     info_keys: tuple[str, ...] = ()
     """The keys of a step's `info` that are logged and stored."""
     max_episode_steps: int | None = None
@@ -66,6 +74,12 @@ class Step:
     """`[N]` numbers to log and, as `action_mask`, the `[N, choices]` that are allowed next."""
 
 
+def step_of(obs: Tree, first: Tensor, info: dict[str, Tensor]) -> Step:
+    """All that a policy is told of a step outside training."""
+    ones = torch.ones_like(first, dtype=torch.float32)
+    return Step(obs=obs, reward=0 * ones, cont=ones, first=first, last=ones == 0, ready=ones > 0, info=info)
+
+
 @dataclass
 class Decision:
     """An action in the env's own units, and whatever the agent wants stored beside it."""
@@ -97,6 +111,26 @@ class PaddedRollout(Rollout):
         """The storage has two rows a decision, and the tick that fills it may bring one a slot more."""
         rows, slots = self.valid.shape
         return (rows // 2 + 1) * slots - 1
+
+
+@dataclass(kw_only=True)
+class History:
+    """Stands for a batch of observations, each with the steps before it, for an agent with memory.
+
+    It holds B sequences of T steps. Unless stated, a leaf is `[B * T, ...]`, one sequence after another.
+    """
+
+    obs: Tree
+    previous_action: Tensor
+    """As features, and zeros at an episode's start."""
+    restarts: Tensor
+    """`[B, T]`: the steps that do not go on from the one before. No state or gradient passes into them."""
+    states: dict[str, Tensor] = field(default_factory=dict)
+    """By a memory's name, what it restarts from. Without an entry, that is zeros."""
+    rows: Tensor | None = None
+    """The steps that it stands for, if not all. The others are only remembered."""
+    last_states: dict[str, Tensor] | None = None
+    """If it is a dict, each memory leaves its `[B, size]` state after the last step in it."""
 
 
 @dataclass(kw_only=True)
@@ -164,5 +198,5 @@ class Prediction:
     """The chance that the episode goes on."""
 
 
-for _record in (Step, Decision, Rollout, PaddedRollout, Moves, Transitions, Prediction):
+for _record in (Step, Decision, Rollout, PaddedRollout, History, Moves, Transitions, Prediction):
     register_dataclass(_record)

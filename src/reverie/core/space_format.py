@@ -54,12 +54,14 @@ def rebuild(plain: dict[str, Any]) -> Space:
 
 def describe_spec(spec: Spec) -> dict[str, Any]:
     """The part of a spec that a policy depends on."""
+    history = {"action_history": spec.action_history, "history_made_dict": spec.history_made_dict}
     return {
         "observation_space": describe(spec.observation_space),
         "action_space": describe(spec.action_space),
         "frame_stack": spec.frame_stack,
         "frame_padding": spec.frame_padding,
         "num_envs": spec.num_envs,
+        **(history if spec.action_history else {}),
     }
 
 
@@ -77,16 +79,16 @@ def rebuild_spec(plain: dict[str, Any], **changes: Any) -> Spec:
 
 def fits(trained: Spec, offered: Spec) -> bool:
     """Whether the observations are those that a policy takes."""
-    taken, given = (outline(spec.observation_space, "observation") for spec in (trained, offered))
-    return taken == given
+    given = spaces.without(offered.observation_space, trained.unread_keys)
+    return outline(trained.observation_space, "observation") == outline(given, "observation")
 
 
 def check_fit(trained: Spec, offered: Spec, name: str) -> None:
     """Refuse an env that a policy cannot act in. Observation bounds may differ."""
-    for role in ("observation", "action"):
-        expected = getattr(trained, f"{role}_space")
-        found = getattr(offered, f"{role}_space")
-        if outline(expected, role) != outline(found, role):
+    acts_alike = outline(trained.action_space, "action") == outline(offered.action_space, "action")
+    for role, is_right in {"observation": fits(trained, offered), "action": acts_alike}.items():
+        if not is_right:
+            expected, found = (getattr(spec, f"{role}_space") for spec in (trained, offered))
             raise ReverieError(f"The policy has the {role} space {expected}, but {name} has {found}.")
 
 

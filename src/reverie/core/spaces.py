@@ -1,6 +1,6 @@
 """Gymnasium spaces as trees of tensors. A Tuple becomes a dict with the keys "0", "1", ..."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from numbers import Number
 from typing import Any
 
@@ -33,6 +33,13 @@ def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         return
     for key in sorted(parts):
         yield from leaves(parts[key], (*path, key))
+
+
+def without(space: Any, keys: Collection[str]) -> Any:
+    """A Dict without these keys. Any other space has none, and stays as it is."""
+    if not keys or not isinstance(space, Dict):
+        return space
+    return Dict([(key, part) for key, part in space.spaces.items() if key not in keys])
 
 
 def at(tree: Tree, path: Path) -> Any:

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import Space
 from gymnasium.spaces import Box
 
+from reverie.agents.memory import has_memory
 from reverie.api import as_policy
-from reverie.core import masks, spaces, tree
+from reverie.core import action_history, masks, spaces, tree
 from reverie.core.coercion import coerce
 from reverie.core.errors import ReverieError
 from reverie.core.files import check_replaceable, replacing, user_path, writing
@@ -20,12 +22,14 @@ from reverie.core.records import Spec
 from reverie.core.seeding import forked
 from reverie.core.tree import Tree
 from reverie.deploy.layers import JSON_START, write_json
-from reverie.deploy.program import Runner, input_names, output_names, write_onnx, write_torch
+from reverie.deploy.program import Runner, input_names, output_names, state_size, write_onnx, write_torch
+from reverie.experiment.player import Player
 from reverie.experiment.policy import TrainedPolicy
 from reverie.nets.features import LARGEST_BOUND, Numbers
 
 WRITERS = {".onnx": write_onnx, ".pt2": write_torch, ".json": write_json}
 CHECKED_ROWS = 64
+CHECKED_STEPS = 4
 # As a fraction of half a Box's range.
 TOLERANCE = 1e-3
 TIMED_CALLS = 30
@@ -38,6 +42,8 @@ class Exported:
     path: Path
     inputs: list[str]
     outputs: list[str]
+    state_size: int
+    """The floats of the state that the file takes and gives, for a policy that remembers; else 0."""
     error: float
     """The largest difference from `predict` of any float action that was checked."""
     milliseconds: float | None
@@ -69,13 +75,14 @@ def export(policy: Any, out: str | Path, *, with_mask: bool | None = None) -> Ex
         with replacing(path) as partial:
             run = _write(suffix, trained, obs, mask, partial)
             error = max(_check(run, trained, *_rows((obs, mask), count)) for count in (1, 7, CHECKED_ROWS))
-    inputs = input_names(trained.spec.observation_space, with_mask)
+    inputs = input_names(trained, with_mask)
     return Exported(
         path=path,
         inputs=inputs,
-        outputs=output_names(trained.spec.action_space, inputs),
+        outputs=output_names(trained, inputs),
+        state_size=state_size(trained),
         error=error,
-        milliseconds=None if suffix == ".json" else _latency(run, *_rows((obs, mask), 1)),
+        milliseconds=None if suffix == ".json" else _latency(run, trained, *_rows((obs, mask), 1)),
     )
 
 
@@ -96,11 +103,15 @@ def _refuse_unexportable(policy: TrainedPolicy, obs: Tree, with_mask: bool) -> N
         raise ReverieError(
             f"with_mask needs discrete actions, but this policy's are {policy.spec.action_space}."
         )
-    batch, _ = policy._as_batch(obs)
-    _, carry = policy._decide(batch, {}, policy.initial(CHECKED_ROWS), True, True)
-    if not all(map(torch.equal, tree.leaves(carry), tree.leaves(policy.initial(CHECKED_ROWS)))):
+    player = Player(policy, deterministic=True, takes_stacks=True)
+    player.predict(obs, action_mask=None)
+    carries = (player._carry, policy.initial(CHECKED_ROWS))
+    if has_memory(policy.agent.unwrapped.config):
+        carries = tuple(carry["noise"] for carry in carries)
+    if not all(map(torch.equal, *map(tree.leaves, carries))):
         raise ReverieError(
-            "This policy cannot be exported: it remembers earlier steps, and a file would not."
+            "This policy cannot be exported: it remembers earlier steps in a carry of its own, and a file "
+            "keeps only what memory and action_history do."
         )
 
 
@@ -118,10 +129,29 @@ def _write(suffix: str, policy: TrainedPolicy, obs: Tree, mask: np.ndarray | Non
 
 
 def _check(run: Runner, policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None) -> float:
-    space = policy.spec.action_space
-    expected = spaces.to_arrays(space, policy.predict(obs, action_mask=mask))
+    """A policy that remembers plays several steps, with the observations moved on by a row in each."""
+    player = Player(policy, deterministic=True, takes_stacks=True)
+    state = _first_state(policy, obs)
+    errors = []
+    for _ in range(1 if state is None else CHECKED_STEPS):
+        found = run(obs, state, mask)
+        state = None if state is None else found.pop()
+        errors.append(_compare(policy.spec.action_space, found, player.predict(obs, action_mask=mask)))
+        obs = spaces.map_space(lambda _, rows: np.roll(rows, 1, axis=0), policy._given_space, obs)
+    return max(errors)
+
+
+def _first_state(policy: TrainedPolicy, obs: Tree) -> np.ndarray | None:
+    path, _ = next(spaces.leaves(policy._given_space))
+    return (
+        np.zeros((len(spaces.at(obs, path)), state_size(policy)), np.float32) if policy._remembers else None
+    )
+
+
+def _compare(space: Space, actions: list[np.ndarray], predicted: Any) -> float:
+    expected = spaces.to_arrays(space, predicted)
     largest = 0.0
-    for (path, leaf), found in zip(spaces.leaves(space), run(obs, mask), strict=True):
+    for (path, leaf), found in zip(spaces.leaves(space), actions, strict=True):
         wanted = spaces.at(expected, path)
         gaps = np.abs(found.reshape(wanted.shape).astype(float) - wanted).reshape(len(wanted), -1)
         if isinstance(leaf, Box):
@@ -148,14 +178,16 @@ def _check(run: Runner, policy: TrainedPolicy, obs: Tree, mask: np.ndarray | Non
 def _observations(policy: TrainedPolicy) -> Tree:
     """Near those that it was trained on, where its normalisers know them, and in the space's own types."""
     generator = np.random.default_rng(0)
-    leaves = dict(spaces.leaves(policy.spec.observation_space))
+    leaves = dict(spaces.leaves(policy._given_space))
     inputs = getattr(policy.agent.unwrapped, "inputs", None)
+    converters = {} if inputs is None else dict(zip(inputs.paths, inputs.converters, strict=True))
+    within = (action_history.OWN_KEY,) if policy.spec.history_made_dict else ()
     arrays = []
-    for index, leaf in enumerate(leaves.values()):
+    for index, (path, leaf) in enumerate(leaves.items()):
         shape = (CHECKED_ROWS, *leaf.shape)
         if isinstance(leaf, Box) and np.issubdtype(leaf.dtype, np.floating):
             values = generator.normal(size=shape)
-            converter = None if inputs is None else inputs.converters[index]
+            converter = converters.get((*within, *path))
             if isinstance(converter, Numbers) and converter.normalizer is not None:
                 scale, mean = (
                     each.numpy(force=True) for each in (converter.normalizer.scale, converter.normalizer.mean)
@@ -184,10 +216,11 @@ def _rows(arrays: Any, count: int) -> Any:
     return None if arrays is None else arrays[:count]
 
 
-def _latency(run: Runner, obs: Tree, mask: np.ndarray | None) -> float:
+def _latency(run: Runner, policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None) -> float:
+    state = _first_state(policy, obs)
     seconds = []
     for _ in range(TIMED_CALLS):
         began = time.perf_counter()
-        run(obs, mask)
+        run(obs, state, mask)
         seconds.append(time.perf_counter() - began)
     return 1000 * statistics.median(seconds)

@@ -16,8 +16,8 @@ from reverie.deploy.program import Runner
 from reverie.experiment.policy import TrainedPolicy
 from reverie.nets.actions import BoxScale
 from reverie.nets.distributions import Joint, SquashedNormal
-from reverie.nets.encoders import Identity, MLPEncoder
-from reverie.nets.features import OneHot
+from reverie.nets.encoders import Identity, MLPEncoder, Selection
+from reverie.nets.features import OneHot, Pixels
 from reverie.nets.layers import MLP
 from reverie.nets.networks import FeedForward
 from reverie.nets.normalizers import OBSERVATION_LIMIT
@@ -38,6 +38,8 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 def write_json(policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None, path: Path) -> Runner:
     agent = policy.agent.unwrapped
+    if policy._remembers:
+        raise _refusal("it remembers earlier steps")
     encoder, head = _acting_network(agent)
     layers = [] if isinstance(encoder, Identity) else _layers(encoder.layers, "relu")
     described = {
@@ -55,19 +57,26 @@ def write_json(policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None, path: 
         described |= {"version": VERSION_WITH_MASK, "mask": "required"}
     path.write_text(json.dumps(described, allow_nan=False), encoding="utf-8")
     stored = json.loads(path.read_bytes())
-    return lambda obs, mask: _run(stored, obs, mask)
+    return lambda obs, _, mask: _run(stored, obs, mask)
 
 
 def _acting_network(agent: Any) -> tuple[Any, MLP]:
     network = getattr(agent, "network", None)
-    if agent.inputs.layouts:
+    if any(isinstance(converter, Pixels) for _, converter in _read_leaves(agent)):
         raise _refusal("it looks at images")
     found = network.policy_layers() if isinstance(network, FeedForward) else None
     if found is None:
         raise _refusal(f"{type(agent).__name__} does not choose by one pass through an MLP")
-    if not isinstance(found[0], Identity | MLPEncoder) or not isinstance(found[1], MLP):
-        raise _refusal(f"its encoder or its head is not an MLP, but a {type(found[0]).__name__}")
-    return found[0], found[1]
+    encoder = found[0].encoder if isinstance(found[0], Selection) else found[0]
+    if not isinstance(encoder, Identity | MLPEncoder) or not isinstance(found[1], MLP):
+        raise _refusal(f"its encoder or its head is not an MLP, but a {type(encoder).__name__}")
+    return encoder, found[1]
+
+
+def _read_leaves(agent: Any) -> list[tuple[spaces.Path, Any]]:
+    """Each leaf of the observation that the policy reads, with its converter."""
+    pairs = zip(agent.inputs.paths, agent.inputs.converters, strict=True)
+    return [(path, each) for path, each in pairs if not set(path[:1]) & set(agent.inputs.optional_keys)]
 
 
 def _refusal(cause: str) -> ReverieError:
@@ -86,7 +95,7 @@ def _layers(mlp: MLP, last_activation: str) -> list[Plain]:
 
 def _inputs(agent: Any) -> list[Plain]:
     inputs = []
-    for path, converter in zip(agent.inputs.paths, agent.inputs.converters, strict=True):
+    for path, converter in _read_leaves(agent):
         entry: Plain = {"path": list(path)}
         if isinstance(converter, OneHot):
             entry |= {"kind": "choices", "size": converter.shape[0], "offsets": converter.offsets.tolist()}

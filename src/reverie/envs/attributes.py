@@ -390,7 +390,8 @@ def _is_own(packages: set[str], kind: type) -> bool:
     """A library's objects may have insides that only the library understands."""
     if kind is SimpleNamespace:
         return True
-    package = kind.__module__.partition(".")[0]
+    # A type that is written in C may name no module, as that of Box2D's pointers does not.
+    package = getattr(kind, "__module__", "builtins").partition(".")[0]
     if package in sys.stdlib_module_names or issubclass(kind, Enum | torch.nn.Module | type):
         return False
     if issubclass(kind, tuple | list | dict | set | deque | np.ndarray | torch.Tensor | str | int | float):

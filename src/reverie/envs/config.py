@@ -16,6 +16,7 @@ class EnvConfig(Options):
     frame_stack: int = option(
         1, "Observations shown at once, on a new first axis; a suite may have its own.", low=1, high=256
     )
+    action_history: int = option(0, "Latest actions that are shown beside the observation.", low=0, high=256)
     max_episode_steps: int | None = option(
         None, "Truncate episodes here, in place of the env's limit.", low=1
     )

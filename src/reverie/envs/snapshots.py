@@ -190,7 +190,7 @@ class Snapshotter:
             return "torch_generator", value.get_state().numpy().tobytes(), str(value.device)
         if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
             return "weights", self._capture(value.state_dict(), depth)
-        named = (kind.__module__, kind.__qualname__)
+        named = (getattr(kind, "__module__", ""), kind.__qualname__)
         if _find_class(*named) is not kind:
             raise NotPlain
         if isinstance(value, date):

@@ -25,7 +25,7 @@ from reverie.envs.suites import suite_of
 from reverie.envs.suites.base import SuiteTask
 from reverie.envs.sync_env import SyncEnv, already_batched, count_copies, inspect_env
 from reverie.envs.workers.env import WorkerEnv
-from reverie.envs.wrappers import FrameStack, OnDevice
+from reverie.envs.wrappers import FrameStack, OnDevice, with_action_history
 
 
 def is_instance(env: Any) -> bool:
@@ -227,6 +227,9 @@ class EnvSource:
         missing = [key for key in self.config.log_info if key not in env.spec.info_keys]
         if missing:
             raise ReverieError(f"log_info names {missing}, but {self.name} reports no such info.")
+        return with_action_history(self._stacked(env), self.config.action_history)
+
+    def _stacked(self, env: Env) -> Env:
         depth = self._frame_stack
         if depth in (1, env.spec.frame_stack):
             return env

@@ -6,13 +6,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from reverie.core import spaces, tree
+from reverie.core import action_history, spaces, tree
 from reverie.core.devices import on_this_thread
+from reverie.core.errors import ReverieError
 from reverie.core.imports import is_built_in
 from reverie.core.protocols import Env, State, Stateful
 from reverie.core.records import Step
 from reverie.core.status import Status
 from reverie.core.tree import Tree
+from reverie.nets.actions import PastActions
 
 
 class Wrapper:
@@ -89,6 +91,8 @@ class FrameStack(Wrapper):
 
     def __init__(self, env: Env, depth: int, padding: Literal["repeat", "zero"] = "repeat") -> None:
         super().__init__(env)
+        if env.spec.action_history:
+            raise ReverieError("frame_stack would stack the env's action history too. Give make_env both.")
         space = spaces.stacked(env.spec.observation_space, depth)
         self.spec = replace(env.spec, observation_space=space, frame_stack=depth, frame_padding=padding)
         self.stack = spaces.blank(space, env.spec.num_envs, env.spec.device)
@@ -111,6 +115,53 @@ class FrameStack(Wrapper):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self.stack = tree.to_device(state["stack"], self.spec.device)
+
+
+class ActionHistory(Wrapper):
+    """Shows each slot's last `length` actions beside its observation."""
+
+    def __init__(self, env: Env, length: int) -> None:
+        super().__init__(env)
+        spec = env.spec
+        self._past = PastActions(spec.action_space, length).to(spec.device)
+        self.spec = action_history.with_history(spec, self._past.space)
+        self._blank_action = spaces.blank(spec.action_space, spec.num_envs, spec.device)
+        self.history = self._past.blank(spec.num_envs)
+        self.takes_action = torch.zeros(spec.num_envs, dtype=torch.bool, device=spec.device)
+
+    def reset(self, seed: int) -> Step:
+        return self._shown(self.env.reset(seed), self.history)
+
+    def step(self, action: Tree) -> Step:
+        with on_this_thread():
+            # What an idle slot is given may be anything.
+            taken = tree.select(self.takes_action, action, self._blank_action)
+            history = tree.select(self.takes_action, self._past.pushed(self.history, taken), self.history)
+        return self._shown(self.env.step(action), history)
+
+    def _shown(self, step: Step, history: Tensor) -> Step:
+        with on_this_thread():
+            self.history = self._past.cleared(history, step.ready & step.first)
+            self.takes_action = step.ready & ~step.last
+        return replace(step, obs=action_history.join(self.spec, step.obs, self.history))
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"history": self.history, "takes_action": self.takes_action}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        kept = (state["history"], state["takes_action"])
+        self.history, self.takes_action = tree.to_device(kept, self.spec.device)
+
+
+def with_action_history(env: Env, length: int) -> Env:
+    if length in (0, env.spec.action_history):
+        return env
+    if env.spec.action_history:
+        raise ReverieError(
+            f"action_history is {length}, but the env already shows {env.spec.action_history}."
+        )
+    return ActionHistory(env, length)
 
 
 class OnDevice(Wrapper):

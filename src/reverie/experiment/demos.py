@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from reverie.core import masks, spaces
+from reverie.core import action_history, masks, spaces
 from reverie.core.errors import ReverieError, warn
 from reverie.core.files import user_path
 from reverie.core.records import Spec
 from reverie.core.space_format import outline, rebuild_spec
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.run_config import ARRAYS
+from reverie.nets.actions import PastActions
 from reverie.storage import datasets
 from reverie.storage.arrays import NAMES, check_stacks, from_arrays, unmask_taken_actions
 from reverie.storage.trajectories import Trajectory, from_replay_state
@@ -24,6 +25,15 @@ UNREADABLE = (OSError, ValueError, KeyError, TypeError, EOFError, AssertionError
 
 def read_demos(source: Any, spec: Spec, *, outcomes: bool) -> tuple[list[Trajectory], str]:
     """The trajectories, and where they came from. Without `outcomes`, rewards may be missing."""
+    found, name = _read(source, action_history.without_history(spec), outcomes)
+    if spec.action_history:
+        past = PastActions(spec.action_space, spec.action_history)
+        for each in found:
+            each.obs = action_history.join(spec, each.obs, past.of_episode(each.action))
+    return found, name
+
+
+def _read(source: Any, spec: Spec, outcomes: bool) -> tuple[list[Trajectory], str]:
     name = "the arrays"
     try:
         if isinstance(source, str):
@@ -111,13 +121,15 @@ def _open_run(run: RunFolder, spec: Spec) -> tuple[str, Iterator[Mapping[str, An
         )
     trained = rebuild_spec(checkpoint["spec"])
     is_stacked_alike = trained.frame_stack == spec.frame_stack
-    _check_spaces(trained.observation_space if is_stacked_alike else None, trained.action_space, spec)
-    return f"the replay of {run.path}", map(_as_arrays, from_replay_state(replay, trained.frame_stack))
+    own_space = action_history.without_history(trained).observation_space
+    _check_spaces(own_space if is_stacked_alike else None, trained.action_space, spec)
+    episodes = (_as_arrays(each, trained) for each in from_replay_state(replay, trained.frame_stack))
+    return f"the replay of {run.path}", episodes
 
 
-def _as_arrays(trajectory: Trajectory) -> dict[str, Any]:
+def _as_arrays(trajectory: Trajectory, trained: Spec) -> dict[str, Any]:
     return {
-        "observations": trajectory.obs,
+        "observations": action_history.split(trained, trajectory.obs)[0],
         "actions": trajectory.action,
         "rewards": trajectory.reward,
         "terminations": trajectory.cont == 0,

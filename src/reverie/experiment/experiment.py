@@ -160,7 +160,12 @@ class Experiment:
     def _describe(self, flow: Any) -> dict[str, Any]:
         spec = self.env.spec
         flow_part = Part.choose("flow", FLOWS, flow, "auto")
-        env_config = EnvConfig(num_envs=spec.num_envs, frame_stack=spec.frame_stack, log_info=spec.info_keys)
+        env_config = EnvConfig(
+            num_envs=spec.num_envs,
+            frame_stack=spec.frame_stack,
+            action_history=spec.action_history,
+            log_info=spec.info_keys,
+        )
         run = self.config.replace(threads=self.threads).plain_values()
         settings = {
             "agent": Part.choose("agent", AGENTS, type(self.agent)).name,

@@ -11,7 +11,18 @@ ACTION_SPACES = {
     "MultiBinary": MultiBinary(2),
     "mixed": Tuple([Discrete(2), Box(-1, 1, (1,))]),
 }
-FEATURES = (*ACTION_SPACES, "pixels", "masks", "augment", "noise", "prioritized", "her", "intrinsic", "demos")
+FEATURES = (
+    *ACTION_SPACES,
+    "pixels",
+    "masks",
+    "memory",
+    "augment",
+    "noise",
+    "prioritized",
+    "her",
+    "intrinsic",
+    "demos",
+)
 
 
 def features_of(agent: type[Agent]) -> list[str]:
@@ -20,6 +31,7 @@ def features_of(agent: type[Agent]) -> list[str]:
     has = {name: agent.can_use(space) for name, space in ACTION_SPACES.items()}
     has["pixels"] = agent.takes_images
     has["masks"] = has["Discrete"]
+    has["memory"] = "memory" in config.fields
     has["augment"] = "augment" in config.fields
     has["noise"] = "noise" in config.fields
     has["prioritized"] = isinstance(config, OffPolicyConfig) and not getattr(config, "is_on_policy", False)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from reverie.core.action_history import without_history
 from reverie.core.coercion import literal
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.imports import name_of
@@ -18,7 +19,7 @@ from reverie.core.space_format import fits
 from reverie.envs.config import EnvConfig
 from reverie.envs.source import EnvSource, PortableSource
 from reverie.envs.suites import suite_of
-from reverie.envs.wrappers import FrameStack
+from reverie.envs.wrappers import FrameStack, with_action_history
 from reverie.experiment.config_file import flatten, storable
 from reverie.experiment.experiment import Experiment, Origin, Run, check_callbacks, check_out, make_flow
 from reverie.experiment.folder import RunFolder
@@ -79,6 +80,7 @@ def _build(
         num_envs=spec.num_envs,
         device=spec.device,
         frame_stack=spec.frame_stack,
+        action_history=spec.action_history,
         env_kwargs=source.resolved_kwargs,
     )
     names = {
@@ -134,11 +136,13 @@ def kept_from_training(settings: Mapping[str, Any], env: Any) -> dict[str, Any]:
 
 
 def open_for_policy(env: Any, config: EnvConfig, trained: Spec, episodes: int, copies: int = 1) -> Env:
-    """Open an env to evaluate on, and stack its frames as in training unless it does so itself."""
-    opened = open_for_evaluation(EnvSource(env, as_trained(env, config, trained)), episodes, copies)
-    if trained.frame_stack in (1, opened.spec.frame_stack) or fits(trained, opened.spec):
-        return opened
-    return FrameStack(opened, trained.frame_stack, trained.frame_padding)
+    """Open an env to evaluate on, with the frames and actions of training unless it shows them itself."""
+    config = as_trained(env, config, trained)
+    opened = open_for_evaluation(EnvSource(env, config.replace(action_history=0)), episodes, copies)
+    is_stacked = trained.frame_stack in (1, opened.spec.frame_stack)
+    if not is_stacked and not fits(without_history(trained), without_history(opened.spec)):
+        opened = FrameStack(opened, trained.frame_stack, trained.frame_padding)
+    return with_action_history(opened, config.action_history or trained.action_history)
 
 
 def as_trained(env: Any, config: EnvConfig, trained: Spec) -> EnvConfig:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Discrete, MultiDiscrete, Tuple
@@ -12,14 +12,16 @@ from torch import Tensor, nn
 
 from reverie.agents.base import Agent
 from reverie.agents.capturing import attach_graphs
+from reverie.agents.memory import critic_keys, has_memory
 from reverie.core import masks, spaces, tree
+from reverie.core.action_history import without_history
 from reverie.core.devices import in_fp32
 from reverie.core.errors import NonFiniteError, ReverieError, warn
 from reverie.core.graphs import EAGER
-from reverie.core.records import Decision, Spec, Step
+from reverie.core.records import Decision, Spec, Step, step_of
 from reverie.core.tree import Tree, find_non_finite
 from reverie.envs.mask_sources import NAMES
-from reverie.envs.wrappers import push_frame
+from reverie.experiment.player import Player
 from reverie.nets.policy_state import policy_state_dict
 
 MASK_HINT = (
@@ -35,10 +37,17 @@ class TrainedPolicy:
         self.from_hub = from_hub
         self.agent = agent.eval()
         self.graphs = attach_graphs(agent) if agent.graphs is EAGER else agent.graphs
-        self.spec = agent.spec
+        acting = agent.unwrapped.config
+        hidden = critic_keys(acting)
+        seen = spaces.without(agent.spec.observation_space, hidden)
+        self.spec = replace(agent.spec, observation_space=seen, unread_keys=hidden)
+        own_spec = without_history(self.spec)
+        self._given_space = own_spec.observation_space
+        """Of the observations that a user passes."""
+        self._remembers = has_memory(acting) or self.spec.action_history > 0
         self.settings = settings
         """The settings of the run that it came from."""
-        self._observed_mask = observed_mask(agent.spec, settings)
+        self._observed_mask = observed_mask(own_spec, settings)
         self._run_had_masks = False
         """For a policy file that does not say so itself."""
 
@@ -46,17 +55,24 @@ class TrainedPolicy:
         """The action for one observation, or for each of a batch. With `frame_stack`, pass the stack.
 
         A mask in `obs["action_mask"]` is obeyed. If training had its masks from elsewhere, `action_mask` is
-        required; None allows everything.
+        required; None allows everything. A policy with `memory` or `action_history` needs `player()`.
         """
+        if self._remembers:
+            raise ReverieError(
+                "This policy remembers earlier steps, and predict would not. Use player = policy.player(), "
+                "then player.reset() for each episode and player.predict(obs) for each step."
+            )
         batch, single = self._as_batch(obs)
         info = self._as_info(action_mask, batch, single)
-        action, _ = self._decide(batch, info, self.initial(tree.count_rows(batch)), True, deterministic)
+        first = torch.ones(tree.count_rows(batch), dtype=torch.bool, device=self.spec.device)
+        action, _ = self._decide(step_of(batch, first, info), self.initial(len(first)), deterministic)
         return self._for_env(action, single)
 
-    def player(self, *, deterministic: bool = True) -> "Player":
-        """Plays one episode at a time, with memory. It takes single frames.
+    def player(self, *, deterministic: bool = True) -> Player:
+        """Plays episodes of one env or a batch. It keeps memory and past actions, and takes single frames.
 
         Call its `reset()` when an episode starts, then `predict(obs, action_mask=)` for each observation.
+        In a batch, `reset(where)` takes a true or false for each env.
         """
         return Player(self, deterministic)
 
@@ -73,7 +89,7 @@ class TrainedPolicy:
 
     def _as_batch(self, obs: Any, frames: bool = False) -> tuple[Tree, bool]:
         """The observation as tensors with a batch axis, and whether that axis was added."""
-        space = self.spec.observation_space
+        space = self._given_space
         arrays = spaces.to_arrays(space, obs)
         batch_shapes = set()
         for path, leaf in spaces.leaves(space):
@@ -123,14 +139,7 @@ class TrainedPolicy:
         return {masks.KEY: mask.to(self.spec.device)}
 
     @torch.no_grad()
-    def _decide(
-        self, batch: Tree, info: dict[str, torch.Tensor], carry: Tree, first: bool, deterministic: bool
-    ) -> tuple[Tree, Tree]:
-        zeros = torch.zeros(tree.count_rows(batch), device=self.spec.device)
-        yes = zeros == 0
-        step = Step(
-            obs=batch, reward=zeros, cont=zeros + 1, first=yes & first, last=~yes, ready=yes, info=info
-        )
+    def _decide(self, step: Step, carry: Tree, deterministic: bool) -> tuple[Tree, Tree]:
         with in_fp32(self.spec.device):
             decision, carry = self.act(step, carry, explore=not deterministic)
         if fault := find_non_finite(decision.action, "action"):
@@ -141,53 +150,6 @@ class TrainedPolicy:
         space = self.spec.action_space
         rows = tree.map_leaves(lambda leaf: leaf[0], action) if single else action
         return spaces.from_arrays(space, spaces.to_arrays(space, rows, "action"))
-
-
-class Player:
-    """Call `reset()` when an episode starts, then `predict(obs)` for each observation."""
-
-    def __init__(self, policy: TrainedPolicy, deterministic: bool) -> None:
-        self.policy = policy
-        self.deterministic = deterministic
-        self.reset()
-
-    def reset(self) -> None:
-        self._slots = 0
-        self._carry: Tree = None
-        self._stack: Tree = None
-        self._seen: Tree = None
-        self._mask: torch.Tensor | None = None
-
-    def predict(self, obs: Any, *, action_mask: Any = ...) -> Any:
-        policy = self.policy
-        spec = policy.spec
-        batch, single = policy._as_batch(obs, frames=spec.frame_stack > 1)
-        info = policy._as_info(action_mask, batch, single)
-        first = self._slots == 0
-        if first:
-            self._slots = tree.count_rows(batch)
-            self._carry = policy.initial(self._slots)
-            self._stack = spaces.blank(spec.observation_space, self._slots, spec.device)
-        elif tree.count_rows(batch) != self._slots:
-            raise ReverieError(
-                f"This episode began with {self._slots} slots, not {tree.count_rows(batch)}. Call reset()."
-            )
-        if spec.frame_stack > 1:
-            starting = torch.full((self._slots,), first, device=spec.device)
-            batch = self._stack = push_frame(self._stack, batch, starting, spec.frame_padding)
-        action, self._carry = policy._decide(batch, info, self._carry, first, self.deterministic)
-        self._seen = batch
-        self._mask = info.get(masks.KEY)
-        return policy._for_env(action, single)
-
-    @torch.no_grad()
-    def return_distribution(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The discounted returns that the agent expects of its latest action, and their probabilities.
-
-        None before the first action, and for an agent that learns only the mean.
-        """
-        found = None if self._seen is None else self.policy.agent.return_distribution(self._seen, self._mask)
-        return None if found is None else (found[0][0].numpy(force=True), found[1][0].numpy(force=True))
 
 
 class ObservedMask(nn.Module):

@@ -63,6 +63,13 @@ USUAL_SETTINGS = {
     "target_kl": ("clip", "No update stops early here. The agent trpo bounds each by 'max_kl'."),
 }
 
+# Why a built-in agent that lacks one of these options does so.
+LACKING = {
+    "memory": "has no memory. Use frame_stack and action_history, which its model sees too.",
+    "critic_only": "has no critic apart from its policy. critic_only is for ppo, sac, td3 and their kin, "
+    "also as Dyna's learner.critic_only.",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
@@ -188,6 +195,8 @@ def _env_options(given: Any) -> dict[str, Any]:
 
 
 def _unknown_option(agent: str, name: str, known: list[str]) -> ReverieError:
+    if name in LACKING and agent in AGENTS:
+        return ReverieError(f"{agent} {LACKING[name]}")
     start = f"Unknown option of {agent}: '{name}'."
     if USUAL_NAMES.get(name) in known:
         return ReverieError(f"{start} It is '{USUAL_NAMES[name]}' here.")

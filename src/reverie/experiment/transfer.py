@@ -26,7 +26,7 @@ SILENT_SETTINGS = {
 SHAPING_SETTINGS = (
     *("agent", "env", "frame_stack", "hidden", "encoder", "network", "distribution", "shared_encoder"),
     *("normalize_obs", "center_images", "actor_trunk", "dueling", "noisy", "categorical", "atoms"),
-    *("learner", "model"),
+    *("learner", "model", "memory", "action_history", "critic_only"),
 )
 # Without it, images are divided by their bound.
 MAY_BE_ABSENT = "brightness.divisor"

@@ -59,7 +59,11 @@ class Augment(TrainingOnly):
         )
 
     @torch.no_grad()
-    def forward(self, batch: Tensor, leaf: int) -> Tensor:
+    def forward(self, batch: Tensor, leaf: int, sequence_length: int = 1) -> Tensor:
+        """The steps of a sequence become further frames of one row, so that they share its random draw."""
+        given = batch.shape
+        if sequence_length > 1:
+            batch = batch.reshape(-1, sequence_length * given[1], *given[2:])
         shape = batch.shape
         # bf16 is too coarse even for pixel coordinates.
         with without_autocast(batch):
@@ -68,6 +72,7 @@ class Augment(TrainingOnly):
         if not isinstance(batch, Tensor) or batch.shape != shape:
             found = getattr(batch, "shape", type(batch).__name__)
             raise ReverieError(f"An augmentation must keep the shape {shape}, but gave {found}.")
+        batch = batch.reshape(given)
         return batch if self.keep_layout else batch.contiguous()
 
 

@@ -32,8 +32,8 @@ class Augmentation(Configurable, nn.Module):
         return is_met[cls.needs]
 
     def by_frame(self, batch: Tensor) -> Tensor:
-        """The batch as `[B, *shape]`."""
-        return batch.reshape(len(batch), *self.shape)
+        """The batch as `[B, *shape]`. With a memory, a row has the frames of a whole sequence."""
+        return batch.reshape(len(batch), -1, *self.shape[1:])
 
     def uniform(self, batch: Tensor, low: float, high: float) -> Tensor:
         """A draw for each row, which broadcasts over `by_frame(batch)`."""

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from reverie.agents.base import Agent
+from reverie.agents.memory import critic_keys, has_memory
 from reverie.compile.control import when
 from reverie.core import spaces, tree
 from reverie.core.graphs import EAGER, Graphs
@@ -16,6 +17,7 @@ from reverie.core.records import Metrics, Rollout, Spec, Step
 from reverie.core.state import attribute_state, load_attribute_state
 from reverie.core.tree import Tree
 from reverie.flows.collector import Collector
+from reverie.flows.first_steps import FirstSteps
 from reverie.flows.hooks import Hook
 from reverie.nets.actions import bounded
 from reverie.nets.features import Inputs
@@ -28,6 +30,8 @@ EDGE_FRACTION = 0.1
 
 class Diagnostics(Hook):
     """Its sums stay on the device until a row of metrics takes them, and it draws no random number."""
+
+    first_steps: FirstSteps | None = None
 
     def __init__(self, learner: Agent, spec: Spec) -> None:
         # A user's agent may have put something else in their place.
@@ -42,6 +46,9 @@ class Diagnostics(Hook):
                 edges = _edges_of(leaf)
                 self._edges[path] = torch.as_tensor(edges, dtype=torch.float32, device=spec.device)
                 self._bounded_numbers += int(np.isfinite(edges[0]).sum())
+        unread = critic_keys(learner.config)
+        if FirstSteps.suits(spec, unread) and not has_memory(learner.config):
+            self.first_steps = FirstSteps(spec, unread)
         self.reward_min = torch.full((), math.inf, device=spec.device)
         self.reward_max = torch.full((), -math.inf, device=spec.device)
         self.input_size = torch.zeros((), device=spec.device)
@@ -61,6 +68,8 @@ class Diagnostics(Hook):
         self.reward_max.clamp_(min=torch.where(earned, reward, -math.inf).amax())
 
     def on_tick(self, collector: Collector) -> None:
+        if self.first_steps is not None:
+            self.first_steps.add(collector)
         if self._bounded_numbers:
             collector.graphs.call(self._count_latest, collector=collector)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from reverie.agents.base import Agent, OffPolicyConfig
+from reverie.agents.memory import sequences_for
 from reverie.compile.control import repeat, until, when
 from reverie.core.protocols import Env
 from reverie.core.records import Metrics, Transitions
@@ -31,6 +32,7 @@ class OffPolicy(Flow):
         self.config: Any = agent.config
         self._replay_config = self._configure_replay(agent)
         super().__init__(env, agent, priorities.build_replay(env.spec, self._replay_config, storage))
+        self._sequences = sequences_for(self.agent, self.storage)
         self._warmup = Warmup(self._replay_config, self.collector, self._is_untrained)
         self.collector.use(self._warmup)
         self.attached_hooks.set("warmup", self._warmup)
@@ -152,7 +154,10 @@ class OffPolicy(Flow):
 
     def _sample_from(self, storage: Any, n: int) -> Transitions:
         priorities.anneal_beta(storage, self._counters)
-        return self.graphs.call(_draw, sample=storage.sample, n=n, n_step=self._replay_config.n_step)
+        n_step = self._replay_config.n_step
+        if self._sequences is not None:
+            return self.graphs.call(self._sequences.sample, replay=storage, n=n, n_step=n_step)
+        return self.graphs.call(_draw, sample=storage.sample, n=n, n_step=n_step)
 
 
 def _draw(*, sample: Callable[..., Transitions], n: int, n_step: int) -> Transitions:

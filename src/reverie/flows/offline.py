@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from reverie.agents.base import Agent
 from reverie.agents.bc import BCConfig
+from reverie.agents.memory import sequences_for
 from reverie.compile.control import until
 from reverie.core.protocols import Env, State
 from reverie.core.records import Metrics, Transitions
@@ -46,10 +47,16 @@ class Offline(Flow):
     def _batches(self) -> Iterator[Transitions]:
         counters = self._counters
         for _ in until(lambda: counters.paused | (counters.steps % UPDATES_A_CYCLE == 0)):
-            yield self.storage.sample(self.config.batch_size)
+            yield self._sample(self.config.batch_size)
             counters.steps += 1
+
+    def _sample(self, n: int) -> Transitions:
+        if self._sequences is None:
+            return self.storage.sample(n)
+        return self._sequences.sample(replay=self.storage, n=n)
 
     def _make_room(self, slots: int, rows: int) -> None:
         self.shape = (slots, rows)
         spec = replace(self.env.spec, num_envs=slots)
         self.storage = self.collector.storage = Replay(spec, capacity=slots * rows)
+        self._sequences = sequences_for(self.agent, self.storage)

@@ -12,6 +12,7 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from reverie.agents.base import OffPolicyConfig
+from reverie.agents.memory import RememberingAgent
 from reverie.core import masks, spaces, tree
 from reverie.core.errors import ReverieError
 from reverie.core.parts import Part
@@ -182,8 +183,14 @@ class Warmup(Hook):
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
         name = "after" if self.is_over else "before"
         decision, memory = self.policies[name].act(step, carry[name], explore=explore and self.is_over)
+        if self.is_over:
+            return decision, carry | {name: memory}
+        learner, remembered = self.policies["after"], carry["after"]
+        if isinstance(learner, RememberingAgent):
+            # It may take over in mid-episode.
+            remembered = learner.follow(step, remembered, decision.action)
         # Another policy's extras would pass for the learner's own.
-        return decision if self.is_over else Decision(decision.action), carry | {name: memory}
+        return Decision(decision.action), {"before": memory, "after": remembered}
 
     def state_dict(self) -> State:
         return {"demo_steps": self.demo_steps, "starts_trained": self.starts_trained}

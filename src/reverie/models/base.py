@@ -31,6 +31,11 @@ class Model(Configurable, nn.Module):
         self.spec = spec
         self.config: Any = config or self.Config()
 
+    @property
+    def holds_observations(self) -> bool:
+        """Whether `encode` undoes `decode`, so that Reverie can put the known past into a predicted state."""
+        return type(self).encode is Model.encode
+
     def fit(self, data: Transitions) -> Metrics:
         """Learn from real one-step transitions, with raw observations and the task's own rewards."""
         raise NotImplementedError

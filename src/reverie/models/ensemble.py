@@ -219,7 +219,10 @@ class Ensemble(VectorModel, Capturing):
             updates = min(VALIDATE_EVERY, config.fit_updates - done)
             # Targets that are already close count for more, so that a noisy one does not drown them.
             weights = (errors.mean(0) + ERROR_FLOOR).rsqrt()
-            weights = weights / weights[: self.output_sizes[0]].mean()
+            regressed = weights[: self.output_sizes[0]]
+            if self.states.has_past:
+                regressed = torch.cat([regressed[:-1][self.states.is_new], regressed[-1:]])
+            weights = weights / regressed.mean()
             drawn = pool.gather(
                 1, (torch.rand(len(pool), updates * config.batch_size, device=pool.device) * sizes).long()
             )
@@ -262,7 +265,8 @@ class Ensemble(VectorModel, Capturing):
         outputs = network(inputs.view(members, -1, self.input_size)).flatten(0, 1)
         means, raw_std, cont_logit, logits = outputs.split_with_sizes(self.output_sizes, dim=1)
         squares = (means - targets).square()
-        change_errors = torch.where(continued, squares[:, :-1], 0.0)
+        is_learned = continued & self.states.is_new if self.states.has_past else continued
+        change_errors = torch.where(is_learned, squares[:, :-1], 0.0)
         cont_logit = cont_logit + self.going_bias
         end_loss = functional.binary_cross_entropy_with_logits(cont_logit, cont, reduction="none")
         errors = [change_errors, squares[:, -1:], end_loss]
@@ -274,7 +278,7 @@ class Ensemble(VectorModel, Capturing):
             log_std = _log_std(raw_std)
             relative = change_errors.detach() / self.typical_error.square()
             row_nll = torch.addcmul(log_std, relative, (-2 * log_std).exp(), value=0.5)
-            nll = torch.where(continued, row_nll, 0.0).sum() / len(row_nll)
+            nll = torch.where(is_learned, row_nll, 0.0).sum() / len(row_nll)
         return torch.cat(errors, dim=1).unflatten(0, (members, -1)).mean(1), nll
 
 

@@ -40,9 +40,16 @@ class ModelEnv:
         if num_envs is None:
             with forked(model.spec.device):
                 num_envs = tree.count_rows(starts())
-        # The model predicts whole observations, so its frames do not overlap as a real stack's do.
+        # Episodes start with a past of real frames and actions, so a storage must keep whole observations.
         self.spec = replace(
-            model.spec, num_envs=num_envs, frame_stack=1, info_keys=(), max_episode_steps=horizon, task=None
+            model.spec,
+            num_envs=num_envs,
+            frame_stack=1,
+            action_history=0,
+            history_made_dict=False,
+            info_keys=(),
+            max_episode_steps=horizon,
+            task=None,
         )
         self.diverged = torch.zeros((), dtype=torch.int64, device=self.spec.device)
         self._idle_action = spaces.blank(self.spec.action_space, num_envs, self.spec.device)

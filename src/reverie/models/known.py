@@ -49,6 +49,10 @@ class Known(Model):
         self.rules: Any = NativeRules(spec, choice) if native else FunctionRules(spec, choice)
         self._disagreements = Disagreements()
 
+    @property
+    def holds_observations(self) -> bool:
+        return self.rules.holds_observations
+
     def fit(self, data: Transitions) -> Metrics:
         self.rules.fit(data)
         went_on = tree.take(data, (data.cont[:, 0] > 0).nonzero().squeeze(1))

@@ -8,7 +8,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor, nn
 
-from reverie.core import spaces
+from reverie.core import action_history, spaces
 from reverie.core.errors import ReverieError
 from reverie.core.records import Prediction, Spec, Transitions
 from reverie.core.tree import Tree
@@ -72,6 +72,13 @@ class StateCoder(nn.Module):
         columns = np.repeat(np.array(whole, bool), np.array(self.box_sizes, int))
         self.whole = nn.Buffer(torch.tensor(columns), persistent=False)
         """Which of the numbers are integers."""
+        is_new = [
+            _newest_frame(spec, path, size)
+            for (path, _), size in zip(self.boxes, self.box_sizes, strict=True)
+        ]
+        self.is_new = nn.Buffer(torch.cat([torch.zeros(0, dtype=torch.bool), *is_new]), persistent=False)
+        """Which need predicting. The others are older frames and past actions, which only move."""
+        self.has_past = not self.is_new.all()
 
     def encode(self, obs: Tree) -> Tensor:
         pairs = zip(self.boxes, self.box_sizes, strict=True)
@@ -98,6 +105,11 @@ class StateCoder(nn.Module):
         return torch.cat([numbers, self.choices.draw(logits, draws)], dim=1)
 
 
+def _newest_frame(spec: Spec, path: spaces.Path, size: int) -> Tensor:
+    is_history = spec.action_history and path == (action_history.KEY,)
+    return torch.arange(size) >= (size if is_history else size - size // spec.frame_stack)
+
+
 def _as_member(leaf: Box, numbers: Tensor) -> Tensor:
     numbers = numbers.reshape(-1, *leaf.shape)
     if leaf.dtype.kind == "f":
@@ -111,6 +123,7 @@ class VectorModel(Model):
 
     name: str
     takes_choices = True
+    holds_observations = True
 
     def __init__(self, spec: Spec, config: object = None) -> None:
         super().__init__(spec, config)  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ import gymnasium
 import torch
 from torch import Tensor, nn
 
-from reverie.core import spaces, tree
+from reverie.core import action_history, spaces, tree
 from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
 from reverie.core.parts import Part
@@ -17,6 +17,7 @@ from reverie.core.tree import Tree
 from reverie.models.base import Model
 from reverie.models.standalone import ModelAsGymnasium, StandaloneEnv
 from reverie.models.supplied import Disagreements, Supplied
+from reverie.nets.actions import PastActions
 
 DEFAULT_HORIZON = 1000
 ARGUMENTS = "obs, action, next_obs"
@@ -47,6 +48,8 @@ class WorldModel(Model):
         for part in self.modules():
             if isinstance(part, Model):
                 part._supplied = supplied
+        shifts = (spec.frame_stack > 1 or spec.action_history) and model.holds_observations
+        self._past = PastActions(spec.action_space, spec.action_history) if shifts else None
         self.is_fitted = False
         self._disagreements = Disagreements()
         self.state_extent = DataBounds(self._probe(), margin)
@@ -67,10 +70,10 @@ class WorldModel(Model):
             return metrics | self._compare_supplied(data)
 
     def predict(self, state: Tree, action: Tree) -> Prediction:
-        return self._with_supplied(state, action, self.model.predict(state, action))
+        return self._completed(state, action, self.model.predict(state, action))
 
     def predict_members(self, state: Tree, action: Tree, draws: int = 0) -> Prediction:
-        return self._with_supplied(state, action, self.model.predict_members(state, action, draws))
+        return self._completed(state, action, self.model.predict_members(state, action, draws))
 
     def encode(self, obs: Tree) -> Tree:
         return self.model.encode(obs)
@@ -108,6 +111,22 @@ class WorldModel(Model):
     ) -> gymnasium.Env:
         """As `as_env`, for other libraries."""
         return ModelAsGymnasium(self.as_env(1, horizon, starts))
+
+    def _completed(self, state: Tree, action: Tree, prediction: Prediction) -> Prediction:
+        if self._past is not None:
+            prediction = replace(prediction, state=self._with_known_past(state, action, prediction.state))
+        return self._with_supplied(state, action, prediction)
+
+    def _with_known_past(self, state: Tree, action: Tree, predicted: Tree) -> Tree:
+        """Only the newest frame is a prediction. Older frames and past actions shift as the env's do."""
+        assert self._past is not None
+        before, history = action_history.split(self.spec, self.decode(state))
+        after, _ = action_history.split(self.spec, self.decode(predicted))
+        if self.spec.frame_stack > 1:
+            after = tree.map_leaves(lambda old, new: torch.cat([old[:, 1:], new[:, -1:]], 1), before, after)
+        if history is not None:
+            history = self._past.pushed(history, action)
+        return self.encode(action_history.join(self.spec, after, history))
 
     def _with_supplied(self, state: Tree, action: Tree, prediction: Prediction) -> Prediction:
         if self._reward is None and self._termination is None:

@@ -105,6 +105,37 @@ class ActionFeatures(nn.Module):
         return spaces.assemble(self.paths, [box.action(own) for box, own in pairs])
 
 
+class PastActions(nn.Module):
+    """A history of `length` actions: `[B, length, size]` features, oldest first.
+
+    Before an episode's start it holds the blank action: the nearest to 0, and the first of any choices.
+    """
+
+    def __init__(self, space: Space, length: int) -> None:
+        super().__init__()
+        self.features = ActionFeatures(space)
+        blank = self.features(spaces.blank(space, 1, torch.device("cpu")))
+        self.padding = nn.Buffer(blank.expand(length, -1).clone(), persistent=False)
+
+    @property
+    def space(self) -> Box:
+        return Box(-np.inf, np.inf, tuple(self.padding.shape))
+
+    def blank(self, n: int) -> Tensor:
+        return self.padding.repeat(n, 1, 1)
+
+    def cleared(self, history: Tensor, first: Tensor) -> Tensor:
+        return torch.where(first.view(-1, 1, 1), self.padding, history)
+
+    def pushed(self, history: Tensor, action: Tree) -> Tensor:
+        return torch.cat([history, self.features(action).unsqueeze(1)], dim=1)[:, 1:]
+
+    def of_episode(self, actions: Tree) -> Tensor:
+        """The history at each of the T + 1 observations around an episode's T actions."""
+        padded = torch.cat([self.padding, self.features(actions)])
+        return padded.unfold(0, len(self.padding), 1).transpose(1, 2).contiguous()
+
+
 def _converter(leaf: Space) -> BoxScale | Numbers | OneHot:
     if isinstance(leaf, Box):
         return BoxScale(leaf)

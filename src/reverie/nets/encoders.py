@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -15,6 +16,7 @@ from reverie.core.parts import Part
 from reverie.core.tree import Tree
 from reverie.nets.image_encoders import Impala, Nature, Pathak, Tassa, holds_pixels
 from reverie.nets.layers import MLP
+from reverie.nets.memory import Recurrent
 
 
 class Identity(nn.Module):
@@ -92,6 +94,61 @@ def build_encoders(choice: Part, space: Space, count: int) -> tuple[Sequence[nn.
     features = _count_features(first, choice.name, space)
     others = [choice.build(space) for _ in range(count - 1)]
     return [first, *[copy.deepcopy(first) if other is first else other for other in others]], features
+
+
+class Selection(nn.Module):
+    """An encoder of some keys of the inputs."""
+
+    def __init__(self, keys: Sequence[str], encoder: nn.Module) -> None:
+        super().__init__()
+        self.keys = keys
+        self.encoder = encoder
+
+    def forward(self, inputs: Tree) -> Tensor:
+        return self.encoder({key: inputs[key] for key in self.keys})
+
+
+@dataclass(frozen=True)
+class Encoding(Part):
+    """A choice of encoder, with the memory that follows it and the keys that the policy's must not read."""
+
+    memory: Part
+    action_size: int
+    critic_only: tuple[str, ...]
+
+
+def build_acting_and_critic_encoders(
+    choice: Part, space: Space, shared: bool
+) -> tuple[Sequence[nn.Module], list[int]]:
+    """The policy's encoder, then the critics' unless that is `shared`, and their numbers of features."""
+    hidden = choice.critic_only if isinstance(choice, Encoding) else ()
+    if not hidden:
+        encoders, features = build_encoders(choice, space, 1 if shared else 2)
+        sizes = [features] * len(encoders)
+    elif shared:
+        raise ReverieError(
+            "critic_only needs an encoder each for actor and critics: "
+            "network='separate' on-policy, and shared_encoder=false off-policy."
+        )
+    else:
+        seen = spaces.without(space, hidden)
+        (acting,), acting_size = build_encoders(_for_policy(choice, seen), seen, 1)
+        (judging,), judging_size = build_encoders(choice, space, 1)
+        judging = copy.deepcopy(judging) if judging is acting else judging
+        encoders, sizes = [Selection(list(seen.spaces), acting), judging], [acting_size, judging_size]
+    if not isinstance(choice, Encoding) or not choice.memory.members:
+        return encoders, sizes
+    named = zip(("policy", "critic"), encoders, sizes, strict=False)
+    recurrent = [Recurrent(*each, choice.memory, choice.action_size) for each in named]
+    if len(recurrent) == 2 and recurrent[0].memory is recurrent[1].memory:
+        recurrent[1].memory = copy.deepcopy(recurrent[0].memory)
+    return recurrent, [each.features for each in recurrent]
+
+
+def _for_policy(choice: Part, seen: Space) -> Part:
+    """If only the critics see images, the policy's leaves stay as they are, and can be exported as such."""
+    has_no_image = choice.source is Combined and usual_encoder(seen) == "identity"
+    return Part.choose("encoder", ENCODERS, "identity") if has_no_image else choice
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -11,9 +12,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from reverie.compile.control import repeat, when
-from reverie.core import spaces
+from reverie.core import action_history, spaces
 from reverie.core.errors import ReverieError
-from reverie.core.records import Step
+from reverie.core.records import History, Step
 from reverie.core.tree import Tree
 from reverie.nets.normalizers import OBSERVATION_LIMIT, Background, Normalizer
 from reverie.nets.outliers import LARGEST, Fence
@@ -240,22 +241,31 @@ class Inputs(nn.Module):
         self.converters = nn.ModuleList(converters)
         self.augment: nn.Module | None = None
         """In training mode, it is applied to each leaf, with the leaf's number."""
+        self.optional_keys: tuple[str, ...] = ()
+        """Those that an observation may lack, since only critics read them."""
         self._goal_paths = _goal_paths(space)
         self.space = _as_space(spaces.assemble(self.paths, [_output_box(each) for each in converters]))
 
     def forward(self, obs: Tree, *, clean: bool = False) -> Tree:
         """Within an update the result is augmented, unless it is to be `clean`."""
         augment = self.augment if self.training and not clean else None
-        leaves = []
+        if isinstance(obs, History):
+            return replace(obs, obs=self._converted(obs.obs, augment, obs.restarts.shape[1]))
+        return self._converted(obs, augment, 1)
+
+    def _converted(self, obs: Tree, augment: nn.Module | None, sequence_length: int) -> Tree:
+        leaves = {}
         for index, (path, convert) in enumerate(zip(self.paths, self.converters, strict=True)):
+            if path and path[0] in self.optional_keys and path[0] not in obs:
+                continue
             values = spaces.at(obs, path)
             if augment is None:
-                leaves.append(convert(values))
+                leaves[path] = convert(values)
             elif isinstance(convert, Pixels):
-                leaves.append(convert.centered(augment(convert.scaled(values), index)))
+                leaves[path] = convert.centered(augment(convert.scaled(values), index, sequence_length))
             else:
-                leaves.append(augment(convert(values), index))
-        return spaces.assemble(self.paths, leaves)
+                leaves[path] = augment(convert(values), index, sequence_length)
+        return spaces.assemble(list(leaves), list(leaves.values()))
 
     def pixels(self) -> list[Pixels]:
         return [converter for converter in self.converters if isinstance(converter, Pixels)]
@@ -263,11 +273,10 @@ class Inputs(nn.Module):
     def frame_shapes(self, frame_stack: int) -> list[tuple[int, ...]]:
         """Each leaf as (frames, channels, height, width) or, if it is no image, as (frames, numbers)."""
         converters: Any = self.converters
+        depths = [1 if path == (action_history.KEY,) else frame_stack for path in self.paths]
         return [
-            each.frame_shape
-            if isinstance(each, Pixels)
-            else (frame_stack, math.prod(each.shape) // frame_stack)
-            for each in converters
+            each.frame_shape if isinstance(each, Pixels) else (frames, math.prod(each.shape) // frames)
+            for each, frames in zip(converters, depths, strict=True)
         ]
 
     def lay_out_for_convolutions(self) -> None:

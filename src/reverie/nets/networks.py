@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from reverie.core.errors import ReverieError
 from reverie.core.parts import Part
 from reverie.core.tree import Tree
-from reverie.nets.encoders import build_encoders
+from reverie.nets.encoders import build_acting_and_critic_encoders
 from reverie.nets.image_encoders import ImageEncoder
 from reverie.nets.layers import MLP, Activation
 
@@ -75,11 +75,11 @@ class ActorCritic(Actor):
         self, encoder: Part, space: Space, outputs: int, hidden: Sequence[int], activation: Activation
     ) -> None:
         super().__init__()
-        encoders, features = build_encoders(encoder, space, 1 if self.shared else 2)
+        encoders, features = build_acting_and_critic_encoders(encoder, space, self.shared)
         self.encoder = encoders[0]
         self.critic_encoder = None if self.shared else encoders[1]
-        self.actor = MLP(features, hidden, outputs, activation=activation, output_gain=0.01)
-        self.critic = MLP(features, hidden, 1, activation=activation)
+        self.actor = MLP(features[0], hidden, outputs, activation=activation, output_gain=0.01)
+        self.critic = MLP(features[-1], hidden, 1, activation=activation)
 
     def policy_and_features(self, inputs: Tree) -> tuple[Tensor, Tensor]:
         """With the actor's last hidden layer, for a further head that is to shape it."""
@@ -118,10 +118,8 @@ class SeparateActorCritic(ActorCritic):
 ACTOR_CRITICS = {"auto": None, "shared": SharedActorCritic, "separate": SeparateActorCritic}
 
 
-def build_actor_critic(config: Any, space: Space, outputs: int) -> ActorCritic:
-    return config.network.build_a(
-        ActorCritic, config.encoder, space, outputs, config.hidden, config.activation
-    )
+def build_actor_critic(config: Any, encoder: Part, space: Space, outputs: int) -> ActorCritic:
+    return config.network.build_a(ActorCritic, encoder, space, outputs, config.hidden, config.activation)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,11 +147,11 @@ class TwinCritics(nn.Module):
     def __init__(self, encoder: Part, space: Space, heads: Heads) -> None:
         super().__init__()
         self.shared_encoder = heads.shared_encoder
-        encoders, features = build_encoders(encoder, space, 1 if self.shared_encoder else 2)
+        encoders, features = build_acting_and_critic_encoders(encoder, space, self.shared_encoder)
         actors = self.actor_count if self.actor_count > 1 else None
-        actor = MLP(features, heads.hidden, heads.actor_outputs, output_gain=0.01, members=actors)
+        actor = MLP(features[0], heads.hidden, heads.actor_outputs, output_gain=0.01, members=actors)
         critics = MLP(
-            features + heads.action_size,
+            features[-1] + heads.action_size,
             heads.hidden,
             heads.critic_outputs,
             layer_norm=heads.layer_norm,
@@ -202,6 +200,7 @@ ACTOR_WITH_CRITICS = {"twin-critics": TwinCritics, "single-critic": SingleCritic
 
 def build_actor_with_critics(
     config: Any,
+    encoder: Part,
     space: Space,
     actor_outputs: int,
     action_size: int,
@@ -218,7 +217,7 @@ def build_actor_with_critics(
         shared_encoder=config.shared_encoder,
         **more,
     )
-    network = config.network.build_a(TwinCritics, config.encoder, space, heads)
+    network = config.network.build_a(TwinCritics, encoder, space, heads)
     if network.actor_count > 1 and not is_deterministic:
         raise ReverieError(f"The network '{config.network.name}' needs deterministic actors, as td3 has.")
     return network

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from gymnasium import Space
 
-from reverie.core import spaces
+from reverie.core import action_history, spaces
 from reverie.core.errors import ReverieError, require
 from reverie.core.files import PARTIAL_PREFIX, is_taken, write_text, writing
 from reverie.core.records import Spec
@@ -57,6 +57,8 @@ class DatasetWriter:
     def __init__(self, path: Path, spec: Spec, about: dict[str, str], *, append: bool = False) -> None:
         check_destination(path, append=append)
         self.spec = spec
+        self._observation_space = action_history.without_history(spec).observation_space
+        """A history follows from the actions, so a dataset serves a run with any."""
         self.folder = path / "data"
         self.staging = path / f"{PARTIAL_PREFIX}episode"
         with writing(path):
@@ -64,7 +66,7 @@ class DatasetWriter:
             shutil.rmtree(self.staging, ignore_errors=True)
             self.storage = require("minari.dataset.minari_storage", "minari").MinariStorage.new(
                 self.staging,
-                spec.observation_space,
+                self._observation_space,
                 spec.action_space,
                 data_format="arrow",
                 jpeg_encoding=False,
@@ -110,7 +112,9 @@ class DatasetWriter:
         truncations[-1] = not terminations[-1]
         episode = require("minari.data_collector", "minari").EpisodeBuffer(
             id=number,
-            observations=_as_gymnasium(self.spec.observation_space, trajectory.obs),
+            observations=_as_gymnasium(
+                self._observation_space, action_history.split(self.spec, trajectory.obs)[0]
+            ),
             actions=_as_gymnasium(self.spec.action_space, trajectory.action),
             rewards=trajectory.reward.numpy(),
             terminations=terminations,

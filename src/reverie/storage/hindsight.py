@@ -52,8 +52,8 @@ class Hindsight(Replay):
         """The number of each slot's episode: every earlier first row is a row that ends no transition."""
         return self.written - self.transitions - 1 + step.first.long()
 
-    def _transitions(self, slots: Tensor, rows: Tensor, n_step: int) -> Transitions:
-        batch = super()._transitions(slots, rows, n_step)
+    def transitions_at(self, slots: Tensor, rows: Tensor, n_step: int) -> Transitions:
+        batch = super().transitions_at(slots, rows, n_step)
         chosen = torch.rand(len(rows), device=rows.device) < self.share
         goal_places = self._place(slots, self._goal_rows(slots, rows))
         goal = self.table.take(self.table.columns["obs"][ACHIEVED], goal_places)

@@ -101,15 +101,25 @@ class PrioritizedReplay(Replay):
             self.beta.fill_(self.beta_schedule.as_tensor(counters))
 
     def sample(self, n: int, n_step: int = 1) -> Transitions:
+        slots, rows = self.draw(n)
+        batch = self.transitions_at(slots, rows, n_step)
+        batch.index, weights = self.weights_at(slots, rows)
+        batch.weight = self.corrections(weights)
+        return batch
+
+    def draw(self, n: int) -> tuple[Tensor, Tensor]:
         places = self.tree.draw(n)
         slots = places % self.spec.num_envs
         newest = self.written.index_select(0, slots) - 1
-        rows = newest - (newest - places // self.spec.num_envs) % self.ring
-        batch = self._transitions(slots, rows, n_step)
-        weights = self.tree.weights.index_select(0, places)
-        batch.weight = (weights.min() / weights) ** self.beta
-        batch.index = places
-        return batch
+        return slots, newest - (newest - places // self.spec.num_envs) % self.ring
+
+    def weights_at(self, slots: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The `index` of the transitions that end in these rows, and their priorities ** alpha."""
+        index = self._place(slots, rows)
+        return index, self.tree.weights[index]
+
+    def corrections(self, weights: Tensor) -> Tensor:
+        return (weights.min() / weights) ** self.beta
 
     def reprioritize(self, index: Tensor, errors: Tensor) -> None:
         """Set the priorities of a batch's `index`, before anything else is added."""

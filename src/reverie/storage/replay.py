@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reverie.core import masks, tree
+from reverie.core import action_history, masks, tree
 from reverie.core.errors import ReverieError
 from reverie.core.protocols import State, declares
 from reverie.core.records import EPISODIC, Decision, Moves, Rollout, Spec, Step, Transitions
@@ -84,16 +84,33 @@ class Replay:
         """`n` transitions, drawn with replacement, each with a window of up to `n_step` steps."""
         return self.sample_evenly(n, n_step)
 
+    def draw(self, n: int) -> tuple[Tensor, Tensor]:
+        """The slots and the end rows of `n` transitions, as `sample` chooses them."""
+        return self._draw(n)
+
+    def rows_from(self, slots: Tensor, starts: Tensor, length: int) -> tuple[dict[str, Tree], Tensor]:
+        """The `obs`, `action` and `first` of `length` rows from each start, one run after another.
+
+        Also returns `[runs, length]` marks of the rows that are held. The nearest stands in for any other.
+        """
+        rows = starts.unsqueeze(1) + torch.arange(length, device=starts.device)
+        written = self.written.index_select(0, slots).unsqueeze(1)
+        held = rows.clamp((written - self.held).clamp(min=0), written - 1)
+        slots = slots.repeat_interleave(length)
+        columns = {name: self.table.columns[name] for name in ("action", "first")}
+        found = tree.take(columns, self._place(slots, held.flatten()))
+        return found | {"obs": self._observations(slots, held.flatten())}, held == rows
+
     def sample_evenly(self, n: int, n_step: int = 1) -> Transitions:
         """As `sample`, but whatever the priorities, if a subclass has any."""
-        return self._transitions(*self._draw(n), n_step)
+        return self.transitions_at(*self._draw(n), n_step)
 
     def everything(self, n_step: int = 1, *, most: int | None = None) -> Transitions:
         """Every transition that is held, slot after slot and oldest first; or `most`, none of them twice."""
         numbers = torch.arange(len(self), device=self.spec.device)
         if most is not None and len(numbers) > most:
             numbers = torch.randperm(len(numbers), device=self.spec.device)[:most].sort().values
-        return self._transitions(*self._locate(numbers), n_step)
+        return self.transitions_at(*self._locate(numbers), n_step)
 
     def sample_sequences(self, n: int, length: int) -> Rollout:
         """`n` runs of `length` rows, after a row 0 from which a transition starts. They may span episodes."""
@@ -141,7 +158,7 @@ class Replay:
     def _place(self, slots: Tensor, rows: Tensor) -> Tensor:
         return self.table.place(rows % self.ring, slots)
 
-    def _transitions(self, slots: Tensor, rows: Tensor, n_step: int) -> Transitions:
+    def transitions_at(self, slots: Tensor, rows: Tensor, n_step: int) -> Transitions:
         columns = self.table.columns
         places = self._place(slots, rows)
         if n_step == 1:
@@ -194,11 +211,16 @@ class Replay:
         frame_places = self._place(slots.unsqueeze(1), rows.unsqueeze(1) - torch.minimum(back, age))
         if self.spec.frame_padding == "zero":
             frame_places.masked_fill_(back > age, self.table.zeros)
-        frames = self.table.take(columns["obs"], frame_places.flatten())
-        return tree.map_leaves(lambda leaf: leaf.unflatten(0, frame_places.shape), frames)
+        own, history = action_history.split(self.spec, columns["obs"])
+        frames = self.table.take(own, frame_places.flatten())
+        stacks = tree.map_leaves(lambda leaf: leaf.unflatten(0, frame_places.shape), frames)
+        return action_history.join(self.spec, stacks, self.table.take(history, places))
 
     def _newest_frame(self, obs: Tree) -> Tree:
-        return tree.map_leaves(lambda frames: frames[:, -1], obs) if self.spec.frame_stack > 1 else obs
+        if self.spec.frame_stack == 1:
+            return obs
+        own, history = action_history.split(self.spec, obs)
+        return action_history.join(self.spec, tree.map_leaves(lambda frames: frames[:, -1], own), history)
 
     def state_dict(self) -> State:
         """Views of the rows that were written, so that a checkpoint needs no second copy."""

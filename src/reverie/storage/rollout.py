@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from reverie.compile.control import pick, repeat
 from reverie.core import masks, tree
 from reverie.core.graphs import EAGER, Graphs
 from reverie.core.protocols import State
-from reverie.core.records import Decision, PaddedRollout, Rollout, Spec, Step
+from reverie.core.records import REMEMBERED, Decision, PaddedRollout, Rollout, Spec, Step
 from reverie.core.returns import gae
 from reverie.core.tree import Tree
 from reverie.storage.table import Table, check_room, row_of, row_template
@@ -101,16 +102,49 @@ class RolloutStorage:
         self.valid_rows.copy_(state["valid_rows"])
 
 
+@dataclass(frozen=True)
+class SingleRows:
+    """Deals a rollout's rows one by one. An agent with memory has `Chunks` in its place."""
+
+    def table(self, rollout: Rollout) -> dict[str, Tree]:
+        """What a decision is made on, for each of the `T * N` rows."""
+        obs = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), rollout.steps.obs)
+        mask = masks.mask_of(rollout.steps)
+        return {"obs": obs, "mask": None if mask is None else masks.or_all(mask.flatten(0, 1))}
+
+    def seen(self, table: dict[str, Tree]) -> dict[str, Tree]:
+        """The `obs` and the `mask` of some rows of a table."""
+        return table
+
+    def in_order(self, rows: Tensor) -> Tensor:
+        return rows.flatten()
+
+    def fit(self, size: int) -> int:
+        """The nearest size that a minibatch can have."""
+        return size
+
+    def shuffled(self, count: Tensor, most: int, epochs: int, size: int) -> Iterator[Tensor]:
+        """Row numbers below `count`, which is at most `most`, in minibatches of exactly `size`.
+
+        To fill them, each pass repeats or leaves out a few random rows.
+        """
+        parts = (count / size).round().long().clamp(min=1)
+        for _ in repeat(epochs):
+            order = torch.randperm(most, device=count.device)
+            minibatches = tree.marked_first(order, order < count, -(-most // size) * size).view(-1, size)
+            for number in repeat(parts):
+                yield pick(minibatches, number)
+
+
 class RolloutRows:
     """A column has `size` rows, whatever the rollout holds: its `count` transitions, and then repeats."""
 
-    def __init__(self, rollout: Rollout, graphs: Graphs = EAGER) -> None:
+    def __init__(self, rollout: Rollout, graphs: Graphs = EAGER, dealer: SingleRows | None = None) -> None:
         self.steps = rollout.steps
         self.decisions = rollout.decisions
         self.valid = rollout.valid
-        self.obs = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), rollout.steps.obs)
-        mask = masks.mask_of(rollout.steps)
-        self.mask = None if mask is None else masks.or_all(mask.flatten(0, 1))
+        self.dealer = dealer or SingleRows()
+        self.table = self.dealer.table(rollout)
         self.size = rollout.most_transitions
         self.count = self.valid.sum()
         self.ends = self._places_of(self.valid, self.size)
@@ -124,8 +158,8 @@ class RolloutRows:
         return tree.map_leaves(lambda leaf: leaf.flatten(0, 1).index_select(0, self.ends), rows)
 
     def at_starts(self) -> dict[str, Tree]:
-        """The `obs` and the `mask` that each transition was decided on."""
-        return tree.take({"obs": self.obs, "mask": self.mask}, self.starts)
+        """The table's rows that the transitions were decided on."""
+        return tree.take(self.table, self.starts)
 
     def without_repeats(self, columns: Tree) -> Tree:
         count = int(self.count)
@@ -148,12 +182,13 @@ class RolloutRows:
     def values(self, value_of: Callable[..., Tensor], *more: Tensor, width: tuple[int, ...] = ()) -> Tensor:
         """`[T, N]` values of the observations and masks that start or end a transition, and 0 elsewhere."""
         is_needed = self.valid | self.valid.roll(-1, dims=0)
-        size = min(rows_at_once(self.obs), max(self.size // FEWEST_PASSES, 32))
+        size = self.dealer.fit(min(rows_at_once(self.table["obs"]), max(self.size // FEWEST_PASSES, 32)))
         needed = self._places_of(is_needed, -(-is_needed.numel() // size) * size).view(-1, size)
         values = torch.zeros(is_needed.numel(), *width, device=needed.device)
         for number in repeat((is_needed.sum() + size - 1) // size):
             rows = pick(needed, number)
-            values.index_copy_(0, rows, value_of(*tree.take((self.obs, self.mask, *more), rows)).float())
+            seen = self.dealer.seen(tree.take(self.table, rows))
+            values.index_copy_(0, rows, value_of(seen["obs"], seen["mask"], *tree.take(more, rows)).float())
         return values.view(*self.valid.shape, *width)
 
     @torch.no_grad()
@@ -173,8 +208,10 @@ class RolloutRows:
         target = advantage + value
         if standardize:
             advantage = self.standardized(advantage - self.mean(advantage), advantage)
-        extras = self.at_ends(self.decisions.extras)
-        return {"advantage": advantage, "target": target, "value": value} | extras
+        extras = {
+            name: each for name, each in self.decisions.extras.items() if not name.startswith(REMEMBERED)
+        }
+        return {"advantage": advantage, "target": target, "value": value} | self.at_ends(extras)
 
     def run_epochs(
         self,
@@ -189,27 +226,30 @@ class RolloutRows:
         """
         size = minibatch_size(self.size, batch_size)
         graphs = self._minibatch_graphs if size == batch_size else self.graphs
-        rows = ({"obs": self.obs, "mask": self.mask}, self.starts, self.count, columns)
-        return self.graphs.loop(_run_epochs, *rows, step=step, graphs=graphs, epochs=epochs, size=size)
+        rows = (self.table, self.starts, self.count, columns)
+        how = {"dealer": self.dealer, "epochs": epochs, "size": self.dealer.fit(size)}
+        return self.graphs.loop(_run_epochs, *rows, step=step, graphs=graphs, **how)
 
     def _places_of(self, marks: Tensor, size: int) -> Tensor:
-        return tree.marked_first(torch.arange(marks.numel(), device=marks.device), marks.flatten(), size)
+        places = torch.arange(marks.numel(), device=marks.device).view_as(marks)
+        return tree.marked_first(self.dealer.in_order(places), self.dealer.in_order(marks), size)
 
 
 def _run_epochs(
-    seen: dict[str, Tree],
+    table: dict[str, Tree],
     starts: Tensor,
     count: Tensor,
     columns: dict[str, Tensor],
     *,
     step: Callable[[dict[str, Tree]], Any],
     graphs: Graphs,
+    dealer: SingleRows,
     epochs: int,
     size: int,
 ) -> Any:
     sums = torch.zeros(1 + MOST_METRICS, device=count.device)
-    for chosen in shuffled(count, len(starts), epochs, size):
-        minibatch = tree.take(seen, starts.index_select(0, chosen)) | tree.take(columns, chosen)
+    for chosen in dealer.shuffled(count, len(starts), epochs, size):
+        minibatch = dealer.seen(tree.take(table, starts.index_select(0, chosen))) | tree.take(columns, chosen)
         result = graphs.update(step, minibatch)
         if isinstance(result, dict):
             sums[0] += 1
@@ -228,16 +268,3 @@ def rows_at_once(obs: Tree) -> int:
 def minibatch_size(rows: int, batch_size: int | None) -> int:
     """Rows that make only one minibatch are taken whole."""
     return rows if batch_size is None or round(rows / batch_size) <= 1 else batch_size
-
-
-def shuffled(count: Tensor, most: int, epochs: int, size: int) -> Iterator[Tensor]:
-    """Row numbers below `count`, which is at most `most`, in minibatches of exactly `size`.
-
-    To fill them, each pass repeats or leaves out a few random rows.
-    """
-    parts = (count / size).round().long().clamp(min=1)
-    for _ in repeat(epochs):
-        order = torch.randperm(most, device=count.device)
-        minibatches = tree.marked_first(order, order < count, -(-most // size) * size).view(-1, size)
-        for number in repeat(parts):
-            yield pick(minibatches, number)

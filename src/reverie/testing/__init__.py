@@ -8,24 +8,27 @@ from reverie.testing.checks import (
     check_delayed_reward,
     check_learning,
     check_loading,
+    check_memory,
     check_pixels,
     check_resume,
     check_seeding,
     check_value,
 )
 from reverie.testing.pauses import Pauses
-from reverie.testing.tasks import Constant, Delayed, Match, Spot
+from reverie.testing.tasks import Constant, Delayed, Match, Recall, Spot
 
 __all__ = [
     "Constant",
     "Delayed",
     "Match",
     "Pauses",
+    "Recall",
     "Spot",
     "check_agent",
     "check_delayed_reward",
     "check_learning",
     "check_loading",
+    "check_memory",
     "check_pixels",
     "check_resume",
     "check_seeding",

@@ -20,10 +20,11 @@ from reverie.agents.mpc import MPCConfig
 from reverie.core.imports import is_import_path, is_placeholder
 from reverie.experiment.events import Event
 from reverie.experiment.experiment import Run
+from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.recipe import choose_agent
 from reverie.experiment.signals import Aborted
 from reverie.monitor.recorder import CLOCK_COLUMNS
-from reverie.testing.tasks import Constant, Delayed, Match, Spot
+from reverie.testing.tasks import Constant, Delayed, Match, Recall, Spot
 
 GOOD_RETURN = 0.9
 # Enough to know a score to about 0.005.
@@ -55,7 +56,7 @@ def step_budget(agent: Any, action_space: Space) -> int:
 
 
 def check_agent(agent: Any, **options: Any) -> None:
-    """Every check but `check_pixels`, and `check_value`, which needs options that only you know."""
+    """Every check but `check_pixels`, `check_memory` and `check_value`, which not every agent can take."""
     for space in usable_spaces(agent):
         check_learning(agent, space, **options)
     check_delayed_reward(agent, **options)
@@ -72,6 +73,15 @@ def check_learning(agent: Any, action_space: Space | None = None, **options: Any
 def check_delayed_reward(agent: Any, action_space: Space | None = None, **options: Any) -> None:
     """It credits an action with a reward that comes two steps later."""
     _check_solves(agent, Delayed, action_space, options)
+
+
+def check_memory(agent: Any, action_space: Space | None = None, **options: Any) -> None:
+    """With `memory="gru"` unless you name another, it answers a cue that it saw ten steps before."""
+    space = usable_spaces(agent)[0] if action_space is None else action_space
+    steps = 150_000
+    if issubclass(choose_agent(agent).source.Config, OffPolicyConfig):
+        steps = 30_000 if isinstance(space, Box) else 60_000
+    _check_solves(agent, Recall, space, {"memory": "gru", "steps": steps} | options)
 
 
 def check_pixels(agent: Any, action_space: Space | None = None, **options: Any) -> None:
@@ -130,16 +140,24 @@ def check_loading(agent: Any, **options: Any) -> None:
     with _training(agent, env, _short_run(agent, options)) as run:
         loaded = api.load(run.path, device=run.policy.spec.device, **_own_parts(agent, run, options))
     observations = np.random.default_rng(0).uniform(-1, 1, (32, *env().observation_space.shape))
-    trained_actions = run.policy.predict(observations)
+    trained_actions = _answers(run.policy, observations)
     for _ in range(2):
-        same = data_equivalence(loaded.predict(observations), trained_actions, exact=True)
+        same = data_equivalence(_answers(loaded, observations), trained_actions, exact=True)
         _require(same, "The loaded policy acts differently from the trained one.")
     changed = _differing(loaded.state_dict(), run.policy.state_dict())
     _require(not changed, f"The loaded policy differs in {changed}.")
-    action = loaded.predict(observations[0])
+    action = _answers(loaded, observations[0])[0]
     _require(
         env().action_space.contains(action), f"predict gave {action!r}, which is not in the action space."
     )
+
+
+def _answers(policy: TrainedPolicy, observations: np.ndarray) -> list[Any]:
+    """A policy that remembers is shown them several times."""
+    if not policy._remembers:
+        return [policy.predict(observations)]
+    player = policy.player()
+    return [player.predict(observations) for _ in range(3)]
 
 
 class _Killed(Aborted):

@@ -120,6 +120,30 @@ class Delayed(gymnasium.Env):
         return np.array([*self.cue, self.earned, self.elapsed], np.float32)
 
 
+class Recall(gymnasium.Env):
+    """The first observation shows a cue, and only the action `delay` steps later is paid for answering it.
+
+    The observation is the cue, and whether the answer is due. The best return is 1.
+    """
+
+    def __init__(self, action_space: Space, delay: int = 10) -> None:
+        self.action_space = action_space
+        self.observation_space = Box(-1, 1, (2,))
+        self.delay = delay
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.cue = np.full(components(self.action_space), self.np_random.choice([-0.9, 0.9]))
+        self.elapsed = 0
+        return np.array([self.cue[0], 0], np.float32), {}
+
+    def step(self, action: Any) -> Outcome:
+        over = self.elapsed == self.delay
+        reward = agreement(self.action_space, action, self.cue) if over else 0.0
+        self.elapsed += 1
+        return np.array([0, self.elapsed == self.delay], np.float32), reward, over, False, {}
+
+
 class Constant(gymnasium.Env):
     """One observation, a reward of 1, and a time limit. Its value is 1 / (1 - gamma), whatever the limit."""
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from reverie.core import spaces
+from reverie.core.action_history import without_history
 from reverie.core.coercion import coerce
 from reverie.core.devices import check_fits
 from reverie.core.errors import EnvLost, ReverieError, unknown, warn
@@ -256,4 +257,4 @@ def _check_policy(policy: Any, behaviour: Behaviour) -> None:
     if policy.spec.frame_stack > 1:
         seen = spaces.stacked(seen, policy.spec.frame_stack)
     offered = Spec(observation_space=seen, action_space=behaviour.action_space)
-    check_fit(policy.spec, offered, f"the behaviour {behaviour.name}")
+    check_fit(without_history(policy.spec), offered, f"the behaviour {behaviour.name}")
