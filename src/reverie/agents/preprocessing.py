@@ -24,8 +24,9 @@ def has_images(spec: Spec) -> bool:
 
 def with_shared_encoder(spec: Spec, config: Any) -> Any:
     """Convolutions are too costly to run for the actor and again for its critics."""
-    shares = has_images(spec) and not config.critic_only
-    return config.replace(shared_encoder=shares) if config.shared_encoder is None else config
+    if config.critic_only and config.given.get("shared_encoder") is None:
+        return config.replace(shared_encoder=False)
+    return config.replace(shared_encoder=has_images(spec)) if config.shared_encoder is None else config
 
 
 def resolve_config(spec: Spec, config: Any, image_encoder: str) -> Any:

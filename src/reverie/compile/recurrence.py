@@ -103,10 +103,10 @@ class _Unrolled(torch.autograd.Function):
         saved.turn_back()
         for number in repeat(saved.length):
             saved.number = saved.length - 1 - number
-            upstream = (pick(given[0], saved.number), carried.clone())
-            found = torch.autograd.grad(
-                (output, after), sources, upstream, retain_graph=True, allow_unused=True
-            )
+            # Passing the two as `grad_outputs` would import SymPy, which takes a second.
+            with torch.enable_grad():
+                objective = (output * pick(given[0], saved.number)).sum() + (after * carried.clone()).sum()
+            found = torch.autograd.grad(objective, sources, retain_graph=True, allow_unused=True)
             gradients = dict(zip(sources, found, strict=True))
             stacks = [None if gradients.get(row) is None else saved.stack(gradients[row]) for row in rows]
             for total, weight in zip(sums, weights, strict=True):
