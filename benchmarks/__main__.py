@@ -15,6 +15,7 @@ NAMES = (
     "long_runs",
     "pong",
     "breakout",
+    "memory",
     "model_based",
     "hopper",
     "decisions",
