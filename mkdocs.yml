@@ -42,6 +42,7 @@ nav:
       - parts.md
       - memory.md
       - model-based.md
+      - world-models.md
       - exploration.md
       - recordings.md
       - sweeps.md

@@ -17,6 +17,7 @@ NAMES = (
     "breakout",
     "memory",
     "model_based",
+    "world_models",
     "hopper",
     "decisions",
     "toolbox",

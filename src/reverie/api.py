@@ -8,7 +8,9 @@ from typing import Any
 import gymnasium
 
 from reverie.agents.base import Agent
+from reverie.agents.dreamer import Dreamer
 from reverie.agents.model_based import ModelBasedAgent
+from reverie.agents.td_mpc2 import TDMPC2
 from reverie.core.devices import resolve_device
 from reverie.core.errors import ReverieError
 from reverie.core.files import user_path
@@ -107,6 +109,12 @@ def load_model(path: str | Path, *, device: Any = "cpu", **parts: Any) -> WorldM
     Pass functions and parts of your own again, as `reward_fn=`, `model=` and so on.
     """
     policy = load_with_secrets(path, parts, device=device, also=("reward_fn", "termination_fn"))
+    if isinstance(policy.agent, Dreamer):
+        return policy.agent.as_world()
+    if isinstance(policy.agent, TDMPC2):
+        raise ReverieError(
+            f"The model of {path} cannot be stepped as an env: td-mpc2 has no decoder. dreamer has."
+        )
     if not isinstance(policy.agent, ModelBasedAgent):
         raise ReverieError(f"{path} has no model: its agent, {policy.settings['agent']}, is model-free.")
     world = policy.agent.world

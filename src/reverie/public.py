@@ -6,6 +6,7 @@ from reverie.agents.bc import BC, BCConfig
 from reverie.agents.daac import DAAC, DAACConfig, DrDAAC, DrDAACConfig
 from reverie.agents.ddpg import DDPG, TD3, DDPGConfig, DrQV2, DrQV2Config, TD3Config
 from reverie.agents.dqn import DQN, DQNConfig, Rainbow, RainbowConfig
+from reverie.agents.dreamer import Dreamer, DreamerConfig
 from reverie.agents.dyna import MBPO, METRPO, Dyna, DynaConfig, MBPOConfig, METRPOConfig
 from reverie.agents.impala import IMPALA, IMPALAConfig
 from reverie.agents.iqn import IQN, IQNConfig
@@ -15,7 +16,9 @@ from reverie.agents.ppo import PPO, DrAC, DrACConfig, PPOConfig
 from reverie.agents.pqn import PQN, PQNConfig
 from reverie.agents.sac import SAC, SACConfig
 from reverie.agents.sac_discrete import SACDiscrete, SACDiscreteConfig
+from reverie.agents.td_mpc2 import TDMPC2, TDMPC2Config
 from reverie.agents.trpo import TRPO, TRPOConfig
+from reverie.agents.xqc import XQC, XQCConfig
 from reverie.analysis.comparison import Comparison
 from reverie.analysis.output import compare
 from reverie.analysis.statistics import (
@@ -89,7 +92,9 @@ __all__ = [
     "PQN",
     "SAC",
     "TD3",
+    "TDMPC2",
     "TRPO",
+    "XQC",
     "A2CConfig",
     "ActorCritic",
     "Adam",
@@ -113,6 +118,8 @@ __all__ = [
     "DrDAACConfig",
     "DrQV2",
     "DrQV2Config",
+    "Dreamer",
+    "DreamerConfig",
     "Dyna",
     "DynaConfig",
     "Env",
@@ -170,12 +177,14 @@ __all__ = [
     "Step",
     "Storage",
     "TD3Config",
+    "TDMPC2Config",
     "TRPOConfig",
     "TrainedPolicy",
     "Transitions",
     "TwinCritics",
     "WorldModel",
     "Writer",
+    "XQCConfig",
     "aggregate",
     "bootstrap",
     "check_env",

@@ -11,12 +11,26 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 import reverie as rv
 from reverie.core.records import step_of
+from reverie.experiment.transfer import start_from
 from reverie.testing import Match
 from reverie.testing.checks import usable_spaces
 from tests.agents.test_suite import QUICK
 from tests.quick import long, long_except, train
 
-WITH_CRITICS = ["ppo", "a2c", "drac", "daac", "ppg", "trpo", "impala", "sac", "sac-discrete", "td3", "drq-v2"]
+WITH_CRITICS = [
+    "ppo",
+    "a2c",
+    "drac",
+    "daac",
+    "ppg",
+    "trpo",
+    "impala",
+    "sac",
+    "sac-discrete",
+    "td3",
+    "drq-v2",
+    "xqc",
+]
 NUMBER = Box(-np.inf, np.inf, (1,))
 
 
@@ -121,3 +135,29 @@ def test_an_env_with_other_keys_is_still_refused():
     )
     with pytest.raises(rv.ReverieError, match="observation space"):
         rv.evaluate(policy, renamed)
+
+
+BRIEFLY = {"steps": 32, "rollout_steps": 16, "capture": False, "eval_episodes": 2}
+
+
+@pytest.mark.parametrize("encoder", ["identity", "mlp"])
+def test_a_policy_is_validated_and_fine_tuned_where_the_key_is_missing(encoder, tmp_path):
+    space = Box(-1.0, 1.0, (1,))
+    blind = partial(Lottery, space, shows_prize=False)
+    options = BRIEFLY | {"encoder": encoder}
+    source = rv.train(
+        "ppo", partial(Lottery, space), critic_only="prize", eval_env=blind, out=tmp_path / "a", **options
+    )
+    agent = rv.make_agent("ppo", rv.make_env(blind).spec, encoder=encoder, seed=1)
+    assert start_from(str(source.path), (), agent, agent.config.record()).loaded[-1] == "policy"
+    obs = {"observation": np.linspace(-1, 1, 5)[:, None]}
+    assert np.array_equal(rv.TrainedPolicy(agent, {}).predict(obs), source.policy.predict(obs))
+
+
+def test_a_policy_is_not_loaded_onto_other_keys(tmp_path):
+    env = partial(Lottery, Discrete(3))
+    source = rv.train("ppo", env, critic_only="prize", out=tmp_path / "a", **BRIEFLY)
+    with pytest.raises(rv.ReverieError, match="that policy read other keys"):
+        rv.train("ppo", env, critic_only="observation", init_from=source.path, out=tmp_path / "b", **BRIEFLY)
+    again = rv.train("ppo", env, config=source.path / "config.toml", critic_only="none", out=tmp_path / "c")
+    assert again.policy.settings["critic_only"] == []

@@ -38,7 +38,7 @@ REFUSALS = {
     "augment": "Unknown option 'augment'",
     "noise": "Unknown option 'noise'",
     "prioritized": "Unknown option 'prioritized'|prioritized would do nothing",
-    "her": "Unknown storage 'her'|Unknown option 'storage'",
+    "her": "Unknown storage 'her'|Unknown option 'storage'|plain reverie.Replay|not work with hindsight",
     "intrinsic": "Unknown option 'intrinsic'|intrinsic would do nothing",
     "demos": "takes no demos",
 }
@@ -68,7 +68,7 @@ def test_a_tick_works(name, feature, cheaply):
     if feature == "demos":
         first, second = (trained(name, env, demos=random_demos(env(), seed), **cheaply)[0] for seed in (0, 1))
         assert differs(first, second)
-    elif feature == "memory":
+    elif feature == "memory" and name != "dreamer":
         agent, first = trained(name, env, **MEMORY | cheaply)
         assert any(".memory." in key for key in first)
         assert unmoved(agent, first) == []
@@ -79,7 +79,9 @@ def test_a_tick_works(name, feature, cheaply):
         # These envs raise on an action that is outside their space or their mask.
         learns_by_ppo = name == "dyna" and feature in ("MultiDiscrete", "MultiBinary", "mixed")
         agent, first = trained(name, env, BASE["me-trpo"] if learns_by_ppo else None, **cheaply)
-        assert [key for key in unmoved(agent, first) if not key.startswith("world.")] == []
+        # Dreamer's model of the masks has nothing to learn from an env that gives none.
+        may_rest = ("world.",) if feature == "masks" else ("world.", "model.allowed.")
+        assert [key for key in unmoved(agent, first) if not key.startswith(may_rest)] == []
         assert len(unmoved(agent, first)) < len(first)
 
 

@@ -38,15 +38,15 @@ def test_no_illegal_action_on_taxi(name, tmp_path):
     policy = rv.load(run.path)
     env = strict_taxi()
     with pytest.raises(rv.ReverieError, match="Pass the mask"):
-        policy.predict(0)
-    for actor in (policy, policy.player(deterministic=False)):
+        policy.player().predict(0)
+    for actor in [policy.player(deterministic=False), *[policy] * (name != "dreamer")]:
         obs, info = env.reset(seed=0)
         for _ in range(5):
             action = actor.predict(obs, action_mask=info["action_mask"])
             assert info["action_mask"][action] == 1
             obs, _, _, _, info = env.step(action)
     only = np.eye(6, dtype=bool)
-    assert policy.predict(np.zeros(6, int), action_mask=only).tolist() == list(range(6))
+    assert policy.player().predict(np.zeros(6, int), action_mask=only).tolist() == list(range(6))
 
 
 def test_a_video_obeys_the_masks(tmp_path):

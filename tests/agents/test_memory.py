@@ -286,9 +286,6 @@ class OwnEncoders(rv.ActorCritic):
         ("dqn", {"storage": "her"}, "memory does not work with hindsight replay"),
         ("dqn", {"storage": OwnSamples}, "not from OwnSamples.sample"),
         ("ppo", {"network": OwnEncoders}, "memory needs the encoders that OwnEncoders replaces"),
-        ("ppo", {"rollout_steps": 64}, "a sequence for each of 8 slots. Raise it from 64 to 128"),
-        ("dqn", {"batch_size": 8}, "batch_size must hold a sequence. Raise it from 8 to 16"),
-        ("dqn", {"memory": "none", "burn_in": 3}, "burn_in would do nothing without a memory"),
         ("td3", {"actor_trunk": True}, "actor_trunk does not work with memory"),
         ("mpc", {}, "mpc has no memory. Use frame_stack and action_history"),
         ("dyna", {}, "dyna has no memory. Use frame_stack and action_history"),
@@ -315,3 +312,35 @@ def test_single_observations_are_refused_and_not_taken_for_episode_starts():
 def test_a_rollout_that_was_not_sized_grows_with_the_slots():
     agent = rv.make_agent("ppo", rv.make_env("CartPole-v1", num_envs=256).spec, memory="lstm")
     assert agent.config.rollout_steps == 256 * agent.config.sequence_length
+
+
+@pytest.mark.parametrize(
+    ("agent", "options", "name", "message"),
+    [
+        (
+            "ppo",
+            {"sequence_length": 17},
+            "rollout_steps",
+            "raised from 1,024 to 1,088, to hold a sequence for each of 64",
+        ),
+        ("dqn", {"batch_size": 8}, "batch_size", "raised from 8 to 16, to hold a sequence"),
+    ],
+)
+def test_a_size_that_was_set_too_small_grows_with_a_warning(agent, options, name, message, tmp_path):
+    with pytest.warns(rv.ReverieWarning, match=message):
+        run = rv.train(
+            agent,
+            "CartPole-v1",
+            memory="gru",
+            steps=1,
+            eval_episodes=0,
+            capture=False,
+            out=tmp_path,
+            **options,
+        )
+    assert f"to {run.policy.settings[name]:,}," in message
+
+
+def test_a_sequence_length_without_a_memory_is_warned_of():
+    with pytest.warns(rv.ReverieWarning, match="burn_in does nothing without a memory"):
+        rv.make_agent("dqn", rv.make_env("CartPole-v1").spec, burn_in=3)

@@ -19,9 +19,11 @@ from tests.agents.test_suite import PLANNING_AGENTS, QUICK, WITH_NETWORKS
 
 STEPS = 130
 WITH_REPLAY = ["dqn", "rainbow", "iqn", "sac", "sac-discrete", "ddpg", "td3", "drq-v2", "dyna", "mbpo"]
+WITH_REPLAY += ["xqc", "td-mpc2", "dreamer"]
 OFF_POLICY = {"warmup_steps": 20, "updates_per_step": 0.1, "batch_size": 16, "n_step": 1}
 BASE = {name: QUICK[name] | (OFF_POLICY if name in WITH_REPLAY else {}) for name in ONLINE}
 BASE |= {name: BASE[name] | {"warmup_steps": 40} for name in ["me-trpo", *PLANNING_AGENTS]}
+BASE["td-mpc2"] |= {"n_step": 2}
 BASE["bc"] = {"hidden": (16,), "batch_size": 16}
 COMMON = [
     {"gamma": 0.5},
@@ -127,6 +129,35 @@ OWN = {
         {"cautious_actor": False},
         {"target_actor": True},
         {"noise.scale": 0.0},
+    ],
+    "xqc": [
+        {"prioritized": True},
+        {"n_step": 2},
+        {"tau": 0.5},
+        {"temperature": 0.9},
+        {"tune_temperature": False},
+        {"target_entropy": 5.0},
+    ],
+    "td-mpc2": [
+        {"prioritized": True},
+        {"rho": 1.0},
+        {"consistency_weight": 1.0},
+        {"reward_weight": 1.0},
+        {"value_weight": 1.0},
+        {"entropy_bonus": 0.1},
+        {"tau": 0.5},
+        {"horizon": 2},
+        {"planner.candidates": 16},
+    ],
+    "dreamer": [
+        {"prioritized": True},
+        {"horizon": 2},
+        {"gae_lambda": 0.1},
+        {"entropy_bonus": 0.5},
+        {"free_nats": 100.0},
+        {"representation_weight": 1.0},
+        {"replay_value_weight": 0.0},
+        {"tau": 0.5},
     ],
     "dyna": [
         {"prioritized": True},
@@ -304,7 +335,7 @@ def test_any_observation_space_trains(name, space, cheaply):
         return
     agent, first = trained(name, env, **cheaply)
     assert any(not torch.equal(weight, first[key]) for key, weight in agent.named_parameters())
-    assert action_space.contains(rv.TrainedPolicy(agent, {}).predict(space.sample()))
+    assert action_space.contains(rv.TrainedPolicy(agent, {}).player().predict(space.sample()))
 
 
 class Pretrained(nn.Module):
@@ -334,7 +365,9 @@ def test_a_users_encoder_keeps_its_weights_and_rests_while_acting(name, as_insta
     policy = rv.TrainedPolicy(agent, {})
     before = {key: value.clone() for key, value in policy.state_dict().items()}
     observations = np.random.default_rng(0).normal(size=(50, *observation_space.shape))
-    np.testing.assert_array_equal(policy.predict(observations), policy.predict(observations))
+    np.testing.assert_array_equal(
+        policy.player().predict(observations), policy.player().predict(observations)
+    )
     assert all(torch.equal(value, before[key]) for key, value in policy.state_dict().items())
 
 

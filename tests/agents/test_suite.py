@@ -17,6 +17,7 @@ PLANNING = {"horizon": 2, "warmup_steps": 100, "model": {"fit_updates": 5}}
 FEW_ROUNDS = {"iterations": 2, "validate_every": 1, "horizon": 4}
 ROLLOUT = {"rollout_steps": 64, "batch_size": 32, "hidden": (16,)}
 CRITICS = {"hidden": (16,), "updates_per_step": 0.2}
+WORLD = {"size": "tiny", "warmup_steps": 100, "batch_size": 16}
 QUICK = {
     "ppo": {"rollout_steps": 64, "batch_size": 32, "epochs": 2},
     "a2c": {"rollout_steps": 32, "hidden": (16,)},
@@ -29,6 +30,11 @@ QUICK = {
     "ddpg": CRITICS | {"noise": "ornstein-uhlenbeck"},
     "td3": CRITICS,
     "drq-v2": CRITICS,
+    "xqc": CRITICS | {"warmup_steps": 100},
+    "td-mpc2": CRITICS
+    | WORLD
+    | {"latent": 8, "planner": {"candidates": 8, "iterations": 1, "from_policy": 2}},
+    "dreamer": CRITICS | WORLD | {"sequence_length": 4, "horizon": 3, "rollouts": 8},
     "dqn": {"hidden": (16,)},
     "rainbow": {"hidden": (16,), "updates_per_step": 0.1},
     "iqn": {"hidden": (16,), "updates_per_step": 0.1, "prioritized": True},
@@ -54,6 +60,9 @@ VALUE_OPTIONS = {
     "ppg": FAST_CRITIC | {"steps": 6000},
     "sac-discrete": FAST_TARGET | NO_ENTROPY,
     "ddpg": FAST_TARGET,
+    "xqc": FAST_TARGET | NO_ENTROPY | {"steps": 2500, "lr": "linear:1e-2:1e-3"},
+    "td-mpc2": FAST_TARGET | {"steps": 2500, "planner": "none", "lr": "linear:1e-2:1e-3"},
+    "dreamer": FAST_TARGET | {"steps": 1200, "batch_size": 32, "rollouts": 16, "lr": "linear:1e-2:1e-3"},
     "td3": FAST_TARGET | {"tau": 1.0},
     "drq-v2": FAST_TARGET | {"steps": 500},
     "ppo": {"steps": 6000, "rollout_steps": 64, "batch_size": 64, "epochs": 4, "lr": "linear:3e-2:3e-3"},

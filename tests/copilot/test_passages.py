@@ -127,8 +127,7 @@ def test_a_question_that_is_not_covered_says_so(asked, printed, question):
     ("question", "row"),
     [
         ("how do I use a Transformer policy?", "a memory of your own"),
-        ("how do I train with DreamerV3?", "World models"),
-        ("td-mpc2", "World models"),
+        ("how do I train with CQL?", "Behaviour cloning"),
         ("how do I train on a TPU?", "One GPU"),
         ("Is MCTS possible for chess, shogi, xiangqi, draughts?", "Sampling planners"),
     ],

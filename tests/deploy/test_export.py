@@ -13,7 +13,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import reverie as rv
-from reverie.agents import AGENTS
+from reverie.agents import AGENTS, WORLD_MODELS
 from reverie.cli.main import main
 from reverie.core import masks, spaces
 from reverie.deploy.layers import JSON_START
@@ -26,7 +26,7 @@ from tests.quick import long, train
 ROOT = Path(__file__).parents[2]
 VECTOR = Box(-50, 90, (3,))
 ATARI = Box(0, 255, (4, 84, 84), np.uint8)
-EXPORTABLE = [name for name in AGENTS if name not in PLANNING_AGENTS]
+EXPORTABLE = [name for name in AGENTS if name not in (*PLANNING_AGENTS, *WORLD_MODELS)]
 EVERY_LEAF = Dict({str(index): space for index, space in enumerate([*OBSERVATION_SPACES, *IMAGES])})
 EVERY_ACTION = Tuple(
     [Discrete(3, start=-1), Box(0.1, 0.7, (2,), np.float64), Box(0, 9, (), np.int32), *SHAPED]

@@ -18,6 +18,7 @@ from reverie.testing import Match, Pauses
 from tests.agents.tasks import Walk, random_demos
 from tests.agents.test_memory import Ragged
 from tests.agents.test_suite import QUICK
+from tests.experiment.helpers import rows
 from tests.quick import long, long_except
 
 VALVE = Box(0.0, 100.0, (1,))
@@ -188,3 +189,45 @@ def test_what_would_show_another_history_is_refused():
     )
     with pytest.raises(rv.ReverieError, match="which the env's observation has already"):
         rv.make_env(taken, action_history=1)
+
+
+BRIEFLY = {"steps": 60, "warmup_steps": 30, "eval_episodes": 0, "capture": False, "action_history": 2}
+
+
+@pytest.mark.parametrize("agent", ["ppo", "sac", long("dyna")])
+def test_a_bonus_does_not_see_the_history(agent, tmp_path):
+    """An inverse model would read its answer there."""
+    seen = []
+
+    class Peeking(rv.Bonus):
+        def lifelong(self, moves):
+            seen.append(moves.next_obs)
+            return torch.zeros(len(moves))
+
+    options = {name: value for name, value in BRIEFLY.items() if agent != "ppo" or name != "warmup_steps"}
+    rv.train(agent, Positioner, intrinsic=[Peeking, "e3b"], out=tmp_path, **QUICK[agent] | options)
+    assert seen
+    assert all(torch.is_tensor(obs) for obs in seen)
+
+
+@pytest.mark.parametrize("kind", ["function", "policy"])
+def test_a_controller_that_knows_no_history_warms_up(kind, tmp_path):
+    policy = rv.TrainedPolicy(rv.make_agent("td3", rv.make_env(Positioner).spec), {})
+    controller = policy if kind == "policy" else policy.predict
+    rv.train("sac", Positioner, warmup_policy=controller, out=tmp_path, **BRIEFLY | {"steps": 30})
+    (episode,), _ = read_demos(str(tmp_path), policy.spec, outcomes=True)
+    np.testing.assert_allclose(episode.action, policy.predict(episode.obs[:-1]), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("error::reverie.ReverieWarning")
+def test_known_dynamics_need_not_shift_the_history_and_the_policy_plays_in_its_model(tmp_path):
+    def dynamics(obs, action):
+        return {"observation": obs["observation"]}
+
+    model = {"name": "known", "dynamics": dynamics}
+    env = partial(testing.Constant, VALVE)
+    run = rv.train("mpc", env, model=model, horizon=2, out=tmp_path, **BRIEFLY)
+    assert {row["dynamics_mismatch"] for row in rows(tmp_path) if "dynamics_mismatch" in row} == {0}
+    world = run.policy.agent.world
+    for dreamed in (world.as_env(2, horizon=3), world.as_gymnasium(horizon=3)):
+        assert rv.evaluate(run, dreamed, episodes=2).mean == pytest.approx(3, abs=0.1)

@@ -44,8 +44,8 @@ def test_every_agent_starts_as_its_source_ended(agent, tmp_path, cheaply):
     # The run's first step has moved its normalisers, so the actions are those of an agent that took none.
     fresh = type(run.policy.agent)(run.policy.spec, run.policy.agent.config)
     start_from(str(source.path), (), fresh, run.policy.settings)
-    actions = rv.TrainedPolicy(fresh, {}).predict(observations)
-    np.testing.assert_array_equal(actions, source.policy.predict(observations))
+    actions = rv.TrainedPolicy(fresh, {}).player().predict(observations)
+    np.testing.assert_array_equal(actions, source.policy.player().predict(observations))
     assert equal(run, source, "weight")
     assert "Left" not in said(run)
 

@@ -46,10 +46,10 @@ def test_a_policy_and_a_checkpoint_move_to_the_other_device(agent, first, second
         moved.state_dict(), run.policy.state_dict(), rtol=0, atol=0, check_device=False
     )
     obs = np.random.default_rng(0).uniform(-1, 1, (4, *env().observation_space.shape))
-    actions = moved.predict(obs)
+    actions = moved.player().predict(obs)
     # A planner draws its candidates from the device's own generator.
-    if agent not in ("mpc", "pets", "ilqr"):
-        np.testing.assert_allclose(actions, run.policy.predict(obs), atol=1e-4)
+    if agent not in ("mpc", "pets", "ilqr", "td-mpc2"):
+        np.testing.assert_allclose(actions, run.policy.player().predict(obs), atol=1e-4)
     resumed = rv.resume(tmp_path, env=env, device=second, steps=260, quiet=True)
     assert resumed.summary["resumed_from"] >= 240
     assert resumed.policy.spec.device.type == second

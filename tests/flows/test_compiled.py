@@ -32,10 +32,12 @@ ROLLOUT = {"rollout_steps": 32, "batch_size": 8}
 NETWORKS = {"hidden": [8], "fit_updates": 3, "held_out": 0, "bootstrap": False}
 MODEL = {"warmup_steps": 24, "fit_every": 24, "horizon": 3, "model": NETWORKS}
 ON_POLICY = ("ppo", "a2c", "drac", "daac", "drdaac", "ppg", "trpo", "impala", "pqn")
-FOR_BOXES = ("sac", "ddpg", "td3", "drq-v2", "dyna", "mbpo", "me-trpo", "mpc", "pets")
+FOR_BOXES = ("sac", "ddpg", "td3", "drq-v2", "xqc", "td-mpc2", "dyna", "mbpo", "me-trpo", "mpc", "pets")
 OPTIONS = {
     **{name: (ROLLOUT if name in ON_POLICY else REPLAY) | {"hidden": [8]} for name in MODEL_FREE},
     **dict.fromkeys(("dyna", "mbpo"), REPLAY | MODEL | {"hidden": [8], "rollouts": 8}),
+    "td-mpc2": REPLAY | {"hidden": [8], "latent": 8, "planner": "none"},
+    "dreamer": REPLAY | {"size": "tiny", "hidden": [8], "sequence_length": 4, "horizon": 3, "rollouts": 4},
     "me-trpo": MODEL | {"hidden": [8], "rollouts": 8, "iterations": 1},
     # Polishing chooses among nearly equal plans, so rounding would decide.
     **dict.fromkeys(("mpc", "pets"), MODEL | {"planner": {"name": "mppi", "polish": False, "iterations": 1}}),

@@ -74,6 +74,13 @@ SAMPLES = {
     ),
     "ppo-memory": ("ppo", PENDULUM, EPOCH | REMEMBERING | {"memory.name": "lstm", "action_history": 2}),
     "sac-memory": ("sac", PENDULUM, OFF_POLICY | REMEMBERING | {"memory.name": "gru", "burn_in": 2}),
+    "xqc": ("xqc", PENDULUM, OFF_POLICY),
+    "td-mpc2": ("td-mpc2", PENDULUM, OFF_POLICY | {"latent": 8, "planner": "none"}),
+    "dreamer": (
+        "dreamer",
+        CARTPOLE,
+        OFF_POLICY | {"size": "tiny", "sequence_length": 4, "horizon": 2, "rollouts": 4},
+    ),
     "bc": ("bc", PENDULUM, NETWORK | {"demos": "tests/formats/v1/sac"}),
     "dyna": ("dyna", PENDULUM, TINY["dyna"] | {"model": ENSEMBLE}),
     "dyna-masks": ("dyna", MASKED, OFF_POLICY | IMAGINING | {"model": FITTED | {"name": "mlp"}, "seed": 1}),

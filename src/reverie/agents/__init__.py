@@ -15,6 +15,7 @@ MODEL_FREE = {
     "pqn": "reverie.agents.pqn:PQN",
     "sac": "reverie.agents.sac:SAC",
     "sac-discrete": "reverie.agents.sac_discrete:SACDiscrete",
+    "xqc": "reverie.agents.xqc:XQC",
     "ddpg": "reverie.agents.ddpg:DDPG",
     "td3": "reverie.agents.ddpg:TD3",
     "drq-v2": "reverie.agents.ddpg:DrQV2",
@@ -27,5 +28,9 @@ MODEL_BASED = {
     "pets": "reverie.agents.mpc:PETS",
     "ilqr": "reverie.agents.mpc:ILQR",
 }
-ONLINE = MODEL_FREE | MODEL_BASED
+WORLD_MODELS = {
+    "td-mpc2": "reverie.agents.td_mpc2:TDMPC2",
+    "dreamer": "reverie.agents.dreamer:Dreamer",
+}
+ONLINE = MODEL_FREE | MODEL_BASED | WORLD_MODELS
 AGENTS = ONLINE | {"bc": "reverie.agents.bc:BC"}

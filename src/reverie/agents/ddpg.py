@@ -50,7 +50,8 @@ class DDPGConfig(CriticOptions, ReplayedMemoryOptions, OffPolicyConfig):
     def check(self) -> None:
         if self.actor_trunk and "actor_trunk" in self.given and has_memory(self):
             raise ReverieError(
-                "actor_trunk does not work with memory, which follows the encoder's last layer."
+                "actor_trunk does not work with memory, which follows the encoder's last layer. "
+                "Set it to false."
             )
 
 

@@ -20,6 +20,7 @@ from reverie.agents.pqn import PQNConfig
 from reverie.agents.sac import SACConfig
 from reverie.agents.sac_discrete import SACDiscreteConfig
 from reverie.agents.trpo import TRPOConfig
+from reverie.agents.xqc import XQCConfig
 from reverie.core import spaces
 from reverie.core.counters import Counters
 from reverie.core.errors import ReverieError
@@ -37,7 +38,7 @@ LEARNERS = {"auto": None} | MODEL_FREE
 # PQN can afford to keep exploring, and TRPO can trust them over its critic.
 LEARNER_DEFAULTS: dict[Any, dict[str, Any]] = {
     DQNConfig | IQNConfig: {"target_every": 10},
-    SACConfig | SACDiscreteConfig | DDPGConfig: {"tau": 0.05},
+    SACConfig | SACDiscreteConfig | DDPGConfig | XQCConfig: {"tau": 0.05},
     PPOConfig: {"entropy_bonus": 0.0},
     PQNConfig: {"epsilon": "linear:1:0.2"},
     TRPOConfig: {"max_kl": 0.02, "gae_lambda": 0.95, "epochs": 2},

@@ -10,8 +10,8 @@ from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
 from reverie.agents.base import Agent, OnPolicyConfig
-from reverie.core import action_history
-from reverie.core.errors import ReverieError, unknown
+from reverie.core import action_history, spaces
+from reverie.core.errors import ReverieError, unknown, warn
 from reverie.core.graphs import EAGER, Graphs
 from reverie.core.options import Options, option
 from reverie.core.parts import Part, part
@@ -37,17 +37,35 @@ class ReplayedMemoryOptions(Options):
     burn_in: int = option(8, "With memory: earlier steps that warm it up for a sequence.", low=0, high=4096)
 
 
+class SequenceOptions(Options):
+    """For an agent whose own model is its memory."""
+
+    sequence_length: int = option(
+        16, "Consecutive replayed steps that are learned from together.", low=2, high=4096
+    )
+    burn_in: int = option(3, "Earlier steps that warm its state up for a sequence.", low=0, high=4096)
+
+
 class CriticOptions(Options):
     critic_only: tuple[str, ...] = option((), "Keys of a Dict observation that only the critics see.")
 
 
 def has_memory(config: Any) -> bool:
     """An agent of a user's may have an option of the same name."""
-    return isinstance(config, MemoryOptions | ReplayedMemoryOptions) and bool(config.memory.members)
+    is_chosen = isinstance(config, MemoryOptions | ReplayedMemoryOptions) and bool(config.memory.members)
+    return is_chosen or isinstance(config, SequenceOptions)
 
 
 def critic_keys(config: Any) -> tuple[str, ...]:
     return config.critic_only if isinstance(config, CriticOptions) else ()
+
+
+def acting_spec(agent: Agent) -> Spec:
+    """The agent's spec without the keys that only its critics read."""
+    hidden = critic_keys(agent.unwrapped.config)
+    return replace(
+        agent.spec, observation_space=spaces.without(agent.spec.observation_space, hidden), unread_keys=hidden
+    )
 
 
 def sequences_for(agent: Agent, storage: Any) -> ReplayedSequences | None:
@@ -55,7 +73,13 @@ def sequences_for(agent: Agent, storage: Any) -> ReplayedSequences | None:
     if not has_memory(agent.config):
         return None
     check_gives_sequences(storage)
-    return ReplayedSequences(agent.spec, agent.config.sequence_length, agent.config.burn_in)
+    length, burn_in = agent.config.sequence_length, agent.config.burn_in
+    if storage.held <= length and agent.flow != "offline":
+        raise ReverieError(
+            f"The replay holds {storage.held:,} steps of each slot, which is no sequence of {length}. "
+            "Raise storage.capacity, or lower sequence_length or num_envs."
+        )
+    return ReplayedSequences(agent.spec, length, burn_in)
 
 
 class RememberingAgent(Agent):
@@ -71,11 +95,13 @@ class RememberingAgent(Agent):
 
     @classmethod
     def resolve_config(cls, spec: Spec, config: Any) -> Any:
+        if critic_keys(config) == ("none",) and "none" not in (spaces.children(spec.observation_space) or ()):
+            config = config.replace(critic_only=())
         _check_critic_keys(spec, critic_keys(config))
         if has_memory(config):
             config = _fitted_to_sequences(spec, config, cls.memory_defaults)
         else:
-            _refuse_idle_options(config)
+            _warn_of_idle_options(config)
         return super().resolve_config(spec, config)
 
     def __init__(self, spec: Spec, config: Any = None) -> None:
@@ -91,12 +117,12 @@ class RememberingAgent(Agent):
             self.previous_action = ActionFeatures(spec.action_space)
             self.dealer = Chunks(config.sequence_length, self.previous_action)
             action_size = self.previous_action.size
-        if self._remembers or critic_keys(config):
+        if (self._remembers and not isinstance(config, SequenceOptions)) or critic_keys(config):
             around = {"memory": config.memory, "action_size": action_size, "critic_only": critic_keys(config)}
             self.encoding = Encoding(**vars(config.encoder), **around)
 
     def build_encoders(self, count: int = 1) -> tuple[Sequence[nn.Module], int]:
-        if not self._remembers:
+        if not isinstance(self.encoding, Encoding):
             return super().build_encoders(count)
         encoders, features = build_acting_and_critic_encoders(self.encoding, self.inputs.space, count == 1)
         return encoders, features[0]
@@ -105,14 +131,16 @@ class RememberingAgent(Agent):
         """As `act`, with the carry of `initial_noise`."""
         raise NotImplementedError
 
+    def state_sizes(self) -> dict[str, int]:
+        return {name: each.memory.state_size for name, each in self._memories.items()}
+
     def initial_noise(self, n: int) -> Tree:
         return {}
 
     def initial(self, n: int) -> Tree:
-        memories = self._memories
+        states = {name: torch.zeros(n, size) for name, size in self.state_sizes().items()}
         if not self._remembers:
             return self.initial_noise(n)
-        states = {name: torch.zeros(n, each.memory.state_size) for name, each in memories.items()}
         action = torch.zeros(n, self.previous_action.size)
         return {"states": states, "action": action, "noise": self.initial_noise(n)}
 
@@ -196,14 +224,14 @@ def _check_critic_keys(spec: Spec, keys: tuple[str, ...]) -> None:
         raise ReverieError("critic_only names every key of the observation, which leaves the policy none.")
 
 
-def _refuse_idle_options(config: Any) -> None:
+def _warn_of_idle_options(config: Any) -> None:
     for name in ("sequence_length", "burn_in"):
         if name in config.fields and getattr(config, name) != config.fields[name].default:
-            raise ReverieError(f"{name} would do nothing without a memory. Name one, as in --memory gru.")
+            warn(f"{name} does nothing without a memory. Name one, as in --memory gru.")
 
 
 def _fitted_to_sequences(spec: Spec, config: Any, defaults: dict[str, Any]) -> Any:
-    """The sizes that were not given grow until they hold whole sequences."""
+    """A batch and a rollout grow until they hold whole sequences. A preset or a file may have sized them."""
     given = config.given
     config = config.replace(**{name: value for name, value in defaults.items() if name not in given})
     least = {"batch_size": config.sequence_length}
@@ -215,9 +243,6 @@ def _fitted_to_sequences(spec: Spec, config: Any, defaults: dict[str, Any]) -> A
             continue
         if name in given:
             what = "a sequence" if name == "batch_size" else f"a sequence for each of {spec.num_envs} slots"
-            raise ReverieError(
-                f"With memory, {name} must hold {what}. Raise it from {value:,} to {size:,}, "
-                f"or lower sequence_length from {config.sequence_length}."
-            )
+            warn(f"{name} is raised from {value:,} to {size:,}, to hold {what}. Or lower sequence_length.")
         config = config.replace(**{name: size})
     return config

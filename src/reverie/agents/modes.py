@@ -11,7 +11,16 @@ from reverie.core.devices import allowing_tf32
 from reverie.core.imports import is_built_in
 from reverie.explore.augment import Augment
 
-MODELESS = (nn.ModuleList, nn.Sequential, nn.Linear, nn.Conv2d, nn.ReLU, nn.LayerNorm, nn.GroupNorm)
+MODELESS = (
+    nn.ModuleList,
+    nn.ParameterList,
+    nn.Sequential,
+    nn.Linear,
+    nn.Conv2d,
+    nn.ReLU,
+    nn.LayerNorm,
+    nn.GroupNorm,
+)
 _HAS_MODES: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 

@@ -1,30 +1,20 @@
 """Model-predictive control: plan ahead in a model at every step, and take the first action."""
 
-from contextlib import nullcontext
 from typing import Any, ClassVar, Literal
 
-import torch
 from gymnasium.spaces import Box
-from torch import Tensor
 
 from reverie.agents.base import OffPolicyConfig
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
-from reverie.compile.control import needs_python
-from reverie.core import tree
+from reverie.agents.planning import Planning
 from reverie.core.masks import mask_of
 from reverie.core.options import option
 from reverie.core.parts import Part, part
 from reverie.core.records import Decision, Spec, Step
-from reverie.core.seeding import forked
 from reverie.core.tree import Tree
 from reverie.planners import PLANNERS
 from reverie.planners.base import Planner
 from reverie.planners.lookahead import Lookahead
-
-FIXED_SEED = 0
-# More rollouts at once than this would only push the model's activations out of a CPU's cache.
-ROLLOUTS_AT_ONCE = {"cpu": 2048}
-ROLLOUTS_AT_ONCE_ELSEWHERE = 2**17
 
 
 class MPCConfig(ModelBasedConfig):
@@ -45,7 +35,7 @@ class MPCConfig(ModelBasedConfig):
     storage_device: Literal["auto", "cpu"] = OffPolicyConfig.storage_device
 
 
-class MPC(ModelBasedAgent):
+class MPC(Planning, ModelBasedAgent):
     """Model predictive control: it plans every decision, so it needs few real steps and is slow to act."""
 
     Config: ClassVar[Any] = MPCConfig
@@ -69,28 +59,11 @@ class MPC(ModelBasedAgent):
             self.config = config.replace(warmup_steps=0)
 
     def initial(self, n: int) -> Tree:
-        return {"plan": torch.zeros(n, self.config.horizon, self.planner.lookahead.width)}
+        return {"plan": self.no_plans(n)}
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
-        """Without `explore`, the planner's noise is always the same, and so is its answer."""
-        needs_python("a planner's decision is compiled by itself")
-        lookahead, device = self.planner.lookahead, self.spec.device
-        room = ROLLOUTS_AT_ONCE.get(device.type, ROLLOUTS_AT_ONCE_ELSEWHERE)
-        slots_at_once = max(room // (self.planner.rollouts * lookahead.copies), 1)
-        mask = mask_of(step)
-        plans = []
-        for slots in torch.arange(len(step.first), device=device).split(slots_at_once):
-            given = tree.take((step.obs, step.first, mask, carry["plan"]), slots)
-            with nullcontext() if explore else forked(device, FIXED_SEED), torch.no_grad():
-                plans.append(self.graphs.loop(self._plan, *given))
-        plan = torch.cat(plans)
-        return Decision(lookahead.action(plan[:, 0], mask)), {"plan": plan}
-
-    def _plan(self, obs: Tree, first: Tensor, mask: Tensor | None, last_plan: Tensor) -> Tensor:
-        shifted = torch.cat([last_plan[:, 1:], last_plan[:, -1:]], dim=1)
-        guess = torch.where(first.view(-1, 1, 1), 0.0, shifted)
-        with self.planner.lookahead.masking(mask):
-            return self.planner.plan(self.world.encode(obs), guess)
+        plan = self.next_plans(step, carry["plan"], explore)
+        return Decision(self.planner.lookahead.action(plan[:, 0], mask_of(step))), {"plan": plan}
 
 
 class PETSConfig(MPCConfig):

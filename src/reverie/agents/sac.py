@@ -1,6 +1,6 @@
 """Soft actor-critic with a tuned temperature (Haarnoja et al. 2018)."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from gymnasium.spaces import Box
@@ -24,7 +24,9 @@ from reverie.nets.distributions import SquashedNormal
 from reverie.nets.layers import Target, log_parameter
 from reverie.nets.networks import ACTOR_WITH_CRITICS, build_actor_with_critics
 from reverie.nets.optim import build_adam
-from reverie.nets.value_rescaling import ValueRange, relative_errors, unscale_values
+from reverie.nets.value_codecs import Asinh, TwoHot, ValueCodec
+
+USUAL_KNEE = 0.02
 
 
 class SACConfig(CriticOptions, ReplayedMemoryOptions, OffPolicyConfig):
@@ -45,12 +47,22 @@ class SACConfig(CriticOptions, ReplayedMemoryOptions, OffPolicyConfig):
         "squashed-normal", {"squashed-normal": SquashedNormal}, "The policy's distribution over actions."
     )
     noise: Part = part("none", NOISES, "Action noise, added while it explores.")
+    value_codec: Literal["auto", "scalar", "asinh", "two-hot"] = option(
+        "auto", "What the critics' outputs stand for; auto is asinh with a value_knee, and else scalar."
+    )
     value_knee: float | None = option(
         None, "Value rescaling, as symlog: critics give asinh(value / knee), without the entropy.", above=0
     )
 
     def check(self) -> None:
         check_temperature(self.temperature, self.tune_temperature)
+        if self.value_knee is not None and self.value_codec not in ("auto", "asinh"):
+            raise ReverieError(f"value_knee is for the value_codec asinh, not {self.value_codec}.")
+
+    def build_codec(self) -> ValueCodec:
+        if self.value_codec == "asinh" or self.value_knee is not None:
+            return Asinh(self.value_knee or USUAL_KNEE, self.gamma)
+        return TwoHot.for_rewards(self.normalize_reward) if self.value_codec == "two-hot" else ValueCodec()
 
 
 def check_temperature(temperature: float, is_tuned: bool) -> None:
@@ -77,14 +89,19 @@ class SAC(RememberingAgent):
         self.noise = build_noise(config.noise, spec.action_space)
         self.distribution = self.build_distribution()
         self.actions = ActionFeatures(spec.action_space)
+        self.codec = config.build_codec()
+        sizes = (self.distribution.inputs, self.actions.size)
         self.network = build_actor_with_critics(
-            config, self.encoding, self.inputs.space, self.distribution.inputs, self.actions.size
+            config,
+            self.encoding,
+            self.inputs.space,
+            *sizes,
+            critic_outputs=self.codec.width,
+            critic_gain=self.codec.first_gain,
         )
         critics = self.network.critics
         self.target = Target(critics)
         self.log_temperature = log_parameter(config.temperature, learns=config.tune_temperature)
-        if config.value_knee is not None:
-            self.value_range = ValueRange(config.gamma)
         actor = [*self.network.actor.parameters(), *self.distribution.parameters(), self.log_temperature]
         self.actor_optimizer = build_adam(config, actor)
         self.critic_optimizer = build_adam(config, critics.parameters())
@@ -109,14 +126,12 @@ class SAC(RememberingAgent):
 
         target = self.target_values(batch, temperature)
         features = critics.encoder(obs)
-        q = critics.score(features, self.actions(batch.action)).squeeze(2)
-        knee = self.config.value_knee
-        td_errors = q - target if knee is None else relative_errors(q, target, knee)
+        td_errors = self.codec.errors(critics.score(features, self.actions(batch.action)), target)
         critic_loss = self.compute_critic_loss(batch, td_errors)
         self.critic_optimizer.minimize(critic_loss)
 
         action, log_prob = self.distribution.rsample(self.network.actor_forward(obs, features))
-        action_q = critics.score(features.detach(), action).squeeze(2)
+        action_q = self.codec.scores(critics.score(features.detach(), action))
         actor_loss = self.compute_actor_loss(action_q, log_prob, temperature)
         entropy = -log_prob.detach().mean()
         # The two losses share no weights, so one step serves both.
@@ -133,14 +148,9 @@ class SAC(RememberingAgent):
         next_obs = self.inputs(batch.next_obs)
         with eval_mode(self):
             action, log_prob = self.distribution.rsample(self.network.actor_forward(next_obs))
-        next_q = self.target(next_obs, action).squeeze(2)
         rewards = self.rewards(batch.reward)
-        if config.value_knee is not None:
-            self.value_range.widen(torch.where(batch.valid, rewards, 0.0))
-            next_q = self.value_range(unscale_values(next_q, config.value_knee))
-            # It is in the units of the critics' outputs, and means nothing in those of values.
-            temperature = torch.zeros_like(temperature)
-        next_value = self.compute_next_value(next_q, log_prob, temperature)
+        next_q = self.codec.next_values(self.target(next_obs, action), torch.where(batch.valid, rewards, 0.0))
+        next_value = self.compute_next_value(next_q, log_prob, self.codec.entropy_weight * temperature)
         return bootstrap(*n_step_return(rewards, batch.cont, batch.valid, config.gamma), next_value)
 
     def compute_next_value(self, next_q: Tensor, log_prob: Tensor, temperature: Tensor) -> Tensor:
@@ -163,5 +173,4 @@ class SAC(RememberingAgent):
         """The likeliest action's value for raw observations, in the units of the rewards it learns from."""
         inputs = self.inputs(obs)
         action = self.distribution.action(self.distribution.mode(self.network.actor_forward(inputs)))
-        q = self.network.critics(inputs, self.actions(action)).amin(0).squeeze(1)
-        return q if self.config.value_knee is None else unscale_values(q, self.config.value_knee)
+        return self.codec.values(self.network.critics(inputs, self.actions(action))).amin(0)

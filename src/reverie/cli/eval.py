@@ -20,8 +20,8 @@ from reverie.monitor.video import check_video_path
 
 ACTING_OPTIONS = {
     "cvar": "For IQN: act risk-aversely, on this worst fraction of the return distribution.",
-    "planner": "For mpc, pets and ilqr: another planner, or options such as --planner.candidates 256.",
-    "horizon": "For mpc, pets and ilqr: the planning horizon.",
+    "planner": "For an agent that plans: another planner, or options such as --planner.candidates 256.",
+    "horizon": "For an agent that plans: the planning horizon.",
     "particles": "For mpc, pets and ilqr: sampled rollouts of each candidate plan.",
     "gamma": "For mpc, pets and ilqr: the discount factor within a plan.",
 }
@@ -68,7 +68,7 @@ def validate(words: list[str]) -> None:
     config = api.EvaluationConfig(**_among(api.EvaluationConfig.fields, options))
     if config.video is not None:
         check_video_path(Path(config.video))
-    for agent in ("iqn", "mpc"):
+    for agent in ("iqn", "td-mpc2" if str(options.get("planner")).lower() == "none" else "mpc"):
         kind = choose_agent(agent).source
         kind.Config(**_among(kind.acting_options, options))
     check_env_name(options.get("env", env) or UNKNOWN_ENV, EnvConfig(**_among(EnvConfig.fields, options)))

@@ -16,6 +16,7 @@ OPTIONS = {
     "with_mask": "Add an input for the action mask. [if training had masks outside the observation]",
     "best": "Take best.safetensors, not the latest policy.",
     "cvar": "For IQN: act risk-aversely, on this worst fraction of the return distribution.",
+    "planner": "For td-mpc2: none exports its policy network, without the search.",
 }
 
 
@@ -23,9 +24,8 @@ def run(words: list[str]) -> Outcome:
     path, options = _parse(words)
     if coerce("best", bool, options.pop("best", False)):
         path = best_of(path)
-    policy = load_with_secrets(
-        path, {"cvar": options.pop("cvar")} if "cvar" in options else {}, may_import=True
-    )
+    acting: dict[str, Any] = {name: options.pop(name) for name in ("cvar", "planner") if name in options}
+    policy = load_with_secrets(path, acting, may_import=True)
     done = export(policy, options.pop("out", "policy.onnx"), **options)
     lines = [f"Wrote {done.path}: {', '.join(done.inputs)} -> {', '.join(done.outputs)}"]
     lines.append(f"It acts as predict does, to within {done.error:.1g}.")

@@ -67,7 +67,7 @@ class _Saved:
         """The backward pass multiplies by the transposes of the weights, so those are laid out once."""
         unchanging = {key: tensor for key, tensor in self._tensors.items() if key not in self._stacks}
         self._rows = {
-            key: weight.T.contiguous().T if weight.dim() == 2 else weight
+            key: weight.mT.contiguous().mT if weight.dim() >= 2 else weight
             for key, weight in unchanging.items()
         }
 

@@ -94,11 +94,19 @@ class Index:
         return None
 
     def _by_options(self, question: str) -> np.ndarray:
-        """Whether a section of the option reference has a row for a name that the question spells out."""
+        """Whether a section of the option reference has a row for a name that the question spells out.
+
+        A plain word, such as tau, counts only for a table that the question names.
+        """
         names = re.findall(r"(?<=--)[\w-]+|\b[a-z]+_\w+", question)
-        rows = tuple(f"| `{name.replace('-', '_')}` |" for name in names)
-        has_row = [any(block.text.startswith(rows) for block in each.blocks) for each in self.sections]
+        words = re.findall(r"[\w-]+", question.lower())
+        has_row = [_has_row(each, names + words if each.anchor in words else names) for each in self.sections]
         return np.logical_and(has_row, [each.page == "options" for each in self.sections])
+
+
+def _has_row(section: Section, options: list[str]) -> bool:
+    rows = tuple(f"| `{option.replace('-', '_')}` |" for option in options)
+    return any(block.text.startswith(rows) for block in section.blocks)
 
 
 def _one_of_each_group(matches: list[Match], question: str) -> list[Match]:

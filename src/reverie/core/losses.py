@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from reverie.core.records import Metrics, Transitions
 
@@ -66,3 +67,8 @@ def categorical_projection(probabilities: Tensor, atoms: Tensor, reward: Tensor,
     reach = torch.where(offsets < 0, torch.cat([gaps[:1], gaps]), torch.cat([gaps, gaps[-1:]]))
     shares = (1 - offsets.abs() / reach).clamp(min=0)
     return (probabilities.unsqueeze(2) * shares).sum(1)
+
+
+def binary_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Of each logit. Unlike PyTorch's, its gradient is compiled."""
+    return functional.softplus(logits) - targets * logits

@@ -13,6 +13,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from reverie.agents.memory import has_memory
+from reverie.agents.td_mpc2 import TDMPC2
 from reverie.api import as_policy
 from reverie.core import action_history, masks, spaces, tree
 from reverie.core.coercion import coerce
@@ -94,6 +95,11 @@ def export_path(out: str | Path) -> Path:
 
 
 def _refuse_unexportable(policy: TrainedPolicy, obs: Tree, with_mask: bool) -> None:
+    if policy.agent.is_planner and isinstance(policy.agent, TDMPC2):
+        raise ReverieError(
+            "This policy plans at every step, which a file cannot. Its policy network alone can be exported: "
+            "pass --planner none, or load it with planner='none'. Score that first, as it may be weaker."
+        )
     if policy.agent.is_planner:
         raise ReverieError(
             "A planner cannot be exported: it has no policy network, and searches its model at every step. "

@@ -15,7 +15,7 @@ from reverie.core.tree import Tree
 from reverie.deploy.program import Runner
 from reverie.experiment.policy import TrainedPolicy
 from reverie.nets.actions import BoxScale
-from reverie.nets.distributions import Joint, SquashedNormal
+from reverie.nets.distributions import BoundedNormal, Joint, SquashedNormal
 from reverie.nets.encoders import Identity, MLPEncoder, Selection
 from reverie.nets.features import OneHot, Pixels
 from reverie.nets.layers import MLP
@@ -67,7 +67,7 @@ def _acting_network(agent: Any) -> tuple[Any, MLP]:
     found = network.policy_layers() if isinstance(network, FeedForward) else None
     if found is None:
         raise _refusal(f"{type(agent).__name__} does not choose by one pass through an MLP")
-    encoder = found[0].encoder if isinstance(found[0], Selection) else found[0]
+    encoder = found[0].selected if isinstance(found[0], Selection) else found[0]
     if not isinstance(encoder, Identity | MLPEncoder) or not isinstance(found[1], MLP):
         raise _refusal(f"its encoder or its head is not an MLP, but a {type(encoder).__name__}")
     return encoder, found[1]
@@ -124,7 +124,7 @@ def _actions(agent: Any) -> list[Plain]:
             for name in ("low", "high", "center", "half_range"):
                 entry[name] = scale.get_buffer(name).clamp(-LARGEST, LARGEST).tolist()
             # A deterministic actor has no distribution, and ends in tanh.
-            squashes = part is None or isinstance(part, SquashedNormal)
+            squashes = part is None or isinstance(part, BoundedNormal | SquashedNormal)
             entry |= {"kind": "box", "tanh": squashes, "whole": leaf.dtype.kind != "f"}
         elif isinstance(leaf, MultiBinary):
             entry |= {"kind": "bits", "size": size}

@@ -41,7 +41,7 @@ class Sample:
 
 
 def needs_memory(run: Records) -> Verdict:
-    if run.setting("memory") is not None:
+    if run.setting("memory") is not None or (run.has("burn_in") and not run.has("memory")):
         raise NotApplicable("The agent has a memory.")
     if run.summary.get("stopped_by") == "target_return":
         raise NotApplicable("The run reached its target with what it sees.")
@@ -71,7 +71,7 @@ def needs_memory(run: Records) -> Verdict:
 
 def _advice(run: Records, lag: int | None) -> str:
     advice = Advice(run)
-    if not run.has("model"):
+    if not run.has("model") and run.setting("storage") != "her":
         advice.set("memory", "gru", "learn what to remember")
     depth = RECENT_STEPS if lag is None else lag + 1
     if (run.number("frame_stack") or 1) < depth:

@@ -13,6 +13,8 @@ import torch
 from reverie.agents import AGENTS
 from reverie.agents.base import Agent, OffPolicyConfig, OnPolicyConfig
 from reverie.agents.impala import ActorsConfig
+from reverie.agents.memory import acting_spec
+from reverie.agents.mpc import MPC
 from reverie.core import devices
 from reverie.core.errors import ReverieError, warn
 from reverie.core.imports import name_of
@@ -207,7 +209,9 @@ class Experiment:
         if config.init_from is not None:
             transfer = start_from(config.init_from, config.init_parts, self.agent, self.settings)
             if (warmup := flow.attached_hooks.get("warmup")) is not None:
-                warmup.starts_trained = ("model" if self.agent.is_planner else "policy") in transfer.loaded
+                warmup.starts_trained = (
+                    "model" if isinstance(self.agent, MPC) else "policy"
+                ) in transfer.loaded
             say = warn if transfer.has_mismatch else self.logger.say
             say(f"Loaded from {config.init_from}: {', '.join(transfer.loaded)}.{transfer.reasons}")
         if config.demos is not None and isinstance(flow, TakesDemos):
@@ -277,7 +281,7 @@ def _check_parts(env: Any, agent: Any, eval_env: Any) -> None:
     for name, each in {"env": env, "eval_env": env if eval_env is None else eval_env}.items():
         if not isinstance(each, Env) or not hasattr(each.spec, "num_envs"):
             raise ReverieError(f"Experiment takes a reverie.Env as {name}. Wrap yours with make_env.")
-        check_fit(agent.spec, each.spec, f"the {name}")
+        check_fit(agent.spec if name == "env" else acting_spec(agent), each.spec, f"the {name}")
     if eval_env is env:
         raise ReverieError("eval_env must not be the training env, whose episodes an evaluation would cut.")
     if agent.spec.num_envs != env.spec.num_envs:

@@ -31,11 +31,12 @@ def features_of(agent: type[Agent]) -> list[str]:
     has = {name: agent.can_use(space) for name, space in ACTION_SPACES.items()}
     has["pixels"] = agent.takes_images
     has["masks"] = has["Discrete"]
-    has["memory"] = "memory" in config.fields
+    has["memory"] = "sequence_length" in config.fields
     has["augment"] = "augment" in config.fields
     has["noise"] = "noise" in config.fields
     has["prioritized"] = isinstance(config, OffPolicyConfig) and not getattr(config, "is_on_policy", False)
-    has["her"] = "warmup_steps" in config.fields
+    has_replay = "warmup_steps" in config.fields
+    has["her"] = has_replay and agent.flow != "world-model"
     has["intrinsic"] = "intrinsic" in config.fields and not is_offline
-    has["demos"] = has["her"] or is_offline
+    has["demos"] = has_replay or is_offline
     return [name for name in FEATURES if has[name]]

@@ -42,6 +42,7 @@ class RunFolder:
         self.best = self.path / "best.safetensors"
         self.curve = self.path / "curve.png"
         self.model_picture = self.path / "model.png"
+        self.dream = self.path / "dream.gif"
         self.log = self.path / "train.log"
         self.recording = self.path / "recording"
         self.eval_recording = self.path / "eval-recording"

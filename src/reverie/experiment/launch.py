@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from reverie.agents.memory import acting_spec
 from reverie.core.action_history import without_history
 from reverie.core.coercion import literal
 from reverie.core.errors import ReverieError, unknown
@@ -71,7 +72,7 @@ def _build(
     on_failure.callback(env.close)
     run = recipe.run_config
     agent = build_agent(recipe.agent.source, env.spec, recipe.agent_config, run.seed)
-    eval_env = _open_eval_env(recipe, source, env.spec)
+    eval_env = _open_eval_env(recipe, source, acting_spec(agent))
     if eval_env is not None:
         on_failure.callback(eval_env.close)
     flow = recipe.flow if open_env is None else make_flow(recipe.flow, env, agent, open_env)
@@ -139,6 +140,8 @@ def open_for_policy(env: Any, config: EnvConfig, trained: Spec, episodes: int, c
     """Open an env to evaluate on, with the frames and actions of training unless it shows them itself."""
     config = as_trained(env, config, trained)
     opened = open_for_evaluation(EnvSource(env, config.replace(action_history=0)), episodes, copies)
+    if fits(trained, opened.spec):
+        return opened
     is_stacked = trained.frame_stack in (1, opened.spec.frame_stack)
     if not is_stacked and not fits(without_history(trained), without_history(opened.spec)):
         opened = FrameStack(opened, trained.frame_stack, trained.frame_padding)

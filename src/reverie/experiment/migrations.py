@@ -101,6 +101,13 @@ def _with_hooks(checkpoint: State) -> None:
         trainer["mask_predictor"] = trainer.pop("legality")
 
 
+def _with_codec(checkpoint: State) -> None:
+    """Version 3 kept the range of SAC's rescaled values beside its critics, and not in its value codec."""
+    for table in _tables_in(checkpoint):
+        for key in [key for key in table if re.search(r"(^|\.)value_range\.(low|high)est_reward$", str(key))]:
+            table[key.replace("value_range.", "codec.range.")] = table.pop(key)
+
+
 def _with_roles(policy: State) -> None:
     """Version 1 did not say which weights are a critic's or an encoder's. Their names do."""
     roles: dict[str, dict[str, None]] = {}
@@ -156,7 +163,7 @@ def _name_of(settings: State, part: str) -> Any:
 
 # For each format: from a version to the function that rewrites its state, in place, as the next version's.
 MIGRATIONS: dict[str, dict[int, Callable[[State], None]]] = {
-    "checkpoint": {1: _checkpoint_2, 2: _with_hooks},
+    "checkpoint": {1: _checkpoint_2, 2: _with_hooks, 3: _with_codec},
     "policy": {1: _with_roles},
     "config": {},
 }

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from reverie.agents.base import Agent
 from reverie.agents.capturing import attach_graphs
-from reverie.agents.memory import critic_keys, has_memory
+from reverie.agents.memory import acting_spec, has_memory
 from reverie.core import masks, spaces, tree
 from reverie.core.action_history import without_history
 from reverie.core.devices import in_fp32
@@ -37,14 +36,11 @@ class TrainedPolicy:
         self.from_hub = from_hub
         self.agent = agent.eval()
         self.graphs = attach_graphs(agent) if agent.graphs is EAGER else agent.graphs
-        acting = agent.unwrapped.config
-        hidden = critic_keys(acting)
-        seen = spaces.without(agent.spec.observation_space, hidden)
-        self.spec = replace(agent.spec, observation_space=seen, unread_keys=hidden)
+        self.spec = acting_spec(agent)
         own_spec = without_history(self.spec)
         self._given_space = own_spec.observation_space
         """Of the observations that a user passes."""
-        self._remembers = has_memory(acting) or self.spec.action_history > 0
+        self._remembers = has_memory(agent.unwrapped.config) or self.spec.action_history > 0
         self.settings = settings
         """The settings of the run that it came from."""
         self._observed_mask = observed_mask(own_spec, settings)

@@ -195,6 +195,8 @@ def _env_options(given: Any) -> dict[str, Any]:
 
 
 def _unknown_option(agent: str, name: str, known: list[str]) -> ReverieError:
+    if name == "memory" and "burn_in" in known:
+        return ReverieError(f"{agent} needs no option memory: its world model is one.")
     if name in LACKING and agent in AGENTS:
         return ReverieError(f"{agent} {LACKING[name]}")
     start = f"Unknown option of {agent}: '{name}'."

@@ -20,7 +20,7 @@ from reverie.experiment.stored_names import given_as_objects
 from reverie.flows.evaluation import Evaluation
 from reverie.flows.model_flow import ModelFlow
 from reverie.monitor.logger import Logger
-from reverie.monitor.pictures import draw_curve, draw_model
+from reverie.monitor.pictures import draw_curve, draw_dreams, draw_model
 
 PACKAGES = ("reverie-rl", "torch", "gymnasium", "numpy")
 
@@ -123,6 +123,10 @@ class Report:
             draw_curve(self.folder.curve, self.state.recorder.rows, title, final)
             if isinstance(self.state.flow, ModelFlow):
                 draw_model(self.folder.model_picture, self.state.flow.model_trainer.trace, title)
+            elif (check := self.state.flow.attached_hooks.get("foresight")) is not None:
+                draw_model(self.folder.model_picture, check.trace(), title)
+                if (dreams := check.dreams()) is not None:
+                    draw_dreams(self.folder.dream, *(each.numpy(force=True) for each in dreams))
 
 
 def versions() -> dict[str, str | None]:

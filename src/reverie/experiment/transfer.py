@@ -1,12 +1,16 @@
 """`init_from`: which weights of a stored policy a new agent takes, and why it leaves the others."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
+from gymnasium import Space
 from torch import Tensor
 
 from reverie.agents.base import Agent
+from reverie.core import spaces
 from reverie.core.errors import ReverieError
+from reverie.core.space_format import rebuild
 from reverie.experiment import tensor_file
 from reverie.experiment.config_file import differences, flatten
 from reverie.experiment.policy_file import find_policy, fitting
@@ -19,7 +23,7 @@ Weights = dict[str, Any]
 SILENT_SETTINGS = {
     "encoder": ("image_layout",),
     "policy": ("image_layout", "activation", "v_min", "v_max"),
-    "critic": ("layer_norm", "value_knee"),
+    "critic": ("layer_norm", "value_knee", "value_codec"),
     "model": ("model.activation",),
 }
 # They are worth naming when weights do not fit.
@@ -28,6 +32,7 @@ SHAPING_SETTINGS = (
     *("normalize_obs", "center_images", "actor_trunk", "dueling", "noisy", "categorical", "atoms"),
     *("learner", "model", "memory", "action_history", "critic_only"),
 )
+CRITICS_INPUTS = "critic_inputs."
 # Without it, images are divided by their bound.
 MAY_BE_ABSENT = "brightness.divisor"
 # They only give some weights their first values. Where one was changed, those are not loaded.
@@ -51,8 +56,10 @@ def start_from(source: str, wanted: tuple[str, ...], agent: Agent, settings: dic
     file = find_policy(source)
     stored = tensor_file.load(file, "policy")
     state = policy_state_dict(agent)
-    theirs = _Side(stored["weights"], stored["roles"], stored["settings"])
-    ours = _Side(state, roles_of(agent), settings)
+    theirs = _Side(
+        stored["weights"], stored["roles"], stored["settings"], rebuild(stored["spec"]["observation_space"])
+    )
+    ours = _Side(state, roles_of(agent), settings, agent.spec.observation_space)
     transfer = Transfer()
     taken: Weights = {}
     for part in get_args(InitPart):
@@ -88,13 +95,18 @@ def start_from(source: str, wanted: tuple[str, ...], agent: Agent, settings: dic
 class _Side:
     """An agent's weights and settings, with those of Dyna's learner as if they were its own."""
 
-    def __init__(self, state: Weights, roles: Roles, settings: dict[str, Any]) -> None:
-        self.names = {name.removeprefix("learner."): name for name in state}
+    def __init__(self, state: Weights, roles: Roles, settings: dict[str, Any], space: Space) -> None:
+        self.settings = flatten(settings) | flatten(settings.get("learner", {}))
+        hidden = self.settings.get("critic_only") or ()
+        paths = [path for path, _ in spaces.leaves(space)]
+        self.hides_keys = bool(hidden)
+        self.read_paths = [path for path in paths if not set(path[:1]) & set(hidden)]
+        """The leaves of the observation that the policy reads."""
+        self.names = {self._as_policy_has_it(name.removeprefix("learner."), paths): name for name in state}
         self.roles = {
             role: [path.removeprefix("learner.") for path in paths] for role, paths in roles.items()
         }
         self.weights = {short: state[name] for short, name in self.names.items() if self._is_weight(short)}
-        self.settings = flatten(settings) | flatten(settings.get("learner", {}))
         encoders = {
             self._owner(name, "encoder"): None for name in self.weights if not self._owner(name, "model")
         }
@@ -125,6 +137,17 @@ class _Side:
         chosen = {name: before.settings[name] for name in shared if f"{name}.".startswith(prefixes)}
         return differences(chosen, {name: self.settings[name] for name in chosen}, ())
 
+    def _as_policy_has_it(self, name: str, paths: list[spaces.Path]) -> str:
+        """The name that a weight would have if the observation lacked the keys of `critic_only`."""
+        if not self.hides_keys:
+            return name
+        if match := re.match(r"inputs\.converters\.(\d+)(.*)", name):
+            path = paths[int(match[1])]
+            if path not in self.read_paths:
+                return f"{CRITICS_INPUTS}{'.'.join(path)}{match[2]}"
+            return f"inputs.converters.{self.read_paths.index(path)}{match[2]}"
+        return name.replace(".selected.", ".")
+
     def _owner(self, name: str, role: str) -> str:
         """The outermost attribute with this role that holds the weight, or nothing."""
         paths = [path for path in self.roles.get(role, []) if f"{name}.".startswith(f"{path}.")]
@@ -138,6 +161,8 @@ class _Side:
     def _parts_of(self, name: str) -> set[str]:
         if self._owner(name, "model"):
             return {"model"}
+        if name.startswith(CRITICS_INPUTS):
+            return {"critic"}
         if name.startswith("rewards."):
             # Values are in the units of the scaled rewards.
             return {"critic" if self._has_critic else "policy"}
@@ -163,6 +188,8 @@ def _mismatch(part: str, offered: Weights, needed: Weights, theirs: _Side, ours:
     for side, whose in ((ours, "this agent"), (theirs, "that run")):
         if not side.has(part):
             return f"{whose} has no {part} with weights"
+    if (ours.hides_keys or theirs.hides_keys) and part != "model" and ours.read_paths != theirs.read_paths:
+        return "with critic_only, that policy read other keys of the observation"
     if changed := ours.differs_from(theirs, SILENT_SETTINGS[part]):
         return "; ".join(changed)
     for name in needed | offered:

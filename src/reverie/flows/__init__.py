@@ -8,5 +8,6 @@ FLOWS = {
     "dyna": "reverie.flows.model_flow:DynaFlow",
     "on-policy-dyna": "reverie.flows.model_flow:OnPolicyDynaFlow",
     "offline": "reverie.flows.offline:Offline",
+    "world-model": "reverie.flows.world_model:WorldModelFlow",
     "planning": "reverie.flows.model_flow:PlanningFlow",
 }

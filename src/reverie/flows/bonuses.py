@@ -9,13 +9,14 @@ from torch import Tensor
 
 from reverie.agents.base import Agent, AgentConfig, OnPolicyConfig
 from reverie.compile.control import needs_python
-from reverie.core import tree
+from reverie.core import action_history, tree
 from reverie.core.devices import using_threads
 from reverie.core.errors import ReverieError
 from reverie.core.graphs import Graphs
 from reverie.core.protocols import State
 from reverie.core.records import EPISODIC, Decision, Metrics, Moves, Rollout, Step, Transitions
 from reverie.core.seeding import child_seed, forked
+from reverie.core.tree import Tree
 from reverie.explore.intrinsic.base import Senses
 from reverie.explore.intrinsic.explorer import MINIBATCH, Explorer, Novelty
 from reverie.flows.collector import Collector
@@ -38,14 +39,20 @@ class EpisodicBonuses(Hook):
     """Scores each tick of a collector, for its storage to keep among the extras and show in its batches."""
 
     def __init__(self, explorer: Explorer, collector: Collector, real: Novelty | None = None) -> None:
-        spec = collector.env.spec
+        self.spec = spec = collector.env.spec
         self.novelty = Novelty(explorer, spec.num_envs, spec.max_episode_steps, spec.device, real=real)
         if isinstance(collector.storage, Replay):
             collector.storage.shows_windows = True
 
     def before_storing(self, decision: Decision, step: Step) -> Decision:
         needs_python("a bonus scores each tick")
-        return Decision(decision.action, decision.extras | self.novelty(step))
+        return Decision(
+            decision.action, decision.extras | self.novelty(replace(step, obs=self._sensed(step.obs)))
+        )
+
+    def _sensed(self, obs: Tree) -> Tree:
+        """Past actions are no news, and would tell an inverse model its answer."""
+        return action_history.split(self.spec, obs)[0]
 
 
 class Bonuses(EpisodicBonuses):
@@ -54,11 +61,14 @@ class Bonuses(EpisodicBonuses):
     def __init__(self, learner: Agent, collector: Collector) -> None:
         config, spec = learner.config, collector.env.spec
         self.scaling = learner.rewards
+        self._keeps_windows = getattr(learner, "needs_windows", False)
         self.reward_free = config.reward_free
         self.status = collector.status
         with forked(torch.device("cpu"), child_seed(learner._weights_seed, "bonuses")), using_threads(1):
             rollout_steps = config.rollout_steps if isinstance(config, OnPolicyConfig) else None
-            senses = Senses(spec, config.image_layout, rollout_steps, config.scale_images)
+            senses = Senses(
+                action_history.without_history(spec), config.image_layout, rollout_steps, config.scale_images
+            )
             self.explorer = Explorer(config.intrinsic, senses, config.reward_free).to(spec.device)
         super().__init__(self.explorer, collector)
         self._real_storage = collector.storage
@@ -71,7 +81,7 @@ class Bonuses(EpisodicBonuses):
 
     def on_steps(self, steps: Step, graphs: Graphs) -> None:
         needs_python(IN_PYTORCH)
-        self.explorer.observe(steps)
+        self.explorer.observe(replace(steps, obs=self._sensed(steps.obs)))
 
     def around_update(self, update: Update, batch: Any) -> Metrics:
         needs_python(IN_PYTORCH)
@@ -91,7 +101,8 @@ class Bonuses(EpisodicBonuses):
         if not isinstance(batch, Transitions):
             raise ReverieError(f"A bonus is added to a Rollout or Transitions, not a {type(batch).__name__}.")
         reward, metrics = self._rewards(batch.reward, batch.valid, moves_of_transitions(batch))
-        return replace(batch, reward=reward, extras=_without_episodic(batch.extras), window=None), metrics
+        window = batch.window if self._keeps_windows else None
+        return replace(batch, reward=reward, extras=_without_episodic(batch.extras), window=window), metrics
 
     def _rewards(self, raw: Tensor, valid: Tensor, moves: Moves) -> tuple[Tensor, Metrics]:
         task = torch.zeros_like(raw) if self.reward_free else self.scaling(raw)
@@ -100,9 +111,14 @@ class Bonuses(EpisodicBonuses):
         losses: Metrics = {}
         if self.real_source is not None and (self.explorer.wants_real_moves or not self.explorer.learned):
             real = moves_of_transitions(self.real_source(max(len(moves), MINIBATCH)))
-            _, losses = self.explorer.score(real, self.status, real=True)
-        bonus, metrics = self.explorer.score(moves, self.status, real=self.real_source is None)
+            _, losses = self.explorer.score(self._sensed_moves(real), self.status, real=True)
+        bonus, metrics = self.explorer.score(
+            self._sensed_moves(moves), self.status, real=self.real_source is None
+        )
         return task + torch.zeros_like(raw).masked_scatter_(valid, bonus), losses | metrics
+
+    def _sensed_moves(self, moves: Moves) -> Moves:
+        return replace(moves, obs=self._sensed(moves.obs), next_obs=self._sensed(moves.next_obs))
 
     def state_dict(self) -> State:
         return {"explorer": self.explorer.state_dict(), "novelty": self.novelty.state_dict()}

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from reverie.agents.base import OffPolicyConfig
 from reverie.agents.memory import RememberingAgent
-from reverie.core import masks, spaces, tree
+from reverie.core import action_history, masks, spaces, tree
 from reverie.core.errors import ReverieError
 from reverie.core.parts import Part
 from reverie.core.protocols import Policy, State
@@ -123,14 +124,32 @@ def _member(leaf: Any, given: np.ndarray) -> np.ndarray:
     raise ReverieError(f"warmup_policy gave the action {given}, which is not in {leaf}.")
 
 
+class WithoutHistory:
+    """Shows a policy the env's own observations, without the past actions that the learner sees."""
+
+    def __init__(self, policy: Policy, spec: Spec) -> None:
+        self.policy = policy
+        self.shown = spec
+
+    def initial(self, n: int) -> Tree:
+        return self.policy.initial(n)
+
+    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+        own, _ = action_history.split(self.shown, step.obs)
+        return self.policy.act(replace(step, obs=own), carry, explore=explore)
+
+
 def warmup_policy(choice: Part, spec: Spec) -> Policy:
     """Random actions, a policy, a policy's class that takes the spec, or a function of one observation."""
     if choice.source is None:
         return GentlePolicy(spec) if choice.name == "gentle" else RandomPolicy(spec)
+    own_spec = action_history.without_history(spec)
     chosen = choice.build(spec) if inspect.isclass(choice.source) else choice.source
     if isinstance(chosen, Policy):
         if isinstance(trained_for := getattr(chosen, "spec", None), Spec):
-            check_fit(trained_for, spec, "the env that it should warm up in")
+            lacks_history = spec.action_history and not trained_for.action_history
+            check_fit(trained_for, own_spec if lacks_history else spec, "the env that it should warm up in")
+            return WithoutHistory(chosen, spec) if lacks_history else chosen
         return chosen
     if not callable(chosen):
         raise ReverieError(
@@ -138,7 +157,8 @@ def warmup_policy(choice: Part, spec: Spec) -> Policy:
         )
     keywords = {} if inspect.isclass(choice.source) else choice.keywords()
     takes_mask = not inspect.isbuiltin(chosen) and masks.KEY in inspect.signature(chosen).parameters
-    return FunctionPolicy(partial(chosen, **keywords), spec, takes_mask)
+    policy = FunctionPolicy(partial(chosen, **keywords), own_spec, takes_mask)
+    return WithoutHistory(policy, spec) if spec.action_history else policy
 
 
 class Warmup(Hook):

@@ -26,6 +26,20 @@ class Audit:
     """For `model.png`, in lists: `errors` by horizon, and one trajectory as `real` and as `predicted`."""
 
 
+@dataclass(kw_only=True)
+class Foresight:
+    """What a world model expects of the real actions, `[steps ahead, starts, ...]`, with no feedback."""
+
+    what: str
+    """What the numbers of `real` and `predicted` are: an observation's, or a latent state's."""
+    real: Tensor
+    predicted: Tensor
+    reward: Tensor
+    """Predicted, in the env's units."""
+    images: tuple[Tensor, Tensor] | None = None
+    """Real and predicted, as `[steps, starts, channels, height, width]` from 0 to 1."""
+
+
 @torch.no_grad()
 def audit(model: Model, rollout: Rollout, std: Tensor) -> Audit:
     """Errors are in units of `std`, the standard deviation of each of an observation's dimensions."""

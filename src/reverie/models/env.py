@@ -45,8 +45,6 @@ class ModelEnv:
             model.spec,
             num_envs=num_envs,
             frame_stack=1,
-            action_history=0,
-            history_made_dict=False,
             info_keys=(),
             max_episode_steps=horizon,
             task=None,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reverie.core import tree
+from reverie.core import action_history, tree
 from reverie.core.errors import ReverieError
 from reverie.core.options import Options
 from reverie.core.parts import Part, part
@@ -61,7 +61,8 @@ class Known(Model):
         with torch.no_grad():
             following = self.decode(self.predict(self.encode(went_on.obs), went_on.action).state)
         label = f"The dynamics {self.config.dynamics.name}"
-        return {"dynamics_mismatch": self._disagreements.fraction(label, following, went_on.next_obs)}
+        compared = (action_history.split(self.spec, each)[0] for each in (following, went_on.next_obs))
+        return {"dynamics_mismatch": self._disagreements.fraction(label, *compared)}
 
     def predict(self, state: Tree, action: Tree) -> Prediction:
         return self.rules.predict(state, action)
@@ -83,6 +84,10 @@ class NativeRules(Model):
         super().__init__(spec)
         self._task: Task = choice.source()
         task = self._task
+        if spec.action_history or spec.frame_stack > 1:
+            raise ReverieError(
+                f"The dynamics {choice.name} see the whole state, and take no frame_stack or action_history."
+            )
         has_same_shape = task.observation_space.shape == spec.observation_space.shape
         if not has_same_shape or task.action_space != spec.action_space:
             raise ReverieError(
@@ -137,6 +142,9 @@ class FunctionRules(Model):
 
     def _following(self, obs: Tree, action: Tree) -> Tree:
         given = self._dynamics(obs, action)
+        if self.spec.action_history and isinstance(given, dict):
+            # It is shifted later, whatever the function says of it.
+            given = given | {action_history.KEY: obs[action_history.KEY]}
         try:
             return tree.map_leaves(lambda like, leaf: self._dynamics.shaped(leaf, like), obs, given)
         except (KeyError, TypeError, IndexError):

@@ -1,9 +1,10 @@
-"""`curve.png` and `model.png`, drawn with Pillow: importing Matplotlib takes longer than a small run."""
+"""A run's pictures, drawn with Pillow: importing Matplotlib takes longer than a small run."""
 
 import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from reverie.core.files import replacing
@@ -19,6 +20,7 @@ COLUMNS = 3
 PANEL_WIDTH, PANEL_HEIGHT = 640, 460
 PANEL_LEFT, PANEL_TOP = 160, 200
 Line = tuple[list[Point], str]
+DREAMS, DREAM_SIDE, DREAM_LABELS, GAP, DREAM_MS = 6, 128, 80, 6, 200
 
 
 class Axis:
@@ -117,7 +119,9 @@ def draw_model(path: Path, trace: dict[str, Any], title: str) -> None:
     height = PANEL_TOP + PANEL_HEIGHT * math.ceil(len(panels) / COLUMNS)
     picture = Picture(COLUMNS * PANEL_WIDTH + 40, height, f"Model of {title}", PANEL_LEFT)
     if trace:
-        predicted = f"predicted from the real actions, as fitted on the {trace['steps']:,} steps before them"
+        predicted = "predicted from the real actions"
+        if "steps" in trace:
+            predicted += f", as fitted on the {trace['steps']:,} steps before them"
         picture.legend(PANEL_LEFT + 10, 105, {"real": BLUE, predicted: ORANGE})
     else:
         picture.draw.text(
@@ -135,10 +139,36 @@ def draw_model(path: Path, trace: dict[str, Any], title: str) -> None:
     picture.save(path)
 
 
+def draw_dreams(path: Path, real: np.ndarray, imagined: np.ndarray, alive: np.ndarray) -> None:
+    """A GIF of `[steps, sequences, channels, height, width]` images: a column each, the real on top."""
+    longest = np.argsort(-alive.sum(0), kind="stable")[:DREAMS]
+    # A sequence stands still once its episode has ended.
+    shown = np.minimum(np.arange(max(alive.sum(0).max(), 1))[:, None], alive.sum(0)[longest] - 1).clip(min=0)
+    _, _, _, height, width = real.shape
+    zoom = max(DREAM_SIDE // max(height, width), 1)
+    frames = []
+    for number, steps in enumerate(shown, start=1):
+        size = (DREAM_LABELS + len(longest) * (zoom * width + GAP), 2 * (zoom * height + GAP) + GAP)
+        frame = Image.new("RGB", size, "lightgray")
+        for row, (name, images) in enumerate({"real": real, f"imagined\nstep {number}": imagined}.items()):
+            top = GAP + row * (zoom * height + GAP)
+            ImageDraw.Draw(frame).text((GAP, top), name, "black", ImageFont.load_default(14))
+            for column, image in enumerate(images[steps, longest]):
+                pixels = (255 * np.nan_to_num(image).clip(0, 1)).astype(np.uint8).transpose(1, 2, 0)
+                tile = Image.fromarray(pixels if len(image) == 3 else pixels[..., 0])
+                tile = tile.resize((zoom * width, zoom * height), Image.Resampling.NEAREST)
+                frame.paste(tile, (DREAM_LABELS + column * (zoom * width + GAP), top))
+        frames.append(frame)
+    with replacing(path) as partial:
+        frames[0].save(
+            partial, format="GIF", save_all=True, append_images=frames[1:], duration=DREAM_MS, loop=0
+        )
+
+
 def _panels(trace: dict[str, Any]) -> dict[str, list[Line]]:
     panels: dict[str, list[Line]] = {"error, in standard deviations": [(_by_step(trace["errors"]), "black")]}
-    names = [*(f"observation {index}" for index in range(len(trace["real"]) - 1)), "reward"]
-    for name, real, members in zip(names, trace["real"], trace["predicted"], strict=True):
+    names = trace.get("names") or [f"observation {index}" for index in range(len(trace["real"]) - 1)]
+    for name, real, members in zip([*names, "reward"], trace["real"], trace["predicted"], strict=True):
         panels[name] = [(_by_step(real), BLUE), *((_by_step(member), ORANGE) for member in members)]
     return panels
 

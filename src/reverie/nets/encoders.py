@@ -102,10 +102,10 @@ class Selection(nn.Module):
     def __init__(self, keys: Sequence[str], encoder: nn.Module) -> None:
         super().__init__()
         self.keys = keys
-        self.encoder = encoder
+        self.selected = encoder
 
     def forward(self, inputs: Tree) -> Tensor:
-        return self.encoder({key: inputs[key] for key in self.keys})
+        return self.selected({key: inputs[key] for key in self.keys})
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from reverie.core.errors import ReverieError
 from reverie.core.parts import Part
 from reverie.core.tree import Tree
+from reverie.nets.batch_norm import NormalizedMLP
 from reverie.nets.encoders import build_acting_and_critic_encoders
 from reverie.nets.image_encoders import ImageEncoder
 from reverie.nets.layers import MLP, Activation
@@ -44,7 +45,7 @@ class Network(nn.Module):
 
     weight_roles: ClassVar = {"encoder": ("encoder",)}
 
-    def __init__(self, encoder: nn.Module, head: MLP) -> None:
+    def __init__(self, encoder: nn.Module, head: nn.Module) -> None:
         super().__init__()
         self.encoder = encoder
         self.head = head
@@ -131,7 +132,11 @@ class Heads:
     action_size: int
     """What a critic takes beside the features. With 0, it values each of `critic_outputs` choices."""
     critic_outputs: int = 1
+    critic_gain: float = 0.1
+    """Of the first weights of a critic's last layer."""
     layer_norm: bool = False
+    batch_norm: bool = False
+    """Whether actor and critics are `NormalizedMLP`s."""
     shared_encoder: bool = False
     actor_trunk: bool = False
     """Whether the actor shares only an image encoder's convolutions."""
@@ -149,15 +154,21 @@ class TwinCritics(nn.Module):
         self.shared_encoder = heads.shared_encoder
         encoders, features = build_acting_and_critic_encoders(encoder, space, self.shared_encoder)
         actors = self.actor_count if self.actor_count > 1 else None
-        actor = MLP(features[0], heads.hidden, heads.actor_outputs, output_gain=0.01, members=actors)
-        critics = MLP(
-            features[-1] + heads.action_size,
-            heads.hidden,
-            heads.critic_outputs,
-            layer_norm=heads.layer_norm,
-            output_gain=0.1,
-            members=self.critic_count,
-        )
+        actor_sizes = (features[0], heads.hidden, heads.actor_outputs)
+        critic_sizes = (features[-1] + heads.action_size, heads.hidden, heads.critic_outputs)
+        actor: nn.Module
+        critics: nn.Module
+        if heads.batch_norm:
+            actor = NormalizedMLP(*actor_sizes, members=actors)
+            critics = NormalizedMLP(*critic_sizes, members=self.critic_count)
+        else:
+            actor = MLP(*actor_sizes, output_gain=0.01, members=actors)
+            critics = MLP(
+                *critic_sizes,
+                layer_norm=heads.layer_norm,
+                output_gain=heads.critic_gain,
+                members=self.critic_count,
+            )
         self.actor = Network(nn.Sequential() if self.shared_encoder else encoders[0], actor)
         self.critics = Network(encoders[-1], critics)
         self.has_trunk = heads.actor_trunk and self.shared_encoder and isinstance(encoders[0], ImageEncoder)

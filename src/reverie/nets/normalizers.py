@@ -1,5 +1,6 @@
 """Running statistics for observations and rewards. Only real, ready steps move them."""
 
+import math
 from contextlib import AbstractContextManager
 from typing import ClassVar
 
@@ -9,12 +10,15 @@ from torch import Tensor, nn
 from reverie.core.records import Step
 from reverie.core.returns import discounted_sums
 from reverie.core.state import overriding
+from reverie.nets.layers import TrainingOnly
 from reverie.nets.outliers import LARGEST, OUTLIER_RATIO, RECURRENCES, Ceiling, Fence
 
 OBSERVATION_LIMIT = 10.0
 BACKGROUND_IMAGES = 10_000
 LEAST_PIXEL_DEVIATION = 0.02
 LARGEST_RETURN = 1e18
+SPREAD_RATE = 0.01
+MOST_RANKED = 257
 
 
 class Scaler(nn.Module):
@@ -114,6 +118,28 @@ class Background(nn.Module):
 
     def remove_from(self, images: Tensor) -> Tensor:
         return images.sub_(self.mean).mul_(self.scale)
+
+
+class Spread(TrainingOnly):
+    """The running range of returns from the 5th to the 95th percentile. It divides an actor's gains."""
+
+    def __init__(self, least: float) -> None:
+        super().__init__()
+        self.least = least
+        """Below this it would magnify noise."""
+        self.range = nn.Buffer(torch.zeros(()))
+        self.count = nn.Buffer(torch.zeros(()))
+
+    def forward(self, returns: Tensor) -> Tensor:
+        low, high = percentiles(returns.flatten()[:: math.ceil(returns.numel() / MOST_RANKED)], (0.05, 0.95))
+        self.range.lerp_(high - low, (1 / self.count.add_(1)).clamp(min=SPREAD_RATE))
+        return self.range.clamp(min=self.least)
+
+
+def percentiles(numbers: Tensor, levels: tuple[float, ...]) -> list[Tensor]:
+    """For each level, the least of the numbers that this fraction of them do not exceed. It needs no sort."""
+    ranks = (numbers.unsqueeze(1) >= numbers).sum(1)
+    return [torch.where(ranks >= level * len(numbers), numbers, torch.inf).amin() for level in levels]
 
 
 class Rewards(nn.Module):

@@ -1,6 +1,9 @@
 """What every planner is given: a model, a horizon, and the return of any plan."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,11 +13,22 @@ from torch import Tensor, nn
 from reverie.compile.control import scan
 from reverie.core import spaces, tree
 from reverie.core.records import Prediction
+from reverie.core.returns import bootstrap
 from reverie.core.state import overriding
 from reverie.core.tree import Tree
 from reverie.models.world import WorldModel
 from reverie.nets.actions import check_bounded
 from reverie.nets.distributions import Joint, usual_distribution
+
+
+@dataclass(frozen=True)
+class Guide:
+    """A learned policy and its value. With them, a short plan can do what would take a long one."""
+
+    value: Callable[[Tree], Tensor]
+    """The return that follows each of a batch of the model's states."""
+    action: Callable[[Tree, Tensor], Tensor]
+    """From states and standard normal noise to the next step of each plan."""
 
 
 class Lookahead(nn.Module):
@@ -23,11 +37,14 @@ class Lookahead(nn.Module):
     For a Box they span its bounds. For a discrete action they are scores, and the highest one is taken.
     """
 
-    def __init__(self, world: WorldModel, horizon: int, gamma: float, particles: int) -> None:
+    def __init__(
+        self, world: Any, horizon: int, gamma: float, particles: int, guide: Guide | None = None
+    ) -> None:
         super().__init__()
         # In a tuple, so that the model is not registered, and saved, a second time.
         self._world = (world,)
         self.horizon = horizon
+        self.guide = guide
         self.gamma = gamma
         self.copies = world.members * max(-(-particles // world.members), 1)
         """The particles of each candidate plan, the same number for each member of the ensemble."""
@@ -76,6 +93,22 @@ class Lookahead(nn.Module):
         predictions = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), steps)
         return self.score(predictions).view(self.copies, slots, count).mean(0)
 
+    def policy_plans(self, state: Tree, count: int) -> Tensor:
+        """`[slots, count, horizon, width]` plans that follow the guide's policy, the first without noise."""
+        assert self.guide is not None
+        slots = tree.count_rows(state)
+        state = tree.map_leaves(lambda leaf: leaf.repeat_interleave(count, dim=0), state)
+        # Slots share it, so that none depends on another.
+        noise = torch.randn(self.horizon, count, self.width, device=self.discounts.device)
+        noise[:, 0] = 0
+        steps = scan(self._follow_policy, state, noise.repeat(1, slots, 1), self.horizon)
+        return steps.transpose(0, 1).unflatten(0, (slots, count))
+
+    def _follow_policy(self, state: Tree, noise: Tensor) -> tuple[Tree, Tensor]:
+        assert self.guide is not None
+        units = self.guide.action(state, noise)
+        return self.world.predict(state, self.action(units)).state, units
+
     def _step(self, state: Tree, action: Tree) -> tuple[Tree, Prediction]:
         prediction = self.world.predict_members(state, action, self.draws)
         return prediction.state, prediction
@@ -91,4 +124,9 @@ class Lookahead(nn.Module):
         cont = torch.where(plausible, predictions.cont.view_as(plausible), 1.0)
         survival = torch.cat([torch.ones_like(cont[:1]), cont[:-1]]).cumprod(0)
         self.diverged.add_((~plausible & (survival > 0)).any(0).sum())
-        return (self.discounts * survival * reward).sum(0)
+        returns = (self.discounts * survival * reward).sum(0)
+        if self.guide is None:
+            return returns
+        final = tree.map_leaves(lambda leaf: leaf[-len(returns) :], predictions.state)
+        reached = self.gamma**self.horizon * survival[-1] * cont[-1] * plausible[-1]
+        return bootstrap(returns, reached, self.guide.value(final))

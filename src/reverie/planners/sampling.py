@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
 from reverie.core.tree import Tree
 from reverie.planners.base import Planner, SmoothNoise, best_of
@@ -28,6 +29,12 @@ class SamplingConfig(Options):
     fresh: int = option(
         24, "Extra candidates in the first iteration, independent of the warm start.", low=0, high=2**16
     )
+    from_policy: int = option(
+        0,
+        "Extra candidates in the first iteration that follow the agent's policy, if it has one.",
+        low=0,
+        high=2**16,
+    )
     polish: bool = option(True, "End with an iteration that varies only the first action.")
 
 
@@ -39,6 +46,10 @@ class SamplingPlanner(Planner):
     def __init__(self, lookahead: Lookahead, config: SamplingConfig | None = None) -> None:
         super().__init__(lookahead, config)
         config = self.config
+        if config.from_policy and lookahead.guide is None:
+            raise ReverieError(
+                "planner.from_policy needs an agent that learns a policy too, as td-mpc2 does."
+            )
         self.rollouts = config.candidates
         self.noise = SmoothNoise(lookahead.horizon, config.knots)
         pair = (torch.arange(config.candidates - 2) // 2).view(-1, 1, 1)
@@ -67,6 +78,10 @@ class SamplingPlanner(Planner):
             candidates = self._around(centre, best, noise * std)
             if iteration == 0 and config.fresh:
                 candidates = torch.cat([candidates, self._fresh_plans(len(guess))], dim=1)
+            if iteration == 0 and config.from_policy:
+                candidates = torch.cat(
+                    [candidates, self.lookahead.policy_plans(state, config.from_policy)], dim=1
+                )
             returns = self.lookahead.returns(state, candidates)
             best = best_of(candidates, returns)
             weights = self.refit(candidates, returns)[:, :, None, None]

@@ -131,7 +131,7 @@ class ReplayedSequences:
 def check_gives_sequences(storage: Any) -> None:
     if declares(storage, "relabels_goals"):
         raise ReverieError(
-            "memory does not work with hindsight replay, which changes the goal of single transitions. "
+            "A memory does not work with hindsight replay, which changes the goal of single transitions. "
             "Use frame_stack and action_history."
         )
     if not isinstance(storage, Replay) or type(storage).sample not in (

@@ -9,7 +9,7 @@ from reverie.core import spaces
 from reverie.core.errors import ReverieError
 from reverie.core.parts import Part
 from reverie.nets.distributions.base import Distribution
-from reverie.nets.distributions.continuous import Gaussian, SquashedNormal
+from reverie.nets.distributions.continuous import BoundedNormal, Gaussian, SquashedNormal
 from reverie.nets.distributions.discrete import Bernoulli, Categorical, MultiCategorical
 from reverie.nets.distributions.joint import Joint
 
@@ -33,6 +33,7 @@ DISTRIBUTIONS = {
     "bernoulli": Bernoulli,
     "gaussian": Gaussian,
     "squashed-normal": SquashedNormal,
+    "bounded-normal": BoundedNormal,
 }
 
 

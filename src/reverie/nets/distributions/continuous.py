@@ -103,6 +103,47 @@ class SquashedNormal(Distribution):
         return self.scale(action).clamp(-0.999, 0.999).atanh()
 
 
+class BoundedNormal(Distribution):
+    """A Gaussian whose mean lies in -1..1, and whose standard deviation lies in 0.1..1. It is clipped."""
+
+    takes = (Box,)
+    LEAST_STD = 0.1
+
+    def __init__(self, leaf: Box) -> None:
+        super().__init__()
+        check_bounded(leaf, "The distribution bounded-normal")
+        self.scale = BoxScale(leaf)
+        self.width = math.prod(leaf.shape)
+        self.inputs = 2 * self.width
+
+    def _split(self, params: Tensor) -> tuple[Tensor, Tensor]:
+        mean, std = params.chunk(2, dim=1)
+        return mean.tanh(), (self.LEAST_STD + (1 - self.LEAST_STD) * (std + 2).sigmoid()).log()
+
+    def sample(self, params: Tensor) -> Tensor:
+        mean, log_std = self._split(params)
+        return torch.addcmul(mean, torch.randn_like(mean), log_std.exp())
+
+    def mode(self, params: Tensor) -> Tensor:
+        return params[:, : self.width].tanh()
+
+    def log_prob(self, params: Tensor, sample: Tensor) -> Tensor:
+        mean, log_std = self._split(params)
+        return _normal_log_prob((sample - mean) / log_std.exp(), log_std)
+
+    def entropy(self, params: Tensor) -> Tensor:
+        return (self._split(params)[1] + (0.5 + HALF_LOG_TWO_PI)).sum(1)
+
+    def kl(self, before: Tensor, after: Tensor) -> Tensor:
+        return _normal_kl(*self._split(before), *self._split(after))
+
+    def action(self, sample: Tensor) -> Tensor:
+        return self.scale.action(sample)
+
+    def sample_of(self, action: Tensor) -> Tensor:
+        return self.scale(action)
+
+
 def _normal_kl(mean: Tensor, log_std: Tensor, new_mean: Tensor, new_log_std: Tensor) -> Tensor:
     narrowing = log_std - new_log_std
     shift = (mean - new_mean) / new_log_std.exp()
