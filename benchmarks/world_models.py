@@ -1,6 +1,6 @@
 """Returns after few real steps: TD-MPC2, Dreamer and XQC, from states and from pixels.
 
-Each run has one thread, and another runs beside it. The final return is the mean of fresh episodes.
+Each run has one thread, and others run beside it. The final return is the mean of fresh episodes.
 One run is added to the stored ones by: python -m benchmarks.world_models AGENT TASK SEED
 """
 

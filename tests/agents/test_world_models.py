@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -16,6 +17,9 @@ from benchmarks.pixel_tasks import Catch
 from reverie import testing
 from reverie.core import spaces, tree
 from reverie.core.records import Moves, Prediction, Transitions
+from reverie.doctor.records import Records
+from reverie.doctor.values import diverging_values
+from reverie.doctor.verdicts import Passed
 from reverie.models.rssm import divergences
 from reverie.nets.batch_norm import EPSILON, MOMENTUM, BatchNorm
 from reverie.nets.decoders import restore
@@ -334,3 +338,49 @@ def test_bad_input_is_refused_before_training_with_the_fix(agent, env, options, 
     with pytest.raises(rv.ReverieError, match=message):
         rv.train(agent, env, out=tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+
+
+class PaysFive(gymnasium.Env):
+    observation_space = Box(-1, 1, (1,))
+    action_space = Box(-np.inf, np.inf, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return self.np_random.uniform(-1, 1, 1).astype(np.float32), 5.0, False, False, {}
+
+
+def dreamt_on_fives(folder, **options):
+    small = {"size": "tiny", "warmup_steps": 100, "batch_size": 32, "horizon": 2, "rollouts": 8}
+    cheap = {"updates_per_step": 1, "lr": 2e-2, "eval_episodes": 0, "capture": False, "max_episode_steps": 20}
+    return rv.train("dreamer", PaysFive, out=folder, **small | cheap | options).path
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"intrinsic": "rnd", "reward_free": True},
+        long({"intrinsic": {"name": "rnd", "weight": 1.0}}),
+        long({"clip_reward": True}),
+    ],
+    ids=str,
+)
+def test_dreamers_model_pays_the_tasks_own_reward(options, tmp_path):
+    steps = 600 if "clip_reward" in options else 200
+    env = rv.load_model(dreamt_on_fives(tmp_path / "run", steps=steps, **options)).as_gymnasium()
+    env.reset(seed=0)
+    assert np.mean([env.step(np.zeros(1, np.float32))[1] for _ in range(10)]) == pytest.approx(5, abs=0.5)
+
+
+def test_a_model_that_dreamer_never_trained_is_refused(tmp_path):
+    with pytest.raises(rv.ReverieError, match="never fitted"):
+        rv.load_model(dreamt_on_fives(tmp_path / "run", steps=50))
+
+
+@pytest.mark.parametrize("agent", ["td-mpc2", long("dreamer")])
+def test_the_doctor_checks_the_values(agent, tmp_path):
+    options = QUICK[agent] | {"steps": 240, "warmup_steps": 200, "eval_episodes": 0, "capture": False}
+    run = rv.train(agent, "Pendulum-v1", preset="none", log_every=10, out=tmp_path / "run", **options)
+    assert isinstance(diverging_values(Records(run.path)), Passed)

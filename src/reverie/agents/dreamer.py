@@ -26,9 +26,10 @@ from reverie.core.returns import lambda_returns
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.models.audit import Foresight
-from reverie.models.dream import Dream, DreamNetworks
+from reverie.models.dream import Dream, DreamNetworks, TaskReward
 from reverie.models.rssm import Sizes, divergences, perceptron
 from reverie.models.world import EpisodeStarts, WorldModel
+from reverie.nets.actions import bounded
 from reverie.nets.distributions import DISTRIBUTIONS
 from reverie.nets.layers import Target
 from reverie.nets.normalizers import Spread
@@ -65,7 +66,9 @@ class DreamerConfig(SequenceOptions, OffPolicyConfig):
     representation_weight: float = option(0.1, "Of the KL divergence that moves the posterior.", low=0)
     replay_value_weight: float = option(0.3, "Of the critic's loss on replayed returns.", low=0)
     tau: float = option(0.02, "How far the slow critic, which steadies the critic, moves.", above=0, high=1)
-    distribution: Part = part("auto", DISTRIBUTIONS, "The policy's distribution; for a Box, bounded-normal.")
+    distribution: Part = part(
+        "auto", DISTRIBUTIONS, "The policy's distribution; bounded-normal for a finite Box."
+    )
 
     def check(self) -> None:
         if self.n_step != 1:
@@ -85,8 +88,9 @@ class Dreamer(RememberingAgent):
 
     @classmethod
     def resolve_config(cls, spec: Spec, config: Any) -> Any:
-        if any(isinstance(leaf, Box) for _, leaf in spaces.leaves(spec.action_space)):
-            config = config.replace(**if_auto(config, distribution="bounded-normal"))
+        if boxes := [leaf for _, leaf in spaces.leaves(spec.action_space) if isinstance(leaf, Box)]:
+            distribution = "bounded-normal" if all(bounded(box).all() for box in boxes) else "gaussian"
+            config = config.replace(**if_auto(config, distribution=distribution))
         return super().resolve_config(spec, world_models.fitted_to_episodes(spec, config, "sequence_length"))
 
     def __init__(self, spec: Spec, config: DreamerConfig | None = None) -> None:
@@ -102,6 +106,7 @@ class Dreamer(RememberingAgent):
         state_size = self.model.rssm.state_size
         self.actor = perceptron(state_size, sizes.hidden, self.distribution.inputs, output_gain=0.01)
         self.critic = perceptron(state_size, sizes.hidden, self.codec.width, output_gain=0)
+        self.task_reward = TaskReward(state_size, sizes, self.rewards)
         self.slow_critic = Target(self.critic)
         self.spread = Spread(least=self.codec.unit)
         self.entropy_bonus = Rate(config.entropy_bonus)
@@ -148,17 +153,20 @@ class Dreamer(RememberingAgent):
         of_steps = reconstruction + dynamics + config.representation_weight * representation
         sequences = batch.obs.rows // history.restarts.shape[1]
 
-        reward_logits, cont_logit = model.outcome(states.index_select(0, batch.next_obs.rows))
+        arrivals = states.index_select(0, batch.next_obs.rows)
+        reward_logits, cont_logit = model.outcome(arrivals)
         reward_loss = self.codec.losses(reward_logits, self.rewards(batch.reward[:, 0]))
         losses = reward_loss + binary_cross_entropy(cont_logit, batch.cont[:, 0])
         losses = losses + of_steps.view_as(history.restarts).mean(1).index_select(0, sequences)
         if batch.action_mask is not None:
             allowed = model.allowed(states.index_select(0, batch.obs.rows))
             losses = losses + binary_cross_entropy(allowed, batch.action_mask.float()).sum(1)
+        raw_reward = batch.reward if batch.task_reward is None else batch.task_reward
+        task_reward_loss = self.task_reward.loss(arrivals, raw_reward[:, 0], self.rewards.scale)
         parts = {"reconstruction_loss": reconstruction, "state_kl": dynamics, "reward_loss": reward_loss}
         return (
             states,
-            batch.weighted_mean(losses, losses),
+            batch.weighted_mean(losses, losses) + task_reward_loss,
             {name: each.mean() for name, each in parts.items()},
         )
 
@@ -215,7 +223,7 @@ class Dreamer(RememberingAgent):
         )
 
     def as_model(self) -> Dream:
-        return Dream(self.spec, self.model, self.inputs, self.rewards)
+        return Dream(self.spec, self.model, self.task_reward, self.inputs, self.rewards)
 
     def as_world(self) -> WorldModel:
         """What `load_model` gives."""
@@ -223,7 +231,7 @@ class Dreamer(RememberingAgent):
         with_weights_on_cpu = copy.deepcopy(self.as_model()).cpu()
         world = WorldModel(self.spec, with_weights_on_cpu, learned, learned, margin=math.inf)
         world.starts.load_state_dict(self.starts.state_dict())
-        world.is_fitted = True
+        world.is_fitted = bool(self.task_reward.is_fitted)
         return world.to(self.spec.device).eval()
 
     def foresee(self, rollout: Rollout, context: int) -> Foresight:

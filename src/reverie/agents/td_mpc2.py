@@ -203,7 +203,7 @@ class TDMPC2(Planning, Agent):
         )
         loss = -(weights * gains).sum()
         self.policy_optimizer.minimize(loss)
-        return {"actor_loss": loss.detach(), "policy_entropy": -log_prob.detach().mean()}
+        return {"actor_loss": loss.detach(), "entropy": -log_prob.detach().mean()}
 
     def _two_values(self, critics: Any, latents: Tensor, action: Tensor) -> Tensor:
         """`[2, B]`, by two of the critics at random."""

@@ -173,6 +173,8 @@ class Transitions:
     next_action_mask: Tensor | None = None
     window: Moves | None = None
     """For the flow's bonuses: every step of every window, as `[B * n]` rows."""
+    task_reward: Tensor | None = None
+    """Where `reward` holds a bonus: the env's own, raw."""
     weight: Tensor | None = None
     """From a prioritised storage: what corrects each row for being drawn more often than others."""
     index: Tensor | None = None

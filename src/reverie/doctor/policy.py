@@ -18,6 +18,8 @@ MOST_SATURATION = 0.75
 
 
 def collapsed_entropy(run: Records) -> Verdict:
+    if run.has("planner"):
+        raise NotApplicable("An agent that can plan explores by its search and its noise, not by entropy.")
     if not (run.series("entropy") or run.has("entropy_bonus") or run.has("temperature")):
         raise NotApplicable(f"{printable(run.learner)} reports no entropy.")
     entropy = run.needed("entropy", FEWEST_ROWS)

@@ -18,7 +18,8 @@ STEADY_FRACTION = 0.75
 
 
 def diverging_values(run: Records) -> Verdict:
-    if run.has("planner") or run.learner == "bc":
+    has_critics = run.has("tau")
+    if (run.has("planner") and not has_critics) or run.learner == "bc":
         raise NotApplicable(f"{printable(run.learner)} learns no values.")
     what, sizes = _sizes(run)
     limit = _limit(run)
@@ -34,7 +35,7 @@ def diverging_values(run: Records) -> Verdict:
 
 
 def _sizes(run: Records) -> tuple[str, Series]:
-    if run.series("value_loss") or run.has("gae_lambda"):
+    if run.series("value_loss") or (run.has("gae_lambda") and not run.has("tau")):
         losses = run.needed("value_loss")
         roots = [math.sqrt(abs(each)) for each in losses.values]
         return "The square root of value_loss", Series(losses.steps, roots)

@@ -102,7 +102,8 @@ class Bonuses(EpisodicBonuses):
             raise ReverieError(f"A bonus is added to a Rollout or Transitions, not a {type(batch).__name__}.")
         reward, metrics = self._rewards(batch.reward, batch.valid, moves_of_transitions(batch))
         window = batch.window if self._keeps_windows else None
-        return replace(batch, reward=reward, extras=_without_episodic(batch.extras), window=window), metrics
+        extras = _without_episodic(batch.extras)
+        return replace(batch, reward=reward, task_reward=batch.reward, extras=extras, window=window), metrics
 
     def _rewards(self, raw: Tensor, valid: Tensor, moves: Moves) -> tuple[Tensor, Metrics]:
         task = torch.zeros_like(raw) if self.reward_free else self.scaling(raw)

@@ -26,7 +26,6 @@ class DreamNetworks(nn.Module):
         self, spec: Spec, inputs: Inputs, encoder: nn.Module, features: int, sizes: Sizes, codec: TwoHot
     ) -> None:
         super().__init__()
-        self.codec = codec
         self.actions = ActionFeatures(spec.action_space)
         self.encoder = encoder
         self.rssm = RSSM(features, self.actions.size, sizes)
@@ -52,11 +51,33 @@ class DreamNetworks(nn.Module):
         return (logits > 0) | (logits == self.choices.highest(logits))
 
 
+class TaskReward(nn.Module):
+    """Predicts the env's own reward, which is not the agent's if that is clipped or holds a bonus."""
+
+    def __init__(self, state_size: int, sizes: Sizes, rewards: Rewards) -> None:
+        super().__init__()
+        # The scale of clipped rewards says nothing of the size of whole ones.
+        self.codec = TwoHot.for_rewards(rewards.normalize and not rewards.clip)
+        self.head = perceptron(state_size, sizes.hidden[:1], self.codec.width, output_gain=0)
+        self.is_fitted = nn.Buffer(torch.tensor(False))
+
+    def forward(self, states: Tensor, scale: Tensor) -> Tensor:
+        return self.codec.values(self.head(states)) / scale
+
+    def loss(self, states: Tensor, reward: Tensor, scale: Tensor) -> Tensor:
+        """It leaves the states alone, so a reward-free agent stays so."""
+        self.is_fitted.fill_(True)
+        return self.codec.losses(self.head(states.detach()), reward * scale).mean()
+
+
 class Dream(Model):
     """In the env's own units. An episode starts from the posterior of a real first observation."""
 
-    def __init__(self, spec: Spec, networks: DreamNetworks, inputs: Inputs, rewards: Rewards) -> None:
+    def __init__(
+        self, spec: Spec, networks: DreamNetworks, task_reward: TaskReward, inputs: Inputs, rewards: Rewards
+    ) -> None:
         super().__init__(spec)
+        self.task_reward = task_reward
         self.networks = networks
         self.inputs = inputs
         self.rewards = rewards
@@ -79,8 +100,8 @@ class Dream(Model):
     def _predict(self, state: Tensor, action: Tree, draws: bool) -> Prediction:
         networks = self.networks
         state = networks.rssm.imagine(state, networks.actions(action), draws)
-        reward_logits, cont_logit = networks.outcome(state)
-        reward = networks.codec.values(reward_logits) / self.rewards.scale
+        _, cont_logit = networks.outcome(state)
+        reward = self.task_reward(state, self.rewards.scale)
         return Prediction(state=state, reward=reward, cont=cont_logit.sigmoid())
 
     def foresee(self, rollout: Rollout, context: int) -> Foresight:
