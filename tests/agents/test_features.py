@@ -79,9 +79,7 @@ def test_a_tick_works(name, feature, cheaply):
         # These envs raise on an action that is outside their space or their mask.
         learns_by_ppo = name == "dyna" and feature in ("MultiDiscrete", "MultiBinary", "mixed")
         agent, first = trained(name, env, BASE["me-trpo"] if learns_by_ppo else None, **cheaply)
-        # Dreamer's model of the masks has nothing to learn from an env that gives none.
-        may_rest = ("world.",) if feature == "masks" else ("world.", "model.allowed.")
-        assert [key for key in unmoved(agent, first) if not key.startswith(may_rest)] == []
+        assert [key for key in unmoved(agent, first) if not key.startswith("world.")] == []
         assert len(unmoved(agent, first)) < len(first)
 
 

@@ -247,6 +247,9 @@ def unmoved(agent, first):
     """The trainable weights in which some member of a stack, or else the whole, is as it was."""
     still = []
     for key, weight in agent.named_parameters():
+        if key.startswith("model.allowed.") and not agent.took_masks:
+            # Dreamer's model of the masks has nothing to learn from an env that gives none.
+            continue
         members = weight.flatten(1) if weight.dim() == 3 else weight.reshape(1, -1)
         if weight.requires_grad and (members == first[key].reshape_as(members)).all(1).any():
             still.append(key)

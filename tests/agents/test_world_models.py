@@ -116,7 +116,7 @@ def test_td_mpc2s_losses_by_a_worked_example():
     consistency = (sum(errors[0]) + 0.5 * sum(errors[1]) + 0.25 * errors[2][0]) / 3 / 2
     assert metrics["consistency_loss"].item() == pytest.approx(consistency, rel=1e-4)
     # Their logits start out even, over 81 atoms.
-    even = math.log(81) * (1.75 + 1.5) / 3 / 2
+    even = math.log(101) * (1.75 + 1.5) / 3 / 2
     assert [metrics["reward_loss"].item(), metrics["critic_loss"].item()] == pytest.approx([even, even])
     going_on = math.log1p(math.exp(-5))
     assert metrics["termination_loss"].item() == pytest.approx((3.25 * going_on + 0.5 * 5) / 3 / 2, rel=1e-4)
@@ -384,3 +384,17 @@ def test_the_doctor_checks_the_values(agent, tmp_path):
     options = QUICK[agent] | {"steps": 240, "warmup_steps": 200, "eval_episodes": 0, "capture": False}
     run = rv.train(agent, "Pendulum-v1", preset="none", log_every=10, out=tmp_path / "run", **options)
     assert isinstance(diverging_values(Records(run.path)), Passed)
+
+
+def test_td_mpc2_keeps_the_units_of_its_values_while_its_rewards_grow():
+    agent = rv.make_agent("td-mpc2", LINE, size="tiny")
+
+    def earn(reward, steps):
+        step = rv.make_env(PaysFive).reset(seed=0)
+        step = replace(step, first=~step.first, reward=torch.full_like(step.reward, reward))
+        agent.update_normalizers(tree.map_leaves(lambda leaf: leaf.expand(steps, *leaf.shape), step))
+        return float(agent.rewards.scale)
+
+    returns = 0.1 * (1 - 0.99 ** np.arange(1, 501)) / (1 - 0.99)
+    assert earn(0.1, 500) == pytest.approx(np.mean(returns**2) ** -0.5, rel=1e-3)
+    assert earn(2.0, 2000) == pytest.approx(np.mean(returns**2) ** -0.5, rel=1e-3)

@@ -100,7 +100,8 @@ def test_each_check_is_made_and_its_advice_is_taken(case, tmp_path):
     examination = examine(ill)
     assert list(examination.passed) == ["error"]
     # The checkpoint is still that of the short run.
-    assert list(examination.not_checked) == ["needs-memory", *["large-policy-step"] * (agent == "a2c")]
+    unchecked = ["needs-memory"] * (agent != "dreamer") + ["large-policy-step"] * (agent == "a2c")
+    assert list(examination.not_checked) == unchecked
     assert set(examination.not_applicable) == set(short.not_applicable)
     for finding in examination.findings:
         assert changes_in(finding.advice) or finding.name == "badly-scaled-observations"

@@ -197,7 +197,9 @@ class Dreamer(RememberingAgent):
             is_arrival = (torch.arange(shape[0], device=starts.device) > 0).unsqueeze(1).expand(shape)
             returns = lambda_returns(reward, cont, value, is_arrival, config.gamma, config.gae_lambda)[1:]
             weights = torch.where(is_arrival, config.gamma * cont, 1.0).cumprod(0)[:-1].flatten()
-            advantage = ((returns - value[:-1]) / self.spread(returns)).flatten()
+            surplus = returns - value[:-1]
+            # While values grow, the critic lags in all states alike. That would only be noise to REINFORCE.
+            advantage = ((surplus - surplus.mean(1, keepdim=True)) / self.spread(returns)).flatten()
             slow_value = codec.values(self.slow_critic(states[decided]))
             targets = codec.encode(returns.flatten()) + codec.encode(slow_value)
 

@@ -28,7 +28,7 @@ from reverie.nets.actions import ActionFeatures
 from reverie.nets.layers import MLP, Target, TrainingOnly
 from reverie.nets.normalizers import Spread
 from reverie.nets.optim import build_adam
-from reverie.nets.value_codecs import TwoHot
+from reverie.nets.value_codecs import NORMALIZED_UNIT, TwoHot
 from reverie.planners.base import Planner
 from reverie.planners.lookahead import Guide, Lookahead
 from reverie.planners.sampling import CEM, MPPI, RandomShooting
@@ -43,6 +43,11 @@ SIZES = {
 PLANNERS = {"none": None, "mppi": MPPI, "cem": CEM, "random-shooting": RandomShooting}
 # Added to the policy's mean, before the squash, in the candidates that follow it.
 PRIOR_NOISE = 0.5
+# The rewards' scale rests on so many of them. If it fell as the agent improves, states that are seldom
+# replayed would keep values in the old, larger units, and the planner would seek them out.
+SCALING_REWARDS = 500
+# A recurring reward is then scaled to at most 13, and the last atom lies at 4,400.
+ATOMS, REACH = 101, 13.0
 # A plan of three steps has no shape in time for the noise to follow.
 SHORT_SEARCH = {"fade": False, "fresh": 0, "polish": False, "finest": 0.2, "from_policy": 16}
 
@@ -106,7 +111,7 @@ class TDMPC2(Planning, Agent):
         self.noise = build_noise(config.noise, spec.action_space)
         self.distribution = self.build_distribution()
         self.actions = ActionFeatures(spec.action_space)
-        self.codec = TwoHot.for_rewards(config.normalize_reward)
+        self.codec = TwoHot(ATOMS, REACH, NORMALIZED_UNIT if config.normalize_reward else 1.0)
         (encoder,), features = self.build_encoders()
         self.model = LatentModel(encoder, features, self.actions.size, hidden, latent, self.codec)
         layers: dict[str, Any] = {"activation": "silu", "layer_norm": True}
@@ -133,6 +138,10 @@ class TDMPC2(Planning, Agent):
     @property
     def planner(self) -> Any:  # type: ignore[override]
         return self.search.planner
+
+    def update_normalizers(self, steps: Step) -> None:
+        self.inputs.observe(steps)
+        self.rewards.observe(steps, settles_at=SCALING_REWARDS)
 
     def initial(self, n: int) -> Tree:
         noise = {"noise": self.noise.initial(n)}
