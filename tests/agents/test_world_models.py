@@ -70,16 +70,23 @@ def test_dreamers_imagined_returns_and_losses_by_a_worked_example():
     spec = replace(LINE, action_space=Discrete(2))
     agent = rv.make_agent("dreamer", spec, horizon=2, gamma=0.9, gae_lambda=0.5, entropy_bonus=0.1, **RAW)
     codec = agent.codec
-    # Everywhere the reward is 2, the chance of going on 0.5, the value 10, and the policy even.
+    # Everywhere the reward is 2, the chance of going on 0.5, and the policy 0.8 to 0.2.
     last_bias(agent.model.outcomes).copy_(torch.cat([predicting(codec, 2.0), torch.tensor([-5.0])]))
-    last_bias(agent.critic).copy_(predicting(codec, 10.0))
     agent.actor.get_parameter(agent.actor.layers[-1][0]).data.zero_()
-    _, metrics = agent._behaviour_loss(torch.zeros(4, agent.model.rssm.state_size))
-    second = 2 + 0.45 * 10
-    first = 2 + 0.45 * (0.5 * 10 + 0.5 * second)
-    assert metrics["q"].item() == pytest.approx(first, rel=1e-4)
-    # The returns lie less than 1 apart, so they are not scaled. The second step has the weight 0.45.
-    gains = [math.log(0.5) * (each - 10) + 0.1 * math.log(2) for each in (first, second)]
+    last_bias(agent.actor).copy_(torch.tensor([0.8, 0.2]).log())
+    # Each of the two rollouts has one action and one value throughout.
+    chances, values = np.array([0.8, 0.2]), np.array([10.0, 4.0])
+    logits = torch.stack([predicting(codec, float(value)) for value in values])
+    agent.critic.register_forward_hook(lambda *_: logits.repeat(3, 1))
+    agent.distribution.sample = lambda _: agent.distribution.mode(torch.eye(2))
+    _, metrics = agent._behaviour_loss(torch.zeros(2, agent.model.rssm.state_size))
+    second = 2 + 0.45 * values
+    first = 2 + 0.45 * (0.5 * values + 0.5 * second)
+    assert metrics["q"].item() == pytest.approx(first.mean(), rel=1e-4)
+    surplus = np.stack([first, second]) - values
+    advantage = (surplus - surplus.mean(1, keepdims=True)) / (second[0] - first[1])
+    gains = (np.log(chances) * advantage - 0.1 * chances @ np.log(chances)).mean(1)
+    # The second step has the weight 0.45.
     assert metrics["actor_loss"].item() == pytest.approx(-(gains[0] + 0.45 * gains[1]) / 2, rel=1e-4)
 
 
