@@ -108,7 +108,8 @@ class Dreamer(RememberingAgent):
         self.critic = perceptron(state_size, sizes.hidden, self.codec.width, output_gain=0)
         self.task_reward = TaskReward(state_size, sizes, self.rewards)
         self.slow_critic = Target(self.critic)
-        self.spread = Spread(least=self.codec.unit)
+        # Below a usual return, it would magnify the errors of a young model until the entropy collapses.
+        self.spread = Spread(least=1.0)
         self.entropy_bonus = Rate(config.entropy_bonus)
         self.starts = EpisodeStarts(spec)
         self.optimizer = build_adam(config, self.parameters())
