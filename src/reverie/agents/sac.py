@@ -70,11 +70,10 @@ def check_temperature(temperature: float, is_tuned: bool) -> None:
         raise ReverieError("A temperature of 0 cannot be tuned. Set tune_temperature to false as well.")
 
 
-class SAC(RememberingAgent):
-    """Soft actor-critic: off-policy, for bounded Box actions."""
+class SoftActor(RememberingAgent):
+    """How SAC and XQC act. A subclass builds the `network` and the `codec`, and writes `update`."""
 
-    Config = SACConfig
-    config: SACConfig
+    codec: ValueCodec
     action_spaces = (Box,)
     default_steps = 30_000
     weight_roles: ClassVar = {"setting": ("log_temperature",)}
@@ -83,12 +82,40 @@ class SAC(RememberingAgent):
     def resolve_config(cls, spec: Spec, config: Any) -> Any:
         return with_shared_encoder(spec, super().resolve_config(spec, config))
 
+    def __init__(self, spec: Spec, config: Any = None) -> None:
+        super().__init__(spec, config)
+        self.noise = build_noise(self.config.noise, spec.action_space)
+        self.distribution = self.build_distribution()
+        self.actions = ActionFeatures(spec.action_space)
+
+    def initial_noise(self, n: int) -> Tree:
+        return self.noise.initial(n)
+
+    def decide(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
+        distribution = self.distribution
+        params = self.network.actor_forward(self.inputs(step.obs))
+        action = distribution.action(distribution.sample(params) if explore else distribution.mode(params))
+        if explore and self.config.noise.members:
+            units, carry = self.noise(self.actions(action), step, carry)
+            action = self.actions.action(units)
+        return Decision(action), carry
+
+    def value(self, obs: Tree) -> Tensor:
+        """The likeliest action's value for raw observations, in the units of the rewards it learns from."""
+        inputs = self.inputs(obs)
+        action = self.distribution.action(self.distribution.mode(self.network.actor_forward(inputs)))
+        return self.codec.values(self.network.critics(inputs, self.actions(action))).amin(0)
+
+
+class SAC(SoftActor):
+    """Soft actor-critic: off-policy, for bounded Box actions."""
+
+    Config = SACConfig
+    config: SACConfig
+
     def __init__(self, spec: Spec, config: SACConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
-        self.noise = build_noise(config.noise, spec.action_space)
-        self.distribution = self.build_distribution()
-        self.actions = ActionFeatures(spec.action_space)
         self.codec = config.build_codec()
         sizes = (self.distribution.inputs, self.actions.size)
         self.network = build_actor_with_critics(
@@ -105,18 +132,6 @@ class SAC(RememberingAgent):
         actor = [*self.network.actor.parameters(), *self.distribution.parameters(), self.log_temperature]
         self.actor_optimizer = build_adam(config, actor)
         self.critic_optimizer = build_adam(config, critics.parameters())
-
-    def initial_noise(self, n: int) -> Tree:
-        return self.noise.initial(n)
-
-    def decide(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
-        distribution = self.distribution
-        params = self.network.actor_forward(self.inputs(step.obs))
-        action = distribution.action(distribution.sample(params) if explore else distribution.mode(params))
-        if explore and self.config.noise.members:
-            units, carry = self.noise(self.actions(action), step, carry)
-            action = self.actions.action(units)
-        return Decision(action), carry
 
     @captured
     def update(self, batch: Transitions) -> Metrics:
@@ -168,9 +183,3 @@ class SAC(RememberingAgent):
     def compute_temperature_loss(self, entropy: Tensor) -> Tensor:
         """It lowers the temperature while the policy's mean entropy is above its target."""
         return self.log_temperature * (entropy - self.config.target_entropy * self.actions.size)
-
-    def value(self, obs: Tree) -> Tensor:
-        """The likeliest action's value for raw observations, in the units of the rewards it learns from."""
-        inputs = self.inputs(obs)
-        action = self.distribution.action(self.distribution.mode(self.network.actor_forward(inputs)))
-        return self.codec.values(self.network.critics(inputs, self.actions(action))).amin(0)

@@ -1,27 +1,23 @@
 """XQC (Palenicek et al. 2025): SAC with batch norm, weights of unit length and categorical critics."""
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-from gymnasium.spaces import Box
 from torch import Tensor
 
 from reverie.agents.base import OffPolicyConfig
 from reverie.agents.capturing import captured, graphs_for
-from reverie.agents.memory import CriticOptions, RememberingAgent, ReplayedMemoryOptions
+from reverie.agents.memory import CriticOptions, ReplayedMemoryOptions
 from reverie.agents.modes import eval_mode
-from reverie.agents.preprocessing import with_shared_encoder
-from reverie.agents.sac import SACConfig, check_temperature
+from reverie.agents.sac import SACConfig, SoftActor, check_temperature
 from reverie.core.metrics import metrics_when
 from reverie.core.options import option
 from reverie.core.parts import Part
-from reverie.core.records import Decision, Metrics, Spec, Step, Transitions
+from reverie.core.records import Metrics, Spec, Transitions
 from reverie.core.returns import bootstrap, n_step_return
 from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
-from reverie.explore.noise import build_noise
-from reverie.nets.actions import ActionFeatures
 from reverie.nets.layers import Target, log_parameter
 from reverie.nets.networks import Heads, TwinCritics
 from reverie.nets.optim import build_adam
@@ -51,25 +47,16 @@ class XQCConfig(CriticOptions, ReplayedMemoryOptions, OffPolicyConfig):
         check_temperature(self.temperature, self.tune_temperature)
 
 
-class XQC(RememberingAgent):
+class XQC(SoftActor):
     """SAC with well-conditioned critics: it needs fewer real steps, at several times the arithmetic."""
 
     Config = XQCConfig
     config: XQCConfig
-    action_spaces = (Box,)
-    default_steps = 30_000
-    weight_roles: ClassVar = {"setting": ("log_temperature",)}
-
-    @classmethod
-    def resolve_config(cls, spec: Spec, config: Any) -> Any:
-        return with_shared_encoder(spec, super().resolve_config(spec, config))
+    codec: TwoHot
 
     def __init__(self, spec: Spec, config: XQCConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
-        self.noise = build_noise(config.noise, spec.action_space)
-        self.distribution = self.build_distribution()
-        self.actions = ActionFeatures(spec.action_space)
         self.codec = TwoHot(ATOMS, REACH_IF_NORMALIZED if config.normalize_reward else REACH)
         heads = Heads(
             hidden=config.hidden,
@@ -86,18 +73,6 @@ class XQC(RememberingAgent):
         self.actor_optimizer = build_adam(config, [*self.network.actor.parameters(), self.log_temperature])
         self.critic_optimizer = build_adam(config, self.network.critics.parameters())
         self.updates = torch.tensor(0)
-
-    def initial_noise(self, n: int) -> Tree:
-        return self.noise.initial(n)
-
-    def decide(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
-        distribution = self.distribution
-        params = self.network.actor_forward(self.inputs(step.obs))
-        action = distribution.action(distribution.sample(params) if explore else distribution.mode(params))
-        if explore and self.config.noise.members:
-            units, carry = self.noise(self.actions(action), step, carry)
-            action = self.actions.action(units)
-        return Decision(action), carry
 
     def update(self, batch: Transitions) -> Metrics:
         self.updates += 1
@@ -158,12 +133,6 @@ class XQC(RememberingAgent):
         self.actor_optimizer.minimize(loss + self.log_temperature * surplus)
         actor.head.rescale_weights()
         return {"actor_loss": loss.detach(), "entropy": entropy, "temperature": temperature}
-
-    def value(self, obs: Tree) -> Tensor:
-        """The likeliest action's value for raw observations, in the units of the rewards it learns from."""
-        inputs = self.inputs(obs)
-        action = self.distribution.action(self.distribution.mode(self.network.actor_forward(inputs)))
-        return self.codec.values(self.network.critics(inputs, self.actions(action))).amin(0)
 
 
 def _by_batch(head: Any, features: Tensor, actions: Tensor, wanted: slice) -> Tensor:

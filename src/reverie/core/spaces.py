@@ -102,6 +102,10 @@ def exceeds_int64(leaf: Space) -> bool:
     return isinstance(leaf, Box) and leaf.dtype == np.uint64 and leaf.high.max() > np.iinfo(np.int64).max
 
 
+def tensor_dtype(leaf: Any) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, array_dtype(leaf))).dtype
+
+
 def array_dtype(leaf: Space) -> np.dtype:
     """How a leaf is held: floats as float32, bytes as they are, other integers as int64."""
     dtype = np.dtype(leaf.dtype)

@@ -42,12 +42,7 @@ class ModelEnv:
                 num_envs = tree.count_rows(starts())
         # Episodes start with a past of real frames and actions, so a storage must keep whole observations.
         self.spec = replace(
-            model.spec,
-            num_envs=num_envs,
-            frame_stack=1,
-            info_keys=(),
-            max_episode_steps=horizon,
-            task=None,
+            model.spec, num_envs=num_envs, frame_stack=1, info_keys=(), max_episode_steps=horizon, task=None
         )
         self.diverged = torch.zeros((), dtype=torch.int64, device=self.spec.device)
         self._idle_action = spaces.blank(self.spec.action_space, num_envs, self.spec.device)

@@ -114,7 +114,7 @@ def _as_member(leaf: Box, numbers: Tensor) -> Tensor:
     numbers = numbers.reshape(-1, *leaf.shape)
     if leaf.dtype.kind == "f":
         return numbers
-    dtype = torch.from_numpy(np.empty(0, spaces.array_dtype(leaf))).dtype
+    dtype = spaces.tensor_dtype(leaf)
     return numbers.nan_to_num().round().clamp(float(leaf.low.min()), float(leaf.high.max())).to(dtype)
 
 

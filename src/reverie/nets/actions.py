@@ -48,7 +48,7 @@ class BoxScale(nn.Module):
         super().__init__()
         self.action_shape = spaces.shape_of(leaf)
         self.shape = (math.prod(leaf.shape),)
-        self.dtype = torch.from_numpy(np.empty(0, spaces.array_dtype(leaf))).dtype
+        self.dtype = spaces.tensor_dtype(leaf)
         finite = bounded(leaf)
         low = np.where(finite, leaf.low, -1.0).astype(float)
         high = np.where(finite, leaf.high, 1.0).astype(float)

@@ -112,5 +112,5 @@ def _raw_numbers(converter: Any, values: Tensor) -> Tensor:
 def _as_member(leaf: Any, values: Tensor) -> Tensor:
     low, high = (leaf.low, leaf.high) if isinstance(leaf, Box) else (0, 1)
     values = values.clamp(*(values.new_tensor(np.asarray(bound, np.float32)) for bound in (low, high)))
-    dtype = torch.from_numpy(np.empty(0, spaces.array_dtype(leaf))).dtype
+    dtype = spaces.tensor_dtype(leaf)
     return (values if dtype.is_floating_point else values.round()).to(dtype).contiguous()
