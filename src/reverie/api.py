@@ -8,9 +8,6 @@ from typing import Any
 import gymnasium
 
 from reverie.agents.base import Agent
-from reverie.agents.dreamer import Dreamer
-from reverie.agents.model_based import ModelBasedAgent
-from reverie.agents.td_mpc2 import TDMPC2
 from reverie.core.devices import resolve_device
 from reverie.core.errors import ReverieError
 from reverie.core.files import user_path
@@ -109,13 +106,10 @@ def load_model(path: str | Path, *, device: Any = "cpu", **parts: Any) -> WorldM
     Pass functions and parts of your own again, as `reward_fn=`, `model=` and so on.
     """
     policy = load_with_secrets(path, parts, device=device, also=("reward_fn", "termination_fn"))
-    if isinstance(policy.agent, TDMPC2):
-        raise ReverieError(
-            f"The model of {path} cannot be stepped as an env: td-mpc2 has no decoder. dreamer has."
-        )
-    if not isinstance(policy.agent, ModelBasedAgent | Dreamer):
+    as_world = getattr(policy.agent, "as_world", None)
+    if as_world is None:
         raise ReverieError(f"{path} has no model: its agent, {policy.settings['agent']}, is model-free.")
-    world = policy.agent.as_world() if isinstance(policy.agent, Dreamer) else policy.agent.world
+    world = as_world()
     if world.learned_outcomes() and not world.is_fitted:
         raise ReverieError(f"The model of {path} was never fitted: the run ended within its warmup_steps.")
     return world

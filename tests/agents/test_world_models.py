@@ -20,9 +20,10 @@ from reverie.core.records import Moves, Prediction, Transitions
 from reverie.doctor.records import Records
 from reverie.doctor.values import diverging_values
 from reverie.doctor.verdicts import Passed
-from reverie.models.rssm import divergences
+from reverie.models.rssm import Sizes, TraceRecall, divergences
 from reverie.nets.batch_norm import EPSILON, MOMENTUM, BatchNorm
 from reverie.nets.decoders import restore
+from reverie.nets.distributions.continuous import SquashedNormal
 from reverie.nets.features import Inputs
 from reverie.nets.normalizers import Spread, percentiles
 from reverie.planners.lookahead import Guide, Lookahead
@@ -76,9 +77,10 @@ def test_dreamers_imagined_returns_and_losses_by_a_worked_example():
     last_bias(agent.actor).copy_(torch.tensor([0.8, 0.2]).log())
     # Each of the two rollouts has one action and one value throughout.
     chances, values = np.array([0.8, 0.2]), np.array([10.0, 4.0])
-    logits = torch.stack([predicting(codec, float(value)) for value in values])
+    logits = torch.stack([predicting(codec, float(value - 3)) for value in values])
     agent.critic.register_forward_hook(lambda *_: logits.repeat(3, 1))
     agent.distribution.sample = lambda _: agent.distribution.mode(torch.eye(2))
+    agent.level.fill_(3)
     _, metrics = agent._behaviour_loss(torch.zeros(2, agent.model.rssm.state_size))
     second = 2 + 0.45 * values
     first = 2 + 0.45 * (0.5 * values + 0.5 * second)
@@ -86,8 +88,20 @@ def test_dreamers_imagined_returns_and_losses_by_a_worked_example():
     surplus = np.stack([first, second]) - values
     advantage = (surplus - surplus.mean(1, keepdims=True)) / (second[0] - first[1])
     gains = (np.log(chances) * advantage - 0.1 * chances @ np.log(chances)).mean(1)
+    gains -= 3e-4 * np.square(np.log(chances)).sum()
     # The second step has the weight 0.45.
+    assert agent.level.item() == pytest.approx(
+        3 + (surplus[0].mean() + 0.45 * surplus[1].mean()) / 2, rel=1e-4
+    )
     assert metrics["actor_loss"].item() == pytest.approx(-(gains[0] + 0.45 * gains[1]) / 2, rel=1e-4)
+
+
+def test_a_state_recalls_a_fading_trace_of_its_own_episode():
+    recall = TraceRecall(Sizes(deterministic=2, blocks=1, variables=1, classes=2, hidden=(4,)), features=1)
+    features = torch.tensor([1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]).unsqueeze(1)
+    restarts = torch.tensor([[True, False, False, False], [True, False, True, False]])
+    errors = recall.errors(torch.zeros(8, 4), features, restarts)
+    assert errors.sqrt().tolist() == pytest.approx([0, 1, 2.9, 3 + 0.9 * 2.9, 0, 5, 0, 7])
 
 
 def sequences(reward, cont, valid):
@@ -122,7 +136,7 @@ def test_td_mpc2s_losses_by_a_worked_example():
     metrics = agent.update(batch)
     consistency = (sum(errors[0]) + 0.5 * sum(errors[1]) + 0.25 * errors[2][0]) / 3 / 2
     assert metrics["consistency_loss"].item() == pytest.approx(consistency, rel=1e-4)
-    # Their logits start out even, over 81 atoms.
+    # Their logits start out even, over 101 atoms.
     even = math.log(101) * (1.75 + 1.5) / 3 / 2
     assert [metrics["reward_loss"].item(), metrics["critic_loss"].item()] == pytest.approx([even, even])
     going_on = math.log1p(math.exp(-5))
@@ -237,6 +251,38 @@ def test_a_run_shows_what_its_model_imagines(agent, tmp_path):
     if agent == "dreamer":
         # An episode has four steps.
         assert Image.open(tmp_path / "dream.gif").n_frames == 4
+
+
+def test_dreamer_names_the_inputs_that_it_foresees_by_their_keys():
+    spec = replace(LINE, observation_space=Dict(speed=Box(-1, 1, (2,)), gear=Discrete(3)))
+    agent = rv.make_agent("dreamer", spec, size="tiny", capture=False)
+    obs, action, flags = (
+        spaces.blank(spec.observation_space, 2, "cpu"),
+        torch.zeros(2, 1, 1),
+        torch.ones(2, 1) > 0,
+    )
+    obs = tree.map_leaves(lambda leaf: leaf.unsqueeze(1), obs | {"speed": torch.full((2, 2), 0.5)})
+    steps = rv.Step(obs=obs, reward=None, cont=None, first=flags, last=None, ready=flags)
+    seen = agent.foresee(rv.Rollout(steps=steps, decisions=rv.Decision(action), valid=flags), context=0)
+    columns = {seen.name_of(column): value for column, value in enumerate(seen.real[0, 0].tolist())}
+    assert columns == {"gear 0": 1, "gear 1": 0, "gear 2": 0, "speed 0": 0.5, "speed 1": 0.5}
+
+
+class Shifted(SquashedNormal):
+    def __init__(self, leaf):
+        super().__init__(leaf)
+        self.shift = nn.Parameter(torch.zeros(self.inputs))
+
+    def rsample(self, params):
+        return super().rsample(params + self.shift)
+
+
+@pytest.mark.parametrize("name", ["sac", "xqc", "td-mpc2"])
+def test_the_weights_of_a_users_distribution_are_trained(name):
+    agent = rv.make_agent(name, LINE, distribution=Shifted, hidden=[8], **RAW)
+    for _ in range(3):
+        agent.update(sequences([[1.0] * 3] * 4, [[1.0] * 3] * 4, [[True] * 3] * 4))
+    assert agent.distribution.shift.abs().min() > 0
 
 
 @pytest.mark.long

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from gymnasium.spaces import Box
-from torch import Tensor
+from torch import Tensor, nn
 
 from reverie.agents import world_models
 from reverie.agents.base import OffPolicyConfig
@@ -27,7 +27,7 @@ from reverie.core.schedules import Schedule
 from reverie.core.tree import Tree
 from reverie.models.audit import Foresight
 from reverie.models.dream import Dream, DreamNetworks, TaskReward
-from reverie.models.rssm import Sizes, divergences, perceptron
+from reverie.models.rssm import Sizes, TraceRecall, divergences, perceptron
 from reverie.models.world import EpisodeStarts, WorldModel
 from reverie.nets.actions import bounded
 from reverie.nets.distributions import DISTRIBUTIONS
@@ -64,6 +64,10 @@ class DreamerConfig(SequenceOptions, OffPolicyConfig):
     entropy_bonus: Schedule = option(3e-4, "Coefficient of the entropy, beside scaled returns.", low=0)
     free_nats: float = option(1.0, "The KL divergence of a state below which it is not lowered.", low=0)
     representation_weight: float = option(0.1, "Of the KL divergence that moves the posterior.", low=0)
+    recall_weight: float = option(1.0, "Of the error with which a state recalls earlier observations.", low=0)
+    saturation_penalty: float = option(
+        3e-4, "Of the actor's squared outputs, so that it can turn back.", low=0
+    )
     replay_value_weight: float = option(0.3, "Of the critic's loss on replayed returns.", low=0)
     tau: float = option(0.02, "How far the slow critic, which steadies the critic, moves.", above=0, high=1)
     distribution: Part = part(
@@ -84,7 +88,7 @@ class Dreamer(RememberingAgent):
     config: DreamerConfig
     flow = "world-model"
     default_steps = 30_000
-    weight_roles: ClassVar = {"critic": ("critic",)}
+    weight_roles: ClassVar = {"critic": ("critic", "level")}
 
     @classmethod
     def resolve_config(cls, spec: Spec, config: Any) -> Any:
@@ -106,6 +110,9 @@ class Dreamer(RememberingAgent):
         state_size = self.model.rssm.state_size
         self.actor = perceptron(state_size, sizes.hidden, self.distribution.inputs, output_gain=0.01)
         self.critic = perceptron(state_size, sizes.hidden, self.codec.width, output_gain=0)
+        self.level = nn.Buffer(torch.zeros(()))
+        """The critic gives only a state's difference from this, which follows what all values share."""
+        self.recall = TraceRecall(sizes, features)
         self.task_reward = TaskReward(state_size, sizes, self.rewards)
         self.slow_critic = Target(self.critic)
         # Below a usual return, it would magnify the errors of a young model until the entropy collapses.
@@ -148,10 +155,12 @@ class Dreamer(RememberingAgent):
         """Also returns the state of every step of the batch's sequences."""
         config, model = self.config, self.model
         history = self.inputs(batch.obs)
-        states, posterior = model.observe(history, draws=True)
+        features = model.encoder(history.obs)
+        states, posterior = model.rssm.observe(features, history, draws=True)
         dynamics, representation = divergences(posterior, model.rssm.prior_logits(states), config.free_nats)
         reconstruction = model.decoder.squared_errors(states, history.obs)
         of_steps = reconstruction + dynamics + config.representation_weight * representation
+        of_steps = of_steps + config.recall_weight * self.recall.errors(states, features, history.restarts)
         sequences = batch.obs.rows // history.restarts.shape[1]
 
         arrivals = states.index_select(0, batch.next_obs.rows)
@@ -178,10 +187,14 @@ class Dreamer(RememberingAgent):
             given = (self.rewards(batch.reward[:, 0]), batch.cont[:, 0], batch.valid[:, 0])
             placed = [each.new_zeros(len(states)).index_copy(0, ends, each) for each in given]
             reward, cont, valid, value = (
-                each.view_as(batch.obs.restarts).T for each in (*placed, self.codec.values(logits))
+                each.view_as(batch.obs.restarts).T for each in (*placed, self._values(logits))
             )
             returns = lambda_returns(reward, cont, value, valid, self.config.gamma, self.config.gae_lambda)
-        return self.codec.losses(logits.index_select(0, batch.obs.rows), returns.T.flatten()[ends]).mean()
+        targets = returns.T.flatten()[ends] - self.level
+        return self.codec.losses(logits.index_select(0, batch.obs.rows), targets).mean()
+
+    def _values(self, logits: Tensor) -> Tensor:
+        return self.level + self.codec.values(logits)
 
     def _behaviour_loss(self, starts: Tensor) -> tuple[Tensor, Metrics]:
         """REINFORCE with the critic as its baseline, and the critic's loss, on imagined episodes."""
@@ -194,36 +207,38 @@ class Dreamer(RememberingAgent):
         logits = self.critic(states)
         decided = slice(-len(starts))
         with torch.no_grad():
-            value = codec.values(logits).view(shape)
+            value = self._values(logits).view(shape)
             is_arrival = (torch.arange(shape[0], device=starts.device) > 0).unsqueeze(1).expand(shape)
             returns = lambda_returns(reward, cont, value, is_arrival, config.gamma, config.gae_lambda)[1:]
             weights = torch.where(is_arrival, config.gamma * cont, 1.0).cumprod(0)[:-1].flatten()
             surplus = returns - value[:-1]
             # While values grow, the critic lags in all states alike. That would only be noise to REINFORCE.
             advantage = ((surplus - surplus.mean(1, keepdim=True)) / self.spread(returns)).flatten()
+            self.level.add_((weights * surplus.flatten()).mean())
             slow_value = codec.values(self.slow_critic(states[decided]))
-            targets = codec.encode(returns.flatten()) + codec.encode(slow_value)
+            targets = codec.encode(returns.flatten() - self.level) + codec.encode(slow_value)
 
-        params = self._policy(states[decided])
+        outputs = self.actor(states[decided])
+        params = self._masked(outputs, states[decided])
         entropy = distribution.entropy(params)
         gains = (
             distribution.log_prob(params, samples[decided]) * advantage + self.entropy_bonus.value * entropy
         )
-        actor_loss = -(weights * gains).mean()
+        # A saturated softmax or tanh passes no gradient, so it would keep what a young model taught it.
+        saturation = config.saturation_penalty * outputs.square().sum(1)
+        actor_loss = (weights * (saturation - gains)).mean()
         critic_loss = -(weights * (targets * logits[decided].log_softmax(1)).sum(1)).mean()
         metrics: Metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss}
         return actor_loss + critic_loss, metrics | {"entropy": entropy.mean(), "q": returns[0].mean()}
 
     def _imagine_step(self, state: Tensor, _: tuple[()]) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        sample = self.distribution.sample(self._policy(state))
+        sample = self.distribution.sample(self._masked(self.actor(state), state))
         action = self.model.actions(self.distribution.action(sample))
         return self.model.rssm.imagine(state, action), (state, sample)
 
-    def _policy(self, states: Tensor) -> Tensor:
+    def _masked(self, outputs: Tensor, states: Tensor) -> Tensor:
         """In imagination, where the masks too are the model's."""
-        return self.distribution.apply_mask(
-            self.actor(states), self.model.mask(states) if self.took_masks else None
-        )
+        return self.distribution.apply_mask(outputs, self.model.mask(states) if self.took_masks else None)
 
     def as_model(self) -> Dream:
         return Dream(self.spec, self.model, self.task_reward, self.inputs, self.rewards)
@@ -242,4 +257,4 @@ class Dreamer(RememberingAgent):
 
     def value(self, obs: Tree) -> Tensor:
         """Of episodes that start with these raw observations, in the units of the rewards it learns from."""
-        return self.codec.values(self.critic(self.as_model().encode(obs)))
+        return self._values(self.critic(self.as_model().encode(obs)))

@@ -55,5 +55,9 @@ class ModelBasedAgent(Agent):
     def model(self) -> Model:
         return self.world.model
 
+    def as_world(self) -> WorldModel:
+        """What `load_model` gives."""
+        return self.world
+
     def update_normalizers(self, steps: Step) -> None:
         self.world.starts.observe(steps)

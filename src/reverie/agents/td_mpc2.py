@@ -1,6 +1,6 @@
 """TD-MPC2 (Hansen et al. 2024): a short plan in a latent model, with a learned value for all that follows."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NoReturn
 
 import torch
 from gymnasium.spaces import Box
@@ -93,6 +93,7 @@ class TDMPC2(Planning, Agent):
     acting_options = ("planner", "horizon", "capture")
     default_steps = 30_000
     needs_windows = True
+    can_act_without_planner = True
     weight_roles: ClassVar = {"critic": ("critics",)}
 
     @classmethod
@@ -122,7 +123,8 @@ class TDMPC2(Planning, Agent):
         self.target = Target(self.critics)
         self.spread = Spread(least=self.codec.unit)
         self.optimizer = build_adam(config, [*self.model.parameters(), *self.critics.parameters()])
-        self.policy_optimizer = build_adam(config, self.policy.parameters(), eps=1e-5)
+        actor = [*self.policy.parameters(), *self.distribution.parameters()]
+        self.policy_optimizer = build_adam(config, actor, eps=1e-5)
         if self.is_planner:
             world = LatentWorld(spec, self.inputs, self.actions, self.model)
             guide = Guide(value=self._state_value, action=self._policy_action)
@@ -234,6 +236,9 @@ class TDMPC2(Planning, Agent):
         """The policy's value for raw observations, in the units of the rewards that it learns from."""
         return self._state_value(self.model.encode(self.inputs(obs)))
 
+    def as_world(self) -> NoReturn:
+        raise ReverieError("This model cannot be stepped as an env: td-mpc2 has no decoder. dreamer has.")
+
     def foresee(self, rollout: Rollout, context: int) -> Foresight:
         """It has no decoder, so its latent states are compared with those of the real observations."""
         obs, action = tree.map_leaves(
@@ -246,7 +251,7 @@ class TDMPC2(Planning, Agent):
         latents, predicted = self.model.unroll(real[:, 0], actions)
         reward = self.codec.values(self.model.outcome(latents, actions.flatten(0, 1))[0])
         return Foresight(
-            what="latent",
+            parts={"latent": self.model.size},
             real=real[:, 1:].transpose(0, 1),
             predicted=predicted.view(count, -1, self.model.size).transpose(0, 1),
             reward=reward.view(count, -1).T / self.rewards.scale,

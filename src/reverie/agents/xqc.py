@@ -70,7 +70,8 @@ class XQC(SoftActor):
         self.network.critics.head.bias.data -= FIRST_SLOPE * (torch.arange(ATOMS) - ATOMS // 2).abs()
         self.target = Target(self.network.critics)
         self.log_temperature = log_parameter(config.temperature, learns=config.tune_temperature)
-        self.actor_optimizer = build_adam(config, [*self.network.actor.parameters(), self.log_temperature])
+        actor = [*self.network.actor.parameters(), *self.distribution.parameters(), self.log_temperature]
+        self.actor_optimizer = build_adam(config, actor)
         self.critic_optimizer = build_adam(config, self.network.critics.parameters())
         self.updates = torch.tensor(0)
 

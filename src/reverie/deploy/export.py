@@ -13,7 +13,6 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from reverie.agents.memory import has_memory
-from reverie.agents.td_mpc2 import TDMPC2
 from reverie.api import as_policy
 from reverie.core import action_history, masks, spaces, tree
 from reverie.core.coercion import coerce
@@ -95,7 +94,7 @@ def export_path(out: str | Path) -> Path:
 
 
 def _refuse_unexportable(policy: TrainedPolicy, obs: Tree, with_mask: bool) -> None:
-    if policy.agent.is_planner and isinstance(policy.agent, TDMPC2):
+    if policy.agent.is_planner and getattr(policy.agent, "can_act_without_planner", False):
         raise ReverieError(
             "This policy plans at every step, which a file cannot. Its policy network alone can be exported: "
             "pass --planner none, or load it with planner='none'. Score that first, as it may be weaker."

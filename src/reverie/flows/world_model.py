@@ -78,7 +78,7 @@ class ForesightCheck(Hook):
             for numbers, reward in ((foresight.real, real_reward), (foresight.predicted, foresight.reward))
         )
         return {
-            "names": [f"{foresight.what} {index}" for index in dimensions.tolist()],
+            "names": [foresight.name_of(index) for index in dimensions.tolist()],
             "errors": (_root_means(gaps, alive) / torch.where(deviation > 0, deviation, 1.0))[
                 :steps
             ].tolist(),

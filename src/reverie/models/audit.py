@@ -30,14 +30,21 @@ class Audit:
 class Foresight:
     """What a world model expects of the real actions, `[steps ahead, starts, ...]`, with no feedback."""
 
-    what: str
-    """What the numbers of `real` and `predicted` are: an observation's, or a latent state's."""
+    parts: dict[str, int]
+    """What the numbers of `real` and `predicted` belong to, in their order, and how many each has."""
     real: Tensor
     predicted: Tensor
     reward: Tensor
     """Predicted, in the env's units."""
     images: tuple[Tensor, Tensor] | None = None
     """Real and predicted, as `[steps, starts, channels, height, width]` from 0 to 1."""
+
+    def name_of(self, column: int) -> str:
+        for name, size in self.parts.items():
+            if column < size:
+                return f"{name} {column}"
+            column -= size
+        raise IndexError(column)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """All of Dreamer's world model: its encoder, RSSM and heads, and the `Model` that steps them."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -131,7 +132,10 @@ class Dream(Model):
         real, decoded, reward, images = tree.map_leaves(
             lambda rows: rows.unflatten(0, (len(predictions), -1)), found
         )
-        return Foresight(what="input", real=real, predicted=decoded, reward=reward, images=images)
+        names = [".".join(map(str, path)) or "input" for path in self.inputs.paths]
+        sizes = [math.prod(shape) for shape in self.networks.decoder.shapes]
+        parts = dict(zip(names, sizes, strict=True))
+        return Foresight(parts=parts, real=real, predicted=decoded, reward=reward, images=images)
 
     def _images(self, *batches: Tree) -> tuple[Tensor, ...] | None:
         """The newest frame of the first image among the inputs."""

@@ -15,10 +15,13 @@ from torch.nn import functional
 from reverie.compile.recurrence import unroll
 from reverie.core.devices import without_autocast
 from reverie.core.records import History
-from reverie.nets.layers import MLP
+from reverie.core.returns import discounted_sums
+from reverie.nets.layers import MLP, TrainingOnly
 
 # Of every variable's probabilities, so that no divergence is unbounded.
 UNIFORM_SHARE = 0.01
+# An observation fades from the trace that a state recalls by this factor a step.
+TRACE_DECAY = 0.9
 
 
 @dataclass(frozen=True)
@@ -124,6 +127,28 @@ class RSSM(nn.Module):
             chosen = chances.argmax(1, keepdim=True)
         one_hot = chosen == torch.arange(self.sizes.classes, device=chances.device).unsqueeze(1)
         return (one_hot + (chances - chances.detach())).flatten(1)
+
+
+class TraceRecall(TrainingOnly):
+    """Asks the GRU for a fading trace of its episode's earlier observations.
+
+    Otherwise it drops what predicts nothing yet. A reward that depends on an old cue and on the action
+    together then has no gradient by which to bring the cue back.
+    """
+
+    def __init__(self, sizes: Sizes, features: int) -> None:
+        super().__init__()
+        self.deterministic = sizes.deterministic
+        self.head = perceptron(sizes.deterministic, (), features, output_gain=0.1)
+
+    def errors(self, states: Tensor, features: Tensor, restarts: Tensor) -> Tensor:
+        """The mean squared error in each step of `[sequences, length]` of them."""
+        steps = features.detach().float().unflatten(0, restarts.shape).transpose(0, 1)
+        follows = ~restarts.T.unsqueeze(2)
+        previous = torch.where(follows, torch.cat([steps[:1], steps[:-1]]), 0.0)
+        traces = discounted_sums(previous.flip(0), TRACE_DECAY * follows.flip(0)).flip(0)
+        recalled = self.head(states[:, : self.deterministic])
+        return (recalled - traces.transpose(0, 1).flatten(0, 1)).square().mean(1)
 
 
 def probabilities(logits: Tensor) -> Tensor:

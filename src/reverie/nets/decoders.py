@@ -16,6 +16,9 @@ from reverie.nets.features import Inputs, OneHot, Pixels
 from reverie.nets.layers import MLP
 
 PATCH = 8
+# A scene has many pixels to speak for it, and a number only itself. At 1, its error stays near a third of
+# its standard deviation, which is too coarse to act on.
+NUMBER_WEIGHT = 10.0
 
 
 class PatchDecoder(nn.Module):
@@ -47,6 +50,7 @@ class Decoder(nn.Module):
         self.paths = inputs.paths
         converters: Any = inputs.converters
         self.shapes = [each.shape for each in converters]
+        self.weights = [1.0 if isinstance(each, Pixels | OneHot) else NUMBER_WEIGHT for each in converters]
         self.trunk = MLP(state_size, hidden[:-1], hidden[-1], activation="silu", layer_norm=True)
         self.heads = nn.ModuleList(
             PatchDecoder(hidden[-1], each.shape)
@@ -64,10 +68,11 @@ class Decoder(nn.Module):
         return spaces.assemble(self.paths, leaves)
 
     def squared_errors(self, states: Tensor, targets: Tree) -> Tensor:
-        """For each row, summed over all its numbers."""
+        """For each row, a weighted sum over all its numbers."""
         decoded = self(states)
         gaps = [spaces.at(decoded, path) - spaces.at(targets, path) for path in self.paths]
-        return torch.stack([gap.square().sum(tuple(range(1, gap.dim()))) for gap in gaps]).sum(0)
+        errors = [gap.square().sum(tuple(range(1, gap.dim()))) for gap in gaps]
+        return torch.stack([weight * each for weight, each in zip(self.weights, errors, strict=True)]).sum(0)
 
 
 def restore(inputs: Inputs, decoded: Tree, space: Space) -> Tree:
