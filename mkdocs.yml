@@ -54,6 +54,7 @@ nav:
       - suites.md
       - atari.md
       - slow-envs.md
+      - games.md
       - engines.md
   - Results:
       - results.md

@@ -18,6 +18,7 @@ NAMES = (
     "memory",
     "model_based",
     "world_models",
+    "games",
     "hopper",
     "decisions",
     "toolbox",

@@ -1,9 +1,10 @@
-"""PPO with its defaults on the example game in engines/godot3, through Godot 3 with no screen.
+"""PPO with its defaults on the example game, in the Godot that GODOT names, with no screen.
 
 The clock covers all of rv.train. The policy then plays 200 episodes in a new engine, off the clock.
 """
 
 import atexit
+import os
 import socket
 import statistics
 import subprocess
@@ -12,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import reverie as rv
@@ -21,8 +23,8 @@ from benchmarks.trials import REVERIE, run_arms
 from reverie.nets.random_policy import RandomPolicy
 
 SEEDS = 3
-ENGINE = "godot3-server"
-PROJECT = Path(__file__).parents[1] / "engines" / "godot3"
+ENGINE = os.environ.get("GODOT") or "godot3-server"
+ENGINES = Path(__file__).parents[1] / "engines"
 EPISODES = 200
 
 
@@ -43,9 +45,27 @@ def reserve_port() -> int:
     return port
 
 
+@cache
+def version() -> str:
+    """Godot 3 exits with an error after it has printed this."""
+    return subprocess.run([ENGINE, "--version"], capture_output=True, text=True, check=False).stdout.strip()
+
+
+def is_godot_3() -> bool:
+    return version().startswith("3.")
+
+
+def example() -> Path:
+    return ENGINES / ("godot3" if is_godot_3() else "godot")
+
+
+def without_screen(project: Path) -> list[str]:
+    return [ENGINE, "--no-window" if is_godot_3() else "--headless", "--path", str(project)]
+
+
 @contextmanager
-def engine(port: int, project: Path = PROJECT) -> Iterator[subprocess.Popen]:
-    command = [ENGINE, "--path", str(project), "--fixed-fps", "60", f"--reverie-port={port}"]
+def engine(port: int, project: Path | None = None) -> Iterator[subprocess.Popen]:
+    command = [*without_screen(project or example()), "--fixed-fps", "60", f"--reverie-port={port}"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             yield process
@@ -54,7 +74,9 @@ def engine(port: int, project: Path = PROJECT) -> Iterator[subprocess.Popen]:
 
 
 def measure(seeds: int = SEEDS) -> list[Arm]:
-    arm = Arm(library=REVERIE, agent="ppo", env="Coin Run", settings={"steps": 20_000})
+    arm = Arm(
+        library=REVERIE, agent="ppo", env="Coin Run", settings={"steps": 20_000}, label=f"Godot {version()}"
+    )
     return run_arms([arm], range(seeds), run_trial)
 
 

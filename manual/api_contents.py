@@ -23,9 +23,11 @@ SECTIONS = [
             **functions("train train_seeds run_sweep resume load load_model evaluate"),
             "Run": "path policy summary",
             "TrainedPolicy": "predict player state_dict agent spec settings",
-            "Evaluation": "returns lengths info mean std capped",
+            "Evaluation": "returns lengths info mean std capped wins draws losses",
             "Event": "kind status metrics agent log save stop",
             "Status": "steps episodes updates seconds progress paused",
+            **functions("match"),
+            "Match": "players wins draws ratings intervals",
             **functions("diagnose"),
             "Finding": "name summary evidence advice",
             "ReverieError": "",
@@ -80,7 +82,7 @@ SECTIONS = [
         "See [Architecture](architecture.md).",
         {
             "Spec": "observation_space action_space num_envs device frame_stack frame_padding "
-            "action_history info_keys max_episode_steps goals",
+            "action_history players info_keys max_episode_steps goals",
             "Step": "obs reward cont first last ready info",
             "Decision": "__init__ action extras",
             "Rollout": "steps decisions valid",

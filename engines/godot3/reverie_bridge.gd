@@ -1,7 +1,8 @@
 # Connects a Godot 3 game to Reverie's bridge. Add it to the scene, and declare the behaviours.
 #
 # An agent is any object with the methods apply_action(continuous, discrete) and
-# begin_episode(reset), where reset has seed, mode and parameters.
+# begin_episode(reset), where reset has seed, mode and parameters. If its behaviour declares
+# several players, it also has the number seat.
 extends Node
 
 signal world_reset(reset)
@@ -65,6 +66,8 @@ func _report(agent, behaviour, observation, reward, report):
 		return
 	report["id"] = id
 	report["behaviour"] = behaviour
+	if behaviours.get(behaviour, {}).get("players", 1) > 1:
+		report["seat"] = agent.seat
 	# It takes the place of an earlier request in this frame.
 	report["reward"] = reward + _reports.get(id, {}).get("reward", 0)
 	report["observation"] = {}

@@ -16,15 +16,18 @@ from reverie.core.options import Options, nest, option
 from reverie.core.protocols import Env, Policy
 from reverie.core.seeding import child_seed, forked
 from reverie.core.space_format import check_fit
+from reverie.envs.adapters import adapter_for
 from reverie.envs.config import EnvConfig
 from reverie.envs.gym_wrappers import WithoutPauses
 from reverie.envs.mask_sources import mask_finder
+from reverie.envs.opponents import AUTO, LEAGUE, OpponentOption
 from reverie.envs.source import EnvSource, is_instance
 from reverie.envs.typed_options import keeping_text
 from reverie.experiment.config_file import read_config
 from reverie.experiment.events import Callback
 from reverie.experiment.experiment import Run
 from reverie.experiment.folder import RunFolder
+from reverie.experiment.games import open_against
 from reverie.experiment.launch import (
     as_trained,
     kept_from_training,
@@ -40,10 +43,11 @@ from reverie.experiment.recipe import Recipe, merge
 from reverie.experiment.run_config import RecordOption
 from reverie.experiment.seeds import launch_seeds
 from reverie.experiment.stored_names import supply
+from reverie.flows.collector import Collector
 from reverie.flows.evaluation import Evaluation, run_episodes
 from reverie.hub.entries import is_address
 from reverie.models.world import WorldModel
-from reverie.monitor.video import check_video_path, record_video
+from reverie.monitor.video import check_video_path, record_game, record_video
 from reverie.storage.datasets import DatasetWriter, check_destination
 from reverie.storage.recording import Recording
 
@@ -119,7 +123,8 @@ def make_env(env: Any, **options: Any) -> Env:
     """Open an id, a `module:factory`, a function, a Gymnasium, vector or PettingZoo env, or an `Env`.
 
     Takes `num_envs`, `device` (the CPU unless named), `frame_stack`, `action_history`, `max_episode_steps`,
-    `log_info`, `action_masks`, `live`, `workers`, `wait`, `worker_timeout` and `worker_restarts`.
+    `log_info`, `action_masks`, `opponent`, `agent_ids`, `central_state`, `live`, `workers`, `wait`,
+    `worker_timeout` and `worker_restarts`.
     Any other keyword is the env's own.
     """
     ours = {name: options.pop(name) for name in EnvConfig.fields if name in options}
@@ -144,7 +149,7 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
     """Score a policy, or the run at a path, by default on the task that it was trained on.
 
     Takes `episodes`, `seed`, `deterministic`, `max_steps`, `video` and `record`, and the env options of
-    `train`. An env that is passed as an instance stays open.
+    `train`, such as `opponent`. An env that is passed as an instance stays open.
     """
     options = without_eval_prefix(options)
     env_options = {name: options.pop(name) for name in EnvConfig.fields if name in options}
@@ -163,19 +168,32 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
         env_options["device"] = spec.device
     if "env_kwargs" in env_options:
         env_options["env_kwargs"] = keeping_text(env, env_options["env_kwargs"])
+    is_team = spec is not None and spec.has_separate_policies
+    opponent = OpponentOption(None).validate(
+        "opponent", env_options.pop("opponent", None if is_team else AUTO)
+    )
+    if opponent == LEAGUE:
+        raise ReverieError("A league plays only in training. Name random, a policy or a function.")
+    if is_team and opponent is not None:
+        raise ReverieError("opponent needs one policy that all agents share, and this has separate ones.")
     env_config = EnvConfig(**env_options)
+
+    def open_env(opponent: Any) -> Env:
+        chosen = env_config.replace(opponent=opponent)
+        if spec is None:
+            return open_for_evaluation(EnvSource(env, chosen), config.episodes)
+        return open_for_policy(env, chosen, spec, config.episodes)
+
     with ExitStack() as stack:
         stack.enter_context(forked(resolve_device(env_config.device), child_seed(config.seed, "build")))
-        if spec is None:
-            opened = open_for_evaluation(EnvSource(env, env_config), config.episodes)
-        else:
-            opened = open_for_policy(env, env_config, spec, config.episodes)
+        opened, opponent = open_against(opponent, open_env)
         if not is_instance(env):
             stack.callback(opened.close)
         if spec is not None:
             check_fit(spec, opened.spec, name_of(env))
         if config.video is not None:
-            _film(policy, env, env_config, config)
+            film = _film_players if opened.spec.players else _film
+            film(policy, env, env_config.replace(opponent=opponent), config)
         recording = None
         if destination is not None:
             about = {"description": f"An evaluation on {name_of(env)}."}
@@ -233,7 +251,10 @@ def training_task(
     if "env" not in settings:
         raise ReverieError("This policy does not know its env. Pass one.")
     may_import = may_import and not policy.from_hub
-    task, _ = supply({name: settings[name] for name in TASK_SETTINGS}, dict(options), may_import=may_import)
+    stored = {name: settings[name] for name in TASK_SETTINGS}
+    if "opponent" not in options and "eval_opponent" in settings:
+        stored["opponent"] = settings["eval_opponent"]
+    task, _ = supply(stored, dict(options), may_import=may_import)
     return task.pop("env"), merge(task, options)
 
 
@@ -252,3 +273,20 @@ def _film(policy: Any, env: Any, env_config: EnvConfig, config: EvaluationConfig
         seed = child_seed(config.seed, "video")
         find_mask = mask_finder(filmed, env_config.action_masks)
         record_video(player, WithoutPauses(filmed), path, seed, config.max_steps, find_mask)
+
+
+def _film_players(policy: Any, env: Any, env_config: EnvConfig, config: EvaluationConfig) -> None:
+    with ExitStack() as stack:
+        filmed = EnvSource(env, env_config).build_for_rendering()
+        if not is_instance(env):
+            stack.callback(filmed.close)
+        if adapter_for(filmed) is None:
+            raise ReverieError("A video needs a single PettingZoo env, not a batched one.")
+        alone = env_config.replace(env_kwargs={}, num_envs=None, workers=0, wait="all")
+        if (spec := getattr(policy, "spec", None)) is None:
+            opened = EnvSource(filmed, alone).open(load_policy=load_other_policy)
+        else:
+            opened = open_for_policy(filmed, alone, spec, episodes=1)
+        collector = Collector(opened, policy, explore=not config.deterministic)
+        with forked(opened.spec.device, child_seed(config.seed, "video")):
+            record_game(collector, filmed, user_path(str(config.video)), child_seed(config.seed, "video"))

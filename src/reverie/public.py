@@ -20,6 +20,7 @@ from reverie.agents.td_mpc2 import TDMPC2, TDMPC2Config
 from reverie.agents.trpo import TRPO, TRPOConfig
 from reverie.agents.xqc import XQC, XQCConfig
 from reverie.analysis.comparison import Comparison
+from reverie.analysis.match import Match, match
 from reverie.analysis.output import compare
 from reverie.analysis.statistics import (
     Estimate,
@@ -138,6 +139,7 @@ __all__ = [
     "MBPOConfig",
     "METRPOConfig",
     "MPCConfig",
+    "Match",
     "Memory",
     "Model",
     "ModelEnv",
@@ -198,6 +200,7 @@ __all__ = [
     "lqr",
     "make_agent",
     "make_env",
+    "match",
     "n_step_return",
     "option",
     "performance_profile",

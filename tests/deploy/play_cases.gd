@@ -5,11 +5,9 @@ func _init():
 	for each in _read("res://cases.json"):
 		var policy = load("res://reverie_policy.gd").new()
 		policy.setup(_read("res://%d.json" % each["policy"]))
-		print("action ", to_json(policy.act(each["obs"], each["mask"])))
+		print("action ", JSON.stringify(policy.act(each["obs"], each["mask"])))
 	quit()
 
 
 func _read(path):
-	var file = File.new()
-	file.open(path, File.READ)
-	return parse_json(file.get_as_text())
+	return JSON.parse_string(FileAccess.get_file_as_string(path))

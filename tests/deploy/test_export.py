@@ -13,6 +13,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import reverie as rv
+from benchmarks import godot
 from reverie.agents import AGENTS, WORLD_MODELS
 from reverie.cli.main import main
 from reverie.core import masks, spaces
@@ -178,8 +179,8 @@ def as_json(space, member):
 
 
 def test_godot_gives_the_actions_of_predict(tmp_path):
-    if shutil.which("godot3-server") is None:
-        pytest.skip("needs: apt-get install godot3-server")
+    if shutil.which(godot.ENGINE) is None:
+        pytest.skip("needs: apt-get install godot3-server, or a Godot 4 that GODOT names")
     vectors = Dict({str(index): space for index, space in enumerate(OBSERVATION_SPACES)})
     policies = [
         policy_of("ppo", vectors, EVERY_ACTION),
@@ -208,9 +209,15 @@ def test_godot_gives_the_actions_of_predict(tmp_path):
     policies.append(rv.load(stored / "v1" / "pqn"))
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     (tmp_path / "project.godot").touch()
-    shutil.copy(ROOT / "engines" / "godot" / "reverie_policy.gd", tmp_path)
-    shutil.copy(Path(__file__).with_name("play_cases.gd"), tmp_path)
-    command = ["godot3-server", "--path", tmp_path, "--script", "play_cases.gd"]
+    shutil.copy(godot.ENGINES / "godot" / "addons" / "reverie" / "reverie_policy.gd", tmp_path)
+    script = Path(__file__).with_name("play_cases.gd").read_text()
+    if godot.is_godot_3():
+        reading = (
+            "var file = File.new()\n\tfile.open(path, File.READ)\n\treturn parse_json(file.get_as_text())\n"
+        )
+        script = script.replace("JSON.stringify", "to_json").partition("return JSON")[0] + reading
+    (tmp_path / "play_cases.gd").write_text(script)
+    command = [*godot.without_screen(tmp_path), "--script", "play_cases.gd"]
     printed = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     actions = [json.loads(line[7:]) for line in printed.stdout.splitlines() if line.startswith("action ")]
     assert len(actions) == len(cases), printed.stderr

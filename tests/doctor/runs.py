@@ -78,6 +78,7 @@ BROKEN = {
         TASKS + "DividedTwice",
         {"scale_images": False, "steps": 512, "rollout_steps": 64, "epochs": 1, "precision": "fp32"},
     ),
+    "twins": ("indistinguishable-agents", "ppo", "benchmarks.game_tasks:Plates", {"steps": 1200}),
     "no-speed": ("needs-memory", "ppo", POSITIONER, SAMPLED),
     "delayed": ("needs-memory", "ppo", POSITIONER, SAMPLED | {"frame_stack": 4}),
     "cue": (
@@ -145,7 +146,7 @@ HEALTHY = {
 # One for each check, and one that is healthy. The others are long.
 QUICK = [
     *("mountain-car", "sure-too-soon", "no-discount", "no-clip", "pinned", "huge", "slipping", "slow"),
-    *("own-encoder", "nan-reward", "raises", "no-speed", "bang-bang"),
+    *("own-encoder", "nan-reward", "raises", "no-speed", "bang-bang", "twins"),
 ]
 
 

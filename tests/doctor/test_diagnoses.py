@@ -42,6 +42,7 @@ CURES = {
     "no-speed": "--frame-stack 4",
     "delayed": "--action-history 4",
     "cue": "--memory gru",
+    "twins": "--agent-ids",
     "slipping": "--model ensemble",
     "slow": "--workers 4",
     "own-encoder": "--capture true",

@@ -1,14 +1,14 @@
 # An agent that asks for a decision before and after its episode ends, in one frame.
 extends Node
 
-var bridge = preload("res://reverie_bridge.gd").new()
+var bridge = preload("res://addons/reverie/reverie_bridge.gd").new()
 var level = 0
 var moves = 0
 
 
 func _ready():
 	bridge.behaviours = {"mover": {"agents": 1, "observations": {"at": {"shape": [3]}}, "discrete": [1]}}
-	bridge.connect("world_reset", self, "begin_episode")
+	bridge.world_reset.connect(begin_episode)
 	add_child(bridge)
 
 

@@ -1,5 +1,6 @@
 """The example game, in the real engine."""
 
+import re
 import shutil
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -16,8 +17,42 @@ from tests.experiment.helpers import rows
 @pytest.fixture
 def port():
     if shutil.which(godot.ENGINE) is None:
-        pytest.skip(f"needs: apt-get install {godot.ENGINE}")
+        pytest.skip("needs: apt-get install godot3-server, or a Godot 4 that GODOT names")
     return godot.reserve_port()
+
+
+def game_of(script, folder):
+    """The example's project, with this script for its whole scene. It is written for Godot 4."""
+    project = shutil.copytree(godot.example(), folder / "game")
+    text = Path(__file__).with_name(script).read_text()
+    scene = '[gd_scene format=3]\n[ext_resource path="res://example/main.gd" type="Script" id="1"]\n'
+    scene += '[node name="Main" type="Node"]\nscript = ExtResource("1")\n'
+    if godot.is_godot_3():
+        text = re.sub(
+            r"(\w+)\.connect\((\w+)\)", r'connect("\1", self, "\2")', text.replace("addons/reverie/", "")
+        )
+        scene = scene.replace("format=3", "format=2").replace('"1"', "1")
+    (project / "example" / "main.gd").write_text(text)
+    (project / "example" / "main.tscn").write_text(scene)
+    return project
+
+
+def test_a_league_trains_in_the_engine_and_then_beats_a_function_from_both_seats(port, tmp_path):
+    project = game_of("duel.gd", tmp_path)
+    options = {"steps": 2500, "rollout_steps": 128, "batch_size": 64, "hidden": [16], "lr": 0.01}
+    with godot.engine(port, project):
+        run = rv.train("ppo", f"bridge/{port}", opponent="league", out=tmp_path / "run", **options)
+    assert run.policy.spec.num_envs == 4
+    seats = []
+
+    def never_strikes(obs):
+        seats.append(int(obs[1]))
+        return 2
+
+    with godot.engine(port, project):
+        score = rv.evaluate(run, opponent=never_strikes, episodes=40)
+    assert (score.wins, score.draws, score.losses) == (40, 0, 0)
+    assert 0.4 < sum(seats) / len(seats) < 0.6
 
 
 @pytest.mark.long
@@ -73,12 +108,7 @@ def test_levels_take_unequal_times_and_the_game_reconnects(port):
 
 
 def test_the_client_keeps_a_careless_games_episodes_apart(port, tmp_path):
-    project = shutil.copytree(godot.PROJECT, tmp_path / "game")
-    shutil.copy(Path(__file__).with_name("careless_game.gd"), project / "example" / "main.gd")
-    (project / "example" / "main.tscn").write_text(
-        '[gd_scene format=2]\n[ext_resource path="res://example/main.gd" type="Script" id=1]\n'
-        '[node name="Main" type="Node"]\nscript = ExtResource( 1 )\n'
-    )
+    project = game_of("careless_game.gd", tmp_path)
     with godot.engine(port, project), closing(rv.make_env(f"bridge/{port}", patience=60)) as env:
         replay = rv.Replay(env.spec, capacity=100)
         collector = rv.Collector(env, RandomPolicy(env.spec), replay)

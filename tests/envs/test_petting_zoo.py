@@ -144,13 +144,22 @@ class Unequal(Relay):
         (Relay, {"num_envs": 4}, "multiple of 3"),
         (Relay, {"max_episode_steps": 4}, "Limit it inside"),
         (Relay(), {"num_envs": 6}, "needs copies"),
-        (Unequal, {}, r"early has the action space Discrete\(2\) and late has Discrete\(3\)"),
         ("pettingzoo/classic/tictactoe", {}, "Did you mean 'pettingzoo/classic/tictactoe-v3'"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(env, options, message):
     with pytest.raises(rv.ReverieError, match=message):
         rv.make_env(env, **options)
+
+
+def test_one_policy_is_refused_for_unequal_spaces(tmp_path):
+    with pytest.raises(
+        rv.ReverieError, match=r"early has the action space Discrete\(2\) and late has Discrete\(3\)"
+    ):
+        rv.train("ppo", Unequal, out=tmp_path)
+    env = rv.make_env(Unequal)
+    with pytest.raises(rv.ReverieError, match="unequal spaces, use train"):
+        rv.Experiment(env, rv.make_agent("ppo", env.spec), out=tmp_path)
 
 
 def test_a_turn_based_env_passes_the_check():

@@ -20,12 +20,14 @@ PENDULUM = "Pendulum-v1"
 MASKED = "tests.formats.tasks:Corridor"
 GOALS = "tests.formats.tasks:GoalCorridor"
 DIM = "tests.formats.tasks:DimCorridor"
+GAME = "tests.games.tasks:Pushing"
 
 SHORT = {"max_episode_steps": 25}
 NETWORK = SHORT | {"hidden": [4], "batch_size": 8}
 # A run stops at step 80, in its fourth rollout.
 ROLLOUT = NETWORK | {"rollout_steps": 22}
 EPOCH = ROLLOUT | {"epochs": 1}
+OF_PLAYERS = {"preset": "none", "hidden": [4], "batch_size": 8, "rollout_steps": 22, "epochs": 1}
 REPLAY = {"warmup_steps": 20, "storage.capacity": 200}
 OFF_POLICY = NETWORK | REPLAY | {"updates_per_step": 0.25, "train_every": 4}
 IMAGINING = {"fit_every": 30, "rollouts": 4, "horizon": 2}
@@ -81,6 +83,8 @@ SAMPLES = {
         CARTPOLE,
         OFF_POLICY | {"size": "tiny", "sequence_length": 4, "horizon": 2, "rollouts": 4},
     ),
+    "ppo-league": ("ppo", GAME, OF_PLAYERS | {"opponent": "league", "league_size": 2, "agent_ids": True}),
+    "ppo-team": ("ppo", GAME, OF_PLAYERS | {"policies": "separate", "critic": "central", "num_envs": 2}),
     "bc": ("bc", PENDULUM, NETWORK | {"demos": "tests/formats/v1/sac"}),
     "dyna": ("dyna", PENDULUM, TINY["dyna"] | {"model": ENSEMBLE}),
     "dyna-masks": ("dyna", MASKED, OFF_POLICY | IMAGINING | {"model": FITTED | {"name": "mlp"}, "seed": 1}),
@@ -118,7 +122,7 @@ def draw(space, generator, count):
 def answer(policy, observations):
     """A policy that remembers answers them a second time."""
     if not policy._remembers:
-        return policy.predict(observations)
+        return policy.predict(observations, agent=next(iter(policy.spec.players), None))
     player = policy.player()
     player.predict(observations)
     return player.predict(observations)

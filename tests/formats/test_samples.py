@@ -112,11 +112,10 @@ def test_a_stored_policy_acts_as_it_did(sample):
 def test_no_stored_attribute_of_an_agent_has_been_renamed(sample, monkeypatch):
     """An agent takes any attribute, as a callback may have set it. The samples had no such callback."""
     monkeypatch.setattr(Agent, "set_extra_state", load_attribute_state)
-    assert rv.load(sample).agent.get_extra_state().keys() >= stored_attributes(sample)
-
-
-def stored_attributes(sample):
-    return tensor_file.load(sample / "policy.safetensors", "policy")["weights"]["_extra_state"].keys()
+    agent, stored = rv.load(sample).agent, tensor_file.load(sample / "policy.safetensors", "policy")
+    pairs = [(agent.members[role], own) for role, own in stored.get("members", {}).items()]
+    for each, own in pairs or [(agent, stored)]:
+        assert each.get_extra_state().keys() >= own["weights"]["_extra_state"].keys()
 
 
 @samples(set(STORED) - {ATARI} - ALIKE)

@@ -158,7 +158,7 @@ class Dreamer(RememberingAgent):
         features = model.encoder(history.obs)
         states, posterior = model.rssm.observe(features, history, draws=True)
         dynamics, representation = divergences(posterior, model.rssm.prior_logits(states), config.free_nats)
-        reconstruction = model.decoder.squared_errors(states, history.obs)
+        reconstruction = model.decoder.losses(states, history.obs, batch.obs.obs)
         of_steps = reconstruction + dynamics + config.representation_weight * representation
         of_steps = of_steps + config.recall_weight * self.recall.errors(states, features, history.restarts)
         sequences = batch.obs.rows // history.restarts.shape[1]

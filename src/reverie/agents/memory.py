@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from gymnasium.spaces import Dict
@@ -15,6 +15,7 @@ from reverie.core.errors import ReverieError, unknown, warn
 from reverie.core.graphs import EAGER, Graphs
 from reverie.core.options import Options, option
 from reverie.core.parts import Part, part
+from reverie.core.players import CENTRAL_STATE
 from reverie.core.records import REMEMBERED, Decision, History, Rollout, Spec, Step
 from reverie.core.tree import Tree
 from reverie.nets.actions import ActionFeatures
@@ -48,6 +49,14 @@ class SequenceOptions(Options):
 
 class CriticOptions(Options):
     critic_only: tuple[str, ...] = option((), "Keys of a Dict observation that only the critics see.")
+    critic: Literal["own", "central"] = option(
+        "own", "central: with several agents, the critics also see the env's state(), or all observations."
+    )
+
+    def __init__(self, /, **given: Any) -> None:
+        super().__init__(**given)
+        if self.critic == "central" and CENTRAL_STATE not in self.critic_only:
+            super().__init__(**self.given | {"critic_only": (*self.critic_only, CENTRAL_STATE)})
 
 
 def has_memory(config: Any) -> bool:

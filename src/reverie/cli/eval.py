@@ -10,12 +10,13 @@ from reverie.cli.arguments import Outcome, describe_options, expect, refuse_unkn
 from reverie.core.coercion import coerce
 from reverie.core.imports import is_import_path
 from reverie.envs.config import EnvConfig
+from reverie.envs.opponents import names_function
 from reverie.envs.screen import render_without_screen
 from reverie.experiment.dry_run import UNKNOWN_ENV, check_env_name
 from reverie.experiment.own_secrets import load_with_secrets
 from reverie.experiment.policy_file import best_of
 from reverie.experiment.recipe import choose_agent
-from reverie.experiment.scoring import metrics_of
+from reverie.experiment.scoring import metrics_of, results_of
 from reverie.monitor.video import check_video_path
 
 ACTING_OPTIONS = {
@@ -45,14 +46,18 @@ def run(words: list[str]) -> Outcome:
     acting = {name: options.pop(name) for name in ACTING_OPTIONS if name in options}
     policy = load_with_secrets(path, acting, device=options.get("device", "cpu"), may_import=True)
     env = options.pop("env", env)
-    if env is None and is_import_path(policy.settings["env"]):
+    opponent = "" if "opponent" in options else policy.settings.get("eval_opponent", "")
+    imports = [*filter(is_import_path, [policy.settings["env"]]), *filter(names_function, [opponent])]
+    if env is None and imports:
         env, options = api.training_task(policy, options, may_import=True)
-        print(f"Importing {env}, which {path} names.")
+        print(f"Importing {' and '.join(imports)}, which {path} names.")
     score = api.evaluate(policy, env, **options)
     data: dict[str, Any] = {"mean": score.mean, "std": score.std, "episodes": len(score.returns)}
     data |= metrics_of(score)
     data |= {"returns": score.returns, "lengths": score.lengths, "capped": score.capped}
-    lines = [f"Return {score.mean:,.5g} ± {score.std:,.3g} over {len(score.returns)} episodes"]
+    lines = [
+        f"Return {score.mean:,.5g} ± {score.std:,.3g} over {len(score.returns)} episodes{results_of(score)}"
+    ]
     lines += [f"{name.partition('/')[2]}: {value:.5g}" for name, value in data.items() if "/" in name]
     if "video" in options:
         lines.append(f"Wrote {options['video']}")

@@ -14,6 +14,7 @@ from reverie.experiment.policy_file import best_of
 OPTIONS = {
     "out": "The file: .onnx, .pt2 for torch.export, or .json for Godot. [policy.onnx]",
     "with_mask": "Add an input for the action mask. [if training had masks outside the observation]",
+    "agent": "For a policy with agent_ids, or separate policies: the name of the agent to export.",
     "best": "Take best.safetensors, not the latest policy.",
     "cvar": "For IQN: act risk-aversely, on this worst fraction of the return distribution.",
     "planner": "For td-mpc2: none exports its policy network, without the search.",

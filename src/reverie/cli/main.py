@@ -26,6 +26,7 @@ COMMANDS = {
     "doctor": ("[RUN]", "Say what is wrong with a run; with no RUN, check the installation."),
     "sweep": ("AGENT ENV", "Sweep seeds or hyperparameters, by a grid or a search."),
     "compare": ("SOURCE ...", "Compare agents over seeds and tasks, with confidence intervals."),
+    "match": ("PLAYER ...", "Play a round robin between policies, and rate them."),
     "export": ("RUN", "Write a policy as ONNX, for torch.export, or for Godot."),
     "hub": ("ACTION", "List, repeat, push and pull policies and benchmarks."),
     "ask": ("QUESTION", "Answer a question from the manual."),

@@ -47,6 +47,17 @@ def choice_counts(space: Space) -> list[int]:
     return counts
 
 
+def allows(space: Space, mask: Tensor, action: Any) -> Tensor:
+    """For each row, whether its mask allows every choice of its action."""
+    choices = []
+    for path, leaf in spaces.leaves(space):
+        if not isinstance(leaf, Box):
+            first = 0 if isinstance(leaf, MultiBinary) else torch.tensor(spaces.categories(leaf)[1])
+            choices.append(spaces.at(action, path).reshape(len(mask), -1).long().cpu() - first)
+    starts = torch.tensor([0, *choice_counts(space)[:-1]]).cumsum(0)
+    return mask.gather(1, (torch.cat(choices, dim=1) + starts).to(mask.device)).bool().all(1)
+
+
 def flat_mask(space: Space, given: Any, rows: tuple[int, ...] = ()) -> np.ndarray:
     """A user's mask, flat or nested as the space is, as `[*rows, width]` bools."""
     width = sum(choice_counts(space))

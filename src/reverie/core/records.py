@@ -34,6 +34,16 @@ class Spec:
     """Above 0, the observation is a Dict whose "action_history" holds this many actions, and no frames."""
     history_made_dict: bool = False
     """Whether the env's own observation is no Dict, and lies under the key "observation" beside those."""
+    players: tuple[str, ...] = ()
+    """The names of an env's agents, if it has several. A game is so many slots in a row, in this order."""
+    kinds: tuple[str, ...] = ()
+    """If the players' spaces differ, the spaces here are Dicts of them all. This is each player's key."""
+    added_keys: tuple[str, ...] = ()
+    """Those of "agent_id" and "central_state" that the observation has beside the env's own."""
+    keys_made_dict: bool = False
+    """As `history_made_dict`, for those keys."""
+    has_separate_policies: bool = False
+    """Only in a trained policy's spec."""
     unread_keys: tuple[str, ...] = ()
     """Only in a trained policy's spec: the keys that only critics read, which an env may have or lack."""
     info_keys: tuple[str, ...] = ()
@@ -48,7 +58,8 @@ class Spec:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", torch.device(self.device))
-        object.__setattr__(self, "info_keys", tuple(self.info_keys))
+        for name in ("info_keys", "players", "kinds", "added_keys"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
 
     def for_storage(self, storage_device: str) -> "Spec":
         """As a storage is built with it, given the agent's option of that name."""

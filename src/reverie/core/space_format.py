@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from reverie.core import masks, spaces
 from reverie.core.errors import ReverieError
+from reverie.core.players import AGENT_ID
 from reverie.core.records import Spec
 
 
@@ -55,6 +56,7 @@ def rebuild(plain: dict[str, Any]) -> Space:
 def describe_spec(spec: Spec) -> dict[str, Any]:
     """The part of a spec that a policy depends on."""
     history = {"action_history": spec.action_history, "history_made_dict": spec.history_made_dict}
+    of_players = ("players", "kinds", "added_keys", "keys_made_dict")
     return {
         "observation_space": describe(spec.observation_space),
         "action_space": describe(spec.action_space),
@@ -62,6 +64,7 @@ def describe_spec(spec: Spec) -> dict[str, Any]:
         "frame_padding": spec.frame_padding,
         "num_envs": spec.num_envs,
         **(history if spec.action_history else {}),
+        **{name: getattr(spec, name) for name in of_players if getattr(spec, name)},
     }
 
 
@@ -85,6 +88,11 @@ def fits(trained: Spec, offered: Spec) -> bool:
 
 def check_fit(trained: Spec, offered: Spec, name: str) -> None:
     """Refuse an env that a policy cannot act in. Observation bounds may differ."""
+    knows_players = trained.has_separate_policies or AGENT_ID in trained.added_keys
+    if knows_players and trained.players != offered.players:
+        raise ReverieError(
+            f"The policy knows the players {trained.players}, but {name} has {offered.players}."
+        )
     acts_alike = outline(trained.action_space, "action") == outline(offered.action_space, "action")
     for role, is_right in {"observation": fits(trained, offered), "action": acts_alike}.items():
         if not is_right:

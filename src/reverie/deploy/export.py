@@ -50,11 +50,11 @@ class Exported:
     """The median time for one observation. A .json file's depends on the engine."""
 
 
-def export(policy: Any, out: str | Path, *, with_mask: bool | None = None) -> Exported:
+def export(policy: Any, out: str | Path, *, with_mask: bool | None = None, agent: Any = None) -> Exported:
     """Write a policy, a run or its path as .onnx, as .pt2 for torch.export, or as .json for Godot.
 
     `with_mask` adds an input for the action mask. By default there is one if training obeyed masks that the
-    observation does not hold.
+    observation does not hold. With `agent_ids` or separate policies, `agent` names the one to export.
     """
     path = export_path(out)
     suffix = path.suffix.lower()
@@ -64,6 +64,7 @@ def export(policy: Any, out: str | Path, *, with_mask: bool | None = None) -> Ex
     with_mask = coerce("with_mask", bool | None, with_mask)
     if not isinstance(trained, TrainedPolicy):
         raise ReverieError(f"export takes a trained policy, not a {type(trained).__name__}.")
+    trained = trained._of_agent(agent)
     if with_mask is None:
         with_mask = trained._needs_mask
     with forked(torch.device("cpu"), 0):
@@ -186,7 +187,7 @@ def _observations(policy: TrainedPolicy) -> Tree:
     leaves = dict(spaces.leaves(policy._given_space))
     inputs = getattr(policy.agent.unwrapped, "inputs", None)
     converters = {} if inputs is None else dict(zip(inputs.paths, inputs.converters, strict=True))
-    within = (action_history.OWN_KEY,) if policy.spec.history_made_dict else ()
+    within = (action_history.OWN_KEY,) if policy.spec.history_made_dict or policy.spec.keys_made_dict else ()
     arrays = []
     for index, (path, leaf) in enumerate(leaves.items()):
         shape = (CHECKED_ROWS, *leaf.shape)

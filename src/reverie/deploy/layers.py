@@ -1,4 +1,4 @@
-"""An MLP policy as plain lists, for engines/godot/reverie_policy.gd. docs/export.md has the format."""
+"""An MLP policy as plain lists, for the Godot add-on's reverie_policy.gd. docs/export.md has the format."""
 
 import json
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, MultiBinary
 
 from reverie.core import masks, spaces
 from reverie.core.errors import ReverieError
+from reverie.core.players import AGENT_ID
 from reverie.core.tree import Tree
 from reverie.deploy.program import Runner
 from reverie.experiment.policy import TrainedPolicy
@@ -42,11 +43,13 @@ def write_json(policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None, path: 
         raise _refusal("it remembers earlier steps")
     encoder, head = _acting_network(agent)
     layers = [] if isinstance(encoder, Identity) else _layers(encoder.layers, "relu")
+    layers += _layers(head, "none")
+    inputs = _from_own_observation(_inputs(agent), layers[0], policy)
     described = {
         "format": "reverie-mlp",
         "version": VERSION,
-        "inputs": _inputs(agent),
-        "layers": layers + _layers(head, "none"),
+        "inputs": inputs,
+        "layers": layers,
         "actions": _actions(agent),
     }
     # The runner obeys any mask that it is given, so the file says only what to do without one.
@@ -107,6 +110,21 @@ def _inputs(agent: Any) -> list[Plain]:
             entry |= {"kind": "numbers", **statistics, "limit": OBSERVATION_LIMIT}
         inputs.append(entry)
     return inputs
+
+
+def _from_own_observation(inputs: list[Plain], first_layer: Plain, policy: TrainedPolicy) -> list[Plain]:
+    """The inputs as the game has them. An agent's id never changes, so it becomes part of the first bias."""
+    spec = policy.spec
+    paths = [entry["path"] for entry in inputs]
+    if AGENT_ID in spec.added_keys:
+        place = paths.index([AGENT_ID])
+        start = sum(entry.get("size") or len(entry["mean"]) for entry in inputs[:place])
+        ids = inputs.pop(place)
+        weights = np.array(first_layer["weights"])
+        lit = start + np.array(ids["offsets"]) + int(policy._seat or 0)
+        first_layer["bias"] = (first_layer["bias"] + weights[:, lit].sum(1)).tolist()
+        first_layer["weights"] = np.delete(weights, np.s_[start : start + ids["size"]], axis=1).tolist()
+    return [entry | {"path": entry["path"][spec.keys_made_dict :]} for entry in inputs]
 
 
 def _actions(agent: Any) -> list[Plain]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from reverie.agents.base import Agent
 from reverie.agents.memory import has_memory
-from reverie.core import action_history, masks, spaces, tree
+from reverie.core import action_history, masks, players, spaces, tree
 from reverie.core.errors import require
 from reverie.core.records import Step, step_of
 from reverie.core.tree import Tree
@@ -39,6 +39,7 @@ class Program(nn.Module):
         self.given_space = policy._given_space
         self.agent = _own_copy(agent)
         self.carry = agent.initial(1)
+        self.seat = 0 if policy._seat is None else int(policy._seat)
 
     def forward(self, obs: Tree, action_mask: Tensor | None = None) -> Tree:
         step, carry = self._start(obs, action_mask)
@@ -53,7 +54,8 @@ class Program(nn.Module):
             action_mask = self.observed_mask(held)
         info = {} if action_mask is None else {masks.KEY: action_mask}
         carry = tree.map_leaves(lambda leaf: leaf.expand(rows, *leaf.shape[1:]), self.carry)
-        return step_of(held, torch.ones(rows, dtype=torch.bool), info), carry
+        read = players.as_acting(self.spec, held, torch.tensor(self.seat))
+        return step_of(read, torch.ones(rows, dtype=torch.bool), info), carry
 
     def _given(self, action: Tree) -> Tree:
         leaves = dict(spaces.leaves(self.spec.action_space))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reverie.doctor import failure, hidden_state, policy, speed, task, values
+from reverie.doctor import failure, hidden_state, players, policy, speed, task, values
 from reverie.doctor.records import Records
 from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Verdict
 
@@ -14,6 +14,7 @@ CHECKS: dict[str, Callable[[Records], Verdict]] = {
     "non-finite": failure.non_finite,
     "no-reward": task.no_reward,
     "badly-scaled-observations": task.badly_scaled_observations,
+    "indistinguishable-agents": players.indistinguishable_agents,
     "needs-memory": hidden_state.needs_memory,
     "exploited-model": values.exploited_model,
     "diverging-values": values.diverging_values,

@@ -5,26 +5,24 @@ one without a past gets nonlinear features, so that a past does not win just by 
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from reverie.doctor.advice import Advice
+from reverie.doctor.first_steps import (
+    MOST_PRODUCTS,
+    held_out_errors,
+    nonlinear_features,
+    standardised,
+    stored_columns,
+)
 from reverie.doctor.records import Records
 from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Passed, Verdict
-from reverie.flows.first_steps import MOST_NUMBERS, MOST_ROWS
 
-PLACE = "flow/attached_hooks/diagnostics/first_steps/"
-COLUMNS = ("ready", "first", "reward", "action", "obs")
 FEWEST_TRANSITIONS = 800
 RECENT_STEPS = 4
 FURTHEST_CUE = 16
-RANDOM_FEATURES = 128
-MOST_PRODUCTS = 300
-BLOCK = 32
-PENALTIES = (1e-6, 1e-4, 1e-2, 1.0)
 # As fractions of a target's variance: what the present must leave unexplained, and of that, the past.
 LEAST_UNEXPLAINED = 0.01
 MOST_LEFT = 0.04
@@ -46,9 +44,11 @@ def needs_memory(run: Records) -> Verdict:
     if run.summary.get("stopped_by") == "target_return":
         raise NotApplicable("The run reached its target with what it sees.")
     sample = _read_sample(run)
-    present = _present(sample)
-    without = _errors(present, sample.targets)
-    found = [(_errors(np.hstack([present, past]), sample.targets), lag) for past, lag in _pasts(sample)]
+    present = nonlinear_features(np.hstack([sample.obs[0], sample.action[0]]))
+    without = held_out_errors(present, sample.targets)
+    found = [
+        (held_out_errors(np.hstack([present, past]), sample.targets), lag) for past, lag in _pasts(sample)
+    ]
     # A target counts only if the past helps in both halves of the rows.
     is_open = without.min(0) >= LEAST_UNEXPLAINED
     shares = [np.where(is_open, (errors / without.clip(min=1e-12)).max(0), 1.0) for errors, _ in found]
@@ -82,7 +82,7 @@ def _advice(run: Records, lag: int | None) -> str:
 
 
 def _read_sample(run: Records) -> Sample:
-    columns = _stored_columns(run)
+    columns = stored_columns(run)
     episodes = []
     for slot in range(columns["obs"].shape[1]):
         ready = columns["ready"][:, slot, 0] > 0
@@ -94,49 +94,13 @@ def _read_sample(run: Records) -> Sample:
     count = sum(len(obs) for obs, _, _ in episodes)
     if count < FEWEST_TRANSITIONS:
         raise NotChecked(f"It takes {FEWEST_TRANSITIONS} steps to tell, and the checkpoint holds {count}.")
-    obs, action, targets = (_standardised(np.concatenate(each)) for each in zip(*episodes, strict=True))
+    obs, action, targets = (standardised(np.concatenate(each)) for each in zip(*episodes, strict=True))
     age = np.concatenate([np.arange(len(obs)) for obs, _, _ in episodes])[:, None]
 
     def lagged(rows: np.ndarray) -> np.ndarray:
         return np.stack([np.roll(rows, lag, axis=0) * (age >= lag) for lag in range(FURTHEST_CUE + 1)])
 
     return Sample(lagged(obs), lagged(action), targets)
-
-
-def _stored_columns(run: Records) -> dict[str, np.ndarray]:
-    """Only these tensors are read, however large the checkpoint is."""
-    for checkpoint in reversed(run.folder.checkpoint_files()):
-        with suppress(SafetensorError, OSError), safe_open(checkpoint, framework="np") as opened:
-            columns = {name: opened.get_tensor(PLACE + name) for name in COLUMNS}
-            if all(_is_sound(column, columns["ready"]) for column in columns.values()):
-                return columns
-    raise NotChecked(
-        "No checkpoint holds the run's first steps: it has none yet, is older than this check, has actors, "
-        "or has too many numbers in an observation."
-    )
-
-
-def _is_sound(column: np.ndarray, like: np.ndarray) -> bool:
-    """The file may be a stranger's."""
-    if column.ndim != 3 or column.shape[:2] != like.shape[:2]:
-        return False
-    ticks, slots, width = column.shape
-    return 0 < ticks * slots <= MOST_ROWS and 0 < width <= MOST_NUMBERS and bool(np.isfinite(column).all())
-
-
-def _standardised(rows: np.ndarray) -> np.ndarray:
-    deviation = rows.std(0)
-    return (rows - rows.mean(0)) / np.where(deviation > 0, deviation, 1.0)
-
-
-def _present(sample: Sample) -> np.ndarray:
-    inputs = np.hstack([sample.obs[0], sample.action[0]])
-    size = inputs.shape[1]
-    generator = np.random.default_rng(0)
-    weights = generator.normal(size=(size, RANDOM_FEATURES)) / np.sqrt(size)
-    bent = np.maximum(inputs @ weights + generator.normal(size=RANDOM_FEATURES), 0)
-    left, right = np.triu_indices(size if size * (size + 1) <= 2 * MOST_PRODUCTS else 0)
-    return np.hstack([np.ones((len(inputs), 1)), inputs, bent, inputs[:, left] * inputs[:, right]])
 
 
 def _pasts(sample: Sample) -> Iterator[tuple[np.ndarray, int | None]]:
@@ -150,15 +114,3 @@ def _pasts(sample: Sample) -> Iterator[tuple[np.ndarray, int | None]]:
         for lag in range(1, FURTHEST_CUE + 1):
             answers = sample.obs[lag][:, :, None] * sample.action[0][:, None]
             yield np.hstack([sample.obs[lag], answers.reshape(len(answers), -1)]), lag
-
-
-def _errors(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """`[2, targets]`: the mean squared error on each half of the rows, of the best fit to the other."""
-    is_odd = np.arange(len(features)) // BLOCK % 2 == 1
-    errors = []
-    for held_out in (is_odd, ~is_odd):
-        fitted = features[~held_out]
-        gram, moments = fitted.T @ fitted, fitted.T @ targets[~held_out]
-        fits = [np.linalg.solve(gram + each * len(fitted) * np.eye(len(gram)), moments) for each in PENALTIES]
-        errors.append(np.square(features[held_out] @ np.array(fits) - targets[held_out]).mean(1).min(0))
-    return np.array(errors)

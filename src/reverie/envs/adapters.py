@@ -3,11 +3,14 @@
 import inspect
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
+import numpy as np
+from gymnasium.spaces import Dict
 
-from reverie.core import masks, spaces
+from reverie.core import masks, players, spaces
 from reverie.core.errors import ReverieError
 from reverie.core.records import Spec
 from reverie.envs.gym_wrappers import goal_functions, step_without_action, time_limit
@@ -89,40 +92,69 @@ class PettingZooAdapter(Adapter):
     def __init__(self, env: Any, writers: list[SlotWriter]) -> None:
         super().__init__(env, writers)
         self._writers = dict(zip(env.possible_agents, writers, strict=True))
+        self._spec = spec = writers[0].arrays.spec
+        self._kinds = dict(zip(env.possible_agents, spec.kinds, strict=False))
+        if spec.kinds:
+            # Each agent fills its own part of the spaces of all.
+            seen = players.without_keys(spec).observation_space
+            self._blank_obs = spaces.map_space(lambda _, rows: rows[0], seen, spaces.blank_arrays(seen, 1))
+            parts = spaces.children(spec.action_space) or {}
+            self._no_masks = {key: np.ones(sum(masks.choice_counts(part))) for key, part in parts.items()}
 
     @classmethod
     def spec_of(cls, env: Any) -> Spec:
         agents = list(getattr(env, "possible_agents", ()))
         if not agents:
             raise ReverieError("A PettingZoo env needs `possible_agents`, as each of them gets a slot.")
-        for role in ("observation", "action"):
-            space_of = getattr(env, f"{role}_space")
-            for agent in agents[1:]:
-                if space_of(agent) != space_of(agents[0]):
-                    raise ReverieError(
-                        f"The agents share one policy, but {agents[0]} has the {role} space "
-                        f"{space_of(agents[0])} and {agent} has {space_of(agent)}. Pad them to one space."
-                    )
-        spec = Spec(
-            observation_space=env.observation_space(agents[0]),
-            action_space=env.action_space(agents[0]),
-            num_envs=len(agents),
-        )
+        names = tuple(map(str, agents))
+        own = [(env.observation_space(agent), env.action_space(agent)) for agent in agents]
+        # A kind of agent goes by the name of its first.
+        kinds = [names[own.index(pair)] for pair in own]
+        spec = Spec(observation_space=own[0][0], action_space=own[0][1], num_envs=len(agents), players=names)
+        if len(set(kinds)) > 1:
+            seen, taken = (Dict(dict(zip(kinds, each, strict=True))) for each in zip(*own, strict=True))
+            spec = replace(spec, observation_space=seen, action_space=taken, kinds=tuple(kinds))
         check_spaces(spec)
         return spec
+
+    @classmethod
+    def with_state(cls, env: Any, spec: Spec) -> Spec:
+        """The spec with the env's `state()` in each observation, if it has one."""
+        space = getattr(env, "state_space", None)
+        if space is not None:
+            spaces.check_supported(space, "state")
+            return players.with_key(spec, players.CENTRAL_STATE, space)
+        if not type(env.unwrapped).state.__module__.startswith("pettingzoo."):
+            raise ReverieError("The env has a state() but no state_space, which a central critic needs.")
+        return spec
+
+    def _action_of(self, agent: Any) -> Any:
+        action = self._writer_of(agent).action()
+        return action[self._kinds[agent]] if self._kinds else action
+
+    def _added(self) -> dict[str, Any]:
+        return {players.CENTRAL_STATE: self.env.state()} if self._spec.added_keys else {}
 
     def _writer_of(self, agent: Any) -> SlotWriter:
         if agent not in self._writers:
             raise ReverieError(f"The env has an agent {agent!r}, which is not among its possible_agents.")
         return self._writers[agent]
 
-    def _write(self, agent: Any, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
+    def _write(self, agent: Any, result: tuple[Any, ...], added: dict[str, Any]) -> None:
+        obs, reward, terminated, truncated, info = result
+        writer = self._writer_of(agent)
         info = as_info(info)
         mask = in_info(info)
         if mask is None and isinstance(obs, Mapping):
             # PettingZoo's board games keep the mask in the observation.
             mask = obs.get(masks.KEY)
-        self._writer_of(agent).write(obs, reward, terminated, truncated, info, mask)
+        if self._kinds and obs is not None:
+            kind = self._kinds[agent]
+            obs = self._blank_obs | {kind: obs}
+            mask = None if mask is None else self._no_masks | {kind: mask}
+        if added and obs is not None:
+            obs = players.join(self._spec, obs, added)
+        writer.write(obs, reward, terminated, truncated, info, mask)
 
 
 class AECAdapter(PettingZooAdapter):
@@ -133,7 +165,7 @@ class AECAdapter(PettingZooAdapter):
         return self._write_next_turn()
 
     def step(self) -> bool:
-        action = self._writer_of(self.env.agent_selection).action()
+        action = self._action_of(self.env.agent_selection)
         for writer in self.writers:
             writer.idle()
         self.env.step(action)
@@ -143,8 +175,8 @@ class AECAdapter(PettingZooAdapter):
         """Agents that are done take no action, so their endings share a tick with the next turn."""
         env = self.env
         while env.agents:
-            obs, reward, terminated, truncated, info = env.last()
-            self._write(env.agent_selection, obs, reward, terminated, truncated, info)
+            result = _, _, terminated, truncated, _ = env.last()
+            self._write(env.agent_selection, result, self._added())
             if not (terminated or truncated):
                 return False
             env.step(None)
@@ -159,7 +191,9 @@ class ParallelAdapter(PettingZooAdapter):
         return self._write_all(observations, {}, {}, {}, infos)
 
     def step(self) -> bool:
-        actions = {agent: writer.action() for agent, writer in self._writers.items() if writer.wants_action}
+        actions = {
+            agent: self._action_of(agent) for agent, writer in self._writers.items() if writer.wants_action
+        }
         return self._write_all(*self.env.step(actions))
 
     def _write_all(
@@ -168,11 +202,12 @@ class ParallelAdapter(PettingZooAdapter):
         living = {agent for agent in self.env.agents if not (terminated.get(agent) or truncated.get(agent))}
         for agent in living:
             self._writer_of(agent)
+        added = self._added()
         for agent, writer in self._writers.items():
             obs = observations.get(agent)
             flags = (terminated.get(agent, False), truncated.get(agent, False))
             if agent in living or (any(flags) and obs is not None):
-                self._write(agent, obs, rewards.get(agent, 0.0), *flags, as_info(infos).get(agent))
+                self._write(agent, (obs, rewards.get(agent, 0.0), *flags, as_info(infos).get(agent)), added)
             elif writer.in_episode:
                 raise ReverieError(
                     f"The agent {agent!r} left the env without an ending. On its last step it needs its "

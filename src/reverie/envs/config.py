@@ -6,6 +6,7 @@ import torch
 
 from reverie.core.errors import ReverieError
 from reverie.core.options import Options, option
+from reverie.envs.opponents import AUTO, OpponentOption
 
 
 class EnvConfig(Options):
@@ -22,6 +23,13 @@ class EnvConfig(Options):
     )
     log_info: tuple[str, ...] = option((), "Keys of the env's info to log for each episode, such as success.")
     action_masks: bool = option(True, "Obey info['action_mask'], if the env gives it.")
+    opponent: Any = OpponentOption(
+        None, "Who plays the other seats: random, a run, a policy file, a function or, in training, league."
+    )
+    agent_ids: bool = option(False, "Tell a shared policy which of the env's agents it is.")
+    central_state: bool = option(
+        False, "Add the env's state(), or else all agents' observations. critic=central sets it."
+    )
     live: bool = option(False, "The env is real hardware: open it once, and never replay or probe it.")
     workers: int = option(0, "Processes among which the copies of the env are divided.", low=0, high=1024)
     wait: Literal["all", "any"] = option("all", "A step waits for all workers, or for any slot to be ready.")
@@ -37,5 +45,7 @@ class EnvConfig(Options):
         super().__init__(**given)
 
     def check(self) -> None:
+        if self.opponent == AUTO:
+            raise ReverieError("opponent is random, league, a run, a policy file or a function; not auto.")
         if self.wait == "any" and not self.workers:
             raise ReverieError("wait='any' needs workers: envs in one process cannot help waiting in turn.")

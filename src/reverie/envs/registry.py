@@ -29,6 +29,8 @@ class Request(NamedTuple):
     is_explicit: bool = False
     """Whether the user chose `num_envs`. If not, the factory's own default stands."""
     evaluating: bool = False
+    counts_games: bool = False
+    """Whether `num_envs` counts games, as it does against an opponent, and not their players."""
     info_keys: tuple[str, ...] = ()
     action_masks: bool = True
     load_policy: Callable[[str], Any] | None = None

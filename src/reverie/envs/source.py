@@ -1,7 +1,6 @@
 """Opening whatever a user names as an env."""
 
 import inspect
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from gymnasium.vector import VectorEnv
 from reverie.core.devices import resolve_device
 from reverie.core.errors import ReverieError
 from reverie.core.imports import is_built_in, name_of
+from reverie.core.players import AGENT_ID, CENTRAL_STATE, check_has_players
 from reverie.core.protocols import Env
 from reverie.envs import registry
 from reverie.envs.adapters import adapter_for, check_spaces
@@ -20,10 +20,13 @@ from reverie.envs.config import EnvConfig
 from reverie.envs.control import ControlEnv
 from reverie.envs.gym_vector import GymVector
 from reverie.envs.gym_wrappers import is_gymnasiums_own, warn_of_wrappers
+from reverie.envs.opponents import LoadPolicy
 from reverie.envs.sandbox import Sandbox
 from reverie.envs.suites import suite_of
 from reverie.envs.suites.base import SuiteTask
 from reverie.envs.sync_env import SyncEnv, already_batched, count_copies, inspect_env
+from reverie.envs.teams import AgentIds, AllObservations
+from reverie.envs.versus import Versus
 from reverie.envs.workers.env import WorkerEnv
 from reverie.envs.wrappers import FrameStack, OnDevice, with_action_history
 
@@ -70,7 +73,7 @@ class EnvSource:
         default_slots: int = 1,
         *,
         evaluating: bool = False,
-        load_policy: Callable[[str], Any] | None = None,
+        load_policy: LoadPolicy | None = None,
     ) -> Env:
         """`default_slots` applies where neither `num_envs` nor the env itself sets the number."""
         asked = self.config.num_envs
@@ -80,6 +83,7 @@ class EnvSource:
             self.device,
             is_explicit=asked is not None,
             evaluating=evaluating,
+            counts_games=self.config.opponent is not None,
             info_keys=self.config.log_info,
             action_masks=self.config.action_masks,
             load_policy=load_policy,
@@ -90,6 +94,7 @@ class EnvSource:
                 on_failure.callback(env.close)
             else:
                 env = self._open_twin(slots) if self.twin else self._open_built(request, on_failure)
+            env = self._with_other_players(env, load_policy)
             if asked not in (None, env.spec.num_envs):
                 raise ReverieError(f"num_envs is {asked}, but the env has {env.spec.num_envs} slots.")
             env = self._finish(env)
@@ -171,7 +176,7 @@ class EnvSource:
         on_failure.callback(first.close)
         if adapter_for(first) is None:
             return self._adopt_batched(first)
-        one = inspect_env(first, config.max_episode_steps)
+        one = inspect_env(first, config)
         count = count_copies(request, one.num_envs)
         is_known = self.task is not None or is_gymnasiums_own(first)
         if request.evaluating and not request.is_explicit and not is_known:
@@ -223,19 +228,31 @@ class EnvSource:
             raise ReverieError("max_episode_steps cannot reset one slot of a batched env. Limit it inside.")
         return env if resolve_device(env.spec.device) == self.device else OnDevice(env, self.device)
 
+    def _with_other_players(self, env: Env, load_policy: LoadPolicy | None) -> Env:
+        config = self.config
+        if config.central_state and CENTRAL_STATE not in env.spec.added_keys:
+            check_has_players(env.spec, "A central critic")
+            env = AllObservations(env)
+        return env if config.opponent is None else Versus(env, config.opponent, load_policy)
+
     def _finish(self, env: Env) -> Env:
         missing = [key for key in self.config.log_info if key not in env.spec.info_keys]
         if missing:
             raise ReverieError(f"log_info names {missing}, but {self.name} reports no such info.")
-        return with_action_history(self._stacked(env), self.config.action_history)
+        if self.config.agent_ids:
+            check_has_players(env.spec, "agent_ids")
+        return as_shown(env, self.config.agent_ids, self._frame_stack, self.config.action_history)
 
-    def _stacked(self, env: Env) -> Env:
-        depth = self._frame_stack
-        if depth in (1, env.spec.frame_stack):
-            return env
+
+def as_shown(env: Env, agent_ids: bool, frames: int, actions: int) -> Env:
+    """With the agent's id, so many frames and so many past actions in each observation."""
+    if agent_ids and AGENT_ID not in env.spec.added_keys:
+        env = AgentIds(env)
+    if frames not in (1, env.spec.frame_stack):
         if env.spec.frame_stack > 1:
-            raise ReverieError(f"frame_stack is {depth}, but the env already stacks {env.spec.frame_stack}.")
-        return FrameStack(env, depth)
+            raise ReverieError(f"frame_stack is {frames}, but the env already stacks {env.spec.frame_stack}.")
+        env = FrameStack(env, frames)
+    return with_action_history(env, actions)
 
 
 class PortableSource:

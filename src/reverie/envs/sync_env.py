@@ -9,8 +9,9 @@ from reverie.core.protocols import State
 from reverie.core.records import Spec, Step
 from reverie.core.tree import Tree
 from reverie.envs import snapshots
-from reverie.envs.adapters import GymAdapter, adapter_for
+from reverie.envs.adapters import GymAdapter, PettingZooAdapter, adapter_for
 from reverie.envs.attributes import names_of
+from reverie.envs.config import EnvConfig
 from reverie.envs.faults import Fault, FaultTracker
 from reverie.envs.gym_wrappers import warn_of_wrappers
 from reverie.envs.registry import Request
@@ -150,13 +151,16 @@ class SyncEnv(SubEnvGroup):
         warn_if_inexact(self.restore(state["seed"], state["logs"], obstacle))
 
 
-def inspect_env(env: Any, max_episode_steps: int | None) -> Spec:
+def inspect_env(env: Any, config: EnvConfig) -> Spec:
     """The spec of one copy. It warns of what would not work as the user expects."""
     adapter = adapter_for(env)
     if adapter is None:
         raise already_batched()
     spec = adapter.spec_of(env)
+    if config.central_state and issubclass(adapter, PettingZooAdapter):
+        spec = adapter.with_state(env, spec)
     warn_of_wrappers(env)
+    max_episode_steps = config.max_episode_steps
     if max_episode_steps in (None, spec.max_episode_steps):
         return spec
     if adapter is not GymAdapter:
@@ -170,7 +174,7 @@ def inspect_env(env: Any, max_episode_steps: int | None) -> Spec:
 
 def count_copies(request: Request, agents: int, at_least: int = 1) -> int:
     """The copies for `request`, where each has so many agents."""
-    slots = request.num_envs
+    slots = request.num_envs * (agents if request.counts_games else 1)
     count = max(slots // agents, at_least)
     if request.is_explicit and slots % agents:
         raise ReverieError(

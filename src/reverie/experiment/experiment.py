@@ -15,6 +15,7 @@ from reverie.agents.base import Agent, OffPolicyConfig, OnPolicyConfig
 from reverie.agents.impala import ActorsConfig
 from reverie.agents.memory import acting_spec
 from reverie.agents.mpc import MPC
+from reverie.agents.team import Team
 from reverie.core import devices
 from reverie.core.errors import ReverieError, warn
 from reverie.core.imports import name_of
@@ -24,10 +25,12 @@ from reverie.core.protocols import Env
 from reverie.core.seeding import child_seed, forked
 from reverie.core.space_format import check_fit
 from reverie.envs.config import EnvConfig
+from reverie.envs.wrappers import layer_with
 from reverie.experiment import config_file, tensor_file
 from reverie.experiment.demos import read_demos
 from reverie.experiment.events import Callback
 from reverie.experiment.folder import RunFolder
+from reverie.experiment.league import League
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.policy_file import restore_policy
 from reverie.experiment.resuming import check_same_run, is_finished, load_checkpoint
@@ -39,6 +42,7 @@ from reverie.flows import FLOWS
 from reverie.flows.base import Flow
 from reverie.flows.demos import TakesDemos
 from reverie.flows.distributed import Distributed
+from reverie.flows.team import TeamFlow
 from reverie.monitor.logger import Logger
 from reverie.monitor.trackers import Trackers
 from reverie.storage.datasets import check_destination
@@ -109,6 +113,14 @@ class Experiment:
         self.flow = flow if isinstance(flow, Flow) else make_flow(flow, env, agent)
         if self.flow.env is not env or self.flow.agent is not agent:
             raise ReverieError("The flow was built on another env or agent than the experiment's.")
+        if (self.config.policies != "shared" or env.spec.kinds) and not isinstance(agent, Team):
+            raise ReverieError(
+                "An Experiment has one agent. For separate policies or unequal spaces, use train."
+            )
+        versus = layer_with(env, "matchmaker")
+        if versus is not None and versus.matchmaker is None:
+            versus.matchmaker = League(agent, versus.seated_spec, self.config, self.flow.status)
+            self.flow.attached_hooks.set("league", versus.matchmaker)
         self.threads = _choose_threads(self.config.threads, agent)
         self.trackers = Trackers(self.config.log_to)
         self.logger = Logger(self.config.quiet) if _origin is None else _origin.logger
@@ -207,19 +219,27 @@ class Experiment:
         if config.record and flow.is_offline:
             raise ReverieError(f"{name} takes no real step, so there is nothing to record.")
         if config.init_from is not None:
-            transfer = start_from(config.init_from, config.init_parts, self.agent, self.settings)
-            if (warmup := flow.attached_hooks.get("warmup")) is not None:
-                warmup.starts_trained = (
-                    "model" if isinstance(self.agent, MPC) else "policy"
-                ) in transfer.loaded
-            say = warn if transfer.has_mismatch else self.logger.say
-            say(f"Loaded from {config.init_from}: {', '.join(transfer.loaded)}.{transfer.reasons}")
+            if isinstance(flow, TeamFlow):
+                for member in flow.members:
+                    self._take_weights(member.flow, member.name)
+            else:
+                self._take_weights(flow, None)
         if config.demos is not None and isinstance(flow, TakesDemos):
             trajectories, source = read_demos(config.demos, self.env.spec, outcomes=not flow.is_offline)
             with forked(self.env.spec.device, child_seed(config.seed, "demos")):
                 flow.take_demos(trajectories)
             steps = sum(map(len, trajectories))
             self.logger.say(f"Took {steps:,} steps in {len(trajectories):,} episodes from {source}")
+
+    def _take_weights(self, flow: Flow, role: str | None) -> None:
+        config, agent = self.config, flow.agent
+        settings = self.settings if role is None else self.settings | agent.config.record()
+        transfer = start_from(config.init_from, config.init_parts, agent, settings, role)
+        if (warmup := flow.attached_hooks.get("warmup")) is not None:
+            warmup.starts_trained = ("model" if isinstance(agent, MPC) else "policy") in transfer.loaded
+        say = warn if transfer.has_mismatch else self.logger.say
+        whose = "" if role is None else f" for {role}"
+        say(f"Loaded from {config.init_from}{whose}: {', '.join(transfer.loaded)}.{transfer.reasons}")
 
 
 def make_flow(choice: Any, env: Env, agent: Agent, open_env: Callable[[], Env] | None = None) -> Flow:

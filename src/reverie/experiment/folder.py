@@ -43,6 +43,7 @@ class RunFolder:
         self.curve = self.path / "curve.png"
         self.model_picture = self.path / "model.png"
         self.dream = self.path / "dream.gif"
+        self.league = self.path / "league"
         self.log = self.path / "train.log"
         self.recording = self.path / "recording"
         self.eval_recording = self.path / "eval-recording"
@@ -122,7 +123,7 @@ class RunFolder:
 
     def remove_partial_files(self) -> None:
         """Clear what a kill left of a save."""
-        for folder in (self.path, self.checkpoints):
+        for folder in (self.path, self.checkpoints, self.league):
             for file in folder.glob(".*"):
                 if PARTIAL_NAME.fullmatch(file.name) and file.is_file():
                     file.unlink()

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from reverie.agents.memory import acting_spec
+from reverie.agents.team import Team
 from reverie.core.action_history import without_history
 from reverie.core.coercion import literal
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.imports import name_of
+from reverie.core.players import AGENT_ID, CENTRAL_STATE
 from reverie.core.protocols import Env
 from reverie.core.records import Spec
 from reverie.core.seeding import child_seed, forked
@@ -24,20 +26,29 @@ from reverie.envs.wrappers import FrameStack, with_action_history
 from reverie.experiment.config_file import flatten, storable
 from reverie.experiment.experiment import Experiment, Origin, Run, check_callbacks, check_out, make_flow
 from reverie.experiment.folder import RunFolder
+from reverie.experiment.games import (
+    build_learner,
+    config_of_all_players,
+    open_against,
+    opponent_in_evaluation,
+    settings_of_team,
+)
 from reverie.experiment.own_secrets import load_other_policy
 from reverie.experiment.placement import with_device
 from reverie.experiment.policy_file import load_policy
-from reverie.experiment.recipe import Recipe, build_agent
+from reverie.experiment.recipe import Recipe
 from reverie.experiment.run_config import CHANGEABLE_ON_RESUME
 from reverie.experiment.scoring import episodes_needed
 from reverie.experiment.stored_names import supply
 from reverie.flows.distributed import refuse_with_actors
+from reverie.flows.team import TeamFlow
 from reverie.hub.entries import is_from_hub
 from reverie.monitor.logger import Logger
 
 # Copies of a simulator cost memory and start-up time; slots of a native env cost nothing.
 EVALUATION_COPIES = 4
 EVALUATION_NATIVE_SLOTS = 1024
+FOR_ANY_EVAL_ENV = ("device", "log_info", "action_masks", "opponent")
 
 
 def launch(
@@ -66,16 +77,19 @@ def launch(
 def _build(
     recipe: Recipe, callbacks: Any, logger: Logger, stored: Mapping[str, Any] | None, on_failure: ExitStack
 ) -> Experiment:
-    source = EnvSource(recipe.env, recipe.env_config)
+    source = EnvSource(recipe.env, config_of_all_players(recipe))
     open_env = actor_env(recipe, source)
     env = source.open(recipe.default_num_envs, load_policy=load_other_policy)
     on_failure.callback(env.close)
-    run = recipe.run_config
-    agent = build_agent(recipe.agent.source, env.spec, recipe.agent_config, run.seed)
-    eval_env = _open_eval_env(recipe, source, acting_spec(agent))
+    agent = build_learner(recipe, env.spec)
+    opponent = opponent_in_evaluation(recipe)
+    eval_env, opponent = open_against(opponent, partial(_open_eval_env, recipe, source, acting_spec(agent)))
     if eval_env is not None:
         on_failure.callback(eval_env.close)
+    run = recipe.run_config.replace(eval_opponent=opponent)
     flow = recipe.flow if open_env is None else make_flow(recipe.flow, env, agent, open_env)
+    if isinstance(agent, Team):
+        flow = TeamFlow(env, agent, partial(make_flow, recipe.flow))
     spec = env.spec
     opened = recipe.env_config.replace(
         num_envs=spec.num_envs,
@@ -90,6 +104,7 @@ def _build(
         "preset": recipe.preset,
         "flow": {"name": recipe.flow.name, **recipe.flow.options},
         **opened.record(),
+        **(settings_of_team(recipe, agent) if isinstance(agent, Team) else {}),
     }
     may_differ = _machine_settings(recipe.env) + (() if stored is None else CHANGEABLE_ON_RESUME)
     origin = Origin(logger, storable(names), may_differ, stored)
@@ -101,9 +116,9 @@ def _machine_settings(env: Any) -> tuple[str, ...]:
     return () if suite is None else suite.machine_settings
 
 
-def _open_eval_env(recipe: Recipe, training: EnvSource, spec: Spec) -> Env | None:
+def _open_eval_env(recipe: Recipe, training: EnvSource, spec: Spec, opponent: Any) -> Env | None:
     episodes = episodes_needed(recipe.run_config)
-    config = recipe.env_config.replace(num_envs=None)
+    config = training.config.replace(num_envs=None, opponent=opponent)
     if recipe.eval_env is None:
         if not training.copyable or not episodes:
             return None
@@ -112,7 +127,7 @@ def _open_eval_env(recipe: Recipe, training: EnvSource, spec: Spec) -> Env | Non
         raise ReverieError("eval_env must not be the training env, whose episodes an evaluation would cut.")
     if recipe.eval_env != recipe.env and not _is_same_task(recipe.eval_env, recipe.env):
         # The env's own options and time limit belong to the training env.
-        config = EnvConfig(device=config.device, log_info=config.log_info, action_masks=config.action_masks)
+        config = EnvConfig(**{name: getattr(config, name) for name in FOR_ANY_EVAL_ENV})
     elif recipe.eval_env != recipe.env and (suite := suite_of(recipe.env)):
         # Where the two names say different things, as of a split, each has its way.
         named = dict(suite.defaults_of(recipe.env).items() ^ suite.defaults_of(recipe.eval_env).items())
@@ -149,7 +164,11 @@ def open_for_policy(env: Any, config: EnvConfig, trained: Spec, episodes: int, c
 
 
 def as_trained(env: Any, config: EnvConfig, trained: Spec) -> EnvConfig:
-    """A suite's task shows what the policy was trained on, unless the user says otherwise."""
+    """A suite's task shows what the policy was trained on, unless the user says otherwise. So do players."""
+    if trained.added_keys:
+        config = config.replace(
+            agent_ids=AGENT_ID in trained.added_keys, central_state=CENTRAL_STATE in trained.added_keys
+        )
     suite = suite_of(env)
     if suite is None:
         return config

@@ -194,6 +194,8 @@ def newest_version(kind: str) -> int:
 
 def migrate(kind: str, version: int, state: State) -> None:
     """Rewrite `state`, which a file of this version held, as this release would have stored it."""
+    for member in state.get("members", {}).values() if kind == "policy" else ():
+        migrate(kind, version, member)
     for older in range(version, newest_version(kind)):
         MIGRATIONS[kind][older](state)
     settings = state if kind == "config" else state.get("settings", {})

@@ -22,8 +22,10 @@ def load_with_secrets(path: str | Path, parts: dict[str, Any], **options: Any) -
     if own is None or state["settings"]["env"] != shareable(own)["env"]:
         return build_policy(file, state, parts, **options)
     settings = _restored(state["settings"], own)
-    unneeded = set(state["training_parts"]) - set(options.get("also", ()))
-    stored = flatten({name: state["settings"][name] for name in state["agent_options"]})
+    # Separate policies are all of one agent.
+    one = next(iter(state["members"].values())) if "members" in state else state
+    unneeded = set(one["training_parts"]) - set(options.get("also", ()))
+    stored = flatten({name: state["settings"][name] for name in one["agent_options"]})
     restored = flatten(settings)
     of_parts = {
         name: restored[name]

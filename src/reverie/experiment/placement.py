@@ -11,6 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from reverie.agents.base import Agent, OnPolicyConfig
 from reverie.agents.preprocessing import has_images
+from reverie.agents.team import Team
 from reverie.core.devices import free_memory, resolve_device
 from reverie.core.records import Spec
 from reverie.core.seeding import forked
@@ -18,8 +19,9 @@ from reverie.envs.adapters import adapter_for, check_spaces
 from reverie.envs.source import EnvSource, is_instance
 from reverie.envs.suites import suite_of
 from reverie.experiment.experiment import count_weights
+from reverie.experiment.games import build_learner, config_of_all_players
 from reverie.experiment.own_secrets import load_other_policy
-from reverie.experiment.recipe import Recipe, build_agent
+from reverie.experiment.recipe import Recipe
 from reverie.storage.replay import DEFAULT_BYTES, DEFAULT_CAPACITY
 from reverie.storage.table import row_template, size_of
 
@@ -84,7 +86,7 @@ def _gains_from_a_gpu(recipe: Recipe) -> bool:
 
 def _survey(recipe: Recipe) -> Spec | None:
     """The spec that the run will have. None if the env must not be opened for a look, or takes a device."""
-    env, config = recipe.env, recipe.env_config
+    env, config = recipe.env, config_of_all_players(recipe)
     if isinstance(env, VectorEnv):
         check_spaces(env, "single_")
         return Spec(
@@ -96,6 +98,8 @@ def _survey(recipe: Recipe) -> Spec | None:
     if is_instance(env):
         adapter = adapter_for(env)
         spec = getattr(env, "spec", None) if adapter is None else adapter.spec_of(env)
+        if config.central_state or config.agent_ids:
+            return None
         return spec if isinstance(spec, Spec) else None
     source = EnvSource(env, config.replace(device="cpu", num_envs=None, workers=0, wait="all"))
     if not source.copyable or source.takes_device:
@@ -111,7 +115,8 @@ def _survey(recipe: Recipe) -> Spec | None:
 
 def _sample_agent(recipe: Recipe, spec: Spec) -> Agent:
     with warnings.catch_warnings(action="ignore"):
-        return build_agent(recipe.agent.source, spec, recipe.agent_config, recipe.run_config.seed)
+        agent = build_learner(recipe, spec)
+    return next(iter(agent.members.values())) if isinstance(agent, Team) else agent
 
 
 def _bytes_needed(recipe: Recipe) -> int:

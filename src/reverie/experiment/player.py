@@ -66,7 +66,7 @@ class Player:
         if self._stacks_frames:
             stack = push_frame(self._stack, batch, self._first, spec.frame_padding)
         history = self._past.cleared(self._history, self._first)
-        step = step_of(action_history.join(spec, stack, history), self._first, info)
+        step = step_of(action_history.join(spec, policy._as_read(stack), history), self._first, info)
         action, carry = policy._decide(step, self._carry, self.deterministic)
 
         agent = policy.agent

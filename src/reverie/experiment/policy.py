@@ -1,5 +1,6 @@
 """A trained agent, for use outside training: raw observations in, env-ready actions out."""
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +13,11 @@ from torch import Tensor, nn
 from reverie.agents.base import Agent
 from reverie.agents.capturing import attach_graphs
 from reverie.agents.memory import acting_spec, has_memory
-from reverie.core import masks, spaces, tree
+from reverie.agents.team import Team
+from reverie.core import masks, players, spaces, tree
 from reverie.core.action_history import without_history
 from reverie.core.devices import in_fp32
-from reverie.core.errors import NonFiniteError, ReverieError, warn
+from reverie.core.errors import NonFiniteError, ReverieError, unknown, warn
 from reverie.core.graphs import EAGER
 from reverie.core.records import Decision, Spec, Step, step_of
 from reverie.core.tree import Tree, find_non_finite
@@ -37,7 +39,7 @@ class TrainedPolicy:
         self.agent = agent.eval()
         self.graphs = attach_graphs(agent) if agent.graphs is EAGER else agent.graphs
         self.spec = acting_spec(agent)
-        own_spec = without_history(self.spec)
+        own_spec = players.without_keys(without_history(self.spec))
         self._given_space = own_spec.observation_space
         """Of the observations that a user passes."""
         self._remembers = has_memory(agent.unwrapped.config) or self.spec.action_history > 0
@@ -46,13 +48,21 @@ class TrainedPolicy:
         self._observed_mask = observed_mask(own_spec, settings)
         self._run_had_masks = False
         """For a policy file that does not say so itself."""
+        self._seat: Tensor | None = None
+        """The agent that it plays, where it has to be told."""
+        self._of_agents: dict[str, TrainedPolicy] = {}
 
-    def predict(self, obs: Any, *, deterministic: bool = True, action_mask: Any = ...) -> Any:
+    def predict(
+        self, obs: Any, *, deterministic: bool = True, action_mask: Any = ..., agent: Any = None
+    ) -> Any:
         """The action for one observation, or for each of a batch. With `frame_stack`, pass the stack.
 
         A mask in `obs["action_mask"]` is obeyed. If training had its masks from elsewhere, `action_mask` is
         required; None allows everything. A policy with `memory` or `action_history` needs `player()`.
+        With `agent_ids` or separate policies, `agent` names whose action it is.
         """
+        if (own := self._of_agent(agent)) is not self:
+            return own.predict(obs, deterministic=deterministic, action_mask=action_mask)
         if self._remembers:
             raise ReverieError(
                 "This policy remembers earlier steps, and predict would not. Use player = policy.player(), "
@@ -61,16 +71,18 @@ class TrainedPolicy:
         batch, single = self._as_batch(obs)
         info = self._as_info(action_mask, batch, single)
         first = torch.ones(tree.count_rows(batch), dtype=torch.bool, device=self.spec.device)
-        action, _ = self._decide(step_of(batch, first, info), self.initial(len(first)), deterministic)
+        action, _ = self._decide(
+            step_of(self._as_read(batch), first, info), self.initial(len(first)), deterministic
+        )
         return self._for_env(action, single)
 
-    def player(self, *, deterministic: bool = True) -> Player:
+    def player(self, *, deterministic: bool = True, agent: Any = None) -> Player:
         """Plays episodes of one env or a batch. It keeps memory and past actions, and takes single frames.
 
         Call its `reset()` when an episode starts, then `predict(obs, action_mask=)` for each observation.
         In a batch, `reset(where)` takes a true or false for each env.
         """
-        return Player(self, deterministic)
+        return Player(self._of_agent(agent), deterministic)
 
     def initial(self, n: int) -> Tree:
         return tree.to_device(self.agent.initial(n), self.spec.device)
@@ -82,6 +94,34 @@ class TrainedPolicy:
         """The agent's weights and normalisers, without its optimisers and target networks."""
         state = policy_state_dict(self.agent)
         return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+
+    def _of_agent(self, agent: Any) -> "TrainedPolicy":
+        """The policy that plays one of the env's agents, from that agent's own observations."""
+        names = self.spec.players
+        if agent is not None and str(agent) not in names:
+            raise unknown("agent", str(agent), names, "" if names else "This policy knows no agents' names.")
+        is_told = players.AGENT_ID in self.spec.added_keys and len(names) > 1
+        if not (isinstance(self.agent, Team) or is_told) or (agent is None and self._seat is not None):
+            return self
+        if agent is None:
+            raise ReverieError(
+                f"This policy plays each agent in its own way. Name one as agent: {', '.join(names)}."
+            )
+        name = str(agent)
+        if name not in self._of_agents:
+            if isinstance(self.agent, Team):
+                (member,) = [each for each in self.agent.members.values() if name in each.spec.players]
+                own = TrainedPolicy(member, self.settings, from_hub=self.from_hub)._of_agent(name)
+            else:
+                own = copy.copy(self)
+                own._seat = torch.tensor(names.index(name), device=self.spec.device)
+            self._of_agents[name] = own
+        return self._of_agents[name]
+
+    def _as_read(self, obs: Tree) -> Tree:
+        """With the agent's id, if training added one."""
+        seat = torch.tensor(0, device=self.spec.device) if self._seat is None else self._seat
+        return players.as_acting(self.spec, obs, seat)
 
     def _as_batch(self, obs: Any, frames: bool = False) -> tuple[Tree, bool]:
         """The observation as tensors with a batch axis, and whether that axis was added."""

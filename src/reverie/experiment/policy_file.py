@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from reverie.agents.base import Agent
+from reverie.agents.team import Team
 from reverie.core import masks
 from reverie.core.devices import has_bf16, resolve_device
 from reverie.core.errors import NonFiniteError, ReverieError, unknown
@@ -19,7 +20,7 @@ from reverie.core.space_format import describe_spec, rebuild_spec
 from reverie.core.state import check_taken, refusing_unknown_keys
 from reverie.core.tree import find_non_finite
 from reverie.experiment import tensor_file
-from reverie.experiment.config_file import flatten
+from reverie.experiment.config_file import flatten, storable
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.recipe import choose_agent, make_agent, merge
@@ -43,6 +44,12 @@ def save_policy(path: Path, agent: Agent, settings: dict[str, Any], steps: int) 
 
 
 def _policy_state(agent: Agent, settings: dict[str, Any], steps: int) -> State:
+    if isinstance(agent, Team):
+        members = {
+            role: _policy_state(each, settings | shareable(storable(each.config.record())), steps)
+            for role, each in agent.members.items()
+        }
+        return {"settings": settings, "spec": describe_spec(agent.spec), "steps": steps, "members": members}
     return {
         "settings": settings,
         "agent_options": list(agent.config.fields),
@@ -56,6 +63,10 @@ def _policy_state(agent: Agent, settings: dict[str, Any], steps: int) -> State:
 
 def restore_policy(agent: Agent, state: State, file: Path) -> None:
     """Give `agent` the weights in `state`, which was read from `file`."""
+    if isinstance(agent, Team):
+        for role, member in agent.members.items():
+            restore_policy(member, state["members"][role], file)
+        return
     with fitting(file), refusing_unknown_keys(file):
         load_policy_state_dict(agent, state["weights"])
         restored = _policy_state(agent, state["settings"], state["steps"])
@@ -102,6 +113,14 @@ def build_policy(
     also: tuple[str, ...] = (),
 ) -> TrainedPolicy:
     """From the `state` that `file` holds. `also` names parts that are wanted, though it acts without them."""
+    if "members" in state:
+        options: Any = {"device": device, "may_import": may_import, "also": also}
+        members = {
+            role: build_policy(file, own, parts, **options).agent for role, own in state["members"].items()
+        }
+        with refusing_unknown_keys(file):
+            team = Team(rebuild_spec(state["spec"], device=resolve_device(device)), members)
+        return TrainedPolicy(team, state["settings"], from_hub=is_from_hub(file))
     may_import = may_import and not is_from_hub(file)
     settings = state["settings"]
     stored = {name: settings[name] for name in ["agent", *state["agent_options"]]}

@@ -10,15 +10,18 @@ import torch
 
 from reverie.agents import AGENTS, aliases
 from reverie.agents.base import Agent, OnPolicyConfig
+from reverie.agents.memory import critic_keys
 from reverie.core.devices import using_threads
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.imports import name_of
 from reverie.core.options import Options, as_table, nest
 from reverie.core.parts import Part, PartOption
+from reverie.core.players import CENTRAL_STATE
 from reverie.core.process_settings import in_float32
 from reverie.core.records import Spec
 from reverie.core.seeding import child_seed, forked
 from reverie.envs.config import EnvConfig
+from reverie.envs.opponents import AUTO, LEAGUE
 from reverie.envs.typed_options import keeping_text
 from reverie.experiment.config_file import flatten, revived
 from reverie.experiment.presets import find_preset
@@ -66,6 +69,7 @@ USUAL_SETTINGS = {
 # Why a built-in agent that lacks one of these options does so.
 LACKING = {
     "memory": "has no memory. Use frame_stack and action_history, which its model sees too.",
+    "critic": "has no critic apart from its policy. A central one is for ppo, sac, td3 and their kin.",
     "critic_only": "has no critic apart from its policy. critic_only is for ppo, sac, td3 and their kin, "
     "also as Dyna's learner.critic_only.",
 }
@@ -103,7 +107,9 @@ class Recipe:
         given = merge(overruled(given, nest(options)), nest(options))
         if "env_kwargs" in given:
             given["env_kwargs"] = keeping_text(env, given["env_kwargs"])
-        where = EnvConfig(**{name: given[name] for name in ("env_kwargs", "device") if name in given})
+        where = EnvConfig(
+            **{name: given[name] for name in ("env_kwargs", "device", "opponent") if name in given}
+        )
         parent = _built_in_parent(choice)
         preset_name, preset = find_preset(parent.name, env, str(given.pop("preset", "auto")), where)
         preset = _inherited(nest(preset), choice.source, parent.source)
@@ -133,9 +139,13 @@ class Recipe:
         for name in settings:
             if name not in known:
                 raise _unknown_option(choice.name, name, known)
+        agent_config = choice.source.Config(**settings)
+        if CENTRAL_STATE in critic_keys(agent_config) and agent_config.critic == "central":
+            env_config = env_config.replace(central_state=True)
+        _check_players(env_config, run_config, agent_config)
         return cls(
             agent=Part("agent", choice.name, choice.source, settings),
-            agent_config=choice.source.Config(**settings),
+            agent_config=agent_config,
             env=env,
             eval_env=None if eval_env == "none" else eval_env,
             flow=flow,
@@ -145,6 +155,22 @@ class Recipe:
             preset=preset_name,
             preset_changes=changes,
         )
+
+
+def _check_players(env: EnvConfig, run: RunConfig, agent: Any) -> None:
+    has_actors = bool(getattr(agent, "actors", 0))
+    if env.opponent == LEAGUE and has_actors:
+        raise ReverieError("A league plays in the learner's own process. Set actors=0.")
+    if run.policies == "shared":
+        return
+    given = {
+        "opponent": env.opponent is not None,
+        "eval_opponent": run.eval_opponent not in (None, AUTO),
+        "demos": run.demos is not None,
+        "actors": has_actors,
+    }
+    for name in filter(given.get, given):
+        raise ReverieError(f"{name} needs one policy that all agents share, and policies is {run.policies}.")
 
 
 def choose_agent(agent: Any) -> Part:

@@ -15,7 +15,7 @@ from reverie.core.files import warning_if_unwritable
 from reverie.core.space_format import describe_actions
 from reverie.envs.wrappers import count_faults
 from reverie.experiment.run_state import RunState
-from reverie.experiment.scoring import metrics_of
+from reverie.experiment.scoring import metrics_of, results_of
 from reverie.experiment.stored_names import given_as_objects
 from reverie.flows.evaluation import Evaluation
 from reverie.flows.model_flow import ModelFlow
@@ -50,6 +50,8 @@ class Report:
             "compiled": sorted(name for name, cause in outcomes.items() if cause is None),
             "not_compiled": {name: cause for name, cause in sorted(outcomes.items()) if cause is not None},
         }
+        if names := state.flow.env.spec.players:
+            summary["players"] = list(names)
         if state.deadline is not None:
             summary["late_decisions"] = state.deadline.late
         return self.folder.write_summary(summary | outcome | self._origin)
@@ -74,9 +76,11 @@ class Report:
                 "eval_faults": score.faults,
             }
             kind = "last training" if self.state.scorer.env is None else "fresh"
-            words += (
-                f" Return {score.mean:,.5g} ± {score.std:,.3g} over {len(score.returns)} {kind} episodes."
-            )
+            words += f" Return {score.mean:,.5g} ± {score.std:,.3g} over {len(score.returns)} {kind} episodes"
+            if score.wins is not None:
+                opponent = self.state.settings["opponent" if kind != "fresh" else "eval_opponent"]
+                words += f" against {opponent}{results_of(score)}"
+            words += "."
         self._draw(score)
         summary = self.write(status, **outcome)
         if faults := summary["env_faults"] + summary.get("eval_faults", 0):

@@ -8,6 +8,7 @@ from reverie.core.errors import ReverieError
 from reverie.core.files import user_path
 from reverie.core.options import Option, Options, option
 from reverie.core.parts import Part, part
+from reverie.envs.opponents import LEAGUE, OpponentOption
 from reverie.monitor.trackers import WRITERS
 
 ARRAYS = "<arrays>"
@@ -70,6 +71,17 @@ class RunConfig(Options):
     eval_max_steps: int | None = option(
         None, "Cap of an evaluation episode; else the env's, or 10,000.", low=1
     )
+    eval_opponent: Any = OpponentOption(
+        "auto",
+        "Whom evaluations play. auto: the training opponent, or random for a league or a zero-sum game.",
+    )
+    league_size: int = option(16, "The most snapshots in a league's pool.", low=2, high=100)
+    league_every: int | None = option(None, "Steps between its snapshots; by default 40 in a run.", low=1)
+    league_self_play: float = option(0.5, "The share of its games against the learner itself.", low=0, high=1)
+    policies: Literal["shared", "separate", "roles"] = option(
+        "shared",
+        "With several agents: one policy for all, one each, or one for names that differ by a number.",
+    )
     checkpoint_every: int | None = option(None, "Steps between checkpoints.", low=1)
     checkpoint_seconds: float | None = option(180.0, "Seconds between checkpoints.", above=0)
     log_every: int | None = option(None, "Steps between rows of metrics; by default 200 rows a run.", low=1)
@@ -93,6 +105,8 @@ class RunConfig(Options):
     quiet: bool = option(False, "Print nothing but warnings.")
 
     def check(self) -> None:
+        if self.eval_opponent == LEAGUE:
+            raise ReverieError("eval_opponent must stay the same through a run, which a league does not.")
         if self.resume_if_exists and self.out is None:
             raise ReverieError("resume_if_exists needs `out`, to know where to look.")
         if self.init_parts and self.init_from is None:
@@ -118,7 +132,7 @@ WORKER_SETTINGS = ("workers", "wait", "worker_timeout", "worker_restarts")
 DEVICE_SETTINGS = ("device", "precision", "capture", "compile", "storage_device")
 ACTOR_SETTINGS = ("actors", "ray_address", "actor_cpus", "queue_depth", "actor_timeout", "actor_restarts")
 MACHINE_SETTINGS = ("threads", *DEVICE_SETTINGS, *WORKER_SETTINGS, *ACTOR_SETTINGS)
-FIXED_AT_START = ("seed", "out", "resume_if_exists", "init_from", "init_parts", "demos")
+FIXED_AT_START = ("seed", "out", "resume_if_exists", "init_from", "init_parts", "demos", "policies")
 CHANGEABLE_ON_RESUME = (
     *DEVICE_SETTINGS,
     *WORKER_SETTINGS,

@@ -21,7 +21,7 @@ from reverie.experiment.events import Callback, Event
 from reverie.experiment.report import Report
 from reverie.experiment.run_state import RunState
 from reverie.experiment.saving import Saver
-from reverie.experiment.scoring import metrics_of
+from reverie.experiment.scoring import metrics_of, results_of
 from reverie.experiment.signals import Aborted, Signals
 from reverie.flows.evaluation import Cancelled, Evaluation
 from reverie.monitor.logger import Logger
@@ -268,7 +268,7 @@ class Runner:
             return
         metrics = metrics_of(score)
         self.recorder.log_all(metrics)
-        self.logger.say(f"step {steps:,}  evaluation {score.mean:,.5g} ± {score.std:,.3g}")
+        self.logger.say(f"step {steps:,}  evaluation {score.mean:,.5g} ± {score.std:,.3g}{results_of(score)}")
         self._keep_if_best(score)
         if self.scorer.meets_target(score):
             self.status.stop_reason = "target_return"

@@ -102,6 +102,8 @@ class Saver:
     def write_policy(self) -> None:
         save_policy(self.folder.policy, self.state.agent, self.state.settings, self.status.steps)
         self._policy_steps = self.status.steps
+        if (league := self.state.flow.attached_hooks.get("league")) is not None:
+            league.write(self.folder.league, self.state.settings)
 
     def write_best(self, score: float | None) -> bool:
         """Its score goes into the summary at once. A checkpoint may be older, or never come."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from reverie.core.players import OUTCOME
 from reverie.core.protocols import Env, Policy, State
 from reverie.core.seeding import child_seed
 from reverie.envs.wrappers import load_own_state, own_state_of
@@ -64,6 +65,12 @@ def metrics_of(score: Evaluation) -> dict[str, float]:
     metrics = {"eval_return": score.mean, "eval_length": sum(score.lengths) / len(score.lengths)}
     for key, values in score.info.items():
         reported = [value for value in values if not math.isnan(value)]
-        if reported:
+        if reported and key != OUTCOME:
             metrics[f"eval_info/{key}"] = sum(reported) / len(reported)
-    return metrics
+    results = {"eval_wins": score.wins, "eval_draws": score.draws, "eval_losses": score.losses}
+    return metrics | {name: count for name, count in results.items() if count is not None}
+
+
+def results_of(score: Evaluation) -> str:
+    """In words that go on a sentence, or nothing if there was no opponent."""
+    return "" if score.wins is None else f": {score.wins} won, {score.draws} drawn, {score.losses} lost"

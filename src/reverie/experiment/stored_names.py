@@ -8,9 +8,11 @@ from reverie.core.errors import ReverieError
 from reverie.core.imports import is_import_path, is_placeholder
 from reverie.core.options import as_table
 from reverie.core.sharing import is_hidden
+from reverie.envs.opponents import names_function
 from reverie.experiment.config_file import flatten, revived
 
 NAMED_AT_TOP = ("agent", "env", "eval_env")
+OPPONENTS = ("opponent", "eval_opponent")
 
 
 def supply(
@@ -41,7 +43,8 @@ def supply(
                 refuse_placeholders(settings[key])
             continue
         is_part = isinstance(value, Mapping)
-        name = value if argument in NAMED_AT_TOP else None
+        is_function = argument in OPPONENTS and (names_function(value) or is_placeholder(value))
+        name = value if argument in NAMED_AT_TOP or is_function else None
         if is_part:
             name = value.get("name")
             settings[key], inner = supply(value, given, may_import=may_import, prefix=f"{argument}.")

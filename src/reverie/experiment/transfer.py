@@ -51,10 +51,17 @@ class Transfer:
         return "".join(f" Left the {part}: {reason}." for part, reason in self.left.items())
 
 
-def start_from(source: str, wanted: tuple[str, ...], agent: Agent, settings: dict[str, Any]) -> Transfer:
+def start_from(
+    source: str, wanted: tuple[str, ...], agent: Agent, settings: dict[str, Any], role: str | None = None
+) -> Transfer:
     """Load the `wanted` parts, or else all that fit. It imports nothing that the file names."""
     file = find_policy(source)
     stored = tensor_file.load(file, "policy")
+    if "members" in stored:
+        if role not in stored["members"]:
+            roles = ", ".join(stored["members"])
+            raise ReverieError(f"init_from has separate policies, for {roles}. It needs a run with the same.")
+        stored = stored["members"][role]
     state = policy_state_dict(agent)
     theirs = _Side(
         stored["weights"], stored["roles"], stored["settings"], rebuild(stored["spec"]["observation_space"])

@@ -109,6 +109,14 @@ class Collector:
                 hook.before_ticks()
 
     @torch.no_grad()
+    def decide(self) -> Decision:
+        """The first half of the next tick, for a caller that steps the real env itself."""
+        if self.step is not None:
+            self.prepare()
+            self.graphs.loop(self._choose_if_asked)
+        return self.pending
+
+    @torch.no_grad()
     def advance(self) -> None:
         """A tick, once `prepare` has been called."""
         self.graphs.loop(self._tick)
@@ -142,8 +150,11 @@ class Collector:
         return self.stepper.latest(for_users=self.graphs.trusts_users)
 
     def _tick(self) -> None:
-        when(self._deciding > 0, self._choose)
+        self._choose_if_asked()
         self.graphs.loop(self._step_and_store)
+
+    def _choose_if_asked(self) -> None:
+        when(self._deciding > 0, self._choose)
 
     def _choose(self) -> None:
         is_finite = self.graphs.call(self._decide).cpu()

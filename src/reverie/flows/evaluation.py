@@ -11,6 +11,7 @@ from reverie.compile.control import keep_fresh, until
 from reverie.core.devices import allowing_tf32
 from reverie.core.errors import EnvLost, warn
 from reverie.core.graphs import EAGER
+from reverie.core.players import OUTCOME
 from reverie.core.process_settings import keeping_settings
 from reverie.core.protocols import Env, Policy
 from reverie.core.seeding import child_seed, forked
@@ -48,6 +49,21 @@ class Evaluation:
     @property
     def std(self) -> float:
         return float(np.std(self.returns))
+
+    @property
+    def wins(self) -> int | None:
+        """Against an opponent: the games in which the policy had the higher return. None without one."""
+        return self.info[OUTCOME].count(1) if OUTCOME in self.info else None
+
+    @property
+    def losses(self) -> int | None:
+        """As `wins`."""
+        return self.info[OUTCOME].count(-1) if OUTCOME in self.info else None
+
+    @property
+    def draws(self) -> int | None:
+        """As `wins`. A game that was stopped at `max_steps` is one."""
+        return sum(abs(each) != 1 for each in self.info[OUTCOME]) if OUTCOME in self.info else None
 
     @classmethod
     def of(cls, episodes: list[Episode], capped: int = 0) -> "Evaluation":

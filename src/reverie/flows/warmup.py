@@ -25,6 +25,7 @@ from reverie.core.tree import Tree
 from reverie.flows.collector import Collector
 from reverie.flows.hooks import Hook
 from reverie.nets.actions import BoxScale
+from reverie.nets.function_policy import FunctionPolicy
 from reverie.nets.random_policy import RandomPolicy
 
 # Of the noise from one step to the next, and the chance that a choice is kept.
@@ -85,45 +86,6 @@ def _scale_and_rest(leaf: Box, device: torch.device) -> tuple[BoxScale, Tensor]:
     return scale, torch.where(has_zero, scale(torch.zeros(scale.shape, device=device)), 0.0)
 
 
-class FunctionPolicy:
-    """A function from one observation to one action, both as Gymnasium has them. Boxes are clipped.
-
-    If it has a parameter named `action_mask`, it is also given that.
-    """
-
-    def __init__(self, function: Callable[..., Any], spec: Spec, takes_mask: bool = False) -> None:
-        self.function = function
-        self.takes_mask = takes_mask
-        self.spec = spec
-
-    def initial(self, n: int) -> Tree:
-        return {}
-
-    def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
-        spec = self.spec
-        mask = masks.mask_of(step) if self.takes_mask else None
-        actions = spaces.blank_arrays(spec.action_space, len(step.ready))
-        for slot in (step.ready & ~step.last).nonzero().flatten().tolist():
-            arrays = tree.map_leaves(lambda leaf, slot=slot: leaf[slot].numpy(force=True), step.obs)
-            keywords = {} if mask is None else {masks.KEY: mask[slot].numpy(force=True)}
-            answer = self.function(spaces.from_arrays(spec.observation_space, arrays), **keywords)
-            given = spaces.to_arrays(spec.action_space, answer, "warmup_policy's action")
-            for path, leaf in spaces.leaves(spec.action_space):
-                spaces.at(actions, path)[slot] = _member(leaf, spaces.at(given, path))
-        action = spaces.map_space(lambda _, array: torch.from_numpy(array), spec.action_space, actions)
-        return Decision(tree.to_device(action, spec.device)), carry
-
-
-def _member(leaf: Any, given: np.ndarray) -> np.ndarray:
-    if given.size == np.prod(leaf.shape):
-        value = given.reshape(leaf.shape)
-        if isinstance(leaf, Box):
-            return np.clip(value, leaf.low, leaf.high)
-        if leaf.contains(value):
-            return value
-    raise ReverieError(f"warmup_policy gave the action {given}, which is not in {leaf}.")
-
-
 class WithoutHistory:
     """Shows a policy the env's own observations, without the past actions that the learner sees."""
 
@@ -156,8 +118,7 @@ def warmup_policy(choice: Part, spec: Spec) -> Policy:
             f"warmup_policy must be a function of one observation, or a policy, not {choice.name}."
         )
     keywords = {} if inspect.isclass(choice.source) else choice.keywords()
-    takes_mask = not inspect.isbuiltin(chosen) and masks.KEY in inspect.signature(chosen).parameters
-    policy = FunctionPolicy(partial(chosen, **keywords), own_spec, takes_mask)
+    policy = FunctionPolicy(partial(chosen, **keywords), own_spec, "warmup_policy")
     return WithoutHistory(policy, spec) if spec.action_history else policy
 
 

@@ -31,7 +31,7 @@ class DreamNetworks(nn.Module):
         self.encoder = encoder
         self.rssm = RSSM(features, self.actions.size, sizes)
         size = self.rssm.state_size
-        self.decoder = Decoder(size, sizes.hidden, inputs)
+        self.decoder = Decoder(size, sizes.hidden, inputs, spec.observation_space)
         self.outcomes = perceptron(size, sizes.hidden[:1], codec.width + 1, output_gain=0)
         self.choices = masks.Choices(spec.action_space)
         if self.choices.width:

@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw
 
 from reverie.core.errors import ReverieError, install_hint, require, warn
 from reverie.core.files import replacing
+from reverie.flows.collector import Collector
 
 # A GIF's frames are all held in memory until it is written.
 MAX_FRAMES = {".gif": 1000, ".mp4": 30_000}
@@ -44,8 +45,26 @@ def record_video(
     find_mask: FindMask = lambda obs, info: None,
 ) -> None:
     """Film `player` for one episode, up to 1,000 frames of a GIF or 30,000 of an MP4."""
+    steps = max_steps or MAX_FRAMES[path.suffix.lower()]
+    _write(path, _play(player, env, seed, steps, find_mask), env)
+
+
+def record_game(collector: Collector, env: Any, path: Path, seed: int) -> None:
+    """Film one game of the PettingZoo `env` that lies beneath the collector's own."""
+
+    def frames() -> Iterator[np.ndarray]:
+        collector.reset(seed)
+        yield _render(env)
+        while env.agents:
+            collector.tick()
+            yield _render(env)
+
+    _write(path, frames(), env)
+
+
+def _write(path: Path, frames: Iterator[np.ndarray], env: Any) -> None:
     suffix = path.suffix.lower()
-    frames = _cut(_play(player, env, seed, max_steps or MAX_FRAMES[suffix], find_mask), suffix)
+    frames = _cut(frames, suffix)
     fps = env.metadata.get("render_fps") or 30
     with replacing(path) as partial:
         path.parent.mkdir(parents=True, exist_ok=True)

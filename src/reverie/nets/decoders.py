@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor, nn
 from torch.nn import functional
 
 from reverie.core import spaces
+from reverie.core.losses import binary_cross_entropy
 from reverie.core.tree import Tree
-from reverie.nets.features import Inputs, OneHot, Pixels
+from reverie.nets.features import Inputs, Numbers, OneHot, Pixels
 from reverie.nets.layers import MLP
 
 PATCH = 8
@@ -43,36 +44,56 @@ class PatchDecoder(nn.Module):
 
 
 class Decoder(nn.Module):
-    """Predicts every leaf of what `inputs` gives."""
+    """Predicts every leaf of what `inputs` gives for the observations of `space`."""
 
-    def __init__(self, state_size: int, hidden: tuple[int, ...], inputs: Inputs) -> None:
+    def __init__(self, state_size: int, hidden: tuple[int, ...], inputs: Inputs, space: Space) -> None:
         super().__init__()
         self.paths = inputs.paths
-        converters: Any = inputs.converters
-        self.shapes = [each.shape for each in converters]
-        self.weights = [1.0 if isinstance(each, Pixels | OneHot) else NUMBER_WEIGHT for each in converters]
+        # A list, since they belong to `inputs`.
+        self._converters: list[Any] = list(inputs.converters)
+        self.shapes = [each.shape for each in self._converters]
+        self._are_bits = [
+            isinstance(converter, Numbers) and _holds_bits(leaf)
+            for (_, leaf), converter in zip(spaces.leaves(space), self._converters, strict=True)
+        ]
         self.trunk = MLP(state_size, hidden[:-1], hidden[-1], activation="silu", layer_norm=True)
         self.heads = nn.ModuleList(
             PatchDecoder(hidden[-1], each.shape)
             if isinstance(each, Pixels)
             else MLP(hidden[-1], (), math.prod(each.shape), output_gain=0.1)
-            for each in converters
+            for each in self._converters
         )
 
     def forward(self, states: Tensor) -> Tree:
+        leaves = zip(self._outputs(states), self._converters, self._are_bits, strict=True)
+        decoded = [convert(output.sigmoid()) if is_bits else output for output, convert, is_bits in leaves]
+        return spaces.assemble(self.paths, decoded)
+
+    def losses(self, states: Tensor, inputs: Tree, raw: Tree) -> Tensor:
+        """For each row: the cross-entropy of its bits, and the squared error of all else."""
+        losses = []
+        for index, (path, output) in enumerate(zip(self.paths, self._outputs(states), strict=True)):
+            if self._are_bits[index]:
+                # Standardised, a bit that is seldom set would outweigh all others.
+                errors = binary_cross_entropy(output, spaces.at(raw, path).reshape(output.shape).float())
+            else:
+                weight = NUMBER_WEIGHT if isinstance(self._converters[index], Numbers) else 1.0
+                errors = weight * (output - spaces.at(inputs, path)).square()
+            losses.append(errors.sum(tuple(range(1, errors.dim()))))
+        return torch.stack(losses).sum(0)
+
+    def _outputs(self, states: Tensor) -> list[Tensor]:
         features = self.trunk(states)
         features = functional.silu(functional.layer_norm(features, features.shape[1:]))
-        leaves = [
+        return [
             head(features).reshape(-1, *shape) for head, shape in zip(self.heads, self.shapes, strict=True)
         ]
-        return spaces.assemble(self.paths, leaves)
 
-    def squared_errors(self, states: Tensor, targets: Tree) -> Tensor:
-        """For each row, a weighted sum over all its numbers."""
-        decoded = self(states)
-        gaps = [spaces.at(decoded, path) - spaces.at(targets, path) for path in self.paths]
-        errors = [gap.square().sum(tuple(range(1, gap.dim()))) for gap in gaps]
-        return torch.stack([weight * each for weight, each in zip(self.weights, errors, strict=True)]).sum(0)
+
+def _holds_bits(leaf: Any) -> bool:
+    if isinstance(leaf, MultiBinary):
+        return True
+    return leaf.dtype.kind != "f" and leaf.low.min() >= 0 and leaf.high.max() <= 1
 
 
 def restore(inputs: Inputs, decoded: Tree, space: Space) -> Tree:

@@ -16,10 +16,11 @@ from reverie.core.seeding import forked
 from reverie.envs.config import EnvConfig
 from reverie.envs.source import EnvSource
 from reverie.experiment.dry_run import check_recipe
+from reverie.experiment.games import build_learner, config_of_all_players
 from reverie.experiment.launch import actor_env
 from reverie.experiment.own_secrets import load_other_policy
 from reverie.experiment.policy_file import find_policy
-from reverie.experiment.recipe import Recipe, make_agent
+from reverie.experiment.recipe import Recipe
 from reverie.experiment.run_config import MACHINE_SETTINGS
 from reverie.experiment.seeds import check_repeatable
 from reverie.sweep.plan import Plan, Point, in_words
@@ -76,14 +77,14 @@ def _check_agents_fit(plan: Plan) -> None:
                     find_policy(recipe.run_config.init_from)
             if recipe.env_config.device not in ("auto", "cpu"):
                 continue
-            config = recipe.env_config.replace(device="cpu", num_envs=None, workers=0, wait="all")
+            config = config_of_all_players(recipe).replace(device="cpu", num_envs=None, workers=0, wait="all")
             options = {key: each for key, each in recipe.agent.options.items() if key not in MACHINE_SETTINGS}
             with _naming(plan, point):
                 if name_of(recipe.env) not in opened:
                     opened[name_of(recipe.env)] = config, _spec_of(recipe, config)
                 opened_with, spec = opened[name_of(recipe.env)]
                 if spec is not None and repr(opened_with) == repr(config):
-                    make_agent(recipe.agent.source, spec, **options)
+                    build_learner(replace(recipe, agent_config=recipe.agent.source.Config(**options)), spec)
 
 
 def _spec_of(recipe: Recipe, config: EnvConfig) -> Spec | None:

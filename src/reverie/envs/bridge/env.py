@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from reverie.core import spaces
-from reverie.core.action_history import without_history
 from reverie.core.coercion import coerce
 from reverie.core.devices import check_fits
 from reverie.core.errors import EnvLost, ReverieError, unknown, warn
@@ -19,13 +18,13 @@ from reverie.core.options import Options, option, plain
 from reverie.core.records import Spec, Step
 from reverie.core.schedules import Schedule
 from reverie.core.seeding import child_seed
-from reverie.core.space_format import check_fit
 from reverie.core.status import Status
 from reverie.core.tree import Tree
-from reverie.envs.bridge.engine import Engine
+from reverie.envs.bridge.engine import Engine, OpponentSlots, Slots
 from reverie.envs.bridge.messages import MAX_AGENTS, TOKEN_VARIABLE, Behaviour, read_hello, read_step
 from reverie.envs.bridge.server import Link, Server
 from reverie.envs.bridge.wire import Malformed, Message
+from reverie.envs.opponents import loaded, policy_for
 from reverie.envs.registry import Request
 from reverie.envs.step_arrays import SlotArrays, SlotWriter
 
@@ -36,7 +35,9 @@ TRAINING_TIME_SCALE = 20.0
 
 class BridgeConfig(Options):
     behaviour: str | None = option(None, "The behaviour to train; by default the only one without a policy.")
-    policies: dict[str, Any] = option({}, "For other behaviours, the run or policy file that drives each.")
+    policies: dict[str, Any] = option(
+        {}, "For other behaviours, the run, policy file or function that drives each."
+    )
     parameters: dict[str, Any] = option({}, "Numbers or schedules that the engine gets with each reset.")
     time_scale: float | None = option(None, "Speed of the game; 20 in training, 1 in evaluation.", above=0)
     host: str = option("127.0.0.1", "The address to listen on. Any but loopback needs a token.")
@@ -172,31 +173,30 @@ class BridgeEnv:
             trained = self.mapping.admit(behaviours)
             if is_first:
                 self._make_slots(trained)
-            writers = self._reserve(trained)
+            slots = {trained.name: Slots(self._reserve(trained)), **self.mapping.opponents_for(behaviours)}
         except ReverieError as error:
             if is_first:
                 raise
             raise Malformed(str(error).rstrip(".")) from None
-        self.engines[link] = Engine(link, behaviours, trained.name, writers, self.mapping.policies)
+        self.engines[link] = Engine(link, behaviours, trained.name, slots)
 
     def _make_slots(self, trained: Behaviour) -> None:
         request = self.request
-        self.spec = Spec(
-            observation_space=trained.observation_space,
-            action_space=trained.action_space,
-            num_envs=request.num_envs if request.is_explicit else trained.agents,
-            device=request.device,
-            info_keys=request.info_keys,
-        )
-        values = sum(math.prod(leaf.shape) for _, leaf in spaces.leaves(self.spec.observation_space))
-        slots = self.spec.num_envs
-        check_fits(8 * values * slots, torch.device("cpu"), f"A bridge of {slots:,} slots", "Use fewer.")
+        slots = trained.agents
+        if request.is_explicit:
+            slots = request.num_envs * (trained.players if request.counts_games else 1)
+        if slots % trained.players:
+            raise ReverieError(
+                f"A game has {trained.players} players, so num_envs must be a multiple, not {slots}."
+            )
+        self.spec = trained.spec(slots, device=request.device, info_keys=request.info_keys)
+        _check_fits(self.spec)
         self.arrays = SlotArrays(self.spec, request.action_masks)
         self._writers = [SlotWriter(self.arrays, slot) for slot in range(slots)]
 
     def _reserve(self, trained: Behaviour) -> list[SlotWriter]:
         self._forget_the_dropped()
-        taken = {writer for engine in self.engines.values() for writer in engine.writers}
+        taken = {writer for engine in self.engines.values() for writer in engine.trained.writers}
         free = [writer for writer in self._writers if writer not in taken]
         if len(free) < trained.agents:
             raise ReverieError(
@@ -212,7 +212,9 @@ class PolicyMapping:
     def __init__(self, config: BridgeConfig, load_policy: Callable[[str], Any] | None) -> None:
         self._asked = config.behaviour
         self.trained: Behaviour | None = None
-        self.policies = {name: _as_policy(name, each, load_policy) for name, each in config.policies.items()}
+        self.policies = {
+            name: loaded(each, load_policy, f"policies.{name}") for name, each in config.policies.items()
+        }
         if self._asked in self.policies:
             raise ReverieError(f"{self._asked} is the behaviour to train, so it cannot also be in policies.")
 
@@ -223,13 +225,19 @@ class PolicyMapping:
             raise unknown("behaviour", name, behaviours)
         if self.trained not in (None, behaviours[name]):
             raise ReverieError(f"Its {name} has other observations or actions than the first engine's.")
-        for other, behaviour in behaviours.items():
-            if other in self.policies:
-                _check_policy(self.policies[other], behaviour)
-            elif other != name:
+        for other in behaviours:
+            if other not in self.policies and other != name:
                 warn(f"No policy drives the behaviour {other}, so its agents get no actions.")
         self.trained = behaviours[name]
         return self.trained
+
+    def opponents_for(self, behaviours: dict[str, Behaviour]) -> dict[str, OpponentSlots]:
+        driven = {}
+        for name in behaviours.keys() & self.policies.keys():
+            spec = behaviours[name].spec(behaviours[name].agents)
+            _check_fits(spec)
+            driven[name] = OpponentSlots(policy_for(self.policies[name], spec, f"policies.{name}"), spec)
+        return dict(sorted(driven.items()))
 
     def _choose(self, behaviours: dict[str, Behaviour]) -> str:
         for name in self.policies:
@@ -244,17 +252,8 @@ class PolicyMapping:
         return self._asked or candidates[0]
 
 
-def _as_policy(name: str, given: Any, load_policy: Callable[[str], Any] | None) -> Any:
-    if isinstance(given, str | os.PathLike) and load_policy is not None:
-        return load_policy(str(given))
-    if not hasattr(given, "player"):
-        raise ReverieError(f"policies.{name} must be a run, a policy file or a loaded policy, not {given!r}.")
-    return given
-
-
-def _check_policy(policy: Any, behaviour: Behaviour) -> None:
-    seen = behaviour.observation_space
-    if policy.spec.frame_stack > 1:
-        seen = spaces.stacked(seen, policy.spec.frame_stack)
-    offered = Spec(observation_space=seen, action_space=behaviour.action_space)
-    check_fit(without_history(policy.spec), offered, f"the behaviour {behaviour.name}")
+def _check_fits(spec: Spec) -> None:
+    values = sum(math.prod(leaf.shape) for _, leaf in spaces.leaves(spec.observation_space))
+    check_fits(
+        8 * values * spec.num_envs, torch.device("cpu"), f"A bridge of {spec.num_envs:,} slots", "Use fewer."
+    )

@@ -11,6 +11,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from reverie.core import masks
+from reverie.core.records import Spec
 from reverie.envs.bridge.wire import Malformed, Message, expect, name_in, only, quoted, whole
 
 MAX_AGENTS = 4096
@@ -22,7 +23,7 @@ DTYPES: dict[str, np.dtype] = {"float32": np.dtype("<f4"), "uint8": np.dtype("u1
 PROTOCOL = 1
 TOKEN_VARIABLE = "REVERIE_BRIDGE_TOKEN"
 ENDS = ("terminated", "truncated")
-AGENT_FIELDS = ("id", "behaviour", "observation", "reward", "end", "mask", "info")
+AGENT_FIELDS = ("id", "behaviour", "observation", "reward", "end", "mask", "info", "seat")
 LARGEST_NUMBER = float(np.finfo(np.float32).max)
 
 
@@ -37,11 +38,13 @@ class Behaviour:
     discrete: tuple[int, ...]
     agents: int = field(compare=False)
     """The most that the engine has in an episode at once."""
+    players: int = 1
+    """How many of them meet in a game. Their seats are so many numbers in a row."""
 
     @classmethod
     def parse(cls, name: str, given: Any) -> "Behaviour":
         what = f"the behaviour {name_in(name, 'the name of a behaviour')}"
-        given = only(given, ("agents", "observations", "continuous", "discrete"), what)
+        given = only(given, ("agents", "players", "observations", "continuous", "discrete"), what)
         declared = expect(given.get("observations"), dict, f"the observations of {what}")
         whole(len(declared), 1, MAX_OBSERVATIONS, f"the number of observations of {what}")
         observations = {
@@ -56,7 +59,18 @@ class Behaviour:
         )
         whole(continuous + sum(discrete), 1, MAX_ACTIONS, f"the actions and choices of {what}")
         agents = whole(given.get("agents"), 1, MAX_AGENTS, f"agents, in {what},")
-        return cls(name, observations, continuous, discrete, agents)
+        players = whole(given.get("players", 1), 1, agents, f"players, in {what},")
+        if agents % players:
+            raise Malformed(f"{what} has {agents} agents, which do not make whole games of {players} players")
+        return cls(name, observations, continuous, discrete, agents, players)
+
+    def spec(self, slots: int, **details: Any) -> Spec:
+        names = tuple(f"{self.name}_{seat}" for seat in range(self.players)) if self.players > 1 else ()
+        spaces: dict[str, Any] = {
+            "observation_space": self.observation_space,
+            "action_space": self.action_space,
+        }
+        return Spec(**spaces, num_envs=slots, players=names, **details)
 
     @property
     def observation_space(self) -> Space:
@@ -149,6 +163,8 @@ class AgentStep:
     reward: float
     end: str | None
     info: dict[str, Any]
+    seat: int | None
+    """Only in a behaviour with several players."""
 
 
 @dataclass(frozen=True)
@@ -209,7 +225,12 @@ def _read_agent(given: Any, behaviours: dict[str, Behaviour]) -> AgentStep:
         info[masks.KEY] = behaviours[name].read_mask(given["mask"], agent)
     obs = behaviours[name].read_observation(given.get("observation"), agent)
     reward = _number(given.get("reward", 0), f"the reward of {agent}")
-    return AgentStep(identity, name, obs, reward, end, info)
+    seat = None
+    if behaviours[name].players > 1:
+        seat = whole(given.get("seat"), 0, behaviours[name].agents - 1, f"the seat of {agent}")
+    elif "seat" in given:
+        raise Malformed(f"{agent} has a seat, but the behaviour {name} declares no players")
+    return AgentStep(identity, name, obs, reward, end, info, seat)
 
 
 def _number(value: Any, what: str) -> float:

@@ -1,4 +1,4 @@
-"""pettingzoo/FAMILY/TASK: several agents that share one policy (Terry et al. 2021)."""
+"""pettingzoo/FAMILY/TASK: games and teams (Terry et al. 2021)."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -26,7 +26,8 @@ class PettingZooTask(GymnasiumTask):
         library = self.library()
         # In parallel, all of an env's slots are ready at once.
         kind = "parallel" if self.task in library.parallel_registry else "aec"
+        drawing = {} if render_mode is None else {"render_mode": render_mode}
         try:
-            return library.make(kind, self.task, **self.config.options)
+            return library.make(kind, self.task, **self.config.options | drawing)
         except Exception as error:
             raise ReverieError(f"Could not build pettingzoo/{self.task}: {error}") from error

@@ -57,7 +57,7 @@ class Host:
         GlobalGenerators(torch.device("cpu")).seed(seed)
         with warnings.catch_warnings(record=True) as caught:
             self._source = source()
-            spec = inspect_env(self._add_copy(), self._source.config.max_episode_steps)
+            spec = inspect_env(self._add_copy(), self._source.config)
         return replace(spec, goals=None), spec.goals is not None, [each.message for each in caught]
 
     def attach(self, shard: Shard) -> None:

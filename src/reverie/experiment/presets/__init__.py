@@ -12,6 +12,8 @@ from reverie.envs.suites import suite_of
 from reverie.envs.suites.base import simplified
 
 FOR_GPU = "-gpu"
+# For any env that has no preset of its own, if it is played against an opponent.
+FOR_GAMES = "opponent"
 
 
 def presets_of(agent: str) -> dict[str, dict[str, Any]]:
@@ -32,7 +34,9 @@ def find_preset(
     """The name and settings of a preset. `auto` takes the env's, if it has one."""
     presets = presets_of(agent)
     if choice.lower() == "auto":
-        choice = next(iter(_suiting(env, where or EnvConfig(), presets)), "none")
+        where = where or EnvConfig()
+        for_games = [FOR_GAMES] if where.opponent is not None and FOR_GAMES in presets else []
+        choice = next(iter(_suiting(env, where, presets) + for_games), "none")
     if choice.lower() == "none":
         return "none", {}
     if choice not in presets:

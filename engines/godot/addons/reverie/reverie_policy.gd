@@ -1,7 +1,7 @@
 # Plays a policy that `reverie export RUN --out policy.json` wrote. It runs in Godot 3 and 4.
 #
-#     var policy = preload("res://reverie_policy.gd").new()
-#     policy.setup(parsed_json)
+#     var policy = preload("res://addons/reverie/reverie_policy.gd").new()
+#     policy.setup(JSON.parse_string(FileAccess.get_file_as_string("res://policy.json")))
 #     var action = policy.act([0.1, -0.4, 0.0])
 
 const VERSION = 2
