@@ -23,7 +23,7 @@ SECTIONS = [
             **functions("train train_seeds run_sweep resume load load_model evaluate"),
             "Run": "path policy summary",
             "TrainedPolicy": "predict player state_dict agent spec settings",
-            "Evaluation": "returns lengths info mean std capped wins draws losses",
+            "Evaluation": "returns lengths info mean std capped opponent wins draws losses",
             "Event": "kind status metrics agent log save stop",
             "Status": "steps episodes updates seconds progress paused",
             **functions("match"),

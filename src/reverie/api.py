@@ -9,18 +9,19 @@ import gymnasium
 
 from reverie.agents.base import Agent
 from reverie.core.devices import resolve_device
-from reverie.core.errors import ReverieError
+from reverie.core.errors import ReverieError, warn
 from reverie.core.files import user_path
 from reverie.core.imports import name_of
 from reverie.core.options import Options, nest, option
 from reverie.core.protocols import Env, Policy
 from reverie.core.seeding import child_seed, forked
 from reverie.core.space_format import check_fit
+from reverie.core.terminal import printable
 from reverie.envs.adapters import adapter_for
 from reverie.envs.config import EnvConfig
 from reverie.envs.gym_wrappers import WithoutPauses
 from reverie.envs.mask_sources import mask_finder
-from reverie.envs.opponents import AUTO, LEAGUE, OpponentOption
+from reverie.envs.opponents import AUTO, LEAGUE, RANDOM, OpponentOption, names_file
 from reverie.envs.source import EnvSource, is_instance
 from reverie.envs.typed_options import keeping_text
 from reverie.experiment.config_file import read_config
@@ -28,6 +29,7 @@ from reverie.experiment.events import Callback
 from reverie.experiment.experiment import Run
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.games import open_against
+from reverie.experiment.kept_opponents import as_kept
 from reverie.experiment.launch import (
     as_trained,
     kept_from_training,
@@ -200,7 +202,7 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
             recording = stack.enter_context(
                 closing(Recording(DatasetWriter(destination, opened.spec, about)))
             )
-        return run_episodes(
+        score = run_episodes(
             policy,
             opened,
             config.episodes,
@@ -209,6 +211,8 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
             explore=not config.deterministic,
             recording=recording,
         )
+    score.opponent = None if opponent is None else name_of(opponent)
+    return score
 
 
 def without_eval_prefix(options: dict[str, Any]) -> dict[str, Any]:
@@ -253,9 +257,21 @@ def training_task(
     may_import = may_import and not policy.from_hub
     stored = {name: settings[name] for name in TASK_SETTINGS}
     if "opponent" not in options and "eval_opponent" in settings:
-        stored["opponent"] = settings["eval_opponent"]
+        stored["opponent"] = _usual_opponent(policy)
     task, _ = supply(stored, dict(options), may_import=may_import)
     return task.pop("env"), merge(task, options)
+
+
+def _usual_opponent(policy: TrainedPolicy) -> str:
+    name: str = policy.settings["eval_opponent"]
+    if not names_file(name):
+        return name
+    # A league's snapshots lie one folder down.
+    for folder in [] if policy._file is None else list(policy._file.absolute().parents)[:2]:
+        if (kept := as_kept(name, folder)) != name:
+            return str(kept)
+    warn(f"This policy was scored against {printable(name)}, which only its run holds. Now it is random.")
+    return RANDOM
 
 
 def _film(policy: Any, env: Any, env_config: EnvConfig, config: EvaluationConfig) -> None:
@@ -289,4 +305,5 @@ def _film_players(policy: Any, env: Any, env_config: EnvConfig, config: Evaluati
             opened = open_for_policy(filmed, alone, spec, episodes=1)
         collector = Collector(opened, policy, explore=not config.deterministic)
         with forked(opened.spec.device, child_seed(config.seed, "video")):
-            record_game(collector, filmed, user_path(str(config.video)), child_seed(config.seed, "video"))
+            path = user_path(str(config.video))
+            record_game(collector, filmed, path, child_seed(config.seed, "video"), config.max_steps)

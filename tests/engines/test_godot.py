@@ -39,7 +39,14 @@ def game_of(script, folder):
 
 def test_a_league_trains_in_the_engine_and_then_beats_a_function_from_both_seats(port, tmp_path):
     project = game_of("duel.gd", tmp_path)
-    options = {"steps": 2500, "rollout_steps": 128, "batch_size": 64, "hidden": [16], "lr": 0.01}
+    options = {
+        "steps": 2500,
+        "rollout_steps": 128,
+        "batch_size": 64,
+        "hidden": [16],
+        "lr": 0.01,
+        "eval_episodes": 0,
+    }
     with godot.engine(port, project):
         run = rv.train("ppo", f"bridge/{port}", opponent="league", out=tmp_path / "run", **options)
     assert run.policy.spec.num_envs == 4

@@ -158,3 +158,27 @@ class Pushing(Opposites):
     def pay(self, actions):
         lead = float(actions["left"][0] - actions["right"][0])
         return {"left": lead, "right": -lead}
+
+
+class Seats(Steps):
+    """Of three seats only two are taken. Each pays its action, in one step."""
+
+    spaces: ClassVar = dict.fromkeys("abc", (Discrete(1), Discrete(3, start=1)))
+    LENGTH = 1
+
+    def draw(self):
+        self.agents = ["a", "b"]
+        return dict.fromkeys(self.agents, 0)
+
+    def pay(self, actions):
+        return {agent: -float(actions[agent]) for agent in self.agents}
+
+
+class Lottery(Seats):
+    """One of three wins, whatever they do."""
+
+    def draw(self):
+        return dict.fromkeys(self.agents, 0)
+
+    def pay(self, actions):
+        return dict(zip(self.agents, self.random.permutation([1.0, 0.0, 0.0]), strict=True))

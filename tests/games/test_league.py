@@ -19,7 +19,7 @@ from reverie.core.ratings import ratings
 from reverie.experiment.league import League, Snapshot
 from reverie.experiment.run_config import RunConfig
 from tests.experiment.helpers import assert_same_run, rows, stop_at, weights
-from tests.games.tasks import SMALL, TIC_TAC_TOE, Nim, perfect_nim, takes_one
+from tests.games.tasks import SMALL, TIC_TAC_TOE, Lottery, Nim, perfect_nim, takes_one
 
 
 def test_ratings_by_a_worked_example_and_by_scipys_maximum_likelihood():
@@ -139,6 +139,13 @@ def test_a_league_learns_nim_and_a_match_ranks_it(tmp_path, capsys):
     assert played.intervals[2][1] < min(played.intervals[0][0], played.intervals[1][0])
     assert (np.add(played.wins, np.transpose(played.wins)) + played.draws == 60 * (1 - np.eye(3))).all()
     assert Image.open(tmp_path / "final.gif").n_frames > 2
+
+
+def test_with_three_seats_the_order_of_the_players_does_not_matter():
+    played = rv.match(["random", "random"], Lottery, games=400)
+    assert played.wins[0][1] + played.wins[1][0] == 400
+    # Three standard deviations. The one with two seats throughout would win 267.
+    assert played.wins[0][1] < 230
 
 
 def test_a_matchs_table():

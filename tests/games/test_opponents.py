@@ -1,6 +1,8 @@
 """Playing against an opponent, and what is then scored."""
 
 import random
+import re
+import shutil
 from contextlib import closing
 from functools import partial
 
@@ -21,7 +23,7 @@ from reverie.nets.function_policy import FunctionPolicy
 from reverie.nets.random_policy import RandomPolicy
 from tests.agents.test_suite import QUICK
 from tests.experiment.helpers import assert_same_run, settings, stop_at
-from tests.games.tasks import SMALL, TIC_TAC_TOE, Crew, Nim, Opposites, Pushing, perfect_nim, takes_one
+from tests.games.tasks import SMALL, TIC_TAC_TOE, Crew, Nim, Opposites, Pushing, Seats, perfect_nim, takes_one
 from tests.quick import long, long_except
 
 NIM = rv.Spec(observation_space=Discrete(12), action_space=Discrete(3, start=1))
@@ -56,6 +58,57 @@ def test_seats_alternate_and_the_higher_return_wins(for_losing, options):
     score = rv.evaluate(playing(perfect_nim), env, opponent=perfect_nim, episodes=12, **options)
     assert results(score) == (6, 0, 6)
     assert score.mean == (1 + for_losing) / 2
+
+
+@pytest.mark.parametrize("options", [{}, long({"num_envs": 2, "workers": 2})])
+def test_a_game_that_is_over_before_a_players_first_turn_counts(options):
+    env = partial(Nim, 3)
+    score = rv.evaluate(playing(perfect_nim), env, opponent=perfect_nim, episodes=12, **options)
+    assert (results(score), score.mean, sum(score.lengths)) == ((6, 0, 6), 0, 6)
+    assert rv.evaluate(playing(takes_one), env, episodes=2).opponent == "random"
+
+
+def test_an_empty_seat_wins_nothing():
+    score = rv.evaluate(playing(takes_one), Seats, opponent=lambda _: 2, episodes=6)
+    assert results(score) == (6, 0, 0)
+
+
+def test_a_run_keeps_its_own_copy_of_an_opponents_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rv.train("ppo", Nim, out="rival", **BRIEF)
+    options = BRIEF | {"opponent": "rival", "steps": 200}
+    rv.train("ppo", Nim, out="whole", **options)
+    rv.train("ppo", Nim, out="cut", callbacks=[stop_at(64)], **options)
+    shutil.rmtree("rival")
+    run = rv.resume("cut", quiet=True)
+    assert_same_run("whole", "cut")
+    assert settings("cut")["opponent"] == settings("cut")["eval_opponent"] == "rival"
+    assert training_task(run.policy, {"env": Nim})[1]["opponent"].startswith(str(tmp_path / "cut"))
+    rv.push("cut", "entry", video=False)
+    assert re.search(
+        r"Against rival it had \d+ wins, 0 draws", (tmp_path / "entry" / "README.md").read_text()
+    )
+    with pytest.warns(rv.ReverieWarning, match="rival, which only its run holds"):
+        assert training_task(rv.load("entry"), {"env": Nim})[1]["opponent"] == "random"
+
+
+def test_scores_against_different_opponents_are_never_compared(tmp_path):
+    env, out = {"env": "tests.games.tasks:Nim", "env_kwargs": {"heap": 11}}, tmp_path / "run"
+    first = rv.train("ppo", opponent=takes_one, out=out, **env, **BRIEF)
+    with pytest.warns(rv.ReverieWarning, match="kept as best-until-"):
+        later = rv.resume(out, steps=128, eval_opponent=perfect_nim, quiet=True)
+    assert later.summary["best_return"] == later.summary["eval_return"] < first.summary["best_return"]
+    assert len(list(out.glob("best*"))) == 2
+    with pytest.raises(rv.ReverieError, match="only against one opponent"):
+        rv.run_sweep("ppo", env["env"], vary={"opponent": ["random", "league"]}, out=tmp_path / "sweep")
+
+
+def test_a_stored_config_with_another_opponent_is_scored_against_what_suits_that(tmp_path):
+    rv.train("ppo", "tests.games.tasks:Nim", opponent=takes_one, out=tmp_path / "a", **BRIEF)
+    rv.train(config=tmp_path / "a" / "config.toml", opponent="league", out=tmp_path / "b", quiet=True)
+    assert settings(tmp_path / "b")["eval_opponent"] == "random"
+    with pytest.warns(rv.ReverieWarning, match="no copy in which to play random"):
+        rv.train("ppo", Nim(), opponent="league", out=tmp_path / "c", **BRIEF)
 
 
 def test_the_reference_players_score_as_theory_says():
@@ -153,14 +206,18 @@ def raises(heap):
             r"opponent .*illegal move 3. The action mask was \[1, \d, 0\]",
         ),
         (Nim, {"opponent": lambda _: 7}, r"opponent .* gave the action 7, which is not in Discrete"),
-        (Nim, {"opponent": lambda _: None}, r"action of The opponent .* does not fit"),
+        (Nim, {"opponent": lambda _: None}, r"opponent .* gave None. The action does not fit"),
         (Pushing, {"opponent": lambda _: [np.nan]}, r"opponent .* chose \[nan\]"),
         (
             Nim,
             {"opponent": "hub://cartpole"},
             r"opponent hub://cartpole cannot play here. .*observation space",
         ),
-        (Nim, {"opponent": "randm"}, r"opponent .*randm cannot be loaded. There is no run"),
+        (
+            Nim,
+            {"opponent": "randm"},
+            r"opponent .*randm cannot be loaded. There is no run.* Did you mean random",
+        ),
         (Nim, {"opponent": 3}, "opponent must be random, a run"),
         (Nim, {"eval_opponent": "league"}, "eval_opponent must stay the same"),
         ("CartPole-v1", {"opponent": "random"}, "opponent needs several players"),
@@ -186,6 +243,6 @@ def test_the_command_scores_a_run_against_a_function_and_films_the_game(tmp_path
     )
     printed = capsys.readouterr().out
     assert f"Importing {env} and {opponent}" in printed
-    assert "over 1 episodes: 0 won, 0 drawn, 1 lost" in printed
+    assert f"over 1 episodes against {opponent}: 0 won, 0 drawn, 1 lost" in printed
     # The start, and then two moves each.
     assert Image.open(tmp_path / "game.gif").n_frames == 5

@@ -1,5 +1,6 @@
 """Agents that know who they are, separate policies, and a central critic."""
 
+import re
 from contextlib import closing
 
 import numpy as np
@@ -56,8 +57,8 @@ def test_roles_with_unequal_spaces_each_learn_their_own_task(tmp_path):
 
 
 def test_a_role_is_a_name_without_its_number():
-    names = ("adversary_0", "adversary_1", "agent 10", "player2", "7", "8")
-    assert list(roles_in(names, by_name=True)) == ["adversary", "agent", "player", "7", "8"]
+    names = ("adversary_0", "adversary_1", "agent 10", "player2", "1", "10")
+    assert list(roles_in(names, by_name=True)) == ["adversary", "agent", "player", "1", "10"]
 
 
 def assert_resumes_exactly(folder, agent, env, options):
@@ -203,3 +204,11 @@ def test_the_doctor_notices_agents_that_cannot_be_told_apart(env, options, verdi
     said = getattr(examination, verdict)["indistinguishable-agents"]
     assert words in said
     assert ("--agent-ids" in said) == (verdict == "findings")
+
+
+def test_the_doctor_examines_each_separate_policy(tmp_path):
+    options = {"steps": 4000, "lr": 0.1, "clip": 1000, "epochs": 10, "rollout_steps": 128, "eval_episodes": 0}
+    rv.train("ppo", Pushing, policies="separate", out=tmp_path, quiet=True, **options)
+    examination = examine(tmp_path)
+    assert re.match("For left: .* For right: ", examination.passed["badly-scaled-observations"])
+    assert any(each.evidence.startswith(("For left:", "For right:")) for each in examination.findings)

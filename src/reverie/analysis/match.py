@@ -109,10 +109,12 @@ def match(players: Sequence[Any], env: Any = None, **options: Any) -> Match:
         return api.evaluate(first, env, opponent=entrants[other], **given, **env_options)
 
     wins, draws = np.zeros((2, len(names), len(names)), int)
-    for own, other in itertools.combinations(range(len(names)), 2):
-        score = play(own, other, episodes=config.games)
-        wins[own, other], wins[other, own] = score.wins, score.losses
-        draws[own, other] = draws[other, own] = score.draws
+    # With more than two seats it matters who has only one, so each has its turn at that.
+    is_even = len(spec.players) == 2
+    for own, other in (itertools.combinations if is_even else itertools.permutations)(range(len(names)), 2):
+        score = play(own, other, episodes=config.games if is_even else config.games // 2)
+        wins[[own, other], [other, own]] += score.wins, score.losses
+        draws[[own, other], [other, own]] += score.draws
     rated, intervals = rate(wins, draws, config.seed)
     order = np.argsort(-rated, kind="stable")
     if config.video is not None:
@@ -156,7 +158,7 @@ def check_players(players: Any) -> list[Any]:
 
 
 def _names(players: list[Any]) -> list[str]:
-    given = [getattr(each, "path", each) for each in players]
+    given = [getattr(each, "path", None) or getattr(each, "_file", None) or each for each in players]
     return [
         str(each)
         if isinstance(each, str | os.PathLike)

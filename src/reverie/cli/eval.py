@@ -9,6 +9,7 @@ from reverie import api
 from reverie.cli.arguments import Outcome, describe_options, expect, refuse_unknown, split, switches_of
 from reverie.core.coercion import coerce
 from reverie.core.imports import is_import_path
+from reverie.core.terminal import printable
 from reverie.envs.config import EnvConfig
 from reverie.envs.opponents import names_function
 from reverie.envs.screen import render_without_screen
@@ -55,9 +56,11 @@ def run(words: list[str]) -> Outcome:
     data: dict[str, Any] = {"mean": score.mean, "std": score.std, "episodes": len(score.returns)}
     data |= metrics_of(score)
     data |= {"returns": score.returns, "lengths": score.lengths, "capped": score.capped}
-    lines = [
-        f"Return {score.mean:,.5g} ± {score.std:,.3g} over {len(score.returns)} episodes{results_of(score)}"
-    ]
+    against = ""
+    if score.opponent is not None:
+        data["opponent"] = score.opponent
+        against = f" against {printable(score.opponent)}{results_of(score)}"
+    lines = [f"Return {score.mean:,.5g} ± {score.std:,.3g} over {len(score.returns)} episodes{against}"]
     lines += [f"{name.partition('/')[2]}: {value:.5g}" for name, value in data.items() if "/" in name]
     if "video" in options:
         lines.append(f"Wrote {options['video']}")

@@ -104,6 +104,12 @@ def _model_card(entry: Path, about: dict[str, Any], summary: dict[str, Any], add
             f"after {about['steps']:,} steps, over {about['eval_episodes']} episodes "
             f"({summary['eval_source']})."
         )
+    if "eval_wins" in summary:
+        played = "eval_opponent" if summary["eval_source"] == "evaluation episodes" else "opponent"
+        results = (f"{summary[f'eval_{name}']} {name}" for name in ("wins", "draws", "losses"))
+        lines.append(
+            f"Against {_as_text(RunFolder(entry).read_config()[played])} it had {', '.join(results)}."
+        )
     if about.get("best_return") is not None:
         lines.append(
             f"\nThe best policy has the return **{about['best_return']:,.5g}** "

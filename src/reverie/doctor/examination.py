@@ -1,12 +1,13 @@
 """Every check, applied to one run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from reverie.core.terminal import printable
 from reverie.doctor import failure, hidden_state, players, policy, speed, task, values
 from reverie.doctor.records import Records
-from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Verdict
+from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Passed, Verdict
 
 # Causes come before what they tend to cause.
 CHECKS: dict[str, Callable[[Records], Verdict]] = {
@@ -24,6 +25,8 @@ CHECKS: dict[str, Callable[[Records], Verdict]] = {
     "slow-env": speed.slow_env,
     "not-compiled": speed.not_compiled,
 }
+# With separate policies, the others are made for each role.
+OF_THE_RUN = ("error", "indistinguishable-agents", "needs-memory", "slow-env", "not-compiled")
 
 
 @dataclass
@@ -50,9 +53,10 @@ def examine(run: str | Path) -> Examination:
         status=records.status,
         steps=records.steps,
     )
+    each_role = [Records(run, role) for role in records.roles]
     for name, check in CHECKS.items():
         try:
-            verdict = check(records)
+            verdict = _of_roles(check, each_role) if each_role and name not in OF_THE_RUN else check(records)
         except NotChecked as reason:
             examination.not_checked[name] = str(reason)
         except NotApplicable as reason:
@@ -63,6 +67,26 @@ def examine(run: str | Path) -> Examination:
             else:
                 examination.passed[name] = verdict.evidence
     return examination
+
+
+def _of_roles(check: Callable[[Records], Verdict], each_role: list[Records]) -> Verdict:
+    """The first finding of any role. It passes only if all to which the check applies do."""
+    passed: list[str] = []
+    reasons: list[Exception] = []
+    for records in each_role:
+        whose = f"For {printable(str(records.role))}:"
+        try:
+            verdict = check(records)
+        except (NotChecked, NotApplicable) as reason:
+            reasons.append(type(reason)(f"{whose} {reason}"))
+            continue
+        if isinstance(verdict, Finding):
+            return replace(verdict, evidence=f"{whose} {verdict.evidence}")
+        passed.append(f"{whose} {verdict.evidence}")
+    unchecked = [reason for reason in reasons if isinstance(reason, NotChecked)]
+    if unchecked or not passed:
+        raise (unchecked or reasons)[0]
+    return Passed(" ".join(passed))
 
 
 def diagnose(run: str | Path) -> list[Finding]:

@@ -24,6 +24,7 @@ COLUMNS = (
     *("entropy", "temperature", "kl", "q", "value_loss", "input_size", "action_saturation"),
     *("imagined_return", "real_return", "model_held_out_error"),
 )
+OF_ALL_ROLES = ("episodes", "updates", "seconds", "env_seconds", "wait_seconds", "length", "eval_return")
 NON_FINITE = ("nan", "inf", "-inf")
 FEWEST_STEPS = 1000
 MOST_STEPS_OF_PATIENCE = 100_000
@@ -63,7 +64,9 @@ class Series:
 
 
 class Records:
-    def __init__(self, run: Any) -> None:
+    def __init__(self, run: Any, role: str | None = None) -> None:
+        """With separate policies, those of one `role`."""
+        self.role = role
         self.folder = RunFolder(getattr(run, "path", run))
         if holds_sweep(self.folder.path):
             raise ReverieError(
@@ -74,6 +77,10 @@ class Records:
         self.settings = flatten(shareable(stored))
         self.objects = given_as_objects(stored)
         self.summary = shareable(self.folder.read_summary(), stored)
+        roles = self.summary.get("roles")
+        self.roles = list(roles) if isinstance(roles, dict) else []
+        if role is not None and isinstance(roles, dict) and isinstance(roles[role], dict):
+            self.summary |= roles[role]
         self.status = str(self.summary.get("status", "unknown"))
         self.rows: list[Row] = []
         self.non_finite: list[tuple[int, str, str]] = []
@@ -159,7 +166,9 @@ class Records:
         return describe_actions(rebuild(spec["action_space"]))
 
     def _read_rows(self) -> None:
-        table = read_table(self.metrics, {"steps": ["steps"]}, {name: [name] for name in COLUMNS}, Dialect())
+        prefix = "" if self.role is None else f"{self.role}/"
+        columns = {name: [name if name in OF_ALL_ROLES else prefix + name] for name in COLUMNS}
+        table = read_table(self.metrics, {"steps": ["steps"]}, columns, Dialect())
         if self.status == "running" and not self.metrics.read_bytes().endswith(b"\n"):
             # A kill may have cut the last number short.
             table.rows.popitem()

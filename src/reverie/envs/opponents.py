@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from reverie.core import action_history, masks, players, spaces, tree
-from reverie.core.errors import ReverieError
-from reverie.core.files import user_path
+from reverie.core.errors import ReverieError, nearest
 from reverie.core.graphs import EAGER, Graphs
 from reverie.core.imports import import_object, is_built_in, is_placeholder, name_of
 from reverie.core.options import Option
@@ -54,8 +53,12 @@ def _as_named(option: str, text: str) -> str | None:
         return None if word == "none" else word
     if not word:
         raise ReverieError(f"{option} is empty. Name random, a run, a policy file or a function.")
-    # A resume may start from another working folder.
-    return text if names_function(text) or "://" in text else str(user_path(text).absolute())
+    return text
+
+
+def names_file(value: Any) -> bool:
+    is_word = value in ("none", RANDOM, LEAGUE, AUTO)
+    return isinstance(value, str) and not (is_word or names_function(value) or is_placeholder(value))
 
 
 def names_function(value: Any) -> bool:
@@ -134,11 +137,13 @@ def loaded(given: Any, load_policy: LoadPolicy | None, name: str) -> Any:
     chosen = OpponentOption(None).validate(name, given)
     if names_function(chosen):
         chosen = import_object(chosen)
-    elif isinstance(chosen, str) and chosen not in (RANDOM, LEAGUE, AUTO) and load_policy is not None:
+    elif names_file(chosen) and load_policy is not None:
         try:
             chosen = load_policy(chosen)
         except ReverieError as error:
-            raise ReverieError(f"{name} cannot be loaded. {error}") from error
+            word = nearest(chosen, [RANDOM, LEAGUE])
+            hint = "" if word is None else f" Did you mean {word}?"
+            raise ReverieError(f"{name} cannot be loaded. {error}{hint}") from error
     if not (chosen == RANDOM or callable(chosen) or isinstance(chosen, Policy)):
         raise ReverieError(f"{name} must be random, a run, a policy file or a function, not {given!r}.")
     return chosen

@@ -158,6 +158,8 @@ class SlotArrays(StepArrays):
         self.actions = allocate(np.zeros(spec.num_envs, dtype=columns))
         self.episode = allocate(np.full(spec.num_envs, -1))
         """In a sub-env's first slot: the number of its latest episode, which decides the seed."""
+        self.early_reward = allocate(np.full(spec.num_envs, np.nan, np.float32))
+        """What an agent was paid before its first decision, which counts only in a game's result."""
         self._action_paths = [path for path, _ in leaves]
         self._columns = [self.actions[name] for name in self.actions.dtype.names or ()]
         space = spec.action_space
@@ -218,12 +220,14 @@ class SlotWriter:
     def write(
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any], mask: Any
     ) -> bool:
-        """Returns whether the episode is over. One that ends before its first decision leaves no trace."""
+        """Returns whether the episode is over. One that ends before its first decision makes no step."""
         if obs is None:
             return self._pause(reward, terminated, truncated)
         arrays, slot = self.arrays, self.slot
         over = bool(terminated or truncated or self._pending_truncation)
         is_ready = self.in_episode or not over
+        if not self.in_episode and arrays.spec.players:
+            arrays.early_reward[slot] = number(reward, "reward")
         if is_ready:
             reward = number(reward, "reward") + self._pending_reward if self.in_episode else 0.0
             arrays.put_observation(slot, obs)

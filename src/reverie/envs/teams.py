@@ -15,7 +15,7 @@ from reverie.core.records import Spec, Step
 from reverie.core.tree import Tree
 from reverie.envs.wrappers import Wrapper, layer_with
 
-NUMBER_AT_END = re.compile(r"(?<=\w)[_\- ]?\d+$")
+NUMBER_AT_END = re.compile(r"(?<=[^\W\d])[_\- ]?\d+$")
 
 
 class AddsKey(Wrapper):

@@ -20,10 +20,10 @@ from reverie.core.tree import Tree
 from reverie.envs import snapshots
 from reverie.envs.generators import Generators, SeededGenerators
 from reverie.envs.opponents import LEAGUE, LoadPolicy, Opponent, loaded, policy_for
-from reverie.envs.wrappers import Wrapper
+from reverie.envs.wrappers import Wrapper, layer_with
 
 # The attributes of `Versus` that say how each game stands.
-BOOKS = ("_seat", "_met", "_is_playing", "_is_learners", "_returns")
+BOOKS = ("_seat", "_met", "_is_playing", "_is_learners", "_takes_part", "_returns")
 
 
 class Matchmaker(Protocol):
@@ -73,6 +73,8 @@ class Versus(Wrapper):
             name = f"The opponent {name_of(opponent)}"
             policy = policy_for(loaded(opponent, load_policy, name), self.seated_spec, name)
             self.matchmaker = Fixed(Opponent(policy, self.seated_spec))
+        self.walkovers: list[tuple[int, float, float]] | None = None
+        """A list here gets the slot, return and outcome of each game that ends before the learner's turn."""
         self._callers_generators = Generators(spec.device)
         self._start(seed=0)
 
@@ -83,6 +85,7 @@ class Versus(Wrapper):
 
     def reset(self, seed: int) -> Step:
         self._start(seed)
+        take_early_rewards(self.env, np.ones(self._shape, bool))
         return self._shown(self.env.reset(seed))
 
     def step(self, action: Tree) -> Step:
@@ -98,6 +101,7 @@ class Versus(Wrapper):
         self._met = np.zeros(games, np.int64)
         self._is_playing = np.zeros(self._shape, bool)
         self._is_learners = np.zeros(self._shape, bool)
+        self._takes_part = np.zeros(self._shape, bool)
         self._returns = np.zeros(self._shape)
         self._replies = spaces.blank(spec.action_space, spec.num_envs, spec.device)
         self._generators = SeededGenerators(child_seed(seed, "opponent"), spec.device)
@@ -112,8 +116,16 @@ class Versus(Wrapper):
         first, last = first & ready, last & ready
         self._begin_games(self.matchmaker, first)
         self._is_playing = (self._is_playing | first) & ~last
-        self._returns += np.where(ready, reward, 0.0)
-        outcomes = self._end_games(self.matchmaker, (last & self._is_learners).any(1))
+        early_reward, is_walkover = take_early_rewards(self.env, ready)
+        self._takes_part |= first | is_walkover
+        self._returns += np.where(ready, reward, 0.0) + early_reward
+        had_no_turn = is_walkover[np.arange(len(ready)), self._seat]
+        outcomes = self._end_games(self.matchmaker, (last & self._is_learners).any(1) | had_no_turn)
+        if self.walkovers is not None:
+            games = np.flatnonzero(had_no_turn).tolist()
+            self.walkovers += [
+                (game, self._returns[game, self._seat[game]], outcomes[game]) for game in games
+            ]
         with on_this_thread():
             self._reply(self.matchmaker, step, ready & ~last & ~self._is_learners)
             slots = self._tensor(np.arange(self._shape[0]) * self._shape[1] + self._seat)
@@ -126,7 +138,7 @@ class Versus(Wrapper):
     def _begin_games(self, matchmaker: Matchmaker, first: np.ndarray) -> None:
         """A start while nobody plays is a new game, and so is one that cuts its own episode off."""
         is_new = first.any(1) & (~self._is_playing.any(1) | (first & self._is_playing).any(1))
-        for book in (self._is_playing, self._is_learners, self._returns):
+        for book in (self._is_playing, self._is_learners, self._takes_part, self._returns):
             book[is_new] = 0
         self._seat[is_new] = (self._seat[is_new] + 1) % self._shape[1]
         if is_new.any():
@@ -139,9 +151,9 @@ class Versus(Wrapper):
     def _end_games(self, matchmaker: Matchmaker, has_ended: np.ndarray) -> np.ndarray:
         outcomes = np.full(len(has_ended), np.nan, np.float32)
         for game in np.flatnonzero(has_ended):
-            returns = self._returns[game].tolist()
-            own = returns.pop(self._seat[game])
-            outcomes[game] = np.sign(own - max(returns))
+            returns, seat = self._returns[game], self._seat[game]
+            rivals = self._takes_part[game] & (np.arange(len(returns)) != seat)
+            outcomes[game] = np.sign(returns[seat] - max(returns[rivals], default=0.0))
             matchmaker.note(int(self._met[game]), int(outcomes[game]))
         return outcomes
 
@@ -178,12 +190,26 @@ class Versus(Wrapper):
     def load_state_dict(self, state: State) -> None:
         assert self.matchmaker is not None
         super().load_state_dict(state)
+        # The replay has paid those again.
+        take_early_rewards(self.env, np.ones(self._shape, bool))
         for name in BOOKS:
             getattr(self, name)[...] = state["books"][name]
         self._replies = tree.to_device(state["replies"], self.spec.device)
         for opponent, carry in zip(self.matchmaker.opponents, state["carries"], strict=True):
             tree.overwrite(opponent.carry, carry)
         self._generators = SeededGenerators.from_state(snapshots.load(state["generators"]), self.spec.device)
+
+
+def take_early_rewards(env: Env, ready: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """By game and seat: what was paid before a first turn, and whether the game is over without one."""
+    layer = layer_with(env, "arrays")
+    held = getattr(None if layer is None else layer.arrays, "early_reward", np.full(ready.size, np.nan))
+    held = held.reshape(ready.shape)
+    # A worker that is still busy may be writing those of its own games.
+    is_paid = ~np.isnan(held) & ready.any(1, keepdims=True)
+    rewards = np.where(is_paid, held, 0.0)
+    held[is_paid] = np.nan
+    return rewards, is_paid & ~ready
 
 
 def _has_rows(value: Any, rows: int) -> bool:

@@ -164,12 +164,14 @@ class Experiment:
             devices.keep_freed_memory()
             state = RunState(self.flow, self.eval_env, self.config, self.settings, folder)
             summary = Runner(state, self.callbacks, self.trackers, self.logger).run(load, open_envs.close)
-        return Run(folder.path, TrainedPolicy(self.agent, self.settings), summary)
+        return Run(folder.path, TrainedPolicy(self.agent, self.settings, file=folder.policy), summary)
 
     def _finished_run(self, folder: RunFolder) -> Run:
         self.logger.say(f"{folder.path} is already finished. Resume it with more steps to go on.")
         restore_policy(self.agent, tensor_file.load(folder.policy, "policy"), folder.policy)
-        return Run(folder.path, TrainedPolicy(self.agent, self.settings), folder.read_summary())
+        return Run(
+            folder.path, TrainedPolicy(self.agent, self.settings, file=folder.policy), folder.read_summary()
+        )
 
     def _describe(self, flow: Any) -> dict[str, Any]:
         spec = self.env.spec

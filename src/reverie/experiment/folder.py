@@ -44,6 +44,7 @@ class RunFolder:
         self.model_picture = self.path / "model.png"
         self.dream = self.path / "dream.gif"
         self.league = self.path / "league"
+        self.opponents = self.path / "opponents"
         self.log = self.path / "train.log"
         self.recording = self.path / "recording"
         self.eval_recording = self.path / "eval-recording"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-import torch
+import numpy as np
 
 from reverie.agents.base import Agent
 from reverie.agents.team import Team
@@ -17,7 +17,9 @@ from reverie.envs.config import EnvConfig
 from reverie.envs.opponents import AUTO, LEAGUE, RANDOM
 from reverie.envs.source import as_shown
 from reverie.envs.teams import Role, RoleEnv, roles_in
+from reverie.envs.versus import take_early_rewards
 from reverie.envs.wrappers import is_unrepeatable
+from reverie.experiment.kept_opponents import as_kept
 from reverie.experiment.recipe import Recipe, build_agent
 from reverie.flows.collector import Collector
 from reverie.nets.random_policy import RandomPolicy
@@ -31,7 +33,7 @@ def config_of_all_players(recipe: Recipe) -> EnvConfig:
     """Separate policies each stack their own frames and actions, from one plain env."""
     config = recipe.env_config
     if recipe.run_config.policies == "shared":
-        return config
+        return config.replace(opponent=as_kept(config.opponent, recipe.run_config.out))
     return config.replace(agent_ids=False, frame_stack=1, action_history=0)
 
 
@@ -118,20 +120,22 @@ def is_zero_sum(env: Env) -> bool:
     if len(spec.players) != 2 or spec.kinds:
         return False
     collector = Collector(env, RandomPolicy(spec))
-    sums, sizes = torch.zeros(2, spec.num_envs // 2, dtype=torch.float64)
+    sums, sizes = np.zeros((2, spec.num_envs // 2))
     rewards = 0
     with forked(spec.device, seed=0):
         collector.begin(seed=0)
         for _ in range(PROBED_TICKS):
             step = collector.tick()
-            pairs = step.reward.cpu().view(-1, 2)
-            sums += pairs.sum(1)
-            sizes += pairs.abs().sum(1)
+            ready, paid = (each.numpy(force=True).reshape(-1, 2) for each in (step.ready, step.reward))
+            early_reward, is_walkover = take_early_rewards(env, ready)
+            paid = paid + early_reward
+            sums += paid.sum(1)
+            sizes += np.abs(paid).sum(1)
             # In a game of turns, a player is paid only when it is next asked.
-            is_settled = step.ready.cpu().view(-1, 2).all(1)
-            if (is_settled & (sums.abs() > 1e-5 * sizes)).any():
+            is_settled = (ready | is_walkover).all(1)
+            if (is_settled & (np.abs(sums) > 1e-5 * sizes)).any():
                 return False
-            rewards += int((is_settled & pairs.any(1)).sum())
+            rewards += int((is_settled & paid.any(1)).sum())
             if rewards >= PROBED_REWARDS:
                 break
     return rewards > 0

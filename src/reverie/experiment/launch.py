@@ -12,7 +12,7 @@ from reverie.agents.memory import acting_spec
 from reverie.agents.team import Team
 from reverie.core.action_history import without_history
 from reverie.core.coercion import literal
-from reverie.core.errors import ReverieError, unknown
+from reverie.core.errors import ReverieError, unknown, warn
 from reverie.core.imports import name_of
 from reverie.core.players import AGENT_ID, CENTRAL_STATE
 from reverie.core.protocols import Env
@@ -20,6 +20,7 @@ from reverie.core.records import Spec
 from reverie.core.seeding import child_seed, forked
 from reverie.core.space_format import fits
 from reverie.envs.config import EnvConfig
+from reverie.envs.opponents import AUTO
 from reverie.envs.source import EnvSource, PortableSource
 from reverie.envs.suites import suite_of
 from reverie.envs.wrappers import FrameStack, with_action_history
@@ -33,6 +34,7 @@ from reverie.experiment.games import (
     opponent_in_evaluation,
     settings_of_team,
 )
+from reverie.experiment.kept_opponents import as_kept
 from reverie.experiment.own_secrets import load_other_policy
 from reverie.experiment.placement import with_device
 from reverie.experiment.policy_file import load_policy
@@ -83,10 +85,16 @@ def _build(
     on_failure.callback(env.close)
     agent = build_learner(recipe, env.spec)
     opponent = opponent_in_evaluation(recipe)
-    eval_env, opponent = open_against(opponent, partial(_open_eval_env, recipe, source, acting_spec(agent)))
+    open_eval_env = partial(_open_eval_env, recipe, source, acting_spec(agent))
+    eval_env, chosen = open_against(as_kept(opponent, recipe.run_config.out), open_eval_env)
     if eval_env is not None:
         on_failure.callback(eval_env.close)
-    run = recipe.run_config.replace(eval_opponent=opponent)
+    elif opponent not in (None, AUTO, recipe.env_config.opponent) and episodes_needed(recipe.run_config):
+        warn(
+            f"The env has no copy in which to play {name_of(opponent)}, so scores come from training games. "
+            "Name an eval_env, or evaluate the run afterwards."
+        )
+    run = recipe.run_config.replace(eval_opponent=chosen if opponent == AUTO else opponent)
     flow = recipe.flow if open_env is None else make_flow(recipe.flow, env, agent, open_env)
     if isinstance(agent, Team):
         flow = TeamFlow(env, agent, partial(make_flow, recipe.flow))
@@ -249,7 +257,7 @@ def actor_env(recipe: Recipe, source: EnvSource) -> Callable[[], Env] | None:
         control_period=run.control_period is not None,
         train_between=run.train_between == "episodes",
     )
-    return partial(_open_in_actor, PortableSource(recipe.env, recipe.env_config), recipe.default_num_envs)
+    return partial(_open_in_actor, PortableSource(recipe.env, source.config), recipe.default_num_envs)
 
 
 def _open_in_actor(source: PortableSource, default_slots: int) -> Env:

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,7 +35,11 @@ MASK_HINT = (
 class TrainedPolicy:
     """What `load` returns and a `Run` holds. It is also a `Policy`, so a `Collector` can drive it."""
 
-    def __init__(self, agent: Agent, settings: dict[str, Any], *, from_hub: bool = False) -> None:
+    def __init__(
+        self, agent: Agent, settings: dict[str, Any], *, from_hub: bool = False, file: Path | None = None
+    ) -> None:
+        self._file = file
+        """Where it is stored."""
         self.from_hub = from_hub
         self.agent = agent.eval()
         self.graphs = attach_graphs(agent) if agent.graphs is EAGER else agent.graphs

@@ -120,7 +120,7 @@ def build_policy(
         }
         with refusing_unknown_keys(file):
             team = Team(rebuild_spec(state["spec"], device=resolve_device(device)), members)
-        return TrainedPolicy(team, state["settings"], from_hub=is_from_hub(file))
+        return TrainedPolicy(team, state["settings"], from_hub=is_from_hub(file), file=file)
     may_import = may_import and not is_from_hub(file)
     settings = state["settings"]
     stored = {name: settings[name] for name in ["agent", *state["agent_options"]]}
@@ -144,7 +144,7 @@ def build_policy(
             options["precision"] = "fp32"
         agent = make_agent(kind, spec, **options)
     restore_policy(agent, state, file)
-    policy = TrainedPolicy(agent, settings, from_hub=is_from_hub(file))
+    policy = TrainedPolicy(agent, settings, from_hub=is_from_hub(file), file=file)
     policy._run_had_masks = _checkpoint_has_masks(file)
     return policy
 

@@ -21,7 +21,7 @@ from reverie.core.process_settings import in_float32
 from reverie.core.records import Spec
 from reverie.core.seeding import child_seed, forked
 from reverie.envs.config import EnvConfig
-from reverie.envs.opponents import AUTO, LEAGUE
+from reverie.envs.opponents import AUTO, LEAGUE, RANDOM
 from reverie.envs.typed_options import keeping_text
 from reverie.experiment.config_file import flatten, revived
 from reverie.experiment.presets import find_preset
@@ -101,6 +101,9 @@ class Recipe:
         env = named_env if env is None else env
         if agent is None or env is None:
             raise ReverieError("Name an agent and an env, as in: reverie train ppo CartPole-v1")
+        if "opponent" in options and file.get("eval_opponent") in (file.get("opponent"), RANDOM, "none"):
+            # A run stores what followed from its own opponent.
+            file.pop("eval_opponent", None)
         choice = choose_agent(agent)
         overruled = partial(aliases.overruled, choice.source.Config)
         given = merge(overruled(file, choice.options), choice.options)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from reverie.agents.team import Team
 from reverie.core.errors import ReverieError
 from reverie.core.files import warning_if_unwritable
 from reverie.core.space_format import describe_actions
@@ -52,6 +53,9 @@ class Report:
         }
         if names := state.flow.env.spec.players:
             summary["players"] = list(names)
+        if isinstance(state.agent, Team):
+            members = state.agent.members.items()
+            summary["roles"] = {role: describe_actions(each.spec.action_space) for role, each in members}
         if state.deadline is not None:
             summary["late_decisions"] = state.deadline.late
         return self.folder.write_summary(summary | outcome | self._origin)

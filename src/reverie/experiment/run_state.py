@@ -8,13 +8,16 @@ from typing import Any
 
 from reverie.core import tree
 from reverie.core.errors import ReverieError, warn
+from reverie.core.files import writing
 from reverie.core.protocols import Env, State
 from reverie.core.records import Step
 from reverie.core.seeding import GlobalGenerators, child_seed
 from reverie.core.space_format import check_fit, describe_spec, rebuild_spec
 from reverie.core.state import check_taken, refusing_unknown_keys, unsaved_attributes
+from reverie.envs.opponents import AUTO
 from reverie.envs.wrappers import is_unrepeatable, share_status
 from reverie.experiment.folder import RunFolder
+from reverie.experiment.kept_opponents import keep_opponents
 from reverie.experiment.policy_file import fitting
 from reverie.experiment.resuming import same_goal
 from reverie.experiment.run_config import RunConfig
@@ -69,6 +72,9 @@ class RunState:
                 self.load_state_dict(checkpoint)
         self.resumed_from = self.status.steps if is_resumed else None
         self._recall_best()
+        keep_opponents(self.folder, self.settings)
+        if checkpoint is not None and _eval_opponent(checkpoint["settings"]) != _eval_opponent(self.settings):
+            self._set_best_aside()
 
     def observe_migrated_ticks(self) -> None:
         while self._unobserved_ticks:
@@ -114,6 +120,17 @@ class RunState:
         scores = [self.scorer.best, self.folder.read_summary().get("best_return")]
         known = [score for score in scores if isinstance(score, int | float)]
         self.scorer.best = max(known, default=None) if self.folder.best.exists() else None
+
+    def _set_best_aside(self) -> None:
+        """Its score was against another opponent, so no later one can be compared with it."""
+        earlier = self.folder.best.with_stem(f"best-until-{self.status.steps}")
+        if self.folder.best.exists() and not earlier.exists():
+            with writing(earlier):
+                self.folder.best.rename(earlier)
+            warn(
+                f"The run has another eval_opponent now, so its best policy so far is kept as {earlier.name}."
+            )
+        self.scorer.best = None
 
     def state_dict(self) -> State:
         return {
@@ -162,3 +179,8 @@ class RunState:
         # Last, because replaying an episode may draw from them.
         self._generators.load_state_dict(state["generators"])
         check_taken(state, self.state_dict() | {"settings": state["settings"]})
+
+
+def _eval_opponent(settings: dict[str, Any]) -> str:
+    name: str = settings.get("eval_opponent", AUTO)
+    return "none" if name == AUTO else name

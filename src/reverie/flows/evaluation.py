@@ -1,5 +1,6 @@
 """Scoring a policy over whole episodes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,7 +16,7 @@ from reverie.core.players import OUTCOME
 from reverie.core.process_settings import keeping_settings
 from reverie.core.protocols import Env, Policy
 from reverie.core.seeding import child_seed, forked
-from reverie.envs.wrappers import count_faults
+from reverie.envs.wrappers import count_faults, layer_with
 from reverie.flows.collector import Collector
 from reverie.flows.episodes import Episode
 from reverie.flows.hooks import RecordingHook
@@ -41,6 +42,8 @@ class Evaluation:
     info: dict[str, list[float]] = field(default_factory=dict)
     faults: int = 0
     """Episodes that a fault of the env cut off. Others were played in their place."""
+    opponent: str | None = None
+    """The name of whom `evaluate` played against."""
 
     @property
     def mean(self) -> float:
@@ -84,6 +87,9 @@ class Evaluator:
         self._most_faults = 0
         self._cancelled: Callable[[], bool] = bool
         self._is_cancelled = torch.tensor(False)
+        self._walkovers: list[tuple[int, float, float]] = []
+        if (versus := layer_with(env, "walkovers")) is not None:
+            versus.walkovers = self._walkovers
 
     def run(
         self,
@@ -133,6 +139,7 @@ class Evaluator:
         collector = self.collector
         totals = collector.episodes
         self._ticks.zero_()
+        self._walkovers.clear()
         capped = 0
         last_progress, last_steps = None, 0
         while playing:
@@ -150,7 +157,7 @@ class Evaluator:
                     _hand_over(remaining, playing)
                     break
                 last_progress, last_steps = progress, collector.status.steps
-            ended = [(episode, False) for episode in totals.take_finished()]
+            ended = [(episode, False) for episode in [*self._take_walkovers(), *totals.take_finished()]]
             if (at_cap := self._at_cap()).any():
                 totals.finish(EAGER, at_cap, at_cap.sum().cpu())
                 ended += [(episode, True) for episode in totals.take_finished()]
@@ -162,6 +169,16 @@ class Evaluator:
                     if stuck or not remaining[episode.slot]:
                         playing.remove(episode.slot)
         return capped
+
+    def _take_walkovers(self) -> list[Episode]:
+        """Games that were over before the policy's first turn count too."""
+        unreported = dict.fromkeys(self.collector.env.spec.info_keys, math.nan)
+        episodes = [
+            Episode(slot, float(total), 0, unreported | {OUTCOME: float(outcome)})
+            for slot, total, outcome in self._walkovers
+        ]
+        self._walkovers.clear()
+        return episodes
 
     def _play(self) -> None:
         for _ in until(lambda: self.collector.graphs.loop(self._needs_a_look)):

@@ -49,13 +49,13 @@ def record_video(
     _write(path, _play(player, env, seed, steps, find_mask), env)
 
 
-def record_game(collector: Collector, env: Any, path: Path, seed: int) -> None:
+def record_game(collector: Collector, env: Any, path: Path, seed: int, max_steps: int | None) -> None:
     """Film one game of the PettingZoo `env` that lies beneath the collector's own."""
 
     def frames() -> Iterator[np.ndarray]:
         collector.reset(seed)
         yield _render(env)
-        while env.agents:
+        while env.agents and collector.episodes.length.max() < (max_steps or math.inf):
             collector.tick()
             yield _render(env)
 

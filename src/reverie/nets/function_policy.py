@@ -37,7 +37,10 @@ class FunctionPolicy:
             arrays = tree.map_leaves(lambda leaf, slot=slot: leaf[slot].numpy(force=True), step.obs)
             keywords = {} if mask is None else {masks.KEY: mask[slot].numpy(force=True)}
             answer = self.function(spaces.from_arrays(spec.observation_space, arrays), **keywords)
-            given = spaces.to_arrays(spec.action_space, answer, f"action of {self.name}")
+            try:
+                given = spaces.to_arrays(spec.action_space, answer, "action")
+            except ReverieError as error:
+                raise ReverieError(f"{self.name} gave {answer!r:.60}. {error}") from None
             for path, leaf in spaces.leaves(spec.action_space):
                 spaces.at(actions, path)[slot] = self._member(leaf, spaces.at(given, path))
         action = spaces.map_space(lambda _, array: torch.from_numpy(array), spec.action_space, actions)

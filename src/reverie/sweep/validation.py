@@ -14,6 +14,7 @@ from reverie.core.imports import name_of
 from reverie.core.records import Spec
 from reverie.core.seeding import forked
 from reverie.envs.config import EnvConfig
+from reverie.envs.opponents import AUTO
 from reverie.envs.source import EnvSource
 from reverie.experiment.dry_run import check_recipe
 from reverie.experiment.games import build_learner, config_of_all_players
@@ -56,6 +57,8 @@ def _check_point(plan: Plan, point: Point) -> None:
         EnvSource(recipe.eval_env, EnvConfig(device="cpu"))
     if not recipe.run_config.eval_episodes:
         raise ReverieError("A sweep ranks runs by their final evaluation, so eval_episodes must not be 0.")
+    if "eval_opponent" in plan.axes or ("opponent" in plan.axes and recipe.run_config.eval_opponent == AUTO):
+        raise ReverieError("Trials can be ranked only against one opponent. Name it as eval_opponent.")
     after, steps = plan.config.prune_after, recipe.run_config.steps
     if after is not None and steps is not None and "steps" not in plan.axes and after >= steps:
         raise ReverieError(

@@ -41,6 +41,9 @@ class Slots:
         """Returns whether a slot now shows a final observation."""
         writer = self.writer_of.pop(identity, None)
         if writer is None:
+            if ending is not None and ending.seat is not None and self.writers[ending.seat] in self._free:
+                # Its game was over before its first turn.
+                _write(self.writers[ending.seat], ending)
             return False
         self._free.append(writer)
         if ending is None:
@@ -127,10 +130,10 @@ class Engine:
             for slots in self.slots.values():
                 for identity in frame.left:
                     slots.release(identity, None)
-            shown = [self.trained.release(agent.id, agent) for agent in frame.endings]
-            for agent in frame.endings:
-                if agent.behaviour in self.slots:
-                    self.slots[agent.behaviour].release(agent.id, None)
+            driven = [
+                (self.slots[each.behaviour], each) for each in frame.endings if each.behaviour in self.slots
+            ]
+            shown = [slots.release(agent.id, agent) and slots is self.trained for slots, agent in driven]
             if any(shown):
                 return
         self._decisions_written = True
@@ -159,4 +162,5 @@ class Engine:
 
 def _write(writer: SlotWriter, agent: AgentStep) -> bool:
     ends = (agent.end == "terminated", agent.end == "truncated")
-    return writer.write(agent.obs, agent.reward, *ends, agent.info, agent.info.get(masks.KEY))
+    reward = agent.reward if writer.in_episode or agent.end is not None else 0.0
+    return writer.write(agent.obs, reward, *ends, agent.info, agent.info.get(masks.KEY))
