@@ -31,10 +31,22 @@ RIVALS = {
     CONNECT_FOUR: ("a search two moves deep", two_moves_deep),
 }
 LEAGUE = {"opponent": "league"}
-TEAM = {"steps": 300_000, "num_envs": 48, "eval_episodes": 300}
+TEAM = {
+    "steps": 300_000,
+    "num_envs": 48,
+    "rollout_steps": 2400,
+    "batch_size": 400,
+    "epochs": 8,
+    "hidden": [128, 128],
+    "activation": "relu",
+    "lr": "linear:1e-3:0",
+    "gamma": 0.9,
+    "entropy_bonus": 0.01,
+    "eval_episodes": 300,
+}
 RUNS: list[tuple[str, dict[str, Any]]] = [
     (TIC_TAC_TOE, LEAGUE),
-    (CONNECT_FOUR, LEAGUE | {"steps": 1_500_000}),
+    (CONNECT_FOUR, LEAGUE),
     (RPS, LEAGUE),
     (SPREAD, TEAM | {"critic": "own"}),
     (SPREAD, TEAM | {"critic": "central"}),

@@ -19,6 +19,7 @@ from reverie.api import training_task
 from reverie.cli.main import main
 from reverie.core import masks
 from reverie.experiment.recipe import choose_agent
+from reverie.nets.encoders import Board
 from reverie.nets.function_policy import FunctionPolicy
 from reverie.nets.random_policy import RandomPolicy
 from tests.agents.test_suite import QUICK
@@ -246,3 +247,16 @@ def test_the_command_scores_a_run_against_a_function_and_films_the_game(tmp_path
     assert f"over 1 episodes against {opponent}: 0 won, 0 drawn, 1 lost" in printed
     # The start, and then two moves each.
     assert Image.open(tmp_path / "game.gif").n_frames == 5
+
+
+@pytest.mark.parametrize("shape", [(6, 7, 2), (2, 6, 7)])
+def test_the_board_encoder_sees_a_pattern_alike_wherever_it_lies(shape):
+    encoder = Board(Dict(board=Box(0, 1, shape), turn=Box(0, 1, (1,))), channels=(4,))
+    boards = torch.zeros(2, 6, 7, 2)
+    boards[0, 1, 1, 0] = boards[1, 3, 4, 0] = 1
+    boards = boards if shape[0] == 6 else boards.permute(0, 3, 1, 2)
+    features = encoder({"board": boards, "turn": torch.ones(2, 1)})
+    assert features[:, 0].tolist() == [1, 1]
+    here, there = features[:, 1:].view(2, 6, 7, 4)
+    assert here.any()
+    torch.testing.assert_close(here.roll((2, 3), (0, 1)), there)

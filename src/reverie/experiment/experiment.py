@@ -191,7 +191,8 @@ class Experiment:
             **{name: value for name, value in run.items() if name not in UNRECORDED},
             **env_config.replace(device=spec.device).record(),
             "flow": {"name": flow_part.name, **flow_part.options},
-            **self.agent.config.record(),
+            # A team's options are those of its members, which `train` names.
+            **({} if isinstance(self.agent, Team) else self.agent.config.record()),
         }
         return dict(config_file.storable(settings))
 

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -14,7 +15,7 @@ from reverie.core import spaces
 from reverie.core.errors import ReverieError
 from reverie.core.parts import Part
 from reverie.core.tree import Tree
-from reverie.nets.image_encoders import Impala, Nature, Pathak, Tassa, holds_pixels
+from reverie.nets.image_encoders import Impala, Nature, Pathak, Tassa, convolution, holds_pixels
 from reverie.nets.layers import MLP
 from reverie.nets.memory import Recurrent
 
@@ -76,8 +77,50 @@ class Combined(nn.Module):
         return torch.cat([encode(spaces.at(inputs, path)) for path, encode in pairs], dim=1)
 
 
+class Board(nn.Module):
+    """For each leaf with three axes, of which the shortest holds the planes: 3 x 3 convolutions at full size.
+
+    `channels`: Their widths.
+    """
+
+    def __init__(self, space: Space, *, channels: tuple[int, ...] = (32, 32)) -> None:
+        super().__init__()
+        if not channels or min(channels) < 1:
+            raise ReverieError(f"encoder.channels needs one or more widths of at least 1, not {channels}.")
+        shapes = {path: spaces.shape_of(leaf) for path, leaf in spaces.leaves(space)}
+        self.boards = {path: shape for path, shape in shapes.items() if len(shape) == 3}
+        self.others = [path for path in shapes if path not in self.boards]
+        if not self.boards:
+            raise ReverieError(
+                f"The encoder 'board' needs an array with three axes, and there is none in {space}."
+            )
+        self.stacks = nn.ModuleList()
+        for shape in self.boards.values():
+            widths = pairwise([min(shape[0], shape[2]), *channels])
+            layers = [
+                each for pair in widths for each in (convolution(*pair, 3, padding=1), nn.ReLU(inplace=True))
+            ]
+            self.stacks.append(nn.Sequential(*layers).to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+
+    def forward(self, inputs: Tree) -> Tensor:
+        features = [spaces.at(inputs, path).flatten(1) for path in self.others]
+        for (path, shape), stack in zip(self.boards.items(), self.stacks, strict=True):
+            board = spaces.at(inputs, path)
+            planes = board if shape[0] < shape[2] else board.permute(0, 3, 1, 2)
+            maps = stack(planes.contiguous(memory_format=torch.channels_last))
+            features.append(maps.permute(0, 2, 3, 1).flatten(1))
+        return torch.cat(features, dim=1)
+
+
 IMAGE_ENCODERS: dict[str, Any] = {"nature": Nature, "impala": Impala, "tassa": Tassa, "pathak": Pathak}
-ENCODERS = {"auto": None, "identity": Identity, "mlp": MLPEncoder, **IMAGE_ENCODERS, "combined": Combined}
+ENCODERS = {
+    "auto": None,
+    "identity": Identity,
+    "mlp": MLPEncoder,
+    **IMAGE_ENCODERS,
+    "combined": Combined,
+    "board": Board,
+}
 
 
 def usual_encoder(space: Space, for_an_image: str = "nature") -> str:
