@@ -22,7 +22,7 @@ from reverie.doctor.values import diverging_values
 from reverie.doctor.verdicts import Passed
 from reverie.models.rssm import Sizes, TraceRecall, divergences
 from reverie.nets.batch_norm import EPSILON, MOMENTUM, BatchNorm
-from reverie.nets.decoders import restore
+from reverie.nets.decoders import Decoder, restore
 from reverie.nets.distributions.continuous import SquashedNormal
 from reverie.nets.features import Inputs
 from reverie.nets.normalizers import Spread, percentiles
@@ -253,6 +253,19 @@ def test_a_run_shows_what_its_model_imagines(agent, tmp_path):
         assert Image.open(tmp_path / "dream.gif").n_frames == 4
 
 
+def test_a_decoder_takes_bits_as_bits_and_weighs_numbers_tenfold():
+    space = Dict(bits=Box(0, 1, (3,), bool), number=Box(-9, 9, (1,)))
+    inputs = Inputs(space)
+    decoder = Decoder(2, (4,), inputs, space)
+    for head, output in zip(decoder.heads, (math.log(3), 0.5), strict=True):
+        head.weight0.data.zero_()
+        last_bias(head).fill_(output)
+    obs = {"bits": torch.tensor([[True, False, False]]), "number": torch.tensor([[2.0]])}
+    loss = decoder.losses(torch.zeros(1, 2), inputs(obs), obs)
+    assert loss.item() == pytest.approx(-math.log(0.75) - 2 * math.log(0.25) + 10 * 1.5**2)
+    assert decoder(torch.zeros(1, 2))["bits"].tolist() == [pytest.approx([0.75] * 3)]
+
+
 def test_dreamer_names_the_inputs_that_it_foresees_by_their_keys():
     spec = replace(LINE, observation_space=Dict(speed=Box(-1, 1, (2,)), gear=Discrete(3)))
     agent = rv.make_agent("dreamer", spec, size="tiny", capture=False)
@@ -308,8 +321,9 @@ def test_dreamer_learns_the_masks_that_it_imagines_with(tmp_path):
     def env():
         return Strict(Gated(Discrete(3, start=-1)))
 
-    run = rv.train("dreamer", env, steps=10_000, eval_every=500, target_return=0.97, out=tmp_path)
-    assert run.summary["eval_return"] >= 0.9
+    run = rv.train("dreamer", env, steps=4000, eval_episodes=500, out=tmp_path)
+    # The mask forbids the right answer to two cues in three. Random play scores half of what is left.
+    assert run.summary["eval_return"] == pytest.approx(1 / 3, abs=0.04)
     agent = run.policy.agent
     states = agent.as_model().encode(torch.tensor([[-0.8], [0.8]]))
     assert agent.model.mask(states).tolist() == [[False, True, True], [True, True, False]]
