@@ -103,7 +103,7 @@ def match(players: Sequence[Any], env: Any = None, **options: Any) -> Match:
     def play(own: int, other: int, **given: Any) -> Any:
         first = entrants[own]
         if not isinstance(first, TrainedPolicy):
-            first = _Unbound(policy_for(first, spec, f"The player {names[own]}"))
+            first = policy_for(first, spec, f"The player {names[own]}")
         seed = child_seed(config.seed, own, other)
         given |= {"deterministic": False, "seed": seed, "max_steps": config.max_steps}
         return api.evaluate(first, env, opponent=entrants[other], **given, **env_options)
@@ -136,14 +136,6 @@ def rate(wins: np.ndarray, draws: np.ndarray, seed: int) -> tuple[np.ndarray, np
     won, tied, lost = np.triu(np.concatenate([counts[None], drawn]), 1).swapaxes(0, 1)
     rated = ratings(won + tied / 2 + (lost + tied / 2).swapaxes(1, 2))
     return rated[0], np.percentile(rated[1:], [2.5, 97.5], axis=0).T
-
-
-class _Unbound:
-    """A policy without a spec, which `evaluate` plays on the env as it is."""
-
-    def __init__(self, policy: Any) -> None:
-        self.initial = policy.initial
-        self.act = policy.act
 
 
 def check_players(players: Any) -> list[Any]:

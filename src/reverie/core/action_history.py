@@ -17,14 +17,20 @@ KEY = "action_history"
 OWN_KEY = "observation"
 
 
+def with_entry(own: Space, key: str, entry: Space, if_taken: str) -> Dict:
+    """The observation space with one more key. `if_taken` is the message for one that has it already."""
+    parts = dict(own.spaces) if isinstance(own, Dict) else {OWN_KEY: own}
+    if key in parts:
+        raise ReverieError(if_taken)
+    return Dict([*parts.items(), (key, entry)])
+
+
 def with_history(spec: Spec, history: Space) -> Spec:
     own = spec.observation_space
-    parts = dict(own.spaces) if isinstance(own, Dict) else {OWN_KEY: own}
-    if KEY in parts:
-        raise ReverieError(f"action_history needs the key '{KEY}', which the env's observation has already.")
+    if_taken = f"action_history needs the key '{KEY}', which the env's observation has already."
     return replace(
         spec,
-        observation_space=Dict([*parts.items(), (KEY, history)]),
+        observation_space=with_entry(own, KEY, history, if_taken),
         action_history=spaces.shape_of(history)[0],
         history_made_dict=not isinstance(own, Dict),
     )

@@ -11,7 +11,7 @@ from gymnasium.spaces import Dict
 from torch import Tensor
 
 from reverie.core import spaces, tree
-from reverie.core.action_history import OWN_KEY
+from reverie.core.action_history import OWN_KEY, with_entry, without_history
 from reverie.core.errors import ReverieError
 from reverie.core.records import Spec
 from reverie.core.tree import Tree
@@ -32,12 +32,10 @@ def check_has_players(spec: Spec, needer: str, advice: str = "") -> None:
 
 def with_key(spec: Spec, key: str, space: Space) -> Spec:
     own = spec.observation_space
-    parts = dict(own.spaces) if isinstance(own, Dict) else {OWN_KEY: own}
-    if key in parts:
-        raise ReverieError(f"Reverie would add '{key}' to the observation, which has that key already.")
+    if_taken = f"Reverie would add '{key}' to the observation, which has that key already."
     return replace(
         spec,
-        observation_space=Dict([*parts.items(), (key, space)]),
+        observation_space=with_entry(own, key, space, if_taken),
         added_keys=(*spec.added_keys, key),
         keys_made_dict=spec.keys_made_dict or not isinstance(own, Dict),
     )
@@ -47,6 +45,11 @@ def without_keys(spec: Spec) -> Spec:
     own = spaces.without(spec.observation_space, spec.added_keys)
     own = own[OWN_KEY] if spec.keys_made_dict else own
     return replace(spec, observation_space=own, added_keys=(), keys_made_dict=False)
+
+
+def as_given(trained: Spec) -> Spec:
+    """A policy's spec with the observations that its caller passes: no added keys, and no past actions."""
+    return without_keys(without_history(trained))
 
 
 def join(spec: Spec, own: Tree, added: dict[str, Tree]) -> Tree:

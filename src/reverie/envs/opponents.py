@@ -78,7 +78,7 @@ class OwnView:
         spec = self.trained
         carry = {"policy": self.policy.initial(n)}
         if spec.frame_stack > 1:
-            carry["stack"] = spaces.blank(_plain(spec).observation_space, n, spec.device)
+            carry["stack"] = spaces.blank(players.as_given(spec).observation_space, n, spec.device)
         if spec.action_history:
             carry["history"] = self._past.blank(n)
         return carry
@@ -93,10 +93,6 @@ class OwnView:
         if history is not None:
             carry["history"] = self._past.pushed(history, decision.action)
         return Decision(decision.action), carry
-
-
-def _plain(trained: Spec) -> Spec:
-    return players.without_keys(action_history.without_history(trained))
 
 
 class Guarded:
@@ -172,7 +168,7 @@ def check_can_play(trained: Spec, spec: Spec, name: str) -> None:
     if trained.frame_stack > 1:
         seen = spaces.stacked(seen, trained.frame_stack)
     try:
-        check_fit(_plain(trained), replace(spec, observation_space=seen), "the env")
+        check_fit(players.as_given(trained), replace(spec, observation_space=seen), "the env")
     except ReverieError as error:
         raise ReverieError(f"{name} cannot play here. {error}") from None
 

@@ -42,13 +42,13 @@ def build_learner(recipe: Recipe, spec: Spec) -> Agent:
     run, config = recipe.run_config, recipe.env_config
     if run.policies == "shared":
         if spec.kinds:
-            raise ReverieError(_unequal_spaces(spec, spec.players, "one policy", "separate"))
+            raise ReverieError(_unequal_spaces(spec, spec.players, "one policy"))
         return build_agent(recipe.agent.source, spec, recipe.agent_config, run.seed)
     players.check_has_players(spec, "policies")
     members = {}
     for name, names in roles_in(spec.players, by_name=run.policies == "roles").items():
         if len(_kinds_of(spec, names)) > 1:
-            raise ReverieError(_unequal_spaces(spec, names, f"the role {name}", "separate"))
+            raise ReverieError(_unequal_spaces(spec, names, f"the role {name}"))
         env = as_shown(
             RoleEnv(Role(spec, names).spec), config.agent_ids, config.frame_stack, config.action_history
         )
@@ -67,14 +67,14 @@ def _kinds_of(spec: Spec, names: tuple[str, ...]) -> list[str]:
     )
 
 
-def _unequal_spaces(spec: Spec, names: tuple[str, ...], shared: str, advice: str) -> str:
+def _unequal_spaces(spec: Spec, names: tuple[str, ...], shared: str) -> str:
     own = players.without_keys(spec)
     first, second = _kinds_of(spec, names)[:2]
     role = "observation" if own.observation_space[first] != own.observation_space[second] else "action"  # type: ignore[index]
     spaces = getattr(own, f"{role}_space")
     return (
         f"The agents share {shared}, but {first} has the {role} space {spaces[first]} and {second} has "
-        f"{spaces[second]}. Set policies to {advice}, or pad them to one space."
+        f"{spaces[second]}. Set policies to separate, or pad them to one space."
     )
 
 

@@ -16,7 +16,6 @@ from reverie.agents.capturing import attach_graphs
 from reverie.agents.memory import acting_spec, has_memory
 from reverie.agents.team import Team
 from reverie.core import masks, players, spaces, tree
-from reverie.core.action_history import without_history
 from reverie.core.devices import in_fp32
 from reverie.core.errors import NonFiniteError, ReverieError, unknown, warn
 from reverie.core.graphs import EAGER
@@ -44,7 +43,7 @@ class TrainedPolicy:
         self.agent = agent.eval()
         self.graphs = attach_graphs(agent) if agent.graphs is EAGER else agent.graphs
         self.spec = acting_spec(agent)
-        own_spec = players.without_keys(without_history(self.spec))
+        own_spec = players.as_given(self.spec)
         self._given_space = own_spec.observation_space
         """Of the observations that a user passes."""
         self._remembers = has_memory(agent.unwrapped.config) or self.spec.action_history > 0
