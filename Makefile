@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Each test process gets one thread, so that the processes do not fight over the cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: unity peers demo test test-long lint benchmark gpu-check gpu-wheels
+.PHONY: unity peers d3rlpy demo test test-long lint benchmark gpu-check gpu-wheels
 
 demo: .venv/demo-installed
 	@out=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -53,6 +53,11 @@ unity: .venv-unity/installed
 
 # SBX and RLtools, for the throughput benchmark. RLtools also needs a C++ compiler and libopenblas-dev.
 peers: .venv-peers/installed
+
+# For the offline benchmark. It pins an older Gymnasium, so it comes without its pins, and shares our packages.
+d3rlpy: .venv/dev-installed
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv-d3rlpy d3rlpy==2.8.1 gym==0.26.2 gym-notices \
+		colorama dataclasses-json marshmallow structlog typing-inspect
 
 .venv-peers/installed: benchmarks/peers.txt constraints.txt
 	$(PYTHON) -m venv .venv-peers

@@ -45,6 +45,7 @@ nav:
       - world-models.md
       - exploration.md
       - recordings.md
+      - plants.md
       - sweeps.md
       - compiler.md
       - gpu.md

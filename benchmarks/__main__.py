@@ -31,6 +31,9 @@ NAMES = (
     "exploration",
     "sparse",
     "head_start",
+    "plants",
+    "offline",
+    "log_size",
     "comparison",
 )
 OWN_OPTIONS = {"time_to_score": ["peer_seeds"], "throughput": ["seconds"]}

@@ -50,3 +50,8 @@ def per_seed(arm: Arm, field: str, style: str) -> str:
     """Every seed's figure. A star marks one that missed its target."""
     cells = [format(getattr(trial, field), style) + "*" * (trial.reached is False) for trial in arm.trials]
     return " / ".join(cells)
+
+
+def measured(arm: Arm, name: str, style: str) -> str:
+    """As `per_seed`, for one of the trials' `measures`."""
+    return " / ".join(format(trial.measures[name], style) for trial in arm.trials)

@@ -27,10 +27,11 @@ class Corridor(gymnasium.Env):
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Info]:
         move = 1 if action == 1 else -1
-        self.position = min(max(self.position + move, 0), self.cells - 1)
+        bumped = not 0 <= self.position + move < self.cells
+        self.position += 0 if bumped else move
         arrived = self.position == self.goal
         reward = 1.0 if arrived else -0.05
-        return self._observe(), reward, arrived, False, {"success": arrived}
+        return self._observe(), reward, arrived, False, {"success": arrived, "bumps": bumped}
 
     def _observe(self) -> np.ndarray:
         return np.array([self.position, self.goal], np.float32)
@@ -39,8 +40,10 @@ class Corridor(gymnasium.Env):
 def main() -> None:
     print(rv.check_env(Corridor, steps=300))
     # The class, not an instance, so that Reverie can make copies for its slots and for evaluation.
+    # An episode counts with its last success, and with the sum of its bumps.
+    logged = ["success", "bumps:sum"]
     run = rv.train(
-        "ppo", Corridor, env_kwargs={"cells": 9}, max_episode_steps=20, log_info=["success"], steps=6_000
+        "ppo", Corridor, env_kwargs={"cells": 9}, max_episode_steps=20, log_info=logged, steps=6_000
     )
     policy = rv.load(run.path)
     print("From cell 1 to cell 6 it takes action", policy.predict([1, 6]))

@@ -20,11 +20,14 @@ SECTIONS = [
         "Training and using a policy",
         "See [Training](training.md), [Runs](runs.md) and [The doctor](doctor.md).",
         {
-            **functions("train train_seeds run_sweep resume load load_model evaluate"),
+            **functions("train train_seeds run_sweep resume load load_model evaluate estimate"),
             "Run": "path policy summary",
             "TrainedPolicy": "predict player state_dict agent spec settings",
-            "Evaluation": "returns lengths info mean std capped opponent wins draws losses",
-            "Event": "kind status metrics agent log save stop",
+            "Evaluation": "returns lengths info mean std costs mean_cost capped opponent wins draws losses",
+            "ValueEstimate": "estimated_return log_return estimated_cost log_cost outside_data leaves_data "
+            "gamma horizon",
+            "Event": "kind status metrics agent env eval_env log save stop",
+            "EnvHandle": "call get set",
             "Status": "steps episodes updates seconds progress paused",
             **functions("match"),
             "Match": "players wins draws ratings intervals",
@@ -82,12 +85,12 @@ SECTIONS = [
         "See [Architecture](architecture.md).",
         {
             "Spec": "observation_space action_space num_envs device frame_stack frame_padding "
-            "action_history players info_keys max_episode_steps goals",
+            "action_history players info_keys summed_keys cost_key max_episode_steps goals",
             "Step": "obs reward cont first last ready info",
             "Decision": "__init__ action extras",
             "Rollout": "steps decisions valid",
-            "Transitions": "obs action reward cont valid next_obs extras info action_mask next_action_mask "
-            "weighted_mean",
+            "Transitions": "obs action reward cont valid next_obs extras info cost action_mask "
+            "next_action_mask weighted_mean",
             "Env": "spec reset step close",
             "Policy": "initial act",
             "Storage": "add",

@@ -4,6 +4,8 @@ from functools import partial
 
 import pytest
 
+from reverie.experiment.demos import Demos
+from reverie.storage.logs import Columns
 from tests.experiment import helpers
 
 # For a tiny run that is only a fixture, recording its steps for the compiler takes longer than running them.
@@ -21,3 +23,7 @@ def long(*values):
 
 def long_except(quick, values):
     return [value if value in quick else long(value) for value in values]
+
+
+def read_demos(source, spec, outcomes=True, **columns):
+    return Demos(source, Columns(**columns)).read(spec, outcomes=outcomes)

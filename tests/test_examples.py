@@ -17,6 +17,7 @@ from examples import (
     own_loss,
     own_model,
     own_model_flow,
+    real_plant,
 )
 from reverie import testing
 from reverie.experiment.signals import Aborted
@@ -154,3 +155,15 @@ def test_a_planner_steers_from_pixels_through_a_latent_model():
 def test_own_model_flow_learns():
     _, summary = run_script(own_model_flow)
     assert summary["eval_return"] == 1
+
+
+def test_the_real_plant_earns_more_than_its_log_and_keeps_its_limit_from_the_first_episode():
+    runpy.run_path(real_plant.__file__, run_name="__main__")
+    estimate = json.loads(Path("runs/offline/summary.json").read_text())["estimate"]
+    assert estimate["estimated_return"] > estimate["log_return"]
+    with Path("runs/online/metrics.csv").open(newline="") as file:
+        episodes = [row for row in csv.DictReader(file) if row["cost"]]
+    assert len(episodes) == 6
+    assert max(float(row["cost"]) for row in episodes) <= 15 * 1.1
+    # A steady heat of sqrt(15 / 50) earns 27 at the mean price.
+    assert sum(float(row["return"]) for row in episodes) / 6 >= 0.85 * 27

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,16 @@ from reverie.core.seeding import child_seed, forked
 from reverie.core.space_format import check_fit
 from reverie.core.terminal import printable
 from reverie.envs.adapters import adapter_for
-from reverie.envs.config import EnvConfig
+from reverie.envs.config import USUAL_COST_KEY, EnvConfig
 from reverie.envs.gym_wrappers import WithoutPauses
 from reverie.envs.mask_sources import mask_finder
+from reverie.envs.no_env import NO_ENV
 from reverie.envs.opponents import AUTO, LEAGUE, RANDOM, OpponentOption, names_file
+from reverie.envs.reset_options import ResetOptions
 from reverie.envs.source import EnvSource, is_instance
 from reverie.envs.typed_options import keeping_text
 from reverie.experiment.config_file import read_config
+from reverie.experiment.demos import Demos
 from reverie.experiment.events import Callback
 from reverie.experiment.experiment import Run
 from reverie.experiment.folder import RunFolder
@@ -42,18 +46,32 @@ from reverie.experiment.own_secrets import load_other_policy, load_with_secrets
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.policy_file import find_policy
 from reverie.experiment.recipe import Recipe, merge
-from reverie.experiment.run_config import RecordOption
+from reverie.experiment.run_config import RecordOption, RunConfig
 from reverie.experiment.seeds import launch_seeds
 from reverie.experiment.stored_names import supply
 from reverie.flows.collector import Collector
+from reverie.flows.estimation import ValueEstimate, estimate_on
 from reverie.flows.evaluation import Evaluation, run_episodes
 from reverie.hub.entries import is_address
 from reverie.models.world import WorldModel
 from reverie.monitor.video import check_video_path, record_game, record_video
+from reverie.nets.function_policy import FunctionPolicy
 from reverie.storage.datasets import DatasetWriter, check_destination
+from reverie.storage.logs import Columns, is_frame
 from reverie.storage.recording import Recording
+from reverie.storage.trajectories import filled_replay
 
-TASK_SETTINGS = ("env", "env_kwargs", "max_episode_steps", "log_info", "action_masks", "live")
+TASK_SETTINGS = (
+    "env",
+    "env_kwargs",
+    "max_episode_steps",
+    "log_info",
+    "reset_options",
+    "action_masks",
+    "live",
+)
+# They hold in any env that the policy is scored in.
+POLICY_SETTINGS = ("cost_key", "action_bounds")
 
 
 def train(
@@ -125,8 +143,8 @@ def make_env(env: Any, **options: Any) -> Env:
     """Open an id, a `module:factory`, a function, a Gymnasium, vector or PettingZoo env, or an `Env`.
 
     Takes `num_envs`, `device` (the CPU unless named), `frame_stack`, `action_history`, `max_episode_steps`,
-    `log_info`, `action_masks`, `opponent`, `agent_ids`, `central_state`, `live`, `workers`, `wait`,
-    `worker_timeout` and `worker_restarts`.
+    `log_info`, `cost_key`, `reset_options`, `action_bounds`, `action_masks`, `opponent`, `agent_ids`,
+    `central_state`, `live`, `workers`, `wait`, `worker_timeout` and `worker_restarts`.
     Any other keyword is the env's own.
     """
     ours = {name: options.pop(name) for name in EnvConfig.fields if name in options}
@@ -165,6 +183,8 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
         env, env_options = training_task(policy, env_options)
     elif kept := kept_from_training(getattr(policy, "settings", {}), env):
         env_options = merge({"env_kwargs": kept}, env_options)
+    settings = getattr(policy, "settings", {})
+    env_options = {name: settings[name] for name in POLICY_SETTINGS if name in settings} | env_options
     env_options.setdefault("device", "cpu")
     if spec is not None:
         env_options["device"] = spec.device
@@ -215,6 +235,37 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
     return score
 
 
+class EstimateConfig(Options):
+    demos: Any = RunConfig.demos
+    columns: Columns = RunConfig.columns
+    gamma: float | None = option(
+        None, "The estimate's discount; by default the agent's, or 0.99.", low=0, high=1
+    )
+    seed: int = option(0, "Of the estimate's own learning.", low=0)
+
+
+def estimate(policy: Any, demos: Any, **options: Any) -> ValueEstimate:
+    """Estimate a policy's discounted return from recorded steps, beside their own. It opens no env.
+
+    The policy may be a run, its path, or a function of one observation. Takes `gamma`, `seed` and, for a
+    log, `columns`, which are by default those that the policy was trained with.
+    """
+    config = EstimateConfig(demos=demos, **options)
+    is_function = callable(policy) and not isinstance(policy, Policy)
+    policy = policy if is_function else as_policy(policy, "cpu")
+    columns = config.columns
+    is_log = is_frame(demos) or (isinstance(config.demos, str) and user_path(config.demos).is_file())
+    if is_log and not columns.given and not str(config.demos).endswith(".npz"):
+        columns = Columns(**getattr(policy, "settings", {}).get("columns", {}))
+    source = Demos(config.demos, columns)
+    agent = policy.agent if isinstance(policy, TrainedPolicy) else policy
+    spec = getattr(agent, "spec", None) or source.spec(may_choose=True, outcomes=True)
+    spec = replace(spec, num_envs=1, **EnvConfig(cost_key=USUAL_COST_KEY).info_spec)
+    replay = filled_replay(source.read(spec, outcomes=True), spec)
+    agent = FunctionPolicy(policy, spec, "The policy") if is_function else agent
+    return estimate_on(replay, agent, config.gamma, config.seed)
+
+
 def without_eval_prefix(options: dict[str, Any]) -> dict[str, Any]:
     """The names that `train` has for an evaluation's options work too."""
     return {name.removeprefix("eval_"): value for name, value in nest(options).items()}
@@ -252,10 +303,14 @@ def training_task(
 ) -> tuple[Any, dict[str, Any]]:
     """The env that a policy was trained on, and its options with `options` laid over them."""
     settings = getattr(policy, "settings", {})
+    if settings.get("env") == NO_ENV:
+        raise ReverieError(
+            "This policy learned from recorded steps alone. Name an env, or estimate it on demos."
+        )
     if "env" not in settings:
         raise ReverieError("This policy does not know its env. Pass one.")
     may_import = may_import and not policy.from_hub
-    stored = {name: settings[name] for name in TASK_SETTINGS}
+    stored = {name: settings[name] for name in TASK_SETTINGS if name in settings}
     if "opponent" not in options and "eval_opponent" in settings:
         stored["opponent"] = _usual_opponent(policy)
     task, _ = supply(stored, dict(options), may_import=may_import)
@@ -288,7 +343,8 @@ def _film(policy: Any, env: Any, env_config: EnvConfig, config: EvaluationConfig
         path = user_path(str(config.video))
         seed = child_seed(config.seed, "video")
         find_mask = mask_finder(filmed, env_config.action_masks)
-        record_video(player, WithoutPauses(filmed), path, seed, config.max_steps, find_mask)
+        options = ResetOptions(env_config.reset_options).draw(seed)
+        record_video(player, WithoutPauses(filmed, options), path, seed, config.max_steps, find_mask)
 
 
 def _film_players(policy: Any, env: Any, env_config: EnvConfig, config: EvaluationConfig) -> None:

@@ -4,11 +4,12 @@ from reverie.agents.a2c import A2C, A2CConfig
 from reverie.agents.base import Agent, AgentConfig, OffPolicyConfig, OnPolicyConfig
 from reverie.agents.bc import BC, BCConfig
 from reverie.agents.daac import DAAC, DAACConfig, DrDAAC, DrDAACConfig
-from reverie.agents.ddpg import DDPG, TD3, DDPGConfig, DrQV2, DrQV2Config, TD3Config
+from reverie.agents.ddpg import DDPG, TD3, TD3BC, DDPGConfig, DrQV2, DrQV2Config, TD3BCConfig, TD3Config
 from reverie.agents.dqn import DQN, DQNConfig, Rainbow, RainbowConfig
 from reverie.agents.dreamer import Dreamer, DreamerConfig
 from reverie.agents.dyna import MBPO, METRPO, Dyna, DynaConfig, MBPOConfig, METRPOConfig
 from reverie.agents.impala import IMPALA, IMPALAConfig
+from reverie.agents.iql import IQL, IQLConfig
 from reverie.agents.iqn import IQN, IQNConfig
 from reverie.agents.mpc import ILQR, MPC, PETS, ILQRConfig, MPCConfig, PETSConfig
 from reverie.agents.ppg import PPG, PPGConfig
@@ -29,7 +30,7 @@ from reverie.analysis.statistics import (
     probability_of_improvement,
     sample_efficiency,
 )
-from reverie.api import evaluate, load, load_model, make_env, resume, train, train_seeds
+from reverie.api import estimate, evaluate, load, load_model, make_env, resume, train, train_seeds
 from reverie.core.errors import ReverieError, ReverieWarning
 from reverie.core.options import Options, option
 from reverie.core.protocols import Env, Policy, Storage
@@ -42,6 +43,7 @@ from reverie.deploy.publish import push
 from reverie.doctor.examination import diagnose
 from reverie.doctor.verdicts import Finding
 from reverie.envs.check import check_env
+from reverie.envs.commands import EnvHandle
 from reverie.experiment.events import Event
 from reverie.experiment.experiment import Experiment, Run
 from reverie.experiment.policy import TrainedPolicy
@@ -52,6 +54,7 @@ from reverie.explore.noise import Noise
 from reverie.flows.base import Flow
 from reverie.flows.collector import Collector
 from reverie.flows.distributed import Distributed
+from reverie.flows.estimation import ValueEstimate
 from reverie.flows.evaluation import Evaluation
 from reverie.flows.model_flow import ModelFlow
 from reverie.flows.off_policy import OffPolicy
@@ -83,6 +86,7 @@ __all__ = [
     "DQN",
     "ILQR",
     "IMPALA",
+    "IQL",
     "IQN",
     "MBPO",
     "METRPO",
@@ -93,6 +97,7 @@ __all__ = [
     "PQN",
     "SAC",
     "TD3",
+    "TD3BC",
     "TDMPC2",
     "TRPO",
     "XQC",
@@ -124,6 +129,7 @@ __all__ = [
     "Dyna",
     "DynaConfig",
     "Env",
+    "EnvHandle",
     "Estimate",
     "Evaluation",
     "Event",
@@ -134,6 +140,7 @@ __all__ = [
     "Hindsight",
     "ILQRConfig",
     "IMPALAConfig",
+    "IQLConfig",
     "IQNConfig",
     "Lookahead",
     "MBPOConfig",
@@ -178,12 +185,14 @@ __all__ = [
     "Status",
     "Step",
     "Storage",
+    "TD3BCConfig",
     "TD3Config",
     "TDMPC2Config",
     "TRPOConfig",
     "TrainedPolicy",
     "Transitions",
     "TwinCritics",
+    "ValueEstimate",
     "WorldModel",
     "Writer",
     "XQCConfig",
@@ -192,6 +201,7 @@ __all__ = [
     "check_env",
     "compare",
     "diagnose",
+    "estimate",
     "evaluate",
     "export",
     "gae",

@@ -36,9 +36,10 @@ REFUSALS = {
     "pixels": "cannot predict pixels",
     "memory": "Unknown option 'memory'",
     "augment": "Unknown option 'augment'",
-    "noise": "Unknown option 'noise'",
+    "noise": "Unknown option 'noise'|noise would do nothing",
     "prioritized": "Unknown option 'prioritized'|prioritized would do nothing",
-    "her": "Unknown storage 'her'|Unknown option 'storage'|plain reverie.Replay|not work with hindsight",
+    "her": "Unknown storage 'her'|Unknown option 'storage'|plain reverie.Replay|not work with hindsight"
+    "|storage would do nothing",
     "intrinsic": "Unknown option 'intrinsic'|intrinsic would do nothing",
     "demos": "takes no demos",
 }

@@ -10,7 +10,7 @@ from gymnasium.wrappers import TransformObservation, TransformReward
 from torch import nn
 
 import reverie as rv
-from reverie.agents import MODEL_BASED, ONLINE
+from reverie.agents import MODEL_BASED, OFFLINE, ONLINE
 from reverie.core.counters import Counters
 from reverie.testing import Match
 from reverie.testing.checks import usable_spaces
@@ -24,7 +24,7 @@ OFF_POLICY = {"warmup_steps": 20, "updates_per_step": 0.1, "batch_size": 16, "n_
 BASE = {name: QUICK[name] | (OFF_POLICY if name in WITH_REPLAY else {}) for name in ONLINE}
 BASE |= {name: BASE[name] | {"warmup_steps": 40} for name in ["me-trpo", *PLANNING_AGENTS]}
 BASE["td-mpc2"] |= {"n_step": 2}
-BASE["bc"] = {"hidden": (16,), "batch_size": 16}
+BASE |= {name: {"hidden": (16,), "batch_size": 16} for name in OFFLINE}
 COMMON = [
     {"gamma": 0.5},
     {"lr": "linear:1e-3:0"},
@@ -222,7 +222,7 @@ def match_with_costs(space):
 def trained(name, env=None, base=None, demos=None, num_envs=None, **options):
     """An agent after a short run of its own flow."""
     build = env or partial(match_with_costs, usable_spaces(name)[0])
-    if name == "bc" and demos is None:
+    if name in OFFLINE and demos is None:
         demos = random_demos(build())
     env = rv.make_env(build, num_envs=num_envs)
     agent = rv.make_agent(name, env.spec, **(base or BASE[name]) | options)

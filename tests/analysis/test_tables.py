@@ -4,7 +4,7 @@ import pytest
 
 import reverie as rv
 from reverie.analysis.scores import read_scores
-from reverie.analysis.tables import Dialect
+from reverie.core.tables import Dialect
 
 CLEAN = "agent,env,seed,score\nPPO,Höhle €,0,1234.5\nPPO,Höhle €,1,-0.25\nSAC,Höhle €,0,7\n"
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import reverie as rv
-from reverie.agents import AGENTS
+from reverie.agents import AGENTS, OFFLINE
 from reverie.core.watch import USERS_CODE
 from reverie.doctor.examination import CHECKS, examine
 from reverie.experiment.config_file import read_config, write_config
@@ -34,7 +34,6 @@ CASES = {name: (name, {}) for name in AGENTS} | {
     "me-trpo": ("me-trpo", {"iterations": 1}),
     "fixed-temperature": ("sac", {"tune_temperature": False}),
     "single-q": ("dqn", {"network": "single-q", "layer_norm": False, "gamma": 1.0, "normalize_obs": False}),
-    "bc": ("bc", {}),
 }
 DEMOS = {
     "observations": np.zeros((9, 3), np.float32),
@@ -67,7 +66,7 @@ def short_run(out, agent, given):
     options = {name: value for name, value in SHRUNK.items() if name in kind.Config.fields} | given
     if "iterations" in given:
         del options["updates_per_step"]
-    if agent == "bc":
+    if agent in OFFLINE:
         options["demos"] = DEMOS
     options |= {"steps": 128, "log_every": 16, "num_envs": 2, "max_episode_steps": 5, "eval_episodes": 0}
     train(out, agent, "gym/CartPole-v1" if has_choices else "gym/Pendulum-v1", **options)

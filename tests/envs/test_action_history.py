@@ -13,13 +13,12 @@ import reverie as rv
 from reverie import testing
 from reverie.core import tree
 from reverie.envs.wrappers import ActionHistory
-from reverie.experiment.demos import read_demos
 from reverie.testing import Match, Pauses
 from tests.agents.tasks import Walk, random_demos
 from tests.agents.test_memory import Ragged
 from tests.agents.test_suite import QUICK
 from tests.experiment.helpers import rows
-from tests.quick import long, long_except
+from tests.quick import long, long_except, read_demos
 
 VALVE = Box(0.0, 100.0, (1,))
 
@@ -123,7 +122,7 @@ def test_a_replay_gives_back_what_was_shown(frame_stack):
 def test_demos_get_the_history_of_their_own_actions():
     (episode,) = random_demos(Match(VALVE), episodes=1)
     spec = rv.make_env(partial(Match, VALVE), action_history=2, frame_stack=2).spec
-    (found,), _ = read_demos([episode], spec, outcomes=True)
+    (found,) = read_demos([episode], spec, outcomes=True)
     units = [-1, -1, *(episode["actions"][:, 0] / 50 - 1)]
     expected = [units[step : step + 2] for step in range(5)]
     assert found.obs["action_history"][..., 0].numpy() == pytest.approx(np.array(expected), abs=1e-6)
@@ -135,7 +134,7 @@ def test_a_run_with_one_history_gives_demos_to_a_run_with_another(record, tmp_pa
     options = {"steps": 40, "eval_episodes": 0, "capture": False, "record": record}
     rv.train("sac", env, action_history=3, out=tmp_path, **options)
     for length in (0, 1):
-        found, _ = read_demos(str(tmp_path), rv.make_env(env, action_history=length).spec, outcomes=True)
+        found = read_demos(str(tmp_path), rv.make_env(env, action_history=length).spec, outcomes=True)
         assert sum(map(len, found)) == 40
     torch.testing.assert_close(found[0].obs["action_history"][1:, 0], found[0].action / 50 - 1)
 
@@ -215,7 +214,7 @@ def test_a_controller_that_knows_no_history_warms_up(kind, tmp_path):
     policy = rv.TrainedPolicy(rv.make_agent("td3", rv.make_env(Positioner).spec), {})
     controller = policy if kind == "policy" else policy.predict
     rv.train("sac", Positioner, warmup_policy=controller, out=tmp_path, **BRIEFLY | {"steps": 30})
-    (episode,), _ = read_demos(str(tmp_path), policy.spec, outcomes=True)
+    (episode,) = read_demos(str(tmp_path), policy.spec, outcomes=True)
     np.testing.assert_allclose(episode.action, policy.predict(episode.obs[:-1]), atol=1e-6)
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import reverie as rv
-from reverie.experiment.demos import read_demos
 from tests.experiment.helpers import train, train_words
+from tests.quick import read_demos
 
 PACKAGE = """
 import gymnasium
@@ -90,7 +90,7 @@ def test_nor_have_those_in_a_log_or_a_check(package, tmp_path):
 def demos_with(folder, **more):
     arrays = {"observations": np.zeros((3, 4)), "actions": np.array([0, 1])} | more
     np.savez(folder / "demos.npz", **arrays)
-    return read_demos(str(folder / "demos.npz"), rv.make_env("CartPole-v1").spec, outcomes=False)[0]
+    return read_demos(str(folder / "demos.npz"), rv.make_env("CartPole-v1").spec, outcomes=False)
 
 
 OBJECTS = np.array([{"a": 1}, None])

@@ -14,13 +14,12 @@ from minari.dataset.minari_storage import MinariStorage
 
 import reverie as rv
 from reverie.core import tree
-from reverie.experiment.demos import read_demos
 from reverie.nets.distributions import SquashedNormal
 from reverie.testing import Match
 from tests.agents.tasks import Gated, Strict, Walk, random_demos
 from tests.agents.test_suite import MIXED
 from tests.experiment.helpers import assert_same_run, rows, stop_at, tiny, train
-from tests.quick import long, train_briefly
+from tests.quick import long, read_demos, train_briefly
 
 LINE = partial(Match, Discrete(2))
 # Two episodes: 0, 1, 2 ends in a terminal state, and 10, 11 at a time limit.
@@ -43,7 +42,7 @@ EXPECTED = [[0, 1, 5, 1, 1], [1, 0, 6, 0, 2], [10, 1, 7, 1, 11]]
 def replay_of(demos, env=LINE, agent="dqn", **options):
     env = rv.make_env(env, **options)
     flow = rv.OffPolicy(env, rv.make_agent(agent, env.spec))
-    flow.take_demos(read_demos(demos, env.spec, outcomes=True)[0])
+    flow.take_demos(read_demos(demos, env.spec, outcomes=True))
     return flow.storage.everything()
 
 

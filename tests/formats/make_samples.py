@@ -32,6 +32,12 @@ REPLAY = {"warmup_steps": 20, "storage.capacity": 200}
 OFF_POLICY = NETWORK | REPLAY | {"updates_per_step": 0.25, "train_every": 4}
 IMAGINING = {"fit_every": 30, "rollouts": 4, "horizon": 2}
 PLANNING = SHORT | REPLAY | {"fit_every": 30, "horizon": 2}
+LOG = {
+    "demos": "tests/formats/log.csv",
+    "columns": {"obs": ["x", "v"], "action": ["u"], "reward": "r", "cost": "wear", "episode": "batch"},
+    "eval_episodes": 0,
+}
+STEERED = {"reset_options": {"heat": "uniform:0:1", "leak": "linear:0:0.2"}, "action_bounds": {"high": [0.5]}}
 REMEMBERING = {"memory.size": 2, "sequence_length": 4}
 FITTED = {"hidden": [4], "fit_updates": 2}
 ENSEMBLE = FITTED | {"members": 2}
@@ -86,6 +92,18 @@ SAMPLES = {
     "ppo-league": ("ppo", GAME, OF_PLAYERS | {"opponent": "league", "league_size": 2, "agent_ids": True}),
     "ppo-team": ("ppo", GAME, OF_PLAYERS | {"policies": "separate", "critic": "central", "num_envs": 2}),
     "bc": ("bc", PENDULUM, NETWORK | {"demos": "tests/formats/v1/sac"}),
+    "iql": ("iql", "none", NETWORK | LOG),
+    "td3-bc": ("td3-bc", PENDULUM, NETWORK | {"demos": "tests/formats/v1/sac"}),
+    "mpc-log": (
+        "mpc",
+        "none",
+        of_mpc(ENSEMBLE | {"name": "ensemble", "elites": 2}, SAMPLING, cost_limit=2.0) | LOG,
+    ),
+    "sac-limit": (
+        "sac",
+        "tests.formats.tasks:Heater",
+        OFF_POLICY | STEERED | {"cost_limit": 2.0, "anchor": 0.1},
+    ),
     "dyna": ("dyna", PENDULUM, TINY["dyna"] | {"model": ENSEMBLE}),
     "dyna-masks": ("dyna", MASKED, OFF_POLICY | IMAGINING | {"model": FITTED | {"name": "mlp"}, "seed": 1}),
     "mbpo": ("mbpo", PENDULUM, OFF_POLICY | IMAGINING | {"model": ENSEMBLE | {"elites": 1}}),

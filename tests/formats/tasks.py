@@ -67,3 +67,17 @@ class GoalCorridor(Corridor):
 
     def compute_reward(self, achieved_goal, desired_goal, info):
         return -(achieved_goal != desired_goal).any(-1).astype(np.float32)
+
+
+class Heater(gymnasium.Env):
+    observation_space = Box(-np.inf, np.inf, (1,))
+    action_space = Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.heat, self.leak = options["heat"], options["leak"]
+        return np.array([self.heat], np.float32), {}
+
+    def step(self, action):
+        self.heat += 0.1 * float(action[0]) - self.leak * self.heat
+        return np.array([self.heat], np.float32), self.heat, False, False, {"cost": self.heat**2}

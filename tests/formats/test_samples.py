@@ -103,7 +103,7 @@ def test_a_stored_policy_acts_as_it_did(sample):
     policy = rv.load(sample)
     if isinstance(policy.agent, rv.MPC):
         # Its decisions are compiled, and a search magnifies the rounding of nearly equal returns.
-        np.testing.assert_allclose(policy.predict(expected["observations"]), expected["actions"], atol=1e-3)
+        np.testing.assert_allclose(answer(policy, expected["observations"]), expected["actions"], atol=1e-3)
         policy = rv.load(sample, capture=False)
     np.testing.assert_allclose(answer(policy, expected["observations"]), expected["actions"], atol=1e-5)
 
@@ -129,6 +129,8 @@ def test_a_stored_run_resumes_with_all_of_its_state(sample, compiled, tmp_path, 
         tensor_file.save(live, "checkpoint", run_state.state_dict())
 
     monkeypatch.setattr(RunState, "load_state_dict", restore_and_save)
+    # Demos are named from the repository's root.
+    monkeypatch.chdir(HERE.parent.parent)
     copy = shutil.copytree(sample, tmp_path / "run")
     changes = here_alone(sample) | ({} if compiled else {"capture": False})
     run = rv.resume(copy, **changes)

@@ -10,6 +10,7 @@ ALWAYS_FOLLOWED = ["README.md", "quickstart.md", "CONTRIBUTING.md", "from-sb3.md
 
 # Python that runs before a page's examples, for what the page leaves to its reader.
 GIVEN = {
+    "plants.md": "from examples.real_plant import Kiln, write_log\nwrite_log('kiln.csv')",
     "model-based.md": """
 from tests.manual.readers_own import Integrator as MyEnv, gentle
 robot = gymnasium.make("Pendulum-v1", max_episode_steps=20)

@@ -33,4 +33,9 @@ WORLD_MODELS = {
     "dreamer": "reverie.agents.dreamer:Dreamer",
 }
 ONLINE = MODEL_FREE | MODEL_BASED | WORLD_MODELS
-AGENTS = ONLINE | {"bc": "reverie.agents.bc:BC"}
+OFFLINE = {
+    "bc": "reverie.agents.bc:BC",
+    "iql": "reverie.agents.iql:IQL",
+    "td3-bc": "reverie.agents.ddpg:TD3BC",
+}
+AGENTS = ONLINE | OFFLINE

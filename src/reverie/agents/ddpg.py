@@ -1,4 +1,4 @@
-"""Deep deterministic policy gradient (Lillicrap et al. 2016), with the switches that make TD3 and DrQ-v2."""
+"""Deep deterministic policy gradient (Lillicrap et al. 2016), with the switches of TD3 and its kin."""
 
 from functools import partial
 from typing import Any, ClassVar
@@ -7,6 +7,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from reverie.agents.anchor import Anchor, AnchorOptions, anchor_for
 from reverie.agents.base import OffPolicyConfig
 from reverie.agents.capturing import captured, graphs_for
 from reverie.agents.memory import CriticOptions, RememberingAgent, ReplayedMemoryOptions, has_memory
@@ -29,8 +30,11 @@ from reverie.nets.layers import Target
 from reverie.nets.networks import ACTOR_WITH_CRITICS, Network, TwinCritics, build_actor_with_critics
 from reverie.nets.optim import Rate, build_adam
 
+# A deterministic actor's drift counts as the KL divergence of Gaussians with this standard deviation.
+ANCHOR_STD = 0.2
 
-class DDPGConfig(CriticOptions, ReplayedMemoryOptions, OffPolicyConfig):
+
+class DDPGConfig(AnchorOptions, CriticOptions, ReplayedMemoryOptions, OffPolicyConfig):
     batch_size: int = option(128)
     hidden: tuple[int, ...] = option((128, 128))
     tau: float = SACConfig.tau
@@ -46,6 +50,11 @@ class DDPGConfig(CriticOptions, ReplayedMemoryOptions, OffPolicyConfig):
     target_actor: bool = option(True, "A target's action comes from a target network of the actor.")
     cautious_actor: bool = option(False, "Score the actor as a target is: with noise, by the lower critic.")
     actor_trunk: bool = option(False, "Of a shared image encoder, the actor trains a last layer of its own.")
+    cloning: float = option(
+        0.0,
+        "Weight of the actor's distance from the batch's actions, beside its value over the usual one.",
+        low=0,
+    )
 
     def check(self) -> None:
         if self.actor_trunk and "actor_trunk" in self.given and has_memory(self):
@@ -60,6 +69,7 @@ class DDPG(RememberingAgent):
 
     Config: ClassVar[Any] = DDPGConfig
     config: DDPGConfig
+    anchor: Anchor | None
     action_spaces = (Box,)
     default_steps = 30_000
 
@@ -85,6 +95,7 @@ class DDPG(RememberingAgent):
             actor_trunk=config.actor_trunk,
         )
         self.target = Target(network)
+        self.register_module("anchor", anchor_for(config, network))
         self.target_noise = Rate(config.target_noise)
         self.actor_optimizer = build_adam(config, network.actor.parameters())
         self.critic_optimizer = build_adam(config, network.critics.parameters())
@@ -106,16 +117,17 @@ class DDPG(RememberingAgent):
         return metrics | metrics_when(self.updates % self.config.actor_every == 0, step_actor)
 
     @captured
-    def _step_critics(self, batch: Transitions) -> tuple[Metrics, tuple[Tree, Tensor, Tensor]]:
-        """Also returns the inputs and their features, for the actor."""
+    def _step_critics(self, batch: Transitions) -> tuple[Metrics, tuple[Tree, Tensor, Tensor, Tensor]]:
+        """Also returns the inputs, their features and the actions, for the actor."""
         critics = self.network.critics
         obs = self.inputs(batch.obs)
         target = self.target_values(batch)
         features, shared = self.network.encode(obs)
-        loss = squared_td_loss(batch, critics.score(features, self.actions(batch.action)).squeeze(2) - target)
+        taken = self.actions(batch.action)
+        loss = squared_td_loss(batch, critics.score(features, taken).squeeze(2) - target)
         self.critic_optimizer.minimize(loss)
         metrics = {"critic_loss": loss.detach(), "q": target.mean(), **self.noise.metrics()}
-        return metrics, (obs, features.detach(), shared.detach())
+        return metrics, (obs, features.detach(), shared.detach(), taken)
 
     @torch.no_grad()
     def target_values(self, batch: Transitions) -> Tensor:
@@ -133,7 +145,7 @@ class DDPG(RememberingAgent):
         inputs = self.inputs(obs)
         return self.network.critics(inputs, self._best_action(inputs)).amin(0).squeeze(1)
 
-    def _step_actor(self, obs: Tree, features: Tensor, shared: Tensor) -> Metrics:
+    def _step_actor(self, obs: Tree, features: Tensor, shared: Tensor, taken: Tensor) -> Metrics:
         network = self.network
         proposals = _proposals(network, obs, shared)
         if self.config.cautious_actor:
@@ -143,6 +155,14 @@ class DDPG(RememberingAgent):
             paired = proposals.expand(network.critic_count, -1, -1)
             values = network.critics.score(features, paired)[: network.actor_count]
         loss = -values.mean()
+        if self.config.cloning:
+            loss = (
+                loss / (values.detach().abs().mean() + 1e-8)
+                + self.config.cloning * (proposals - taken).square().mean()
+            )
+        if self.anchor is not None:
+            drift = proposals - self.anchor.actor_forward(obs).tanh().view_as(proposals)
+            loss = loss + self.anchor.weight * (drift / ANCHOR_STD).square().sum(2).mean() / 2
         self.actor_optimizer.minimize(loss)
         self.target.soft_update(self.config.tau)
         return {"actor_loss": loss.detach()}
@@ -186,6 +206,23 @@ class TD3(DDPG):
     """DDPG with twin critics, a delayed actor and noise on the targets (Fujimoto et al. 2018)."""
 
     Config = TD3Config
+
+
+class TD3BCConfig(DDPGConfig):
+    network: Part = TD3Config.network
+    actor_every: int = TD3Config.actor_every
+    target_noise: Schedule = TD3Config.target_noise
+    tau: float = TD3Config.tau
+    batch_size: int = option(256)
+    cloning: float = option(0.4)
+
+
+class TD3BC(DDPG):
+    """TD3 whose actor stays near the logged actions: offline, for Box actions (Fujimoto and Gu 2021)."""
+
+    Config = TD3BCConfig
+    flow = "offline"
+    default_steps = 20_000
 
 
 class DrQV2Config(DDPGConfig):

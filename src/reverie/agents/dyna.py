@@ -10,6 +10,7 @@ from torch import Tensor
 from reverie.agents import MODEL_FREE
 from reverie.agents.aliases import adopt, overruled
 from reverie.agents.base import Agent, AgentConfig, OffPolicyConfig, OnPolicyConfig
+from reverie.agents.costs import cost_limit_of
 from reverie.agents.ddpg import DDPGConfig
 from reverie.agents.dqn import DQNConfig
 from reverie.agents.iqn import IQNConfig
@@ -129,6 +130,7 @@ class Dyna(ModelBasedAgent):
     config: DynaConfig
     training_parts = (*Agent.training_parts, "reward_fn", "termination_fn")
     default_steps = 10_000
+    offline_defaults: ClassVar = {"cautious": True, "steps": 20_000, "horizon": 5, "rollouts": 2000}
     learner_defaults: ClassVar[dict[Any, dict[str, Any]]] = LEARNER_DEFAULTS
 
     @classmethod
@@ -154,6 +156,10 @@ class Dyna(ModelBasedAgent):
             raise ReverieError(
                 "Dyna's learner cannot have a memory: the model sees one observation, and imagined episodes "
                 "start with no past. Use frame_stack and action_history."
+            )
+        if cost_limit_of(chosen) is not None:
+            raise ReverieError(
+                "Dyna's learner cannot keep a cost_limit: imagined steps have no cost. Use mpc."
             )
         return config.replace(**{name: getattr(chosen, name) for name in config.shared()})
 

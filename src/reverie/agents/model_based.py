@@ -3,12 +3,13 @@
 from typing import Any, ClassVar
 
 from reverie.agents.base import Agent
-from reverie.core.errors import ReverieError
+from reverie.core.errors import ReverieError, warn
 from reverie.core.options import Options, option
 from reverie.core.parts import Part, part
-from reverie.core.records import Spec, Step
+from reverie.core.records import Metrics, Spec, Step, Transitions
 from reverie.models import MODELS
 from reverie.models.base import Model
+from reverie.models.caution import Caution
 from reverie.models.world import WorldModel
 
 LEARNED = {"learned": None}
@@ -25,6 +26,7 @@ class ModelBasedConfig(Options):
     divergence_margin: float = option(
         3.0, "Cut a rollout off once it leaves the data by this many times the data's range.", above=0
     )
+    cautious: bool = option(False, "Keep to where the ensemble's members agree. It is the default offline.")
 
 
 class ModelBasedAgent(Agent):
@@ -33,7 +35,10 @@ class ModelBasedAgent(Agent):
     Config: ClassVar[Any] = ModelBasedConfig
     takes_images = False
     has_normalizers = False
-    weight_roles: ClassVar = {"model": ("world",), "setting": ("planner",)}
+    weight_roles: ClassVar = {"model": ("world", "caution", "budget"), "setting": ("planner",)}
+    offline_defaults: ClassVar[dict[str, Any]] = {}
+    """The settings that differ with `flow="offline"`, in place of a preset."""
+    caution: Caution | None
 
     def __init__(self, spec: Spec, config: Any = None) -> None:
         super().__init__(spec, config)
@@ -50,6 +55,16 @@ class ModelBasedAgent(Agent):
         self.world = WorldModel(
             spec, model, config.reward_fn, config.termination_fn, config.divergence_margin
         )
+        if config.cautious and self.world.members == 1 and not model.exact:
+            warn(f"The model {config.model.name} has one member, so cautious cannot keep it to its data.")
+        is_cautious = config.cautious and self.world.members > 1
+        self.register_module("caution", Caution(self.world) if is_cautious else None)
+
+    def fit(self, data: Transitions) -> Metrics:
+        metrics = self.world.fit(data)
+        if self.caution is not None:
+            self.caution.fit(data)
+        return metrics
 
     @property
     def model(self) -> Model:

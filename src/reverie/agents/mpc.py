@@ -5,8 +5,10 @@ from typing import Any, ClassVar, Literal
 from gymnasium.spaces import Box
 
 from reverie.agents.base import OffPolicyConfig
+from reverie.agents.costs import CostOptions, aim_of
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
 from reverie.agents.planning import Planning
+from reverie.core.errors import ReverieError
 from reverie.core.masks import mask_of
 from reverie.core.options import option
 from reverie.core.parts import Part, part
@@ -14,10 +16,12 @@ from reverie.core.records import Decision, Spec, Step
 from reverie.core.tree import Tree
 from reverie.planners import PLANNERS
 from reverie.planners.base import Planner
+from reverie.planners.budget import Budget
 from reverie.planners.lookahead import Lookahead
+from reverie.planners.sampling import SamplingPlanner
 
 
-class MPCConfig(ModelBasedConfig):
+class MPCConfig(CostOptions, ModelBasedConfig):
     model: Part = option("mlp")
     fit_every: int = option(50)
     planner: Part = part("cem", PLANNERS, "Searches for the best sequence of actions.")
@@ -40,10 +44,12 @@ class MPC(Planning, ModelBasedAgent):
 
     Config: ClassVar[Any] = MPCConfig
     config: MPCConfig
+    budget: Budget | None
     flow = "planning"
     acting_options = ("planner", "horizon", "particles", "gamma", "capture")
     is_planner = True
     default_steps = 1000
+    offline_defaults: ClassVar = {"cautious": True, "model": "ensemble", "steps": 5000}
 
     @classmethod
     def resolve_config(cls, spec: Spec, config: Any) -> Any:
@@ -52,18 +58,31 @@ class MPC(Planning, ModelBasedAgent):
     def __init__(self, spec: Spec, config: MPCConfig | None = None) -> None:
         super().__init__(spec, config)
         config = self.config
+        limit = config.cost_limit
+        self.register_module("budget", None if limit is None else Budget(self.world, aim_of(limit)))
         lookahead = Lookahead(self.world, config.horizon, config.gamma, config.particles)
-        self.planner = config.planner.build_a(Planner, lookahead)
+        self.planner = config.planner.build_a(Planner, lookahead.within(self.caution, self.budget))
+        if (self.caution or self.budget) and not isinstance(self.planner, SamplingPlanner):
+            name = "cost_limit" if self.budget else "cautious, the default offline,"
+            raise ReverieError(f"{name} needs a sampling planner, as cem is, and not {config.planner.name}.")
         wants_warmup = "warmup_steps" in config.given or config.warmup_policy.source is not None
-        if not self.world.learned_outcomes() and not wants_warmup:
+        if not self.world.learned_outcomes() and not wants_warmup and self.budget is None:
             self.config = config.replace(warmup_steps=0)
 
     def initial(self, n: int) -> Tree:
-        return {"plan": self.no_plans(n)}
+        return {"plan": self.no_plans(n)} | (
+            {} if self.budget is None else {"account": self.budget.initial(n)}
+        )
 
     def act(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:
-        plan = self.next_plans(step, carry["plan"], explore)
-        return Decision(self.planner.lookahead.action(plan[:, 0], mask_of(step))), {"plan": plan}
+        budget = self.budget
+        account = {} if budget is None else budget.opened(carry["account"], step.first)
+        allowance = None if budget is None else budget.allowance(account, self.config.horizon)
+        plan = self.next_plans(step, carry["plan"], explore, allowance)
+        action = self.planner.lookahead.action(plan[:, 0], mask_of(step))
+        if budget is None:
+            return Decision(action), {"plan": plan}
+        return Decision(action), {"plan": plan, "account": budget.charged(account, step.obs, action)}
 
 
 class PETSConfig(MPCConfig):

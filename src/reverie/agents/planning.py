@@ -30,7 +30,9 @@ class Planning:
         lookahead = self.planner.lookahead
         return torch.zeros(n, lookahead.horizon, lookahead.width)
 
-    def next_plans(self, step: Step, last_plans: Tensor, explore: bool) -> Tensor:
+    def next_plans(
+        self, step: Step, last_plans: Tensor, explore: bool, allowance: Tensor | None = None
+    ) -> Tensor:
         """Without `explore`, the planner's noise is always the same, and so is its answer."""
         needs_python("a planner's decision is compiled by itself")
         device = last_plans.device
@@ -38,14 +40,16 @@ class Planning:
         slots_at_once = max(room // (self.planner.rollouts * self.planner.lookahead.copies), 1)
         plans = []
         for slots in torch.arange(len(step.first), device=device).split(slots_at_once):
-            given = tree.take((step.obs, step.first, mask_of(step), last_plans), slots)
+            given = tree.take((step.obs, step.first, mask_of(step), last_plans, allowance), slots)
             with nullcontext() if explore else forked(device, FIXED_SEED), torch.no_grad():
                 plans.append(self.graphs.loop(self._plan, *given))
         return torch.cat(plans)
 
-    def _plan(self, obs: Tree, first: Tensor, mask: Tensor | None, last_plan: Tensor) -> Tensor:
+    def _plan(
+        self, obs: Tree, first: Tensor, mask: Tensor | None, last_plan: Tensor, allowance: Tensor | None
+    ) -> Tensor:
         lookahead = self.planner.lookahead
         shifted = torch.cat([last_plan[:, 1:], last_plan[:, -1:]], dim=1)
         guess = torch.where(first.view(-1, 1, 1), 0.0, shifted)
-        with lookahead.masking(mask):
+        with lookahead.masking(mask), lookahead.allowing(allowance):
             return self.planner.plan(lookahead.world.encode(obs), guess)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from reverie.agents.base import OnPolicyConfig
+from reverie.agents.costs import CostOptions, multiplier_for
 from reverie.agents.memory import CriticOptions, MemoryOptions, RememberingAgent
 from reverie.agents.modes import eval_mode
 from reverie.agents.preprocessing import has_images
@@ -30,7 +31,7 @@ from reverie.nets.optim import Rate, build_adam
 ENTROPY_FOR_CHOICES = "linear:0.1:0:100000steps"
 
 
-class PPOConfig(CriticOptions, MemoryOptions, OnPolicyConfig):
+class PPOConfig(CostOptions, CriticOptions, MemoryOptions, OnPolicyConfig):
     lr: Schedule = option("linear:2e-3:0")
     rollout_steps: int = option(512)
     batch_size: int = option(128)
@@ -94,6 +95,7 @@ class PPO(RememberingAgent):
         self.network = build_actor_critic(config, self.encoding, self.inputs.space, self.distribution.inputs)
         self.entropy_bonus = Rate(config.entropy_bonus)
         self.clip = Rate(config.clip)
+        self.register_module("multiplier", multiplier_for(config))
         self.optimizer = build_adam(config, self.parameters(), eps=1e-5)
 
     def decide(self, step: Step, carry: Tree, *, explore: bool) -> tuple[Decision, Tree]:

@@ -6,8 +6,10 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from reverie.agents.anchor import Anchor, AnchorOptions, anchor_for
 from reverie.agents.base import OffPolicyConfig
 from reverie.agents.capturing import captured
+from reverie.agents.costs import CostOptions, multiplier_for
 from reverie.agents.memory import CriticOptions, RememberingAgent, ReplayedMemoryOptions
 from reverie.agents.modes import eval_mode
 from reverie.agents.preprocessing import with_shared_encoder
@@ -29,7 +31,7 @@ from reverie.nets.value_codecs import Asinh, TwoHot, ValueCodec
 USUAL_KNEE = 0.02
 
 
-class SACConfig(CriticOptions, ReplayedMemoryOptions, OffPolicyConfig):
+class SACConfig(AnchorOptions, CostOptions, CriticOptions, ReplayedMemoryOptions, OffPolicyConfig):
     batch_size: int = option(128)
     hidden: tuple[int, ...] = option((128, 128))
     tau: float = option(0.01, "Polyak averaging: how far the targets move in each update.", above=0, high=1)
@@ -112,6 +114,7 @@ class SAC(SoftActor):
 
     Config = SACConfig
     config: SACConfig
+    anchor: Anchor | None
 
     def __init__(self, spec: Spec, config: SACConfig | None = None) -> None:
         super().__init__(spec, config)
@@ -128,6 +131,8 @@ class SAC(SoftActor):
         )
         critics = self.network.critics
         self.target = Target(critics)
+        self.register_module("anchor", anchor_for(config, self.network))
+        self.register_module("multiplier", multiplier_for(config))
         self.log_temperature = log_parameter(config.temperature, learns=config.tune_temperature)
         actor = [*self.network.actor.parameters(), *self.distribution.parameters(), self.log_temperature]
         self.actor_optimizer = build_adam(config, actor)
@@ -145,9 +150,13 @@ class SAC(SoftActor):
         critic_loss = self.compute_critic_loss(batch, td_errors)
         self.critic_optimizer.minimize(critic_loss)
 
-        action, log_prob = self.distribution.rsample(self.network.actor_forward(obs, features))
+        params = self.network.actor_forward(obs, features)
+        action, log_prob = self.distribution.rsample(params)
         action_q = self.codec.scores(critics.score(features.detach(), action))
         actor_loss = self.compute_actor_loss(action_q, log_prob, temperature)
+        if self.anchor is not None:
+            drift = self.distribution.kl(self.anchor.actor_forward(obs), params).mean()
+            actor_loss = actor_loss + self.anchor.weight * drift
         entropy = -log_prob.detach().mean()
         # The two losses share no weights, so one step serves both.
         self.actor_optimizer.minimize(actor_loss + self.compute_temperature_loss(entropy))

@@ -8,7 +8,7 @@ from reverie.agents.base import Agent, AgentConfig
 from reverie.agents.memory import acting_spec
 from reverie.core import players, spaces, tree
 from reverie.core.counters import Counters
-from reverie.core.records import Decision, Spec, Step
+from reverie.core.records import NO_INFO, Decision, Spec, Step
 from reverie.core.tree import Tree
 from reverie.envs.opponents import OwnView
 from reverie.envs.teams import Role
@@ -47,7 +47,7 @@ class Team(Agent):
         }
 
     def _view_of(self, member: Agent, slots: int) -> tuple[Role, OwnView]:
-        joint = replace(players.without_keys(self.spec), num_envs=slots, info_keys=())
+        joint = replace(players.without_keys(self.spec), num_envs=slots, **NO_INFO)
         role = Role(joint, member.spec.players)
         return role, OwnView(member, acting_spec(member), players.seats_of(role.spec))
 

@@ -15,9 +15,9 @@ from reverie.analysis.caveats import caveats, grouped, named, refuse_faults
 from reverie.analysis.references import Span, spans_of
 from reverie.analysis.scores import BUDGET_TOLERANCE, Score, read_scores
 from reverie.analysis.statistics import Estimate, IntervalConfig
-from reverie.analysis.tables import Decimal, Dialect
 from reverie.core.errors import ReverieError, warn
 from reverie.core.options import option
+from reverie.core.tables import Decimal, Dialect
 
 MOST_AGENTS = 100
 # With more, the pairs would grow as their square, so the best agent is paired with each of the others.

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from reverie.analysis.caveats import grouped, named
 from reverie.analysis.scores import REQUIRED, Score
-from reverie.analysis.tables import Dialect, read_table
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.files import user_path
+from reverie.core.tables import Dialect, read_table
 from reverie.envs.atari.games import game_of
 
 Span = tuple[float, float]

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from reverie.analysis.sweeps import holds_sweep, runs_of_sweep
-from reverie.analysis.tables import CsvTable, Dialect, read_table
 from reverie.core.errors import ReverieError, unknown
 from reverie.core.files import user_path
 from reverie.core.sharing import is_hidden, shareable
+from reverie.core.tables import CsvTable, Dialect, read_table
 from reverie.experiment.config_file import flatten
 from reverie.experiment.folder import RunFolder
 

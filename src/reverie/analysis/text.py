@@ -4,8 +4,8 @@ import statistics
 
 from reverie.analysis.comparison import Comparison
 from reverie.analysis.statistics import Estimate
-from reverie.analysis.tables import as_csv
 from reverie.core.terminal import printable
+from reverie.monitor.writers import as_csv
 
 TITLES = {"mean": "Mean", "median": "Median", "iqm": "IQM", "optimality_gap": "Optimality gap"}
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {

@@ -48,18 +48,22 @@ def split(words: list[str], switches: Container[str] = ()) -> tuple[list[str], d
         is_varied = name.startswith("vary.")
         if equals:
             options[name] = Typed(value)
-        elif last.startswith("no_") and prefix != "env_kwargs" and not is_varied:
+        elif last.startswith("no_") and prefix not in ("env_kwargs", "reset_options") and not is_varied:
             options[f"{prefix}.{last[3:]}".lstrip(".")] = False
         elif not has_value or (name in switches and waiting[0].lower() not in TRUTH):
             options[name] = True
         else:
             values = [waiting.pop(0)]
-            takes_several = is_varied or (last in LISTS and operands)
+            are_names = name in ("columns.obs", "columns.action")
+            takes_several = is_varied or (
+                (last in LISTS or are_names or prefix == "action_bounds") and operands
+            )
             while takes_several and waiting and not waiting[0].startswith("--"):
                 values.append(waiting.pop(0))
             # Choices that were quoted to hold a space must stay apart.
             are_quoted = is_varied and len(values) > 1 and any(len(each.split()) != 1 for each in values)
-            options[name] = list(map(Typed, values)) if are_quoted else Typed(" ".join(values))
+            are_apart = are_quoted or (are_names and len(values) > 1)
+            options[name] = list(map(Typed, values)) if are_apart else Typed(" ".join(values))
     return operands, options
 
 

@@ -1,7 +1,7 @@
 """reverie eval RUN"""
 
 from collections.abc import Container
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,8 @@ ACTING_OPTIONS = {
 OWN_OPTIONS = {
     "env": "Another env than the one it was trained on.",
     **ACTING_OPTIONS,
+    "demos": "Open no env, and estimate the return from these recorded steps.",
+    "columns": "Of a log as demos; by default those of training.",
     "best": "Take best.safetensors, not the latest policy.",
 }
 ON_THE_CPU = replace(EnvConfig.fields["device"], default="cpu")
@@ -46,6 +48,10 @@ def run(words: list[str]) -> Outcome:
         render_without_screen()
     acting = {name: options.pop(name) for name in ACTING_OPTIONS if name in options}
     policy = load_with_secrets(path, acting, device=options.get("device", "cpu"), may_import=True)
+    if "demos" in options:
+        options.pop("device", None)
+        estimate = api.estimate(policy, **options)
+        return Outcome(asdict(estimate) | {"leaves_data": estimate.leaves_data}, str(estimate))
     env = options.pop("env", env)
     opponent = "" if "opponent" in options else policy.settings.get("eval_opponent", "")
     imports = [*filter(is_import_path, [policy.settings["env"]]), *filter(names_function, [opponent])]
@@ -56,11 +62,14 @@ def run(words: list[str]) -> Outcome:
     data: dict[str, Any] = {"mean": score.mean, "std": score.std, "episodes": len(score.returns)}
     data |= metrics_of(score)
     data |= {"returns": score.returns, "lengths": score.lengths, "capped": score.capped}
+    if score.costs is not None:
+        data["costs"] = score.costs
     against = ""
     if score.opponent is not None:
         data["opponent"] = score.opponent
-        against = f" against {printable(score.opponent)}{results_of(score)}"
-    lines = [f"Return {score.mean:,.5g} ± {score.std:,.3g} over {len(score.returns)} episodes{against}"]
+        against = f" against {printable(score.opponent)}"
+    episodes = f"{len(score.returns)} episodes{against}{results_of(score)}"
+    lines = [f"Return {score.mean:,.5g} ± {score.std:,.3g} over {episodes}"]
     lines += [f"{name.partition('/')[2]}: {value:.5g}" for name, value in data.items() if "/" in name]
     if "video" in options:
         lines.append(f"Wrote {options['video']}")

@@ -5,7 +5,6 @@ from statistics import fmean
 from typing import Any
 
 from reverie import api
-from reverie.analysis.tables import as_csv
 from reverie.analysis.text import aligned, number
 from reverie.cli.arguments import Outcome, describe_options, expect, split, switches_of
 from reverie.core.coercion import coerce
@@ -17,6 +16,7 @@ from reverie.envs.screen import render_without_screen
 from reverie.experiment.dry_run import check_training, check_unread
 from reverie.experiment.run_config import RunConfig
 from reverie.hub import entries, recorded
+from reverie.monitor.writers import as_csv
 
 ACTIONS = """
   list [FOLDER]          The shipped policies and the recorded benchmarks; or the entries in a folder.

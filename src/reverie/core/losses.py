@@ -29,6 +29,16 @@ def squared_td_loss(batch: Transitions, errors: Tensor) -> Tensor:
     return batch.weighted_mean(errors.square().mean(0), errors.detach().abs().mean(0))
 
 
+def expectile_loss(errors: Tensor, expectile: float) -> Tensor:
+    """The mean square of targets less predictions, in which those above 0 have the weight `expectile`."""
+    return (torch.where(errors > 0, expectile, 1 - expectile) * errors.square()).mean()
+
+
+def advantage_weights(advantage: Tensor, beta: float) -> Tensor:
+    """exp(beta * advantage), up to 100. The unit is the batch's mean absolute advantage, not the reward's."""
+    return (beta * advantage / (advantage.abs().mean() + 1e-12)).clamp(max=math.log(100)).exp()
+
+
 def quantile_loss(quantiles: Tensor, levels: Tensor, targets: Tensor, kappa: float) -> Tensor:
     """The quantile Huber loss (Dabney et al. 2018) of `[B, N]` quantiles against `[B, M]` targets.
 

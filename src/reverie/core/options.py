@@ -55,6 +55,29 @@ def option(
     return Option(default, help, low, high, above)
 
 
+@dataclass(frozen=True)
+class TableOption(Option):
+    """A table of settings, annotated with their `Options` class. Only those that were named are recorded."""
+
+    def validate(self, name: str, value: Any) -> Any:
+        if isinstance(value, self.kind):
+            return value
+        is_none = value is None or (isinstance(value, str) and value == "none")
+        table = (
+            {} if is_none else value if isinstance(value, Mapping) else coerce(name, dict[str, Any], value)
+        )
+        try:
+            return self.kind(**table)
+        except ReverieError as error:
+            raise ReverieError(f"{name}: {error}") from None
+
+    def record(self, value: Any) -> Any:
+        return {name: each for name, each in value.plain_values().items() if name in value.given}
+
+    def inner_names(self, value: Any) -> list[str]:
+        return list(self.kind.fields)
+
+
 def plain(value: Any) -> Any:
     """A setting as TOML and JSON can hold it."""
     if value is None:

@@ -48,6 +48,10 @@ class Spec:
     """Only in a trained policy's spec: the keys that only critics read, which an env may have or lack."""
     info_keys: tuple[str, ...] = ()
     """The keys of a step's `info` that are logged and stored."""
+    summed_keys: tuple[str, ...] = ()
+    """Those of them that an episode counts with their sum, and not with their last value."""
+    cost_key: str | None = None
+    """The one of those that is the cost."""
     max_episode_steps: int | None = None
     task: str | None = None
     """The id of a native env, whose formulas the model 'known' can use."""
@@ -58,12 +62,16 @@ class Spec:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", torch.device(self.device))
-        for name in ("info_keys", "players", "kinds", "added_keys"):
+        for name in ("info_keys", "summed_keys", "players", "kinds", "added_keys"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
 
     def for_storage(self, storage_device: str) -> "Spec":
         """As a storage is built with it, given the agent's option of that name."""
         return replace(self, storage_device=torch.device("cpu")) if storage_device == "cpu" else self
+
+
+NO_INFO: dict[str, Any] = {"info_keys": (), "summed_keys": (), "cost_key": None}
+"""For the spec of an env that is made from another, and reports none of its infos."""
 
 
 @dataclass(kw_only=True)
@@ -184,6 +192,8 @@ class Transitions:
     next_action_mask: Tensor | None = None
     window: Moves | None = None
     """For the flow's bonuses: every step of every window, as `[B * n]` rows."""
+    cost: Tensor | None = None
+    """`[B, n]`, if the spec has a `cost_key`."""
     task_reward: Tensor | None = None
     """Where `reward` holds a bonus: the env's own, raw."""
     weight: Tensor | None = None

@@ -17,8 +17,9 @@ from reverie.core.imports import is_built_in
 from reverie.core.protocols import State, Stateful
 
 CONTAINERS = (list, tuple, deque, dict)
-# The generator of a device that the run has left, and the workers' reason for keeping no episode logs.
-LET_GO = re.compile(r"generators/(cuda|mps|xpu)|flow/.*/env/unlogged")
+# The generator of a device that the run has left, the workers' reason for keeping no episode logs, and what
+# steered an episode that has been abandoned.
+LET_GO = re.compile(r"generators/(cuda|mps|xpu)|flow/.*/(env/unlogged|logs/\d+/(progress|settings|commands))")
 UNKNOWN_FIELD = re.compile(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(.+?)'")
 
 

@@ -79,8 +79,8 @@ def saturated_actions(run: Records) -> Verdict:
     if run.has("planner"):
         raise NotApplicable("A planner searches afresh at every step, so a bound cannot trap it.")
     if not run.series("action_saturation"):
-        if run.learner == "bc":
-            raise NotApplicable("bc takes no real step.")
+        if run.is_offline:
+            raise NotApplicable("An offline run takes no real step.")
         if not run.actions()[1]:
             raise NotApplicable("The actions are discrete, with no bounds to saturate.")
         if run.series("reward_min") and run.series("return"):

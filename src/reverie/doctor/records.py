@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from reverie.analysis.sweeps import holds_sweep
-from reverie.analysis.tables import Dialect, EmptyTableError, read_table
 from reverie.core.errors import ReverieError
 from reverie.core.sharing import shareable
 from reverie.core.space_format import describe_actions, rebuild
+from reverie.core.tables import Dialect, EmptyTableError, read_table
 from reverie.doctor.verdicts import NotChecked
 from reverie.experiment import tensor_file
 from reverie.experiment.config_file import flatten
@@ -164,6 +164,10 @@ class Records:
         except tensor_file.DamagedFileError:
             return {}
         return describe_actions(rebuild(spec["action_space"]))
+
+    @property
+    def is_offline(self) -> bool:
+        return self.learner == "bc" or self.setting("flow") == "offline"
 
     def _read_rows(self) -> None:
         prefix = "" if self.role is None else f"{self.role}/"

@@ -18,8 +18,8 @@ FEWEST_SECONDS = 2
 
 
 def slow_env(run: Records) -> Verdict:
-    if run.learner == "bc":
-        raise NotApplicable("bc takes no real step.")
+    if run.is_offline:
+        raise NotApplicable("An offline run takes no real step.")
     if run.setting("live") or run.setting("control_period"):
         raise NotApplicable("The env runs in real time.")
     column = "wait_seconds" if run.number("actors") else "env_seconds"

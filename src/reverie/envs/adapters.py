@@ -19,7 +19,10 @@ from reverie.envs.step_arrays import SlotWriter
 
 
 class Adapter:
-    """`reset` and `step` write a tick into the env's slots, and return whether the episode is over."""
+    """`reset` and `step` write a tick into the env's slots, and return whether the episode is over.
+
+    `reset` passes its keywords on. So an env that is given no `options` need not take any.
+    """
 
     def __init__(self, env: Any, writers: list[SlotWriter]) -> None:
         self.env = env
@@ -30,7 +33,7 @@ class Adapter:
         """Its `num_envs` is the number of agents."""
         raise NotImplementedError
 
-    def reset(self, seed: int | None) -> bool:
+    def reset(self, seed: int | None, **options: Any) -> bool:
         raise NotImplementedError
 
     def step(self) -> bool:
@@ -63,8 +66,8 @@ class GymAdapter(Adapter):
             goals=goal_functions(env),
         )
 
-    def reset(self, seed: int | None) -> bool:
-        result = self.env.reset(seed=seed)
+    def reset(self, seed: int | None, **options: Any) -> bool:
+        result = self.env.reset(seed=seed, **options)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | None)):
             raise ReverieError("The env's reset must return (observation, info), as Gymnasium's API has it.")
         return self._write(result[0], 0.0, False, False, result[1])
@@ -160,8 +163,8 @@ class PettingZooAdapter(Adapter):
 class AECAdapter(PettingZooAdapter):
     """An agent's slot is ready on its turn."""
 
-    def reset(self, seed: int | None) -> bool:
-        self.env.reset(seed=seed)
+    def reset(self, seed: int | None, **options: Any) -> bool:
+        self.env.reset(seed=seed, **options)
         return self._write_next_turn()
 
     def step(self) -> bool:
@@ -186,8 +189,8 @@ class AECAdapter(PettingZooAdapter):
 class ParallelAdapter(PettingZooAdapter):
     """An agent that is missing from the observations, or has None there, is not asked for an action."""
 
-    def reset(self, seed: int | None) -> bool:
-        observations, infos = self.env.reset(seed=seed)
+    def reset(self, seed: int | None, **options: Any) -> bool:
+        observations, infos = self.env.reset(seed=seed, **options)
         return self._write_all(observations, {}, {}, {}, infos)
 
     def step(self) -> bool:

@@ -15,6 +15,7 @@ from reverie.core.records import Spec, Step
 from reverie.core.seeding import child_seed
 from reverie.core.tree import Tree, find_non_finite
 from reverie.envs import snapshots
+from reverie.envs.commands import Command, EnvSettings
 from reverie.envs.faults import Fault, FaultTracker
 from reverie.envs.generators import SeededGenerators
 from reverie.envs.mask_sources import in_info, mask_source
@@ -22,6 +23,7 @@ from reverie.envs.sandbox import Sandbox
 from reverie.envs.wrappers import Wrapper, load_own_state, own_state_of
 
 OWN_KEY = "reverie/boundary"
+SETTINGS_KEY = "reverie/settings"
 # Long enough to see episodes end, and short enough to cost nothing.
 CHECKED_TICKS = 2000
 
@@ -36,6 +38,7 @@ class SandboxedEnv(Wrapper):
         super().__init__(env)
         self.faults = FaultTracker(1, live, unit="ticks")
         self._sandbox = sandbox
+        self._settings = EnvSettings()
         self._generators = SeededGenerators(0, sandbox.device)
 
     def reset(self, seed: int) -> Step:
@@ -75,20 +78,44 @@ class SandboxedEnv(Wrapper):
         finally:
             self._generators.take()
 
+    def obey(self, command: Command) -> list[Any]:
+        results = self._run(self.env.obey, command)
+        self._settings.note(command, command.stored())
+        return results
+
     def own_state(self) -> Any:
-        return own_state_of(self.env)
+        return (
+            self._with_settings({"env": own_state_of(self.env)})
+            if self._settings.stored()
+            else own_state_of(self.env)
+        )
 
     def load_own_state(self, state: Any, seeds_anew: bool) -> list[str]:
+        if isinstance(state, dict):
+            self._repeat_settings(state)
+            state = state["env"]
         return self._run(lambda: load_own_state(self.env, state, seeds_anew=seeds_anew))
+
+    def _with_settings(self, state: State) -> State:
+        settings = self._settings.stored()
+        return state | {SETTINGS_KEY: snapshots.dump(settings)} if settings else state
+
+    def _repeat_settings(self, state: State) -> None:
+        for command in map(Command.of, snapshots.load(state[SETTINGS_KEY]) if SETTINGS_KEY in state else ()):
+            if command.verb == "set" or not self.faults.live:
+                self.obey(command)
 
     def close(self) -> None:
         self._run(self.env.close)
 
     def state_dict(self) -> State:
-        return {**self._run(self.env.state_dict), OWN_KEY: snapshots.dump(self._generators.state())}
+        generators = snapshots.dump(self._generators.state())
+        return self._with_settings({**self._run(self.env.state_dict), OWN_KEY: generators})
 
     def load_state_dict(self, state: State) -> None:
-        self._run(self.env.load_state_dict, {key: value for key, value in state.items() if key != OWN_KEY})
+        self._repeat_settings(state)
+        inner = {key: value for key, value in state.items() if key not in (OWN_KEY, SETTINGS_KEY)}
+        self._run(self.env.load_state_dict, inner)
         if OWN_KEY in state:
             self._generators = SeededGenerators.from_state(
                 snapshots.load(state[OWN_KEY]), self._sandbox.device
@@ -124,6 +151,9 @@ class CheckedEnv(Wrapper):
 
     def step(self, action: Tree) -> Step:
         return self._checked(self.env.step(tree.clone(action)))
+
+    def obey(self, command: Command) -> list[Any]:
+        return [command.run_on(self.env)]
 
     def _checked(self, step: Step) -> Step:
         self._ticks += 1

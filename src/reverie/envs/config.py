@@ -5,8 +5,18 @@ from typing import Any, Literal
 import torch
 
 from reverie.core.errors import ReverieError
-from reverie.core.options import Options, option
+from reverie.core.options import Options, TableOption, option
+from reverie.core.records import Spec
 from reverie.envs.opponents import AUTO, OpponentOption
+from reverie.envs.reset_options import ResetOptionsOption
+
+SUM = ":sum"
+USUAL_COST_KEY = "cost"
+
+
+class ActionBounds(Options):
+    low: tuple[float, ...] = option((), "The least of each number of the action, or of all.")
+    high: tuple[float, ...] = option((), "Likewise the most.")
 
 
 class EnvConfig(Options):
@@ -21,7 +31,18 @@ class EnvConfig(Options):
     max_episode_steps: int | None = option(
         None, "Truncate episodes here, in place of the env's limit.", low=1
     )
-    log_info: tuple[str, ...] = option((), "Keys of the env's info to log for each episode, such as success.")
+    log_info: tuple[str, ...] = option(
+        (), "Keys of info to log for each episode: the last value, as of success, or as KEY:sum the sum."
+    )
+    cost_key: str | None = option(
+        None, "The key of info whose sum is an episode's cost; by default cost, if there is a cost_limit."
+    )
+    reset_options: Any = ResetOptionsOption(
+        {}, "Passed to each reset: a value, a schedule, or a range such as uniform:0.8:1.2."
+    )
+    action_bounds: ActionBounds = TableOption(  # type: ignore[assignment]
+        {}, "Its low and high: narrower bounds for Box actions than the env's own."
+    )
     action_masks: bool = option(True, "Obey info['action_mask'], if the env gives it.")
     opponent: Any = OpponentOption(
         None, "Who plays the other seats: random, a run, a policy file, a function or, in training, league."
@@ -44,8 +65,27 @@ class EnvConfig(Options):
             del given["env_kwargs"]
         super().__init__(**given)
 
+    @property
+    def info_spec(self) -> dict[str, Any]:
+        """The fields of a `Spec` that say which infos are kept, and how."""
+        summed = [name.removesuffix(SUM) for name in self.log_info if name.endswith(SUM)]
+        cost_key = self.cost_key or (USUAL_COST_KEY if USUAL_COST_KEY in summed else None)
+        summed += [cost_key] if cost_key else []
+        keys = [name.removesuffix(SUM) for name in self.log_info] + summed
+        return {
+            "info_keys": tuple(dict.fromkeys(keys)),
+            "summed_keys": tuple(dict.fromkeys(summed)),
+            "cost_key": cost_key,
+        }
+
     def check(self) -> None:
         if self.opponent == AUTO:
             raise ReverieError("opponent is random, league, a run, a policy file or a function; not auto.")
         if self.wait == "any" and not self.workers:
             raise ReverieError("wait='any' needs workers: envs in one process cannot help waiting in turn.")
+
+
+def info_options(spec: Spec) -> dict[str, Any]:
+    """The way back from `info_spec`."""
+    log_info = [key + SUM * (key in spec.summed_keys) for key in spec.info_keys]
+    return {"log_info": log_info, "cost_key": spec.cost_key}

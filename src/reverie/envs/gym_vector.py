@@ -14,6 +14,7 @@ from reverie.core.seeding import child_seed
 from reverie.core.tree import Tree
 from reverie.envs import snapshots
 from reverie.envs.attributes import Attributes
+from reverie.envs.commands import Command
 from reverie.envs.gym_wrappers import goal_functions
 from reverie.envs.mask_sources import NAMES, key_in_observation, mask_method
 from reverie.envs.step_arrays import StepArrays, number
@@ -85,6 +86,22 @@ class GymVector:
         """Gymnasium seeds an env only once, so `seed` is not used."""
         self._attributes.undo_non_finite(self._recent_attributes)
         return self._reset(None)
+
+    def obey(self, command: Command) -> list[Any]:
+        inner = self.env.unwrapped
+        if isinstance(inner, SyncVectorEnv):
+            return [command.run_on(each) for each in inner.envs]
+        if not isinstance(inner, AsyncVectorEnv):
+            return [command.run_on(self.env)]
+        # An error in one of its workers would end them all.
+        if not all(inner.call("has_wrapper_attr", command.name)):
+            raise ReverieError(f"The env has no attribute '{command.name}'.")
+        if command.verb == "set":
+            inner.set_attr(command.name, list(command.arguments) * inner.num_envs)
+            return [None] * inner.num_envs
+        if command.verb == "get":
+            return list(inner.call("get_wrapper_attr", command.name))
+        return list(inner.call(command.name, *command.arguments, **command.keywords))
 
     def own_state(self) -> bytes | None:
         return self._attributes.dump()

@@ -79,8 +79,12 @@ def warn_of_wrappers(env: Any) -> None:
 class WithoutPauses(gymnasium.Wrapper):
     """Waits out an env's pauses, for code that plays a single env."""
 
+    def __init__(self, env: gymnasium.Env, reset_options: dict[str, Any] | None = None) -> None:
+        super().__init__(env)
+        self._keywords = {"options": reset_options} if reset_options else {}
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        obs, info = self.env.reset(seed=seed)
+        obs, info = self.env.reset(seed=seed, **self._keywords)
         while obs is None:
             obs, *_, info = step_without_action(self.env)
         return obs, info

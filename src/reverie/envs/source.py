@@ -20,7 +20,9 @@ from reverie.envs.config import EnvConfig
 from reverie.envs.control import ControlEnv
 from reverie.envs.gym_vector import GymVector
 from reverie.envs.gym_wrappers import is_gymnasiums_own, warn_of_wrappers
+from reverie.envs.no_env import NO_ENV, NoEnv
 from reverie.envs.opponents import LoadPolicy
+from reverie.envs.reset_options import ResetOptions
 from reverie.envs.sandbox import Sandbox
 from reverie.envs.suites import suite_of
 from reverie.envs.suites.base import SuiteTask
@@ -28,7 +30,7 @@ from reverie.envs.sync_env import SyncEnv, already_batched, count_copies, inspec
 from reverie.envs.teams import AgentIds, AllObservations
 from reverie.envs.versus import Versus
 from reverie.envs.workers.env import WorkerEnv
-from reverie.envs.wrappers import FrameStack, OnDevice, with_action_history
+from reverie.envs.wrappers import BoundedActions, FrameStack, OnDevice, with_action_history
 
 
 def is_instance(env: Any) -> bool:
@@ -42,11 +44,11 @@ class EnvSource:
 
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.env = env
-        self.name = name_of(env)
+        self.name = NO_ENV if isinstance(env, NoEnv) else name_of(env)
         self.config = config
         self.device = resolve_device(config.device)
         kwargs = dict(config.env_kwargs)
-        may_have_twin = isinstance(env, str) and not config.live and not config.workers
+        may_have_twin = isinstance(env, str) and not (config.live or config.workers or config.reset_options)
         self.twin = registry.native_twin(env, kwargs) if may_have_twin else None
         self.task = task = self._find_task()
         self.copyable = not config.live and not is_instance(env) and (task is None or task.copyable)
@@ -84,7 +86,7 @@ class EnvSource:
             is_explicit=asked is not None,
             evaluating=evaluating,
             counts_games=self.config.opponent is not None,
-            info_keys=self.config.log_info,
+            info_keys=self.config.info_spec["info_keys"],
             action_masks=self.config.action_masks,
             load_policy=load_policy,
         )
@@ -191,8 +193,10 @@ class EnvSource:
         for _ in range(count - 1):
             envs.append(self.build_one())
             on_failure.callback(envs[-1].close)
-        spec = replace(one, num_envs=one.num_envs * count, device=self.device, info_keys=config.log_info)
-        return SyncEnv(envs, spec, config.action_masks, self.sandbox, live=not self.copyable)
+        spec = replace(one, num_envs=one.num_envs * count, device=self.device, **config.info_spec)
+        options = ResetOptions(config.reset_options)
+        follows = options.has_schedules and not request.evaluating
+        return SyncEnv(envs, spec, config.action_masks, self.sandbox, not self.copyable, options, follows)
 
     def _open_workers(self, request: registry.Request) -> Env:
         config = self.config
@@ -214,18 +218,27 @@ class EnvSource:
 
     def _adopt_batched(self, built: Any) -> Env:
         config = self.config
+        if isinstance(built, NoEnv):
+            return NoEnv(replace(built.spec, device=self.device))
         env = built
         is_vector = isinstance(built, VectorEnv)
         check_spaces(built if is_vector else as_spec(built), "single_" * is_vector)
         warn_of_wrappers(built)
         if is_vector:
-            env = GymVector(built, self.device, config.log_info, config.action_masks, config.live)
+            env = GymVector(
+                built, self.device, config.info_spec["info_keys"], config.action_masks, config.live
+            )
         elif not is_built_in(type(built)):
             env = CheckedEnv(built, config.action_masks)
         if env is not built:
             env = SandboxedEnv(env, self.sandbox, live=not self.copyable)
         if config.max_episode_steps is not None:
             raise ReverieError("max_episode_steps cannot reset one slot of a batched env. Limit it inside.")
+        if config.reset_options:
+            raise ReverieError(
+                "reset_options cannot reach a batched env, which resets its slots itself. "
+                "Pass a function that builds one copy, or set them in a callback by event.env."
+            )
         return env if resolve_device(env.spec.device) == self.device else OnDevice(env, self.device)
 
     def _with_other_players(self, env: Env, load_policy: LoadPolicy | None) -> Env:
@@ -236,12 +249,25 @@ class EnvSource:
         return env if config.opponent is None else Versus(env, config.opponent, load_policy)
 
     def _finish(self, env: Env) -> Env:
-        missing = [key for key in self.config.log_info if key not in env.spec.info_keys]
-        if missing:
-            raise ReverieError(f"log_info names {missing}, but {self.name} reports no such info.")
+        self._declare_infos(env)
+        if self.config.action_bounds.given:
+            env = BoundedActions(env, self.config.action_bounds.low, self.config.action_bounds.high)
         if self.config.agent_ids:
             check_has_players(env.spec, "agent_ids")
         return as_shown(env, self.config.agent_ids, self._frame_stack, self.config.action_history)
+
+    def _declare_infos(self, env: Env) -> None:
+        spec, wanted = env.spec, self.config.info_spec
+        if wanted["cost_key"] not in (None, *spec.info_keys):
+            raise ReverieError(
+                f"The cost is info['{wanted['cost_key']}'], but {self.name} reports no such info. "
+                "Name its key as cost_key."
+            )
+        if missing := [key for key in wanted["info_keys"] if key not in spec.info_keys]:
+            raise ReverieError(f"log_info names {missing}, but {self.name} reports no such info.")
+        if summed := wanted["summed_keys"]:
+            summed = tuple(dict.fromkeys(spec.summed_keys + summed))
+            env.spec = replace(spec, summed_keys=summed, cost_key=wanted["cost_key"] or spec.cost_key)
 
 
 def as_shown(env: Env, agent_ids: bool, frames: int, actions: int) -> Env:

@@ -15,6 +15,7 @@ from reverie.core.devices import upload
 from reverie.core.errors import NonFiniteError, ReverieError
 from reverie.core.records import Spec, Step
 from reverie.core.tree import Tree
+from reverie.envs.reset_options import AT_THE_END
 
 # Up to this size, Python's sum is faster than a call to NumPy.
 FEW_NUMBERS = 64
@@ -160,6 +161,8 @@ class SlotArrays(StepArrays):
         """In a sub-env's first slot: the number of its latest episode, which decides the seed."""
         self.early_reward = allocate(np.full(spec.num_envs, np.nan, np.float32))
         """What an agent was paid before its first decision, which counts only in a game's result."""
+        self.progress = allocate(np.array(AT_THE_END))
+        """How far the run has come, for the schedules of `reset_options`."""
         self._action_paths = [path for path, _ in leaves]
         self._columns = [self.actions[name] for name in self.actions.dtype.names or ()]
         space = spec.action_space
@@ -207,6 +210,7 @@ class SlotWriter:
         """Forget any episode under way. The next observation is a first one."""
         self.in_episode = False
         self._pending_reward = 0.0
+        self._pending_sums: dict[str, float] = {}
         self._pending_truncation = False
         self.idle()
 
@@ -222,7 +226,11 @@ class SlotWriter:
     ) -> bool:
         """Returns whether the episode is over. One that ends before its first decision makes no step."""
         if obs is None:
+            self._add_to_sums(info)
             return self._pause(reward, terminated, truncated)
+        if self._pending_sums:
+            self._add_to_sums(info)
+            info, self._pending_sums = {**info, **self._pending_sums}, {}
         arrays, slot = self.arrays, self.slot
         over = bool(terminated or truncated or self._pending_truncation)
         is_ready = self.in_episode or not over
@@ -239,6 +247,14 @@ class SlotWriter:
         self._pending_reward = 0.0
         self._pending_truncation = False
         return over
+
+    def _add_to_sums(self, info: Mapping[str, Any]) -> None:
+        """What is summed waits through a pause, as rewards do."""
+        for key in self.arrays.spec.summed_keys:
+            if info.get(key) is not None:
+                self._pending_sums[key] = self._pending_sums.get(key, 0.0) + number(
+                    info[key], f"info[{key!r}]"
+                )
 
     def _pause(self, reward: Any, terminated: Any, truncated: Any) -> bool:
         if terminated and self.in_episode:

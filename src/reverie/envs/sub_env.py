@@ -1,7 +1,9 @@
 """One copy of a Gymnasium or PettingZoo env: its episodes, and bringing it back to a checkpoint."""
 
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -11,14 +13,18 @@ from reverie.core.seeding import child_seed
 from reverie.envs import snapshots
 from reverie.envs.adapters import GymAdapter, adapter_for
 from reverie.envs.attributes import Attributes, without_generators
+from reverie.envs.commands import Command, EnvSettings, repeat
 from reverie.envs.faults import Fault
 from reverie.envs.generators import Entropy, SeededGenerators
 from reverie.envs.gym_wrappers import is_gymnasiums_own
+from reverie.envs.reset_options import AT_THE_END, ResetOptions
 from reverie.envs.sandbox import Sandbox
 from reverie.envs.step_arrays import SlotArrays, SlotWriter
 
 # An episode that never ends must not fill the memory with its actions.
 MAX_REPLAYED_STEPS = 1_000_000
+# Of an episode's log: what only `reset_options` and callbacks fill.
+STEERING = ("progress", "settings", "commands")
 EMPTY_STATE: State = {"small": {}, "large": {}, "opaque": {}, "first": {}, "lost": (), "tied": ()}
 
 
@@ -37,6 +43,17 @@ class EpisodeLog:
     """The ticks so far of a pause that is under way."""
     start: Any = None
     """The env's attributes and generators before its reset. None for its very first."""
+    progress: tuple[float, ...] | None = None
+    """The run's, at its reset."""
+    settings: tuple[Any, ...] = ()
+    """The commands that held at its reset."""
+    commands: list[tuple[int, Any]] = field(default_factory=list)
+    """Those that came during it, each with its length by then."""
+
+    @classmethod
+    def of(cls, stored: State) -> "EpisodeLog":
+        steering = {name: snapshots.load(stored[name]) for name in STEERING if name in stored}
+        return cls(**{name: value for name, value in stored.items() if name != "own"} | steering)
 
 
 @dataclass
@@ -53,7 +70,14 @@ class SubEnv:
     """As Gymnasium asks, the env gets a seed in its first reset and in no later one."""
 
     def __init__(
-        self, env: Any, arrays: SlotArrays, slots: range, index: int, sandbox: Sandbox, live: bool
+        self,
+        env: Any,
+        arrays: SlotArrays,
+        slots: range,
+        index: int,
+        sandbox: Sandbox,
+        live: bool,
+        options: ResetOptions,
     ) -> None:
         self.adapter = (adapter_for(env) or GymAdapter)(env, [SlotWriter(arrays, slot) for slot in slots])
         self.arrays = arrays
@@ -68,6 +92,10 @@ class SubEnv:
         self.seed = 0
         self.log = EpisodeLog()
         self.attributes = Attributes(env)
+        self._options = options
+        self._settings = EnvSettings()
+        self._first = EpisodeLog()
+        """Holds the `progress` and the `settings` of the very first reset."""
         self._actions = arrays.actions[slots.start : slots.stop]
         self._generators = SeededGenerators(0)
         self._entropy = Entropy()
@@ -110,6 +138,10 @@ class SubEnv:
         # Noted first, so that a seed whose reset crashes the process is not tried again.
         self.arrays.episode[self.slots.start] = number
         self.log = log = EpisodeLog(number, self._phase == "unseeded", is_abandoned=False)
+        log.progress = tuple(self.arrays.progress.tolist()) if self._options.has_schedules else None
+        log.settings = self._settings.stored()
+        if not self.attributes.has_started:
+            self._first = EpisodeLog(progress=log.progress, settings=log.settings)
         pending, self._pending_state = self._pending_state, None
         restored = {} if pending is None else self.attributes.safe_for_hardware(pending)
         self.attributes.restore(restored)
@@ -140,10 +172,33 @@ class SubEnv:
 
     def _reset(self, seed: int | None) -> bool:
         self.adapter.clear()
+        reset: Any = self.adapter.reset
+        if self._options:
+            own_seed = child_seed(self._seed_of(self.log.number) if seed is None else seed, "options")
+            reset = partial(reset, options=self._options.draw(own_seed, self.log.progress or AT_THE_END))
         if self.is_trusted:
-            return self.adapter.reset(seed)
+            return reset(seed)
         key = (self.seed, self.index, self.log.number)
-        return self.sandbox.watch(self._entropy.during, self.adapter.reset, seed, key)
+        return self.sandbox.watch(self._entropy.during, reset, seed, key)
+
+    def obey(self, command: Command) -> Any:
+        self._generators.install()
+        try:
+            result = command.run_on(self.adapter.env)
+        finally:
+            self._generators.take()
+        if command.verb != "get":
+            stored, log = command.stored(), self.log
+            self._settings.note(command, stored)
+            if stored is not None and not self.live and log.length <= MAX_REPLAYED_STEPS:
+                log.commands.append((log.length, stored))
+        return result
+
+    def _repeat_settings(self, settings: tuple[Any, ...]) -> None:
+        """For what no attribute shows. Those that do show go back, to be restored as any are."""
+        repeat(settings, self.adapter.env, may_call=not self.may_be_hardware)
+        if settings and not self.may_be_hardware:
+            self.attributes.go_back_to_start(keep={})
 
     def _advance(self) -> None:
         log = self.log
@@ -166,26 +221,49 @@ class SubEnv:
 
     def own_state(self) -> bytes | None:
         """What outlives an episode."""
+        first = {"first_progress": self._first.progress, "first_settings": self._first.settings}
+        own = {
+            name: value for name, value in (first | {"settings": self._settings.stored()}).items() if value
+        }
         if self._pending_state is not None:
-            return snapshots.dump(self._pending_state)
-        return self.attributes.dump(generators=self._generators.state())
+            return snapshots.dump(self._pending_state | own)
+        if not self.attributes.has_started:
+            return snapshots.dump(own) if own else None
+        return self.attributes.dump(generators=self._generators.state(), **own)
+
+    def unpack(self, stored: bytes | None) -> State | None:
+        """Take the settings of an `own_state`. Returns its attributes, or None if the env never started."""
+        state = {} if stored is None else snapshots.load(stored)
+        self._settings = EnvSettings(state.get("settings", ()))
+        self._first = EpisodeLog(
+            progress=state.get("first_progress"), settings=state.get("first_settings", ())
+        )
+        if "first_seed" in state:
+            return state
+        self._first.settings = self._settings.stored()
+        return None
 
     def state_dict(self) -> State:
         log = self.log
         start = None if log.start is None or self.live else snapshots.dump(log.start)
-        return vars(log) | {"actions": bytes(log.actions), "start": start, "own": self.own_state()}
+        state = {name: value for name, value in vars(log).items() if name not in STEERING}
+        state |= {name: snapshots.dump(value) for name in STEERING if (value := getattr(log, name))}
+        return state | {"actions": bytes(log.actions), "start": start, "own": self.own_state()}
 
     def repeat_first_reset(self, state: State | None, number: int | None = None) -> None:
         """It builds what the env works with, and the stored attributes count from it."""
         seed = None if state is None else state["first_seed"]
         if seed is None and number is not None:
             seed = self._seed_of(number)
+        repeat(self._first.settings, self.adapter.env, may_call=not self.may_be_hardware)
+        self.log.progress = self._first.progress
         self._was_over = seed is not None and not self.may_be_hardware and self._reset_with(seed)
 
     def adopt(self, state: State | None, seeds_anew: bool = False) -> list[str]:
         """Take stored attributes, with no episode. Returns those that do not come back."""
         if state is None:
             return []
+        self._repeat_settings(self._settings.stored())
         self._generators = SeededGenerators.from_state(state["generators"])
         if self.may_be_hardware:
             self._pending_state = state
@@ -237,8 +315,13 @@ class SubEnv:
     def _replay(self, saved: EpisodeLog, state: State) -> list[str]:
         lost, over = [], self._was_over
         self.log = log = EpisodeLog(saved.number, saved.is_seeded, is_abandoned=False)
+        log.progress, log.settings, log.commands = saved.progress, saved.settings, list(saved.commands)
+        due = defaultdict(list)
+        for length, command in saved.commands:
+            due[length].append(command)
         self._generators.install()
         if saved.start is not None:
+            self._repeat_settings(saved.settings)
             attributes, generators = snapshots.load(saved.start)
             attributes = self.attributes.portable(state, attributes)
             log.start = (attributes, generators)
@@ -249,10 +332,12 @@ class SubEnv:
         self._log_tick(over)
         for records in np.frombuffer(saved.actions, self._actions.dtype).reshape(-1, len(self._actions)):
             self._wait_out_pause(MAX_REPLAYED_STEPS)
+            repeat(due.pop(log.length, ()), self.adapter.env)
             if not log.over:
                 self._actions[...] = records
                 self._advance()
         self._wait_out_pause(saved.idle or MAX_REPLAYED_STEPS)
+        repeat(due.pop(log.length, ()), self.adapter.env)
         self._generators.take()
         return lost
 

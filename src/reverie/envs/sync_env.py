@@ -7,14 +7,16 @@ from typing import Any, TypeVar
 from reverie.core.errors import ReverieError, warn
 from reverie.core.protocols import State
 from reverie.core.records import Spec, Step
+from reverie.core.status import Status
 from reverie.core.tree import Tree
-from reverie.envs import snapshots
 from reverie.envs.adapters import GymAdapter, PettingZooAdapter, adapter_for
 from reverie.envs.attributes import names_of
+from reverie.envs.commands import Command
 from reverie.envs.config import EnvConfig
 from reverie.envs.faults import Fault, FaultTracker
 from reverie.envs.gym_wrappers import warn_of_wrappers
 from reverie.envs.registry import Request
+from reverie.envs.reset_options import ResetOptions, progress_of
 from reverie.envs.sandbox import Sandbox
 from reverie.envs.step_arrays import SlotArrays
 from reverie.envs.sub_env import EpisodeLog, RestoreReport, SubEnv
@@ -23,6 +25,7 @@ T = TypeVar("T")
 # Each reset is watched for changes to the process. Steps are only at first: a run undoes later ones itself.
 WATCHED_TICKS = 100
 MAX_COPIES = 4096
+NO_OPTIONS = ResetOptions({})
 
 
 class SubEnvGroup:
@@ -36,12 +39,13 @@ class SubEnvGroup:
         sandbox: Sandbox,
         first: int = 0,
         live: bool = False,
+        options: ResetOptions = NO_OPTIONS,
     ) -> None:
         self.sandbox = sandbox
         self._watched_ticks = 0
         self._needs_no_sandbox = False
         self.sub_envs = [
-            SubEnv(env, arrays, range(index * agents, (index + 1) * agents), index, sandbox, live)
+            SubEnv(env, arrays, range(index * agents, (index + 1) * agents), index, sandbox, live, options)
             for index, env in enumerate(envs, start=first)
         ]
 
@@ -79,8 +83,8 @@ class SubEnvGroup:
         return [sub_env.state_dict() for sub_env in self.sub_envs]
 
     def restore(self, seed: int, logs: list[State], obstacle: str | None) -> list[RestoreReport]:
-        states = [_loaded(log["own"]) for log in logs]
-        saved = [EpisodeLog(**{name: value for name, value in log.items() if name != "own"}) for log in logs]
+        states = [sub_env.unpack(log["own"]) for sub_env, log in zip(self.sub_envs, logs, strict=True)]
+        saved = list(map(EpisodeLog.of, logs))
         # All first, in the order of the run, since the copies may share something.
         for sub_env, state, log in zip(self.sub_envs, states, saved, strict=True):
             sub_env.seed = seed
@@ -93,16 +97,21 @@ class SubEnvGroup:
         return [sub_env.own_state() for sub_env in self.sub_envs]
 
     def load_own_state(self, stored: list[bytes | None], seeds_anew: bool) -> list[str]:
-        pairs = list(zip(self.sub_envs, map(_loaded, stored), strict=False))
+        pairs = [(sub_env, sub_env.unpack(own)) for sub_env, own in zip(self.sub_envs, stored, strict=False)]
         for sub_env, state in pairs:
             self._in_sandbox(sub_env.repeat_first_reset, state)
         return [key for sub_env, state in pairs for key in self._in_sandbox(sub_env.adopt, state, seeds_anew)]
 
     def restart(self, seed: int, stored: list[bytes | None]) -> None:
         self.abandon(seed)
-        for sub_env, state in zip(self.sub_envs, map(_loaded, stored), strict=True):
-            if state is not None:
+        for sub_env, own in zip(self.sub_envs, stored, strict=True):
+            if (state := sub_env.unpack(own)) is None:
+                self._in_sandbox(sub_env.repeat_first_reset, None)
+            else:
                 self._in_sandbox(sub_env.restart, state)
+
+    def obey(self, command: Command) -> list[Any]:
+        return [self._in_sandbox(sub_env.obey, command) for sub_env in self.sub_envs]
 
     def _in_sandbox(self, function: Callable[..., T], *arguments: Any) -> T:
         self._watch_again()
@@ -113,14 +122,31 @@ class SyncEnv(SubEnvGroup):
     """A group as an `Env`. A `live` env is never replayed: after a restore it starts a new episode."""
 
     def __init__(
-        self, envs: Sequence[Any], spec: Spec, action_masks: bool, sandbox: Sandbox, live: bool
+        self,
+        envs: Sequence[Any],
+        spec: Spec,
+        action_masks: bool,
+        sandbox: Sandbox,
+        live: bool,
+        options: ResetOptions = NO_OPTIONS,
+        follows_schedules: bool = False,
     ) -> None:
         self.spec = spec
         self.live = live
         self.arrays = SlotArrays(spec, action_masks)
-        super().__init__(envs, self.arrays, spec.num_envs // len(envs), sandbox, live=live)
+        super().__init__(envs, self.arrays, spec.num_envs // len(envs), sandbox, live=live, options=options)
         self.faults = FaultTracker(len(envs), live)
         self._seed = 0
+        self._follows_schedules = follows_schedules
+        self._status: Status | None = None
+
+    def follow(self, status: Status) -> None:
+        self._status = status if self._follows_schedules else None
+
+    def tick(self) -> list[Fault]:
+        if self._status is not None:
+            self.arrays.progress[:] = progress_of(self._status)
+        return super().tick()
 
     def reset(self, seed: int) -> Step:
         self._seed = seed
@@ -190,10 +216,6 @@ def count_copies(request: Request, agents: int, at_least: int = 1) -> int:
 
 def already_batched() -> ReverieError:
     return ReverieError("workers step Gymnasium or PettingZoo envs. This one is already a batch of slots.")
-
-
-def _loaded(stored: bytes | None) -> State | None:
-    return None if stored is None else snapshots.load(stored)
 
 
 def warn_if_inexact(reports: list[RestoreReport]) -> None:

@@ -1,9 +1,13 @@
 """Envs made from other envs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from gymnasium import Space
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from reverie.core import action_history, spaces, tree
@@ -14,7 +18,7 @@ from reverie.core.protocols import Env, State, Stateful
 from reverie.core.records import Step
 from reverie.core.status import Status
 from reverie.core.tree import Tree
-from reverie.nets.actions import PastActions
+from reverie.nets.actions import ACTION_SLACK, PastActions
 
 
 class Wrapper:
@@ -177,3 +181,39 @@ class OnDevice(Wrapper):
     def step(self, action: Tree) -> Step:
         step = self.env.step(tree.to_device(action, self.env.spec.device))
         return tree.to_device(step, self.spec.device)
+
+
+class BoundedActions(Wrapper):
+    """Shows a narrower Box of actions than the env's own, and lets none beyond it through."""
+
+    def __init__(self, env: Env, low: Sequence[float], high: Sequence[float]) -> None:
+        super().__init__(env)
+        space = narrowed(env.spec.action_space, low, high)
+        self.spec = replace(env.spec, action_space=space)
+        kind = spaces.tensor_dtype(space)
+        self._bounds = [torch.tensor(end).to(env.spec.device, kind) for end in (space.low, space.high)]
+
+    def reset(self, seed: int) -> Step:
+        return self.env.reset(seed)
+
+    def step(self, action: Tensor) -> Step:
+        return self.env.step(action.clamp(*self._bounds))
+
+
+def narrowed(space: Space, low: Sequence[float], high: Sequence[float]) -> Box:
+    """An end that is not given stays."""
+    if not isinstance(space, Box):
+        raise ReverieError(f"action_bounds needs a Box of actions, and the env's are {space}.")
+    if not {len(low), len(high)} <= {0, 1, space.low.size}:
+        raise ReverieError(f"action_bounds needs one low and high, or one for each number of {space}.")
+    lowest, highest = (
+        np.resize(given, space.shape).astype(space.dtype) if given else own
+        for given, own in ((low, space.low), (high, space.high))
+    )
+    # A log's rounding may have put its numbers a little outside.
+    slack = ACTION_SLACK * (highest.astype(float) - lowest)
+    if ((lowest > highest) | (lowest < space.low - slack) | (highest > space.high + slack)).any():
+        raise ReverieError(
+            f"action_bounds go from {lowest} to {highest}, which is not within the env's {space}."
+        )
+    return Box(lowest, highest, dtype=space.dtype.type)

@@ -17,6 +17,8 @@ from reverie.experiment.migrations import migrate, newest_version
 MAX_BYTES = 2**20
 # TOML has no null, and to an env the word "none" may be a value of its own.
 NONE = "<none>"
+# Their names are the env's, and no options of ours.
+USERS_TABLES = ("env_kwargs", "reset_options")
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
@@ -87,7 +89,14 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def differences(before: Mapping[str, Any], after: Mapping[str, Any], ignore: tuple[str, ...]) -> list[str]:
     """Each setting that `before` has and `after` changes, in words. A newer release may add settings."""
     old, new = flatten(before), flatten(after)
-    names = [*old, *(name for name in new if name not in old and name.startswith("env_kwargs."))]
+    names = [
+        *old,
+        *(
+            name
+            for name in new
+            if name not in old and name.partition(".")[0] in (*USERS_TABLES, "action_bounds")
+        ),
+    ]
     return [
         f"{name.removesuffix('.name')} was {old.get(name, 'unset')} and is now {new.get(name, 'unset')}"
         for name in names

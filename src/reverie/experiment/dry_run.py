@@ -8,6 +8,7 @@ from reverie.core.devices import resolve_device
 from reverie.core.errors import ReverieError
 from reverie.core.imports import NotImported, check_permitted, is_import_path
 from reverie.envs.config import EnvConfig
+from reverie.envs.no_env import NO_ENV
 from reverie.envs.source import EnvSource
 from reverie.experiment.recipe import Recipe
 from reverie.experiment.seeds import JOBS, choose_seeds
@@ -18,7 +19,7 @@ UNKNOWN_ENV = "<the env that a file names>"
 def check_env_name(env: Any, config: EnvConfig) -> None:
     if is_import_path(env):
         check_permitted("env", env)
-    if env == UNKNOWN_ENV:
+    if env in (UNKNOWN_ENV, NO_ENV):
         resolve_device(config.device)
     else:
         EnvSource(env, config)

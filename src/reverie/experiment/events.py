@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from reverie.agents.base import Agent
 from reverie.core.status import Status
+from reverie.envs.commands import EnvHandle
 
 
 @dataclass(kw_only=True)
@@ -17,6 +18,10 @@ class Event:
     metrics: dict[str, float]
     """The cycle's losses and the recent `return`; or the evaluation's `eval_return` and `eval_length`."""
     agent: Agent
+    env: EnvHandle = field(repr=False)
+    """`call(name, *args)`, `get(name)` and `set(name, value)` reach every copy of the training env."""
+    eval_env: EnvHandle = field(repr=False)
+    """Likewise for the env that evaluations play in, which `env` leaves alone."""
     log: Callable[[str, Any], None] = field(repr=False)
     """`log(name, value)` adds a number to the metrics. A row holds the mean of those since the last."""
     save: Callable[[], None] = field(repr=False)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from reverie.agents import AGENTS
+from reverie.agents.anchor import Anchor
 from reverie.agents.base import Agent, OffPolicyConfig, OnPolicyConfig
 from reverie.agents.impala import ActorsConfig
 from reverie.agents.memory import acting_spec
@@ -24,10 +25,10 @@ from reverie.core.process_settings import in_float32
 from reverie.core.protocols import Env
 from reverie.core.seeding import child_seed, forked
 from reverie.core.space_format import check_fit
-from reverie.envs.config import EnvConfig
+from reverie.envs.config import EnvConfig, info_options
 from reverie.envs.wrappers import layer_with
 from reverie.experiment import config_file, tensor_file
-from reverie.experiment.demos import read_demos
+from reverie.experiment.demos import Demos
 from reverie.experiment.events import Callback
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.league import League
@@ -42,9 +43,12 @@ from reverie.flows import FLOWS
 from reverie.flows.base import Flow
 from reverie.flows.demos import TakesDemos
 from reverie.flows.distributed import Distributed
+from reverie.flows.offline import Offline
+from reverie.flows.offline_model import offline_flow_for
 from reverie.flows.team import TeamFlow
 from reverie.monitor.logger import Logger
 from reverie.monitor.trackers import Trackers
+from reverie.nets.multiplier import Multiplier
 from reverie.storage.datasets import check_destination
 
 # Below this many weights, a second thread costs more in hand-overs than it saves.
@@ -72,6 +76,7 @@ class Origin:
     """The settings in which a run that is found in `out` may differ from this one."""
     stored: Mapping[str, Any] | None = None
     """Those of the run that is resumed, whose parts keep their names."""
+    demos: Demos | None = None
 
     def amend(self, described: dict[str, Any]) -> dict[str, Any]:
         settings = described | self.names
@@ -104,7 +109,9 @@ class Experiment:
         self.agent = agent
         self.eval_env = eval_env
         self.callbacks = check_callbacks(callbacks)
-        self.config = RunConfig(**options).completed(agent.default_steps)
+        self.config = RunConfig(**options).completed(agent.default_steps, _has_multiplier(agent))
+        read_before = None if _origin is None else _origin.demos
+        self.demos = read_before or Demos(self.config.demos, self.config.columns)
         if self.config.train_between == "episodes" and env.spec.num_envs > 1:
             raise ReverieError(
                 f"train_between='episodes' needs one slot, not {env.spec.num_envs}: "
@@ -150,8 +157,8 @@ class Experiment:
             # Before the folder is made, so that what is refused leaves nothing behind.
             if self.config.out is None or not RunFolder(self.config.out).checkpoint_files():
                 self._warm_start()
-            if self.flow.is_offline and self.eval_env is None and self.config.eval_episodes:
-                warn("The policy gets no score, since the env cannot be copied. Name an eval_env for that.")
+            elif isinstance(self.flow, Offline) and self.flow.needs_rewards:
+                self._take_demos(self.flow)
             folder = self._claim_folder(stack)
             load = None
             if folder.holds_run:
@@ -180,7 +187,7 @@ class Experiment:
             num_envs=spec.num_envs,
             frame_stack=spec.frame_stack,
             action_history=spec.action_history,
-            log_info=spec.info_keys,
+            **info_options(spec),
         )
         run = self.config.replace(threads=self.threads).plain_values()
         settings = {
@@ -228,18 +235,26 @@ class Experiment:
             else:
                 self._take_weights(flow, None)
         if config.demos is not None and isinstance(flow, TakesDemos):
-            trajectories, source = read_demos(config.demos, self.env.spec, outcomes=not flow.is_offline)
-            with forked(self.env.spec.device, child_seed(config.seed, "demos")):
-                flow.take_demos(trajectories)
-            steps = sum(map(len, trajectories))
-            self.logger.say(f"Took {steps:,} steps in {len(trajectories):,} episodes from {source}")
+            self._take_demos(flow)
+
+    def _take_demos(self, flow: TakesDemos) -> None:
+        spec = self.env.spec
+        trajectories = self.demos.read(spec, outcomes=not isinstance(flow, Offline) or flow.needs_rewards)
+        with forked(spec.device, child_seed(self.config.seed, "demos")):
+            flow.take_demos(trajectories)
+        self.logger.say(self.demos.describe(trajectories))
 
     def _take_weights(self, flow: Flow, role: str | None) -> None:
         config, agent = self.config, flow.agent
         settings = self.settings if role is None else self.settings | agent.config.record()
         transfer = start_from(config.init_from, config.init_parts, agent, settings, role)
         if (warmup := flow.attached_hooks.get("warmup")) is not None:
-            warmup.starts_trained = ("model" if isinstance(agent, MPC) else "policy") in transfer.loaded
+            # A planner that has learned no cost yet could not keep its limit.
+            can_plan = isinstance(agent, MPC) and (agent.budget is None or bool(agent.budget.episode_steps))
+            warmup.starts_trained = "policy" in transfer.loaded or (can_plan and "model" in transfer.loaded)
+        for module in agent.modules():
+            if isinstance(module, Anchor) and "policy" in transfer.loaded:
+                module.set_here()
         say = warn if transfer.has_mismatch else self.logger.say
         whose = "" if role is None else f" for {role}"
         say(f"Loaded from {config.init_from}{whose}: {', '.join(transfer.loaded)}.{transfer.reasons}")
@@ -250,11 +265,18 @@ def make_flow(choice: Any, env: Env, agent: Agent, open_env: Callable[[], Env] |
     part = Part.choose("flow", FLOWS, choice, "auto")
     if part.source is None:
         part = Part.choose("flow", FLOWS, {"name": _usual_flow(agent), **part.options})
+    if part.source is Offline:
+        part = replace(part, source=offline_flow_for(agent))
     takes_actors = inspect.isclass(part.source) and issubclass(part.source, Distributed)
     if _has_actors(agent.unwrapped) and not takes_actors:
         raise ReverieError(f"The flow {part.name} collects in this process. Set actors=0.")
     with in_float32():
         return part.build_a(Flow, env, agent, open_env) if takes_actors else part.build_a(Flow, env, agent)
+
+
+def _has_multiplier(agent: Agent) -> bool:
+    """Its policy swings around the limit as it learns, so several are scored."""
+    return isinstance(getattr(agent, "multiplier", None), Multiplier)
 
 
 def _has_actors(agent: Agent) -> bool:

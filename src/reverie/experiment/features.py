@@ -33,9 +33,10 @@ def features_of(agent: type[Agent]) -> list[str]:
     has["masks"] = has["Discrete"]
     has["memory"] = "sequence_length" in config.fields
     has["augment"] = "augment" in config.fields
-    has["noise"] = "noise" in config.fields
-    has["prioritized"] = isinstance(config, OffPolicyConfig) and not getattr(config, "is_on_policy", False)
-    has_replay = "warmup_steps" in config.fields
+    has["noise"] = "noise" in config.fields and not is_offline
+    has_replay = "warmup_steps" in config.fields and not is_offline
+    is_off_policy = isinstance(config, OffPolicyConfig) and not getattr(config, "is_on_policy", False)
+    has["prioritized"] = has_replay and is_off_policy
     has["her"] = has_replay and agent.flow != "world-model"
     has["intrinsic"] = "intrinsic" in config.fields and not is_offline
     has["demos"] = has_replay or is_offline

@@ -25,6 +25,7 @@ from reverie.envs.source import EnvSource, PortableSource
 from reverie.envs.suites import suite_of
 from reverie.envs.wrappers import FrameStack, with_action_history
 from reverie.experiment.config_file import flatten, storable
+from reverie.experiment.demos import Demos
 from reverie.experiment.experiment import Experiment, Origin, Run, check_callbacks, check_out, make_flow
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.games import (
@@ -35,6 +36,7 @@ from reverie.experiment.games import (
     settings_of_team,
 )
 from reverie.experiment.kept_opponents import as_kept
+from reverie.experiment.offline import as_source_was, with_spaces_of
 from reverie.experiment.own_secrets import load_other_policy
 from reverie.experiment.placement import with_device
 from reverie.experiment.policy_file import load_policy
@@ -50,7 +52,7 @@ from reverie.monitor.logger import Logger
 # Copies of a simulator cost memory and start-up time; slots of a native env cost nothing.
 EVALUATION_COPIES = 4
 EVALUATION_NATIVE_SLOTS = 1024
-FOR_ANY_EVAL_ENV = ("device", "log_info", "action_masks", "opponent")
+FOR_ANY_EVAL_ENV = ("device", "log_info", "cost_key", "action_bounds", "action_masks", "opponent")
 
 
 def launch(
@@ -68,16 +70,24 @@ def launch(
             ExitStack() as on_failure,
             forked(torch.device("cpu"), child_seed(recipe.run_config.seed, "build")),
         ):
-            experiment = _build(with_device(recipe), callbacks, logger, stored, on_failure)
+            demos = Demos(recipe.run_config.demos, recipe.run_config.columns)
+            recipe = with_spaces_of(demos, as_source_was(recipe) if stored is None else recipe)
+            experiment = _build(with_device(recipe), callbacks, logger, stored, on_failure, demos)
             on_failure.pop_all()
         if stored is None and recipe.preset_changes:
             listed = ", ".join(f"{name}={value}" for name, value in recipe.preset_changes.items())
-            logger.say(f"The preset {recipe.preset} sets {listed}")
+            setter = "Offline learning" if recipe.preset == "none" else f"The preset {recipe.preset}"
+            logger.say(f"{setter} sets {listed}")
         return experiment.run()
 
 
 def _build(
-    recipe: Recipe, callbacks: Any, logger: Logger, stored: Mapping[str, Any] | None, on_failure: ExitStack
+    recipe: Recipe,
+    callbacks: Any,
+    logger: Logger,
+    stored: Mapping[str, Any] | None,
+    on_failure: ExitStack,
+    demos: Demos | None = None,
 ) -> Experiment:
     source = EnvSource(recipe.env, config_of_all_players(recipe))
     open_env = actor_env(recipe, source)
@@ -115,7 +125,9 @@ def _build(
         **(settings_of_team(recipe, agent) if isinstance(agent, Team) else {}),
     }
     may_differ = _machine_settings(recipe.env) + (() if stored is None else CHANGEABLE_ON_RESUME)
-    origin = Origin(logger, storable(names), may_differ, stored)
+    # The checkpoint's hash tells whether they are the same.
+    may_differ += ("demos",) * (recipe.flow.name == "offline")
+    origin = Origin(logger, storable(names), may_differ, stored, demos)
     return Experiment(env, agent, flow, eval_env=eval_env, callbacks=callbacks, _origin=origin, **run.given)
 
 
@@ -206,6 +218,8 @@ def relaunch(path: str | Path, given: dict[str, Any], callbacks: Any) -> Run:
     changes = {
         name: given.pop(name) for name in list(given) if name.partition(".")[0] in CHANGEABLE_ON_RESUME
     }
+    if "demos" in given and stored["flow"]["name"] == "offline":
+        changes["demos"] = given.pop("demos")
     moves = _take_moves(given, stored["env"])
     kept = {name: value for name, value in stored.items() if name not in changes}
     settings, imports = supply(kept, given, may_import=True)

@@ -16,6 +16,7 @@ from reverie.core.devices import free_memory, resolve_device
 from reverie.core.records import Spec
 from reverie.core.seeding import forked
 from reverie.envs.adapters import adapter_for, check_spaces
+from reverie.envs.no_env import NO_ENV
 from reverie.envs.source import EnvSource, is_instance
 from reverie.envs.suites import suite_of
 from reverie.experiment.experiment import count_weights
@@ -87,6 +88,8 @@ def _gains_from_a_gpu(recipe: Recipe) -> bool:
 def _survey(recipe: Recipe) -> Spec | None:
     """The spec that the run will have. None if the env must not be opened for a look, or takes a device."""
     env, config = recipe.env, config_of_all_players(recipe)
+    if isinstance(env, str) and env == NO_ENV:
+        return None
     if isinstance(env, VectorEnv):
         check_spaces(env, "single_")
         return Spec(

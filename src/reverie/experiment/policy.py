@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from reverie.agents.base import Agent
 from reverie.agents.capturing import attach_graphs
 from reverie.agents.memory import acting_spec, has_memory
+from reverie.agents.mpc import MPC
 from reverie.agents.team import Team
 from reverie.core import masks, players, spaces, tree
 from reverie.core.devices import in_fp32
@@ -47,6 +48,8 @@ class TrainedPolicy:
         self._given_space = own_spec.observation_space
         """Of the observations that a user passes."""
         self._remembers = has_memory(agent.unwrapped.config) or self.spec.action_history > 0
+        # A planner with a cost limit remembers what it has spent.
+        self._remembers |= isinstance(agent, MPC) and agent.budget is not None
         self.settings = settings
         """The settings of the run that it came from."""
         self._observed_mask = observed_mask(own_spec, settings)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from reverie.agents import AGENTS, aliases
-from reverie.agents.base import Agent, OnPolicyConfig
+from reverie.agents.base import Agent, OffPolicyConfig, OnPolicyConfig
+from reverie.agents.costs import cost_limit_of
 from reverie.agents.memory import critic_keys
 from reverie.core.devices import using_threads
 from reverie.core.errors import ReverieError, unknown
@@ -20,10 +21,11 @@ from reverie.core.players import CENTRAL_STATE
 from reverie.core.process_settings import in_float32
 from reverie.core.records import Spec
 from reverie.core.seeding import child_seed, forked
-from reverie.envs.config import EnvConfig
+from reverie.envs.config import USUAL_COST_KEY, EnvConfig
+from reverie.envs.no_env import NO_ENV
 from reverie.envs.opponents import AUTO, LEAGUE, RANDOM
 from reverie.envs.typed_options import keeping_text
-from reverie.experiment.config_file import flatten, revived
+from reverie.experiment.config_file import USERS_TABLES, flatten, revived
 from reverie.experiment.presets import find_preset
 from reverie.experiment.run_config import RunConfig
 from reverie.experiment.stored_names import refuse_hidden, refuse_placeholders
@@ -68,6 +70,7 @@ USUAL_SETTINGS = {
 
 # Why a built-in agent that lacks one of these options does so.
 LACKING = {
+    "cost_limit": "cannot keep a cost_limit. ppo, sac, mpc and pets can, and offline mpc and pets.",
     "memory": "has no memory. Use frame_stack and action_history, which its model sees too.",
     "critic": "has no critic apart from its policy. A central one is for ppo, sac, td3 and their kin.",
     "critic_only": "has no critic apart from its policy. critic_only is for ppo, sac, td3 and their kin, "
@@ -93,12 +96,13 @@ class Recipe:
     @classmethod
     def resolve(cls, agent: Any, env: Any, options: Mapping[str, Any], file: Mapping[str, Any]) -> "Recipe":
         file = nest(file)
-        if "env_kwargs" in file:
-            file["env_kwargs"] = revived(file["env_kwargs"])
+        file |= {name: revived(file[name]) for name in USERS_TABLES if name in file}
         named_agent = file.pop("agent", None)
         named_env = file.pop("env", None)
         agent = named_agent if agent is None else agent
         env = named_env if env is None else env
+        if env is None and any(each.get("demos") is not None for each in (options, file)):
+            env = NO_ENV
         if agent is None or env is None:
             raise ReverieError("Name an agent and an env, as in: reverie train ppo CartPole-v1")
         if "opponent" in options and file.get("eval_opponent") in (file.get("opponent"), RANDOM, "none"):
@@ -114,7 +118,12 @@ class Recipe:
             **{name: given[name] for name in ("env_kwargs", "device", "opponent") if name in given}
         )
         parent = _built_in_parent(choice)
-        preset_name, preset = find_preset(parent.name, env, str(given.pop("preset", "auto")), where)
+        flow = _choose_flow(given.pop("flow", "auto"), choice, env, given)
+        preset_choice = str(given.pop("preset", "auto"))
+        preset_name, preset = find_preset(parent.name, env, preset_choice, where)
+        if flow.name == "offline" and preset_choice == "auto" and hasattr(choice.source, "offline_defaults"):
+            # The env's preset is tuned for few real steps.
+            preset_name, preset = "none", choice.source.offline_defaults
         preset = _inherited(nest(preset), choice.source, parent.source)
         preset = _applicable(overruled(preset, given), given, choice.source.Config)
         changes = {name: value for name, value in flatten(preset).items() if not _overridden(name, given)}
@@ -131,7 +140,6 @@ class Recipe:
             )
         if "jobs" in settings:
             raise ReverieError("jobs says how many runs train at once, so it needs seeds.")
-        flow = Part.choose("flow", FLOWS, settings.pop("flow", "auto"), "auto")
         eval_env = settings.pop("eval_env", None)
         run_config = _take(RunConfig, settings)
         if run_config.train_between == "episodes":
@@ -143,6 +151,8 @@ class Recipe:
             if name not in known:
                 raise _unknown_option(choice.name, name, known)
         agent_config = choice.source.Config(**settings)
+        if cost_limit_of(agent_config) is not None:
+            env_config = env_config.replace(cost_key=env_config.cost_key or USUAL_COST_KEY)
         if CENTRAL_STATE in critic_keys(agent_config) and agent_config.critic == "central":
             env_config = env_config.replace(central_state=True)
         _check_players(env_config, run_config, agent_config)
@@ -160,6 +170,27 @@ class Recipe:
         )
 
 
+def _choose_flow(asked: Any, agent: Part, env: Any, given: Mapping[str, Any]) -> Part:
+    """With no env a run is offline. With an env and `init_from`, an agent that can do both goes on online."""
+    flow = Part.choose("flow", FLOWS, asked, "auto")
+    kind = agent.source
+    can_do_both = kind.flow == "offline" and issubclass(kind.Config, OffPolicyConfig)
+    if isinstance(env, str) and env == NO_ENV:
+        if flow.name not in ("auto", "offline") or not (
+            kind.flow == "offline" or hasattr(kind, "offline_defaults")
+        ):
+            raise ReverieError(
+                f"{agent.name} needs an env here. From demos alone, use iql, td3-bc, mpc, mbpo or bc."
+            )
+        if RunConfig.fields["demos"].validate("demos", given.get("demos")) is None:
+            raise ReverieError("With no env, name the recorded steps as demos.")
+        return Part.choose("flow", FLOWS, "offline")
+    if flow.name != "auto" or not can_do_both:
+        return flow
+    is_online = RunConfig(init_from=given.get("init_from")).init_from is not None
+    return Part.choose("flow", FLOWS, "off-policy" if is_online else "offline")
+
+
 def _check_players(env: EnvConfig, run: RunConfig, agent: Any) -> None:
     has_actors = bool(getattr(agent, "actors", 0))
     if env.opponent == LEAGUE and has_actors:
@@ -170,6 +201,7 @@ def _check_players(env: EnvConfig, run: RunConfig, agent: Any) -> None:
         "opponent": env.opponent is not None,
         "eval_opponent": run.eval_opponent not in (None, AUTO),
         "demos": run.demos is not None,
+        "cost_limit": cost_limit_of(agent) is not None,
         "actors": has_actors,
     }
     for name in filter(given.get, given):
@@ -208,7 +240,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     merged = dict(base)
     for name, value in changes.items():
         old = merged.get(name)
-        if name == "env_kwargs" and old is not None:
+        if name in USERS_TABLES and old is not None:
             value = _env_options(old) | _env_options(value)
         elif old is not None and (_is_table(old) or _is_table(value)):
             old, value = nest(as_table(old)), nest(as_table(value))
@@ -220,6 +252,8 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 def _env_options(given: Any) -> dict[str, Any]:
     """Typed words are not read yet: what they mean depends on the env."""
+    if given is None or given == "none":
+        return {}
     return dict(given) if isinstance(given, Mapping) else EnvConfig(env_kwargs=given).env_kwargs
 
 

@@ -4,6 +4,7 @@ import platform
 import shlex
 import subprocess
 from contextlib import suppress
+from dataclasses import asdict
 from importlib import metadata
 from signal import Signals
 from typing import Any
@@ -11,13 +12,15 @@ from typing import Any
 import torch
 
 from reverie.agents.team import Team
-from reverie.core.errors import ReverieError
+from reverie.core.errors import ReverieError, warn
 from reverie.core.files import warning_if_unwritable
 from reverie.core.space_format import describe_actions
+from reverie.envs.no_env import NO_ENV
 from reverie.envs.wrappers import count_faults
 from reverie.experiment.run_state import RunState
 from reverie.experiment.scoring import metrics_of, results_of
 from reverie.experiment.stored_names import given_as_objects
+from reverie.flows.estimation import ValueEstimate
 from reverie.flows.evaluation import Evaluation
 from reverie.flows.model_flow import ModelFlow
 from reverie.monitor.logger import Logger
@@ -31,6 +34,7 @@ class Report:
         self.state = state
         self.folder = state.folder
         self.logger = logger
+        self.estimate: ValueEstimate | None = None
         self._origin = {"versions": versions(), "git_commit": git_commit()}
 
     def write(self, status: str, **outcome: Any) -> dict[str, Any]:
@@ -51,6 +55,8 @@ class Report:
             "compiled": sorted(name for name, cause in outcomes.items() if cause is None),
             "not_compiled": {name: cause for name, cause in sorted(outcomes.items()) if cause is not None},
         }
+        if state.scorer.cost_limit is not None:
+            summary["cost_limit"] = state.scorer.cost_limit
         if names := state.flow.env.spec.players:
             summary["players"] = list(names)
         if isinstance(state.agent, Team):
@@ -60,13 +66,20 @@ class Report:
             summary["late_decisions"] = state.deadline.late
         return self.folder.write_summary(summary | outcome | self._origin)
 
+    @property
+    def _title(self) -> str:
+        settings = self.state.settings
+        return f"{settings['agent']} on {'its demos' if settings['env'] == NO_ENV else settings['env']}"
+
     def announce(self) -> None:
         state, spec = self.state, self.state.flow.env.spec
         verb = "Training" if state.resumed_from is None else f"Resuming from step {state.resumed_from:,}:"
         self.logger.say(
-            f"{verb} {state.settings['agent']} on {state.settings['env']} in {self.folder.path} "
+            f"{verb} {self._title} in {self.folder.path} "
             f"(slots: {spec.num_envs}, device: {spec.device}, threads: {torch.get_num_threads()})"
         )
+        if state.settings["env"] == NO_ENV or state.settings.get("action_bounds"):
+            self.logger.say(f"The actions stay within {spec.action_space}")
 
     def finish(self, status: str, reason: str, score: Evaluation | None) -> dict[str, Any]:
         outcome: dict[str, Any] = {"stopped_by": reason}
@@ -83,17 +96,28 @@ class Report:
             words += f" Return {score.mean:,.5g} ± {score.std:,.3g} over {len(score.returns)} {kind} episodes"
             if score.wins is not None:
                 opponent = self.state.settings["opponent" if kind != "fresh" else "eval_opponent"]
-                words += f" against {opponent}{results_of(score)}"
-            words += "."
+                words += f" against {opponent}"
+            words += f"{results_of(score)}."
+        if self.estimate is not None:
+            outcome["estimate"] = asdict(self.estimate) | {"leaves_data": self.estimate.leaves_data}
+            words += f" {self.estimate}"
         self._draw(score)
         summary = self.write(status, **outcome)
         if faults := summary["env_faults"] + summary.get("eval_faults", 0):
             words += f" The env failed {faults:,} times, and those episodes were abandoned."
         words += f" Saved in {self.folder.path}"
         best = self.state.scorer.best
-        if score is not None and best is not None and best > score.mean:
-            words += f". An earlier policy scored {best:,.5g}: reverie.load({str(self.folder.best)!r})"
+        is_over = score is not None and not self.state.scorer.keeps_limit(score)
+        if score is not None and best is not None and (best > score.mean or is_over):
+            within = " within the limit" * (self.state.scorer.cost_limit is not None)
+            words += (
+                f". An earlier policy scored {best:,.5g}{within}: reverie.load({str(self.folder.best)!r})"
+            )
         self.logger.say(words)
+        if is_over and best is None:
+            warn("No policy that was scored kept the cost_limit, so there is no best one.")
+        if self.estimate is not None and self.estimate.leaves_data:
+            warn("The policy takes actions that the log does not cover. Try it with care.")
         return summary
 
     def interrupt(self, received: Signals | None) -> dict[str, Any]:
@@ -124,11 +148,11 @@ class Report:
         return shlex.join(["reverie", "resume", f"./{path}" if path.startswith("-") else path])
 
     def _draw(self, score: Evaluation | None) -> None:
-        settings = self.state.settings
-        final = None if score is None else (self.state.status.steps, score.mean)
-        title = f"{settings['agent']} on {settings['env']}"
+        state, title = self.state, self._title
+        final = None if score is None else (state.status.steps, score.mean, score.mean_cost)
+        across = "updates" if state.flow.is_offline else "real steps"
         with warning_if_unwritable("metrics.csv has the numbers."):
-            draw_curve(self.folder.curve, self.state.recorder.rows, title, final)
+            draw_curve(self.folder.curve, state.recorder.rows, title, final, across, state.scorer.cost_limit)
             if isinstance(self.state.flow, ModelFlow):
                 draw_model(self.folder.model_picture, self.state.flow.model_trainer.trace, title)
             elif (check := self.state.flow.attached_hooks.get("foresight")) is not None:

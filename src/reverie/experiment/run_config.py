@@ -6,19 +6,22 @@ from typing import Any, Literal
 from reverie.core.coercion import TRUTH, coerce
 from reverie.core.errors import ReverieError
 from reverie.core.files import user_path
-from reverie.core.options import Option, Options, option
+from reverie.core.options import Option, Options, TableOption, option
 from reverie.core.parts import Part, part
 from reverie.envs.opponents import LEAGUE, OpponentOption
 from reverie.monitor.trackers import WRITERS
+from reverie.storage.logs import Columns, is_frame
 
 ARRAYS = "<arrays>"
 InitPart = Literal["encoder", "policy", "critic", "model"]
 
 
 class DemosOption(Option):
-    """A name, or arrays. Those are not stored with the settings, since checkpoints hold their steps."""
+    """A name, a DataFrame or arrays. Only a name is stored with the settings."""
 
     def validate(self, name: str, value: Any) -> Any:
+        if is_frame(value):
+            return value
         episodes = value if isinstance(value, list | tuple) else [value]
         if all(isinstance(each, Mapping) for each in episodes):
             return value
@@ -66,7 +69,9 @@ class RunConfig(Options):
     out: str | None = option(None, "The run's folder; by default a new one under runs/.")
     resume_if_exists: bool = option(False, "If `out` holds a run with the same settings, go on with it.")
     threads: int | None = option(None, "CPU threads; by default 1 for a small agent, else all.", low=1)
-    eval_every: int | None = option(None, "Steps between evaluations; by default only for a target.", low=1)
+    eval_every: int | None = option(
+        None, "Steps between evaluations; by default only for a target or a cost_limit.", low=1
+    )
     eval_episodes: int = option(20, "Episodes in an evaluation; 0 skips the final one.", low=0, high=10**6)
     eval_max_steps: int | None = option(
         None, "Cap of an evaluation episode; else the env's, or 10,000.", low=1
@@ -98,7 +103,12 @@ class RunConfig(Options):
     init_parts: tuple[InitPart, ...] = option(
         (), "Which of its encoder, policy, critic and model to take; by default all that fit."
     )
-    demos: Any = DemosOption(None, "Steps to learn from first: a Minari dataset, a run, or an .npz file.")
+    demos: Any = DemosOption(
+        None, "Recorded steps to learn from: a CSV log, a Minari dataset, a run, or an .npz file."
+    )
+    columns: Columns = TableOption(  # type: ignore[assignment]
+        {}, "Of a log: its obs, action and reward, and any episode, terminated and cost."
+    )
     record: Any = RecordOption(
         False, "Write the episodes as a Minari dataset: in the run, or in this folder."
     )
@@ -109,18 +119,22 @@ class RunConfig(Options):
             raise ReverieError("eval_opponent must stay the same through a run, which a league does not.")
         if self.resume_if_exists and self.out is None:
             raise ReverieError("resume_if_exists needs `out`, to know where to look.")
+        if self.columns.given and self.demos is None:
+            raise ReverieError("columns needs demos, to know whose.")
         if self.init_parts and self.init_from is None:
             raise ReverieError("init_parts needs init_from, to know whose.")
         if self.eval_every is not None and self.eval_episodes == 0 and self.target_return is None:
             raise ReverieError("eval_every needs eval_episodes of at least 1.")
 
-    def completed(self, default_steps: int) -> "RunConfig":
+    def completed(self, default_steps: int, compares_policies: bool = False) -> "RunConfig":
         """With every default that depends on another setting worked out."""
         steps = default_steps if self.steps is None and self.seconds is None else self.steps
         span = steps or default_steps
         eval_every = self.eval_every
         if eval_every is None and self.target_return is not None:
             eval_every = min(max(span // 40, 100), 20_000)
+        elif compares_policies and "eval_every" not in self.given and self.eval_episodes:
+            eval_every = max(span // 10, 100)
         log_every = self.log_every or max(span // 200, 50)
         return self.replace(steps=steps, eval_every=eval_every, log_every=log_every)
 
@@ -132,7 +146,16 @@ WORKER_SETTINGS = ("workers", "wait", "worker_timeout", "worker_restarts")
 DEVICE_SETTINGS = ("device", "precision", "capture", "compile", "storage_device")
 ACTOR_SETTINGS = ("actors", "ray_address", "actor_cpus", "queue_depth", "actor_timeout", "actor_restarts")
 MACHINE_SETTINGS = ("threads", *DEVICE_SETTINGS, *WORKER_SETTINGS, *ACTOR_SETTINGS)
-FIXED_AT_START = ("seed", "out", "resume_if_exists", "init_from", "init_parts", "demos", "policies")
+FIXED_AT_START = (
+    "seed",
+    "out",
+    "resume_if_exists",
+    "init_from",
+    "init_parts",
+    "demos",
+    "columns",
+    "policies",
+)
 CHANGEABLE_ON_RESUME = (
     *DEVICE_SETTINGS,
     *WORKER_SETTINGS,

@@ -12,10 +12,11 @@ from reverie.core.metrics import check_finite
 from reverie.core.process_settings import keeping_settings
 from reverie.core.protocols import State
 from reverie.core.records import Metrics
-from reverie.core.seeding import forked
+from reverie.core.seeding import child_seed, forked
 from reverie.core.state import overriding
 from reverie.core.status import next_multiple
 from reverie.core.stop_signals import Stuck, interruptible
+from reverie.envs.commands import EnvHandle
 from reverie.experiment import config_file
 from reverie.experiment.events import Callback, Event
 from reverie.experiment.report import Report
@@ -23,7 +24,10 @@ from reverie.experiment.run_state import RunState
 from reverie.experiment.saving import Saver
 from reverie.experiment.scoring import metrics_of, results_of
 from reverie.experiment.signals import Aborted, Signals
+from reverie.flows.distributed import Distributed
+from reverie.flows.estimation import NoEstimateError, estimate_on
 from reverie.flows.evaluation import Cancelled, Evaluation
+from reverie.flows.offline import Offline
 from reverie.monitor.logger import Logger
 from reverie.monitor.progress import Progress
 from reverie.monitor.trackers import Trackers
@@ -170,13 +174,23 @@ class Runner:
         score = self.scorer.score("final", self._interrupted)
         if score is not None:
             self._keep_if_best(score)
-        elif self.scorer.best is None:
+        elif self.scorer.best is None and self.scorer.cost_limit is None:
             self.saver.write_best(None)
+        if isinstance(self.flow, Offline) and self.scorer.env is None and self.config.eval_episodes:
+            self._estimate(self.flow)
         return score
+
+    def _estimate(self, flow: Offline) -> None:
+        seed = child_seed(self.config.seed, "estimate")
+        try:
+            self.report.estimate = estimate_on(flow.storage, flow.agent, None, seed, self._interrupted)
+        except NoEstimateError as error:
+            warn(f"The policy gets no score, since there is no copy of an env. {error} Name an eval_env.")
 
     def _keep_if_best(self, score: Evaluation) -> None:
         best = self.scorer.best
-        if (best is None or score.mean >= best) and self.saver.write_best(score.mean):
+        is_better = (best is None or score.mean >= best) and self.scorer.keeps_limit(score)
+        if is_better and self.saver.write_best(score.mean):
             self.scorer.best = score.mean
 
     def _wait_for_ending_if_due(self) -> None:
@@ -282,6 +296,10 @@ class Runner:
             status=self.status,
             metrics={name: float(value) for name, value in metrics.items()},
             agent=self.flow.agent,
+            env=EnvHandle(
+                self.flow.env, "its copies are in the actors" if isinstance(self.flow, Distributed) else None
+            ),
+            eval_env=EnvHandle(self.scorer.env),
             log=self.recorder.log,
             save=self.signals.request_save,
         )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from reverie.agents.costs import cost_limit_of
 from reverie.core.players import OUTCOME
 from reverie.core.protocols import Env, Policy, State
 from reverie.core.seeding import child_seed
@@ -16,6 +17,7 @@ FEWEST_EPISODES_FOR_TARGET = 20
 
 class Scorer:
     def __init__(self, policy: Policy, env: Env | None, config: RunConfig, recorder: Recorder) -> None:
+        self.cost_limit = cost_limit_of(getattr(policy, "config", None))
         self._evaluator = None if env is None else Evaluator(policy, env, max_steps=config.eval_max_steps)
         self.env = env
         self.config = config
@@ -39,9 +41,11 @@ class Scorer:
 
     def meets_target(self, score: Evaluation) -> bool:
         target = self.config.target_return
-        return (
-            target is not None and len(score.returns) >= FEWEST_EPISODES_FOR_TARGET and score.mean >= target
-        )
+        is_enough = len(score.returns) >= FEWEST_EPISODES_FOR_TARGET
+        return target is not None and is_enough and score.mean >= target and self.keeps_limit(score)
+
+    def keeps_limit(self, score: Evaluation) -> bool:
+        return self.cost_limit is None or (score.mean_cost is not None and score.mean_cost <= self.cost_limit)
 
     def training_meets_target(self) -> bool:
         if self.env is not None or self.config.target_return is None or not self.recorder.recent:
@@ -63,6 +67,8 @@ def episodes_needed(config: RunConfig) -> int:
 
 def metrics_of(score: Evaluation) -> dict[str, float]:
     metrics = {"eval_return": score.mean, "eval_length": sum(score.lengths) / len(score.lengths)}
+    if score.mean_cost is not None:
+        metrics["eval_cost"] = score.mean_cost
     for key, values in score.info.items():
         reported = [value for value in values if not math.isnan(value)]
         if reported and key != OUTCOME:
@@ -72,5 +78,6 @@ def metrics_of(score: Evaluation) -> dict[str, float]:
 
 
 def results_of(score: Evaluation) -> str:
-    """In words that go on a sentence, or nothing if there was no opponent."""
-    return "" if score.wins is None else f": {score.wins} won, {score.draws} drawn, {score.losses} lost"
+    """In words that go on a sentence, or nothing if there was no opponent and no cost."""
+    games = "" if score.wins is None else f": {score.wins} won, {score.draws} drawn, {score.losses} lost"
+    return games + ("" if score.mean_cost is None else f", at a cost of {score.mean_cost:,.4g}")

@@ -15,6 +15,7 @@ from reverie.core.devices import usable_cores
 from reverie.core.errors import ReverieError
 from reverie.core.imports import name_of
 from reverie.core.options import Option
+from reverie.envs.no_env import NO_ENV
 from reverie.envs.registry import registered_envs
 from reverie.envs.source import EnvSource
 from reverie.experiment.experiment import check_out
@@ -66,7 +67,7 @@ def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any, jobs: Any = None) -
 
 
 def check_repeatable(recipe: Recipe) -> None:
-    if not EnvSource(recipe.env, recipe.env_config).copyable:
+    if recipe.env != NO_ENV and not EnvSource(recipe.env, recipe.env_config).copyable:
         raise ReverieError(
             "Several runs need copies of the env, which a live env, a bridge or an instance lacks."
         )

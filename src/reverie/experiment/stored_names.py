@@ -42,6 +42,11 @@ def supply(
                 settings[key] |= _required(given, argument, "an env option that a file cannot hold")
                 refuse_placeholders(settings[key])
             continue
+        if key == "reset_options":
+            settings[key] = revived(value)
+            if _has_placeholder(value) or is_hidden(value):
+                settings[key] |= _required(given, argument, "a value that a file cannot hold")
+            continue
         is_part = isinstance(value, Mapping)
         is_function = argument in OPPONENTS and (names_function(value) or is_placeholder(value))
         name = value if argument in NAMED_AT_TOP or is_function else None

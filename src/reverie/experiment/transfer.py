@@ -35,6 +35,8 @@ SHAPING_SETTINGS = (
 CRITICS_INPUTS = "critic_inputs."
 # Without it, images are divided by their bound.
 MAY_BE_ABSENT = "brightness.divisor"
+# What one of two agents may have beside the weights that they share.
+EXTRAS = ("state_value.", "multiplier.", "budget.", "caution.")
 # They only give some weights their first values. Where one was changed, those are not loaded.
 STARTING_VALUES = {"distribution.log_std": "log_std", "noise_scale": "_noise"}
 
@@ -201,6 +203,8 @@ def _mismatch(part: str, offered: Weights, needed: Weights, theirs: _Side, ours:
         return "; ".join(changed)
     for name in needed | offered:
         there, here = _shape(offered.get(name)), _shape(needed.get(name))
+        if name.startswith(EXTRAS) and "absent" in (there, here):
+            continue
         if there != here and not name.startswith("rewards.") and not name.endswith(MAY_BE_ABSENT):
             causes = "; ".join(ours.differs_from(theirs, SHAPING_SETTINGS))
             return f"{name} is {there} there and {here} here" + f" ({causes})" * bool(causes)

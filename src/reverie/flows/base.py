@@ -22,6 +22,7 @@ from reverie.core.status import Status
 from reverie.envs.wrappers import share_status
 from reverie.flows.bonuses import bonuses_for
 from reverie.flows.collector import Collector
+from reverie.flows.cost_limit import cost_hook_for
 from reverie.flows.diagnostics import Diagnostics
 
 Config = TypeVar("Config")
@@ -50,6 +51,7 @@ class Flow:
         self.attached_hooks = self.collector.hooks
         self.attached_hooks.set("diagnostics", Diagnostics(agent.unwrapped, env.spec))
         self.attached_hooks.set("bonuses", bonuses_for(agent.unwrapped, self.collector))
+        self.attached_hooks.set("cost_limit", cost_hook_for(agent, self.collector))
         self.learns_between_episodes = False
         """The runner says so before each cycle, as it says where to pause."""
         self.row_sums = MetricSums(env.spec.device)

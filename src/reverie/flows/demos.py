@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
+from reverie.agents.costs import cost_limit_of
 from reverie.core import tree
 from reverie.core.errors import ReverieError
 from reverie.core.protocols import declares
@@ -26,11 +27,20 @@ def store_demos(flow: Flow, trajectories: Sequence[Trajectory]) -> None:
             f"to at least {most_rows(assigned) * spec.num_envs:,}."
         )
     lacking = {key for key in spec.info_keys for each in trajectories if key not in each.info}
+    if spec.cost_key in lacking and cost_limit_of(flow.agent.config) is not None:
+        raise ReverieError(
+            f"cost_limit needs the demos' costs. Name them as columns.cost, or infos/{spec.cost_key}."
+        )
     if lacking and declares(storage, "relabels_goals"):
         raise ReverieError(
             f"The demos' infos lack {min(lacking)}, which hindsight replay's rewards may need."
         )
+    # A subclass of the replay, or a bonus, may do more with each tick.
+    is_plain = type(storage).add is Replay.add and flow.attached_hooks.get("bonuses") is None
     for decisions, steps in as_ticks(assigned, spec):
         flow.observe_steps(steps)
+        if is_plain:
+            storage.extend(decisions, steps)
+            continue
         for tick in range(int(steps.ready.any(1).sum())):
             flow.collector.store(*tree.map_leaves(lambda leaf, tick=tick: leaf[tick], (decisions, steps)))

@@ -20,7 +20,8 @@ class Episode:
     total: float
     length: int
     info: dict[str, float]
-    """The last value that the episode reported for each of `spec.info_keys`; NaN if none."""
+    """For each of `spec.info_keys`: the last value that the episode reported, or their sum; NaN if none."""
+    cost: float | None = None
 
 
 class EpisodeTotals:
@@ -30,6 +31,7 @@ class EpisodeTotals:
         self.total = torch.zeros(spec.num_envs, dtype=widest_float(spec.device), device=spec.device)
         self.length = torch.zeros(spec.num_envs, dtype=torch.int64, device=spec.device)
         self.info = {key: torch.full_like(self.total, torch.nan) for key in spec.info_keys}
+        self._summed_keys, self._cost_key = spec.summed_keys, spec.cost_key
         # A row for each episode that has ended: its slot, total, length and infos. Row 0 is a spare.
         self._ended = self.total.new_zeros(1 + WAITING_EPISODES + spec.num_envs, 3 + len(self.info))
         self._cursor = torch.zeros((), dtype=torch.int64, device=spec.device)
@@ -54,6 +56,8 @@ class EpisodeTotals:
         self.length.copy_(torch.where(step.first, 0, self.length + step.ready))
         for key, values in self.info.items():
             reported = step.info[key].to(values.dtype)
+            if key in self._summed_keys:
+                reported = reported + torch.where(values.isnan(), 0.0, values)
             latest = torch.where(step.ready & ~reported.isnan(), reported, values)
             values.copy_(torch.where(step.first, torch.nan, latest))
 
@@ -82,9 +86,9 @@ class EpisodeTotals:
         if not (count := int(self.waiting)):
             return
         for slot, total, length, *info in self._ended[1 : 1 + count].tolist():
-            self._finished.append(
-                Episode(int(slot), total, int(length), dict(zip(self.info, info, strict=True)))
-            )
+            reported = dict(zip(self.info, info, strict=True))
+            cost = None if self._cost_key is None else reported[self._cost_key]
+            self._finished.append(Episode(int(slot), total, int(length), reported, cost))
         self.waiting.zero_()
         self._cursor.zero_()
 

@@ -44,6 +44,8 @@ class Evaluation:
     """Episodes that a fault of the env cut off. Others were played in their place."""
     opponent: str | None = None
     """The name of whom `evaluate` played against."""
+    costs: list[float] | None = None
+    """Each episode's summed cost, with a `cost_limit` or a `cost_key`. NaN if it reported none."""
 
     @property
     def mean(self) -> float:
@@ -52,6 +54,13 @@ class Evaluation:
     @property
     def std(self) -> float:
         return float(np.std(self.returns))
+
+    @property
+    def mean_cost(self) -> float | None:
+        """An episode that reported no cost had none. None if no episode reported any."""
+        if self.costs is None or np.isnan(self.costs).all():
+            return None
+        return float(np.nansum(self.costs) / len(self.costs))
 
     @property
     def wins(self) -> int | None:
@@ -71,7 +80,10 @@ class Evaluation:
     @classmethod
     def of(cls, episodes: list[Episode], capped: int = 0) -> "Evaluation":
         info = {key: [episode.info[key] for episode in episodes] for key in episodes[0].info}
-        return cls([each.total for each in episodes], [each.length for each in episodes], capped, info)
+        score = cls([each.total for each in episodes], [each.length for each in episodes], capped, info)
+        if any(each.cost is not None for each in episodes):
+            score.costs = [math.nan if each.cost is None else each.cost for each in episodes]
+        return score
 
 
 class Evaluator:

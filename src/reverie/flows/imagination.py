@@ -32,6 +32,7 @@ class Imagination:
         self._trainer = trainer
         starts = partial(trainer.starts, rollouts, agent.config.first_share)
         self.env = ImaginedEnv(agent.world, starts, horizon, rollouts, trainer.mask_predictor)
+        self.env.penalty = None if agent.caution is None else agent.caution.penalty
         self.storage = build_storage(self.env.spec)
         self.collector = Collector(self.env, agent, self.storage)
         self.collector.run_on(agent.graphs)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from reverie.agents.base import Agent, OffPolicyConfig, OnPolicyConfig
+from reverie.agents.costs import cost_limit_of
 from reverie.agents.dyna import Dyna, DynaConfig
 from reverie.agents.model_based import ModelBasedAgent, ModelBasedConfig
 from reverie.agents.mpc import MPC, MPCConfig
-from reverie.core import tree
+from reverie.core import spaces, tree
 from reverie.core.metrics import check_finite
 from reverie.core.protocols import Env, State
-from reverie.core.records import Metrics, Spec, Step, Transitions
+from reverie.core.records import Metrics, Spec, Step, Transitions, step_of
 from reverie.core.seeding import forked
 from reverie.flows import priorities
 from reverie.flows.base import config_of
@@ -37,7 +38,7 @@ class ModelFlow(OffPolicy):
         config_of(agent, ModelBasedConfig, "model-based")
         super().__init__(env, agent, storage)
         self.model_trainer = ModelTrainer(agent, self.storage, self.status)
-        self._needs_data = bool(agent.world.learned_outcomes())
+        self._needs_data = bool(agent.world.learned_outcomes()) or cost_limit_of(agent.config) is not None
 
     def use_model(self) -> Metrics:
         """Learn from the model, after each fit, and return numbers to log."""
@@ -101,9 +102,15 @@ class PlanningFlow(ModelFlow):
     def _compile_planner(self) -> None:
         """Now, while no robot waits for it."""
         spec = self.env.spec
+        if self.collector.step is None:
+            # Demos are fitted before the env's first reset.
+            first = torch.ones(spec.num_envs, dtype=torch.bool, device=spec.device)
+            step = step_of(spaces.blank(spec.observation_space, spec.num_envs, spec.device), first, {})
+        else:
+            step = self.collector.latest()
         with forked(spec.device), torch.no_grad():
             carry = tree.to_device(self.agent.initial(spec.num_envs), spec.device)
-            self.agent.act(self.collector.latest(), carry, explore=True)
+            self.agent.act(step, carry, explore=True)
 
 
 class OnPolicyDynaFlow(ModelFlow):
@@ -187,7 +194,7 @@ class DynaFlow(ModelFlow):
         return metrics | audit
 
     def sample(self) -> Transitions:
-        return _join([self._sample_from(storage, rows) for storage, rows in self._sources()])
+        return join_batches([self._sample_from(storage, rows) for storage, rows in self._sources()])
 
     def load_state_dict(self, state: State) -> None:
         self._make_room(state["horizon"])
@@ -219,12 +226,14 @@ class DynaFlow(ModelFlow):
         self.imagined = self._imagination.storage
 
 
-def _join(parts: list[Transitions]) -> Transitions:
+def join_batches(parts: list[Transitions]) -> Transitions:
     if len(parts) == 1:
         return parts[0]
     # Only real steps have infos, and only the learner's own decisions have extras.
     shared = [key for key in parts[0].extras if all(key in part.extras for part in parts)]
-    parts = [replace(part, info={}, extras={key: part.extras[key] for key in shared}) for part in parts]
+    parts = [
+        replace(part, info={}, cost=None, extras={key: part.extras[key] for key in shared}) for part in parts
+    ]
     if any(part.action_mask is None for part in parts):
         # Imagined steps have masks only from the fit after the first real one.
         parts = [replace(part, action_mask=None, next_action_mask=None) for part in parts]

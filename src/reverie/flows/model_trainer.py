@@ -30,7 +30,9 @@ LEAST_FREE_FRACTION = 0.01
 
 
 class ModelTrainer:
-    def __init__(self, agent: ModelBasedAgent, replay: Replay, status: Status) -> None:
+    def __init__(
+        self, agent: ModelBasedAgent, replay: Replay, status: Status, is_offline: bool = False
+    ) -> None:
         if not isinstance(replay, Replay):
             raise ReverieError(
                 f"A model is fitted from a reverie.Replay or a subclass, not from a {type(replay).__name__}."
@@ -38,6 +40,7 @@ class ModelTrainer:
         self._agent = agent
         self._replay = replay
         self._status = status
+        self._is_offline = is_offline
         self.fits = 0
         self.fitted_at = 0
         self._next_fit_at = torch.tensor(0)
@@ -58,10 +61,12 @@ class ModelTrainer:
         metrics = self.audit()
         data = self._replay.everything(most=self._agent.config.fit_limit)
         data = without_outliers(data, self._replay.spec.observation_space)
-        if not self.fits and self._agent.config.warmup_policy.source is not None:
+        if not self.fits and (self._is_offline or self._agent.config.warmup_policy.source is not None):
             self._check_actions_vary(data)
         with train_mode(self._agent), torch.enable_grad():
-            metrics |= self._agent.world.fit(data)
+            metrics |= self._agent.fit(data)
+            if (budget := getattr(self._agent, "budget", None)) is not None:
+                budget.fit(data, self._replay.spec.max_episode_steps or int(self._replay.episodes()[2].max()))
             if data.action_mask is not None and not self._agent.is_planner:
                 self.mask_predictor = self.mask_predictor or self._new_mask_predictor()
                 metrics["model_mask_error"] = self.mask_predictor.fit(data)
@@ -102,8 +107,9 @@ class ModelTrainer:
             return
         left = actions - obs @ torch.linalg.lstsq(obs, actions, driver="gelsd").solution
         if (left.std(0) <= LEAST_FREE_FRACTION * actions.std(0) + 1e-9).any():
+            whose = "the demos" if self._is_offline else "warmup_policy"
             warn(
-                "The actions of warmup_policy follow from the observations, so the model cannot tell "
+                f"The actions of {whose} follow from the observations, so the model cannot tell "
                 "what they do. Add a little noise to them."
             )
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from reverie.compile.control import needs_python
 from reverie.core import masks, spaces, tree
 from reverie.core.protocols import State
-from reverie.core.records import Prediction, Step
+from reverie.core.records import NO_INFO, Prediction, Step
 from reverie.core.seeding import forked
 from reverie.core.tree import Tree
 from reverie.models.base import Model
@@ -42,7 +42,7 @@ class ModelEnv:
                 num_envs = tree.count_rows(starts())
         # Episodes start with a past of real frames and actions, so a storage must keep whole observations.
         self.spec = replace(
-            model.spec, num_envs=num_envs, frame_stack=1, info_keys=(), max_episode_steps=horizon, task=None
+            model.spec, num_envs=num_envs, frame_stack=1, max_episode_steps=horizon, task=None, **NO_INFO
         )
         self.diverged = torch.zeros((), dtype=torch.int64, device=self.spec.device)
         self._idle_action = spaces.blank(self.spec.action_space, num_envs, self.spec.device)
@@ -127,12 +127,22 @@ class ImaginedEnv(ModelEnv):
     """
 
     can_be_captured = True
+    penalty: Callable[[Tree, Tree], Tensor] | None = None
+    """Of a state and an action: what is taken off their reward."""
 
     def reset(self, seed: int) -> Step:
         return self._with_mask(self._begin())
 
     def step(self, action: Tree) -> Step:
-        return self._with_mask(self._advance(action))
+        penalty = (
+            None
+            if self.penalty is None
+            else self.penalty(self._state, tree.select(self._going, action, self._idle_action))
+        )
+        step = self._advance(action)
+        if penalty is not None:
+            step.reward = step.reward - penalty
+        return self._with_mask(step)
 
     def _move_to(self, state: Tree, going: Tensor, elapsed: Tensor) -> None:
         new, old = (state, going, elapsed), (self._state, self._going, self._elapsed)

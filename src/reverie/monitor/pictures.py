@@ -12,8 +12,8 @@ from reverie.monitor.recorder import Row
 
 Point = tuple[float, float]
 Box = tuple[int, int, int, int]
-BLUE, ORANGE = "#1f77b4", "#e8710a"
-SERIES = {"return": ("training episodes", BLUE, 3), "eval_return": ("evaluation", ORANGE, 6)}
+BLUE, ORANGE, RED = "#1f77b4", "#e8710a", "#d62728"
+SERIES = {"": ("training episodes", BLUE, 3), "eval_": ("evaluation", ORANGE, 6)}
 WIDTH, HEIGHT = 1440, 880
 LEFT, TOP, RIGHT, BOTTOM = 170, 130, 1370, 760
 COLUMNS = 3
@@ -48,6 +48,9 @@ class Picture:
         self.image = Image.new("RGB", (width, height), "white")
         self.draw = ImageDraw.Draw(self.image)
         self.draw.font = ImageFont.load_default(26)
+        self.heading(title, left)
+
+    def heading(self, title: str, left: int) -> None:
         self.draw.text((left, 24), " ".join(title.split()), fill="black", font=ImageFont.load_default(34))
 
     def legend(self, left: int, middle: int, colours: dict[str, str]) -> None:
@@ -93,20 +96,42 @@ class Chart:
             self.picture.dot(pixel, radius, colour)
 
 
-def draw_curve(path: Path, rows: list[Row], title: str, final: tuple[int, float] | None = None) -> None:
-    """Plot return against real steps. `final` is the final policy's step and score."""
-    lines = {style: _points(rows, name) for name, style in SERIES.items()}
-    if final is not None and math.isfinite(final[1]):
-        lines[f"final policy: {final[1]:.5g}", "black", 9] = [final]
-    lines = {style: points for style, points in lines.items() if points}
-    every_point = [point for points in lines.values() for point in points]
-
-    picture = Picture(WIDTH, HEIGHT, f"Return of {title}", LEFT)
-    picture.legend(LEFT + 10, TOP - 30, {label: colour for label, colour, _ in lines})
-    chart = Chart(picture, (LEFT, TOP, RIGHT, BOTTOM), every_point, "real steps")
-    for (_, colour, radius), points in lines.items():
-        chart.line(points, colour, radius)
+def draw_curve(
+    path: Path,
+    rows: list[Row],
+    title: str,
+    final: tuple[int, float, float | None] | None = None,
+    across: str = "real steps",
+    cost_limit: float | None = None,
+) -> None:
+    """Plot the return, and any cost beside it. `final` is the final policy's step, return and cost."""
+    steps, final_return, final_cost = final or (0, None, None)
+    panels = {f"Return of {title}": _series(rows, "return", steps, final_return)}
+    if costs := _series(rows, "cost", steps, final_cost):
+        if cost_limit is not None:
+            last = max(x for points in costs.values() for x, _ in points)
+            costs[f"limit: {cost_limit:g}", RED, 0] = [(0, cost_limit), (last, cost_limit)]
+        panels["Cost of an episode"] = costs
+    picture = Picture(WIDTH * len(panels), HEIGHT, "", LEFT)
+    for index, (name, lines) in enumerate(panels.items()):
+        left, right = LEFT + index * WIDTH, RIGHT + index * WIDTH
+        picture.heading(name, left)
+        picture.legend(left + 10, TOP - 30, {label: colour for label, colour, _ in lines})
+        every_point = [point for points in lines.values() for point in points]
+        chart = Chart(picture, (left, TOP, right, BOTTOM), every_point, across)
+        for (_, colour, radius), points in lines.items():
+            chart.line(points, colour, radius)
     picture.save(path)
+
+
+def _series(
+    rows: list[Row], name: str, steps: int, final: float | None
+) -> dict[tuple[str, str, int], list[Point]]:
+    """By their label, colour and radius."""
+    lines = {style: _points(rows, prefix + name) for prefix, style in SERIES.items()}
+    if final is not None and math.isfinite(final):
+        lines[f"final policy: {final:.5g}", "black", 9] = [(steps, final)]
+    return {style: points for style, points in lines.items() if points}
 
 
 def _points(rows: list[Row], name: str) -> list[Point]:

@@ -47,6 +47,8 @@ class Recorder:
         for episode in episodes:
             self.log("return", episode.total)
             self.log("length", episode.length)
+            if episode.cost is not None and not math.isnan(episode.cost):
+                self.log("cost", episode.cost)
             for key, value in episode.info.items():
                 if not math.isnan(value):
                     self.log(f"info/{key}", value)
@@ -79,7 +81,10 @@ class Recorder:
         return {
             # As bytes, which a checkpoint keeps outside its size-limited header.
             "rows": json.dumps(self.rows).encode(),
-            "recent": [vars(episode) for episode in self.recent],
+            "recent": [
+                {name: value for name, value in vars(episode).items() if value is not None}
+                for episode in self.recent
+            ],
             "sums": self._sums,
             "counts": self._counts,
         }

@@ -4,6 +4,7 @@ import csv
 import io
 import struct
 import time
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -118,6 +119,12 @@ class TensorBoardWriter:
 def escape_formula(cell: Any) -> Any:
     """A spreadsheet would run text such as "=SUM(A1)", so it gets an apostrophe first."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
+
+
+def as_csv(rows: Iterable[Sequence[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(escape_formula, row) for row in rows)
+    return text.getvalue()
 
 
 def _framed(data: bytes) -> bytes:

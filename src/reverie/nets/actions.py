@@ -14,6 +14,8 @@ from reverie.core.errors import ReverieError
 from reverie.core.tree import Tree
 from reverie.nets.features import LARGEST_BOUND, Numbers, OneHot
 
+# Of an action's range: what rounding may put outside its bounds.
+ACTION_SLACK = 1e-4
 # float32 holds every integer up to here.
 EXACT_INTEGERS = 2**24
 # The largest float32 that int64 holds.

@@ -153,6 +153,8 @@ class TwinCritics(nn.Module):
         super().__init__()
         self.shared_encoder = heads.shared_encoder
         encoders, features = build_acting_and_critic_encoders(encoder, space, self.shared_encoder)
+        self.features = features[-1]
+        """Of the critics' encoder."""
         actors = self.actor_count if self.actor_count > 1 else None
         actor_sizes = (features[0], heads.hidden, heads.actor_outputs)
         critic_sizes = (features[-1] + heads.action_size, heads.hidden, heads.critic_outputs)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,9 +16,11 @@ from reverie.core.records import Prediction
 from reverie.core.returns import bootstrap
 from reverie.core.state import overriding
 from reverie.core.tree import Tree
+from reverie.models.caution import Caution
 from reverie.models.world import WorldModel
 from reverie.nets.actions import check_bounded
 from reverie.nets.distributions import Joint, usual_distribution
+from reverie.planners.budget import Budget, within_allowance
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Lookahead(nn.Module):
         self.decoder = parts[0] if paths == ((),) else Joint(list(paths), parts)
         self.width = self.decoder.inputs
         self._first_mask: Tensor | None = None
+        self._allowance: Tensor | None = None
+        self._limits: tuple[Caution | None, Budget | None] = (None, None)
         continuous = np.repeat([isinstance(leaf, Box) for leaf in leaves], [part.inputs for part in parts])
         self.continuous = nn.Buffer(torch.tensor(continuous), persistent=False)
         """Which columns of a plan belong to a Box."""
@@ -67,6 +71,15 @@ class Lookahead(nn.Module):
     @property
     def world(self) -> WorldModel:
         return self._world[0]
+
+    def within(self, caution: Caution | None, budget: Budget | None) -> Self:
+        """From now on `returns` takes a penalty off for disagreement, and ranks plans by their cost too."""
+        self._limits = (caution, budget)
+        return self
+
+    def allowing(self, allowance: Tensor | None) -> AbstractContextManager[None]:
+        """Within it, each slot's plans may cost so much."""
+        return overriding(self, "_allowance", allowance)
 
     def masking(self, mask: Tensor | None) -> AbstractContextManager[None]:
         """Within it, each slot's plans start with an allowed action. A model knows no later masks."""
@@ -91,7 +104,32 @@ class Lookahead(nn.Module):
         )
         steps = scan(self._step, state, actions, self.horizon)
         predictions = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), steps)
-        return self.score(predictions).view(self.copies, slots, count).mean(0)
+        returns = self.score(predictions).view(self.copies, slots, count).mean(0)
+        return self._limited(returns, state, actions, steps) if any(self._limits) else returns
+
+    def _limited(self, returns: Tensor, state: Tree, actions: Tree, steps: Prediction) -> Tensor:
+        caution, budget = self._limits
+        states = tree.map_leaves(
+            lambda start, later: torch.cat([start[None], later[:-1]]), state, steps.state
+        )
+        survival = torch.cat([torch.ones_like(steps.cont[:1]), steps.cont[:-1]]).cumprod(0)
+
+        def summed(function: Callable[[Tree, Tree], Tensor], copies: int) -> Tensor:
+            """Over each plan's steps, in the mean of its first particles."""
+            rollouts = copies * returns.numel()
+            visited = tree.map_leaves(lambda leaf: leaf[:, :rollouts].flatten(0, 1), (states, actions))
+            totals = (function(*visited).view(self.horizon, -1) * survival[:, :rollouts]).sum(0)
+            # A rollout that has diverged is the worst of all.
+            is_finite = totals.isfinite()
+            worst = torch.where(is_finite, totals, 0.0).amax()
+            return torch.where(is_finite, totals, worst).view(copies, *returns.shape).mean(0)
+
+        if caution is not None:
+            # It asks every member, so one particle is enough.
+            returns = returns - summed(caution.penalty, 1)
+        if budget is None or self._allowance is None:
+            return returns
+        return within_allowance(returns, summed(budget.cost, self.copies), self._allowance)
 
     def policy_plans(self, state: Tree, count: int) -> Tensor:
         """`[slots, count, horizon, width]` plans that follow the guide's policy, the first without noise."""

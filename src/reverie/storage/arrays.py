@@ -14,6 +14,7 @@ from reverie.core import masks, spaces, tree
 from reverie.core.errors import ReverieError, warn
 from reverie.core.records import Spec
 from reverie.core.tree import Tree, find_non_finite
+from reverie.nets.actions import ACTION_SLACK
 from reverie.storage.trajectories import Trajectory
 
 # Minari's names, each with those of D4RL and of other libraries.
@@ -27,19 +28,25 @@ NAMES = {
     "dones": ("done",),
     "infos": (),
 }
-# Of an action's range: what rounding may put outside its bounds.
-ACTION_SLACK = 1e-4
 MAX_PADDED_FRACTION = 0.1
+
+
+class RowError(ReverieError):
+    """A caller that knows the rows by other numbers can say it anew."""
+
+    def __init__(self, row: int, name: str, cause: str) -> None:
+        super().__init__(f"row {row} of its {name} {cause}")
+        self.row = row
+        self.cause = cause
 
 
 def from_arrays(given: Mapping[str, Any], spec: Spec, *, outcomes: bool) -> Iterator[Trajectory]:
     """Rows in time order, of one episode or of many. Without `outcomes`, only the actions' causes matter."""
-    columns = _columns(given, outcomes)
-    action = _tensors(spec.action_space, columns["actions"], "actions")
+    columns = named_columns(given, outcomes)
+    action = actions(spec, columns["actions"], "actions")
     count = tree.count_rows(action)
     if not count:
         return
-    _check_actions(spec.action_space, action)
     obs = observations(spec, columns["observations"], "observations")
     reward = _numbers(columns, "rewards", count)
     ended, cut, done = (
@@ -90,7 +97,7 @@ def _following(columns: dict[str, Any], spec: Spec, obs: Tree, ends: Tensor, nee
     return following
 
 
-def _columns(given: Mapping[str, Any], outcomes: bool) -> dict[str, Any]:
+def named_columns(given: Mapping[str, Any], outcomes: bool) -> dict[str, Any]:
     spelled = {str(name).strip().lower(): name for name in given}
     columns = {}
     for name, others in NAMES.items():
@@ -158,9 +165,11 @@ def _finite(values: Tree, name: str) -> Tree:
     return values
 
 
-def _check_actions(space: Space, action: Tree) -> None:
-    for path, leaf in spaces.leaves(space):
-        _check_range(leaf, spaces.at(action, path), spaces.label("actions", path))
+def actions(spec: Spec, given: Any, name: str) -> Tree:
+    action = _tensors(spec.action_space, given, name)
+    for path, leaf in spaces.leaves(spec.action_space):
+        _check_range(leaf, spaces.at(action, path), spaces.label(name, path))
+    return action
 
 
 def _check_range(leaf: Any, values: Tensor, name: str) -> None:
@@ -174,9 +183,7 @@ def _check_range(leaf: Any, values: Tensor, name: str) -> None:
     outside = (values.numpy() < low) | (values.numpy() > high)
     if outside.any():
         row = int(outside.reshape(len(outside), -1).any(1).argmax())
-        raise ReverieError(
-            f"row {row} of its {name} is {values[row].tolist()}, outside the env's space {leaf}"
-        )
+        raise RowError(row, name, f"is {values[row].tolist()}, outside the env's space {leaf}")
 
 
 def _info(infos: Mapping[str, Any], spec: Spec, rows: int) -> dict[str, Tensor]:

@@ -73,6 +73,31 @@ class Replay:
         self.written += step.ready
         self._count_held()
 
+    def extend(self, decisions: Decision, steps: Step) -> None:
+        """As `add`, for `[T, N]` ticks at once. They must not go round the ring."""
+        valid = steps.ready & ~steps.first
+        rows = self.written + steps.ready.cumsum(0) - 1
+        ordinals = self.transitions + valid.cumsum(0)
+        flat = tree.map_leaves(lambda leaf: leaf.flatten(0, 1), (decisions, steps))
+        columns = row_of(*flat, self.spec.info_keys) | {"ordinal": ordinals.flatten()}
+        if self.spec.frame_stack > 1:
+            began = torch.where(steps.first & steps.ready, rows, self.written - 1 - self.age).cummax(0).values
+            columns |= {"obs": self._newest_frame(columns["obs"]), "age": (rows - began).flatten()}
+            self.age.copy_(rows[-1] - began[-1])
+        self.table.write(
+            self.table.place_if(valid, (ordinals - 1) % self.ring).flatten(), {"ends": rows.flatten()}
+        )
+        self.table.write(self.table.place_if(steps.ready, rows % self.ring).flatten(), columns)
+        self.written.copy_(rows[-1] + 1)
+        self.transitions.copy_(ordinals[-1])
+        self._count_held()
+
+    def episodes(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The slot, the first row and the steps of each episode, as far as it is held."""
+        slots, rows = self._locate(torch.arange(len(self), device=self.spec.device))
+        begins = ((rows != rows.roll(1) + 1) | (slots != slots.roll(1))).nonzero().squeeze(1)
+        return slots[begins], rows[begins] - 1, begins.diff(append=begins.new_tensor([len(rows)]))
+
     def __len__(self) -> int:
         """The number of transitions that can be sampled."""
         return int(self.count_transitions())
@@ -183,6 +208,7 @@ class Replay:
             info=tree.take(info, places),
             action_mask=self._mask(slots, rows - 1),
             next_action_mask=self._mask(slots, reached),
+            cost=info[self.spec.cost_key][window] if self.spec.cost_key in info else None,
             window=self._window(slots, rows, valid) if self.shows_windows else None,
         )
 

@@ -1,5 +1,6 @@
 """Recorded experience as plain arrays, and as the ticks that a storage takes."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from reverie.core import masks, spaces, tree
 from reverie.core.protocols import State
 from reverie.core.records import Decision, Spec, Step
 from reverie.core.tree import Tree
+from reverie.storage.replay import Replay
 
 NUMBERS_AT_ONCE = 2**22
 
@@ -57,6 +59,29 @@ def assign_to_slots(trajectories: Sequence[Trajectory], slots: int) -> list[list
 
 def most_rows(per_slot: list[list[Trajectory]]) -> int:
     return max(sum(len(trajectory) + 1 for trajectory in assigned) for assigned in per_slot)
+
+
+def replay_for(trajectories: Sequence[Trajectory], spec: Spec) -> Replay:
+    """An empty one, with just the room for them."""
+    return Replay(spec, capacity=spec.num_envs * most_rows(assign_to_slots(trajectories, spec.num_envs)))
+
+
+def filled_replay(trajectories: Sequence[Trajectory], spec: Spec) -> Replay:
+    replay = replay_for(trajectories, spec)
+    for block in as_ticks(assign_to_slots(trajectories, spec.num_envs), spec):
+        replay.extend(*block)
+    return replay
+
+
+def digest_of(replay: Replay) -> str:
+    """The SHA-256 of the steps that it holds. The form of the file that they came from does not count."""
+    digest = hashlib.sha256()
+    columns = replay.state_dict()["columns"]
+    for name in ("obs", "action", "reward", "cont", "first", "info"):
+        for leaf in tree.leaves(columns[name]):
+            # NaN has several forms.
+            digest.update((leaf.nan_to_num() if name == "info" else leaf).numpy(force=True).data)
+    return digest.hexdigest()
 
 
 def as_ticks(per_slot: list[list[Trajectory]], spec: Spec) -> Iterator[tuple[Decision, Step]]:

@@ -186,7 +186,7 @@ def _check_names(
     if "agent" in axes:
         agent = axes["agent"].value(axes["agent"].probes()[0])
     agent = agent or file.get("agent")
-    has_env = env is not None or "env" in axes or "env" in file
+    has_env = env is not None or "env" in axes or "env" in file or "demos" in {**file, **options}
     if agent is None or not has_env:
         raise ReverieError("Name an agent and an env, as in: reverie sweep ppo CartPole-v1 --seeds 5")
     chosen = choose_agent(agent)

@@ -7,11 +7,11 @@ from typing import Any
 from optuna.trial import FrozenTrial
 
 from reverie.analysis.caveats import grouped
-from reverie.analysis.tables import as_csv
 from reverie.analysis.text import number
 from reverie.core.sharing import shareable
 from reverie.core.terminal import printable
 from reverie.experiment.config_file import storable
+from reverie.monitor.writers import as_csv
 from reverie.sweep.plan import Plan, Point, in_words
 from reverie.sweep.space import label
 from reverie.sweep.study import STATES

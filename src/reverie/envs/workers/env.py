@@ -19,10 +19,12 @@ from reverie.core.records import Spec, Step
 from reverie.core.seeding import child_seed
 from reverie.core.status import Status
 from reverie.core.tree import Tree
+from reverie.envs.commands import Command
 from reverie.envs.config import EnvConfig
 from reverie.envs.faults import Fault, FaultTracker
 from reverie.envs.gym_wrappers import goal_functions
 from reverie.envs.registry import Request
+from reverie.envs.reset_options import ResetOptions, progress_of
 from reverie.envs.sub_env import EpisodeLog
 from reverie.envs.sync_env import count_copies, obstacle_to_replay, warn_if_inexact
 from reverie.envs.workers import memory
@@ -40,6 +42,8 @@ class WorkerEnv:
         self.config = config
         self._seed = 0
         self._broken = False
+        self._follows_schedules = ResetOptions(config.reset_options).has_schedules and not request.evaluating
+        self._status: Status | None = None
         self._unseen: set[int] = set()
         """The workers whose latest results a save has waited for, and no step has shown."""
         build_seed = random.getrandbits(31)
@@ -69,7 +73,7 @@ class WorkerEnv:
     def _make_shards(self, one: Spec, copies: int, device: torch.device) -> None:
         config = self.config
         agents = one.num_envs
-        self.spec = replace(one, num_envs=copies * agents, device=device, info_keys=config.log_info)
+        self.spec = replace(one, num_envs=copies * agents, device=device, **config.info_spec)
         block, self.arrays = memory.create(self.spec, config.action_masks)
         self._closing.callback(Finalize(self, block.unlink, exitpriority=5))
         on_cpu = replace(self.spec, device=torch.device("cpu"))
@@ -90,6 +94,17 @@ class WorkerEnv:
 
     def follow(self, status: Status) -> None:
         self.pool.status = status
+        self._status = status if self._follows_schedules else None
+
+    def obey(self, command: Command) -> list[Any]:
+        results = self._ask_each("obey", None, command)
+        if command.verb != "get":
+            # A worker that is replaced must not fall back to before the command.
+            self.own_state()
+        for result in results:
+            if isinstance(result, Fault):
+                raise result.error
+        return results
 
     def reset(self, seed: int) -> Step:
         with self._in_use():
@@ -133,6 +148,8 @@ class WorkerEnv:
     def _tick(self) -> Step:
         pool = self.pool
         until = time.monotonic() + PATIENCE_SECONDS
+        if self._status is not None:
+            self.arrays.progress[:] = progress_of(self._status)
         if self._unseen:
             return self._show_unseen()
         while True:

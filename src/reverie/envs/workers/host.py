@@ -18,7 +18,9 @@ from reverie.core.records import Spec
 from reverie.core.seeding import GlobalGenerators
 from reverie.core.stop_signals import STOPPING
 from reverie.core.terminal import without_colours
+from reverie.envs.commands import Command
 from reverie.envs.faults import Fault
+from reverie.envs.reset_options import ResetOptions
 from reverie.envs.sync_env import SubEnvGroup, inspect_env
 from reverie.envs.workers import memory
 
@@ -64,7 +66,19 @@ class Host:
         while len(self._envs) < len(shard.copies):
             self._add_copy()
         self._block, arrays = memory.attach(shard.block, shard.spec, shard.action_masks)
-        self.group = SubEnvGroup(self._envs, arrays, shard.agents, self._source.sandbox, shard.copies.start)
+        sandbox, options = self._source.sandbox, ResetOptions(self._source.config.reset_options)
+        self.group = SubEnvGroup(
+            self._envs, arrays, shard.agents, sandbox, shard.copies.start, options=options
+        )
+
+    def obey(self, command: Command) -> list[Any]:
+        """A command that fails leaves the worker as it leaves an env in the learner's process: usable."""
+        try:
+            results = self.group.obey(command)
+            pickle.dumps(results)
+        except Exception as error:
+            return [Fault.of(error).for_another_process(self._heading)]
+        return results
 
     def _tick(self) -> bytes:
         if not (faults := self.group.tick()):
