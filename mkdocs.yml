@@ -55,6 +55,7 @@ nav:
       - suites.md
       - atari.md
       - slow-envs.md
+      - simulators.md
       - games.md
       - engines.md
   - Results:

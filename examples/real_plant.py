@@ -58,10 +58,11 @@ def write_log(path: str) -> None:
 
 def main() -> None:
     write_log("kiln.csv")
-    shared = {"demos": "kiln.csv", "columns": COLUMNS, "cost_limit": 15, "horizon": 8}
-    offline = rv.train("mpc", out="runs/offline", **shared)
-    print("Estimated from the log:", offline.summary["estimate"])
+    first_look = rv.train("iql", demos="kiln.csv", columns=COLUMNS, out="runs/iql")
+    print("Estimated from the log, with no limit:", first_look.summary["estimate"])
 
+    shared = {"demos": "kiln.csv", "columns": COLUMNS, "cost_limit": 15, "horizon": 8}
+    offline = rv.train("mpc", eval_episodes=0, out="runs/offline", **shared)
     online = rv.train("mpc", Kiln(), live=True, init_from=offline, steps=300, out="runs/online", **shared)
     score = rv.evaluate(online, Kiln(), episodes=5)
     print(f"On the plant: a return of {score.mean:.1f} at a cost of {score.mean_cost:.1f}")

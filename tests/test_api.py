@@ -132,10 +132,10 @@ def test_evaluate_refuses_what_does_not_fit(run):
         rv.evaluate(3)
 
 
-@pytest.mark.parametrize("call", [rv.load, rv.resume])
-def test_a_run_is_named_by_its_path(run, call):
+def test_a_run_is_loaded_as_its_path_is_and_resumed_by_that(run):
+    assert rv.load(run).settings == rv.load(run.path).settings
     with pytest.raises(rv.ReverieError, match=r"run\.path"):
-        call(run)
+        rv.resume(run)
 
 
 @pytest.mark.long

@@ -159,7 +159,7 @@ def test_own_model_flow_learns():
 
 def test_the_real_plant_earns_more_than_its_log_and_keeps_its_limit_from_the_first_episode():
     runpy.run_path(real_plant.__file__, run_name="__main__")
-    estimate = json.loads(Path("runs/offline/summary.json").read_text())["estimate"]
+    estimate = json.loads(Path("runs/iql/summary.json").read_text())["estimate"]
     assert estimate["estimated_return"] > estimate["log_return"]
     with Path("runs/online/metrics.csv").open(newline="") as file:
         episodes = [row for row in csv.DictReader(file) if row["cost"]]

@@ -15,7 +15,9 @@ from reverie.core.files import user_path
 from reverie.core.imports import name_of
 from reverie.core.options import Options, nest, option
 from reverie.core.protocols import Env, Policy
+from reverie.core.records import Spec
 from reverie.core.seeding import child_seed, forked
+from reverie.core.sharing import shareable
 from reverie.core.space_format import check_fit
 from reverie.core.terminal import printable
 from reverie.envs.adapters import adapter_for
@@ -26,8 +28,10 @@ from reverie.envs.no_env import NO_ENV
 from reverie.envs.opponents import AUTO, LEAGUE, RANDOM, OpponentOption, names_file
 from reverie.envs.reset_options import ResetOptions
 from reverie.envs.source import EnvSource, is_instance
+from reverie.envs.tensor_vector import is_batched
 from reverie.envs.typed_options import keeping_text
-from reverie.experiment.config_file import read_config
+from reverie.experiment.baselines import BaselinePlayer, BaselinePolicy, is_baseline, name_of_baseline
+from reverie.experiment.config_file import read_config, storable
 from reverie.experiment.demos import Demos
 from reverie.experiment.events import Callback
 from reverie.experiment.experiment import Run
@@ -47,6 +51,7 @@ from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.policy_file import find_policy
 from reverie.experiment.recipe import Recipe, merge
 from reverie.experiment.run_config import RecordOption, RunConfig
+from reverie.experiment.sb3.archive import is_archive
 from reverie.experiment.seeds import launch_seeds
 from reverie.experiment.stored_names import supply
 from reverie.flows.collector import Collector
@@ -117,11 +122,31 @@ def resume(path: str | Path, *, callbacks: Sequence[Callback] = (), **options: A
 
 
 def load(path: str | Path, *, device: Any = "cpu", **parts: Any) -> TrainedPolicy:
-    """Load a run folder's latest policy, a policy file, hf://owner/name or hub://name.
+    """Load a run folder's latest policy, a policy file, hf://owner/name, hub://name or an SB3 `.zip`.
 
     It runs no code that the file names, so pass parts of your own again, as `encoder=` and so on.
+    Stable-Baselines3's file takes `env=` for its spaces, and its live `vec_normalize=`.
     """
+    if parts.get("env") is not None and is_archive(find_policy(path)):
+        parts["env"] = _spec_of(parts["env"], {})
     return load_with_secrets(path, parts, device=device)
+
+
+def _spec_of(env: Any, options: dict[str, Any]) -> Spec:
+    """Also of one of Stable-Baselines3's vector envs, which has the spaces of one copy."""
+    if hasattr(env, "step_async") and not isinstance(env, gymnasium.vector.VectorEnv):
+        return Spec(observation_space=env.observation_space, action_space=env.action_space)
+    opened = make_env(env, **options)
+    if not is_instance(env):
+        opened.close()
+    return opened.spec
+
+
+def load_for_env(path: str | Path, env: Any, env_options: dict[str, Any], **given: Any) -> TrainedPolicy:
+    """Stable-Baselines3's file does not say how the env lays out its images, or whether it stacks frames."""
+    return load_with_secrets(
+        path, given | {"env": _spec_of(env, env_options)}, device=env_options.get("device", "cpu")
+    )
 
 
 def load_model(path: str | Path, *, device: Any = "cpu", **parts: Any) -> WorldModel:
@@ -159,6 +184,7 @@ class EvaluationConfig(Options):
     seed: int = option(0, "The episodes' seeds derive from it.", low=0)
     deterministic: bool = option(True, "Take the likeliest action, rather than a sample.")
     max_steps: int | None = option(None, "Cap of an episode; else the env's limit, or 10,000.", low=1)
+    name: str | None = option(None, "What `compare` calls the policy; by default its agent or its function.")
     video: str | None = option(None, "Also film one episode into this .mp4 or .gif file.")
     record: Any = RecordOption(
         False, "Write the episodes as a Minari dataset: in the run, or in this folder."
@@ -168,16 +194,23 @@ class EvaluationConfig(Options):
 def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
     """Score a policy, or the run at a path, by default on the task that it was trained on.
 
-    Takes `episodes`, `seed`, `deterministic`, `max_steps`, `video` and `record`, and the env options of
-    `train`, such as `opponent`. An env that is passed as an instance stays open.
+    A baseline may be a function of one observation, or an object with `predict`. Takes `episodes`, `seed`,
+    `deterministic`, `max_steps`, `video`, `record` and `name`, and the env options of `train`, such as
+    `opponent`. An env that is passed as an instance stays open.
     """
     options = without_eval_prefix(options)
     env_options = {name: options.pop(name) for name in EnvConfig.fields if name in options}
+    of_sb3 = {name: options.pop(name) for name in options.keys() & {"vec_normalize"}}
     config = EvaluationConfig(**options)
     if config.video is not None:
         check_video_path(Path(config.video))
     destination = recording_folder(config.record, policy)
-    policy = as_policy(policy, env_options.get("device", "cpu"))
+    if env is not None and isinstance(policy, str | Path) and is_archive(find_policy(policy)):
+        policy = load_for_env(policy, env, env_options, **of_sb3)
+    elif of_sb3:
+        raise ReverieError("vec_normalize is for the .zip of a Stable-Baselines3 model, with an env.")
+    baseline = policy if is_baseline(policy) else None
+    policy = None if baseline is not None else as_policy(policy, env_options.get("device", "cpu"))
     spec = getattr(policy, "spec", None)
     if env is None:
         env, env_options = training_task(policy, env_options)
@@ -203,7 +236,8 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
     def open_env(opponent: Any) -> Env:
         chosen = env_config.replace(opponent=opponent)
         if spec is None:
-            return open_for_evaluation(EnvSource(env, chosen), config.episodes)
+            # A baseline may keep state that it does not declare, so by default it gets one slot.
+            return open_for_evaluation(EnvSource(env, chosen), config.episodes if baseline is None else 1)
         return open_for_policy(env, chosen, spec, config.episodes)
 
     with ExitStack() as stack:
@@ -215,7 +249,9 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
             check_fit(spec, opened.spec, name_of(env))
         if config.video is not None:
             film = _film_players if opened.spec.players else _film
-            film(policy, env, env_config.replace(opponent=opponent), config)
+            film(policy or baseline, env, env_config.replace(opponent=opponent), config)
+        if baseline is not None:
+            policy = BaselinePolicy(baseline, opened.spec, config.deterministic)
         recording = None
         if destination is not None:
             about = {"description": f"An evaluation on {name_of(env)}."}
@@ -232,6 +268,15 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
             recording=recording,
         )
     score.opponent = None if opponent is None else name_of(opponent)
+    score.video = None if config.video is None else user_path(config.video)
+    score.name = config.name or (
+        settings.get("agent", type(policy).__name__) if baseline is None else name_of_baseline(baseline)
+    )
+    score.task = {
+        "env": name_of(env),
+        "env_kwargs": shareable(storable(env_config.env_kwargs)),
+        "seed": config.seed,
+    }
     return score
 
 
@@ -251,7 +296,7 @@ def estimate(policy: Any, demos: Any, **options: Any) -> ValueEstimate:
     log, `columns`, which are by default those that the policy was trained with.
     """
     config = EstimateConfig(demos=demos, **options)
-    is_function = callable(policy) and not isinstance(policy, Policy)
+    is_function = is_baseline(policy)
     policy = policy if is_function else as_policy(policy, "cpu")
     columns = config.columns
     is_log = is_frame(demos) or (isinstance(config.demos, str) and user_path(config.demos).is_file())
@@ -262,7 +307,11 @@ def estimate(policy: Any, demos: Any, **options: Any) -> ValueEstimate:
     spec = getattr(agent, "spec", None) or source.spec(may_choose=True, outcomes=True)
     spec = replace(spec, num_envs=1, **EnvConfig(cost_key=USUAL_COST_KEY).info_spec)
     replay = filled_replay(source.read(spec, outcomes=True), spec)
-    agent = FunctionPolicy(policy, spec, "The policy") if is_function else agent
+    agent = (
+        FunctionPolicy(BaselinePlayer(policy, spec.action_space, True).predict, spec, "The policy")
+        if is_function
+        else agent
+    )
     return estimate_on(replay, agent, config.gamma, config.seed)
 
 
@@ -294,7 +343,7 @@ def as_policy(policy: Any, device: Any) -> Policy:
     if isinstance(policy, Agent):
         return TrainedPolicy(policy, {})
     if not isinstance(policy, Policy):
-        raise ReverieError(f"evaluate takes a policy, a run or its path, not a {type(policy).__name__}.")
+        raise ReverieError(f"This takes a policy, a run or its path, not a {type(policy).__name__}.")
     return policy
 
 
@@ -330,16 +379,25 @@ def _usual_opponent(policy: TrainedPolicy) -> str:
 
 
 def _film(policy: Any, env: Any, env_config: EnvConfig, config: EvaluationConfig) -> None:
-    if not isinstance(policy, TrainedPolicy) or env_config.live:
-        raise ReverieError("A video needs a trained policy, and an env that is not live.")
+    is_trained = isinstance(policy, TrainedPolicy)
+    if not (is_trained or is_baseline(policy)) or env_config.live:
+        raise ReverieError("A video needs a trained policy or a baseline, and an env that is not live.")
+    if not is_trained and (env_config.frame_stack > 1 or env_config.action_history):
+        raise ReverieError(
+            "In a video, a baseline sees the env's own observations. Wrap the env to stack them."
+        )
     with ExitStack() as stack:
-        env_config = as_trained(env, env_config, policy.spec).replace(frame_stack=policy.spec.frame_stack)
+        if is_trained:
+            env_config = as_trained(env, env_config, policy.spec).replace(frame_stack=policy.spec.frame_stack)
         filmed = EnvSource(env, env_config).build_for_rendering()
         if not is_instance(env):
             stack.callback(filmed.close)
-        if not isinstance(filmed, gymnasium.Env):
+        if not isinstance(filmed, gymnasium.Env) or is_batched(filmed):
             raise ReverieError("A video needs a single Gymnasium env, not a batched one.")
-        player = policy.player(deterministic=config.deterministic)
+        if is_trained:
+            player = policy.player(deterministic=config.deterministic)
+        else:
+            player = BaselinePlayer(policy, filmed.action_space, config.deterministic)
         path = user_path(str(config.video))
         seed = child_seed(config.seed, "video")
         find_mask = mask_finder(filmed, env_config.action_masks)
@@ -359,6 +417,8 @@ def _film_players(policy: Any, env: Any, env_config: EnvConfig, config: Evaluati
             opened = EnvSource(filmed, alone).open(load_policy=load_other_policy)
         else:
             opened = open_for_policy(filmed, alone, spec, episodes=1)
+        if is_baseline(policy):
+            policy = BaselinePolicy(policy, opened.spec, config.deterministic)
         collector = Collector(opened, policy, explore=not config.deterministic)
         with forked(opened.spec.device, child_seed(config.seed, "video")):
             path = user_path(str(config.video))

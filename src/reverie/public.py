@@ -39,6 +39,7 @@ from reverie.core.returns import bootstrap, gae, n_step_return, vtrace
 from reverie.core.schedules import Schedule
 from reverie.core.status import Status
 from reverie.deploy.export import Exported, export
+from reverie.deploy.header import Footprint
 from reverie.deploy.publish import push
 from reverie.doctor.examination import diagnose
 from reverie.doctor.verdicts import Finding
@@ -137,6 +138,7 @@ __all__ = [
     "Exported",
     "Finding",
     "Flow",
+    "Footprint",
     "Hindsight",
     "ILQRConfig",
     "IMPALAConfig",

@@ -75,7 +75,7 @@ def test_commands_take_one_anothers_names(capsys, monkeypatch):
     ("words", "message"),
     [
         ("--learning-rate 0.1", "It is 'lr' here"),
-        ("--target-kl 0.01", "trpo bounds each by 'max_kl'"),
+        ("--target-kl 0.01", "'desired_kl' adapts the learning rate"),
         ("--buffer-size 100", "Unknown option of ppo: 'buffer_size'"),
         ("--jobs 2", "needs seeds"),
         ("--seeds 2 --jobs 0", "jobs must be at least 1"),

@@ -142,8 +142,8 @@ def test_a_missing_feature_gets_its_row_of_the_limits_first(asked, question, row
 
 
 def test_a_name_that_the_manual_lacks_is_pointed_out(asked, printed):
-    assert asked("how do I use Isaac Gym?")["unknown_words"] == ["isaac"]
-    assert printed("how do I use Isaac Gym?").startswith("The manual never mentions 'isaac', so")
+    assert asked("how do I use a Gazebo gym?")["unknown_words"] == ["gazebo"]
+    assert printed("how do I use a Gazebo gym?").startswith("The manual never mentions 'gazebo', so")
 
 
 @pytest.mark.parametrize(

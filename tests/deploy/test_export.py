@@ -17,7 +17,7 @@ from benchmarks import godot
 from reverie.agents import AGENTS, WORLD_MODELS
 from reverie.cli.main import main
 from reverie.core import masks, spaces
-from reverie.deploy.layers import JSON_START
+from reverie.deploy.godot import JSON_START
 from reverie.testing.checks import usable_spaces
 from tests.agents.tasks import batched
 from tests.agents.test_parts import IMAGES, OBSERVATION_SPACES

@@ -13,7 +13,7 @@ from pettingzoo.classic import tictactoe_v3
 
 import reverie as rv
 from reverie.core import spaces
-from reverie.deploy import layers
+from reverie.deploy.reference import run_described
 from tests.quick import long, train
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -36,7 +36,7 @@ def exported(policy, path):
         session = onnxruntime.InferenceSession(path)
         return lambda obs: session.run(None, {name: obs[name] for name in file.inputs})[0]
     if path.suffix == ".json":
-        return lambda obs: layers._run(json.loads(path.read_text()), obs, None)[0].ravel()
+        return lambda obs: run_described(json.loads(path.read_text()), obs, None, None)[0].ravel()
     module = torch.export.load(path).module()
     return lambda obs: module({name: torch.tensor(obs[name]) for name in file.inputs}).numpy()
 

@@ -78,6 +78,12 @@ BROKEN = {
         TASKS + "DividedTwice",
         {"scale_images": False, "steps": 512, "rollout_steps": 64, "epochs": 1, "precision": "fp32"},
     ),
+    "costly": (
+        "broken-limit",
+        "ppo",
+        "tests.flows.test_cost_limit:Throttle",
+        {"steps": 200, "cost_limit": 0.001, "capture": False},
+    ),
     "twins": ("indistinguishable-agents", "ppo", "benchmarks.game_tasks:Plates", {"steps": 1200}),
     "no-speed": ("needs-memory", "ppo", POSITIONER, SAMPLED),
     "delayed": ("needs-memory", "ppo", POSITIONER, SAMPLED | {"frame_stack": 4}),
@@ -146,7 +152,7 @@ HEALTHY = {
 # One for each check, and one that is healthy. The others are long.
 QUICK = [
     *("mountain-car", "sure-too-soon", "no-discount", "no-clip", "pinned", "huge", "slipping", "slow"),
-    *("own-encoder", "nan-reward", "raises", "no-speed", "bang-bang", "twins"),
+    *("own-encoder", "nan-reward", "raises", "no-speed", "bang-bang", "twins", "costly"),
 ]
 
 

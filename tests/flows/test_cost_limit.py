@@ -8,6 +8,7 @@ from PIL import Image
 import reverie as rv
 from benchmarks import plants
 from benchmarks.plant_tasks import Furnace, best_furnace, write_log
+from reverie.doctor.examination import examine
 from reverie.monitor.pictures import HEIGHT, WIDTH
 from reverie.nets import multiplier
 from reverie.nets.multiplier import Multiplier
@@ -153,7 +154,60 @@ def test_fine_tuning_starts_with_the_multiplier_that_was_reached(tmp_path):
     first = train(tmp_path / "first", "ppo", Throttle, cost_limit=0.1)
     then = train(tmp_path / "then", "ppo", Throttle, cost_limit=0.1, init_from=first, steps=5)
     assert then.policy.agent.multiplier.integral == first.policy.agent.multiplier.integral > 0
-    assert train(tmp_path / "free", "ppo", Throttle, init_from=first, steps=5).policy.agent.multiplier is None
+    free = train(tmp_path / "free", "ppo", Throttle, init_from=first, steps=5, cost_limit=None)
+    assert free.policy.agent.multiplier is None
+
+
+@pytest.mark.parametrize("agent", ["ppo", long("sac")])
+def test_fine_tuning_keeps_the_limit_and_its_key_unasked(agent, tmp_path):
+    first = train(tmp_path / "first", agent, Throttle("wear"), cost_limit=0.1, cost_key="wear")
+    then = train(tmp_path / "then", agent, Throttle("wear"), init_from=first)
+    assert (then.policy.settings["cost_limit"], then.policy.spec.cost_key) == (0.1, "wear")
+    assert then.policy.agent.multiplier.episodes > first.policy.agent.multiplier.episodes
+    with pytest.raises(rv.ReverieError, match=r"keeps a cost_limit of 0\.1, which ddpg cannot"):
+        rv.train("ddpg", Throttle("wear"), init_from=first, out=tmp_path / "other")
+
+
+def test_a_limited_planner_does_not_go_on_without_its_data(tmp_path):
+    first = train(tmp_path / "first", "mpc", Throttle, cost_limit=1)
+    with pytest.raises(rv.ReverieError, match="Pass that run's data too, as demos"):
+        train(tmp_path / "then", "mpc", Throttle, init_from=first)
+    then = train(tmp_path / "then", "mpc", Throttle, init_from=first, demos=first.path)
+    assert then.policy.agent.budget.limit == pytest.approx(0.97)
+
+
+class Endless(Throttle):
+    def step(self, action):
+        obs, reward, _, _, info = super().step(action)
+        return obs, reward, False, False, info
+
+
+def test_an_episode_that_never_ends_raises_the_price_too(tmp_path):
+    options = {"steps": 4200, "num_envs": 1, "rollout_steps": 200, "eval_episodes": 0}
+    with pytest.warns(rv.ReverieWarning, match="say for how many steps it holds"):
+        run = train(tmp_path, "ppo", Endless, cost_limit=1, **options)
+    assert run.policy.agent.multiplier.integral > 0
+
+
+def test_a_planners_limit_holds_for_an_episode_longer_than_its_logs(tmp_path, capsys):
+    pushes = np.random.default_rng(0).uniform(0, 1, 600)
+    log = {"x": np.zeros(600), "u": pushes, "r": pushes, "c": pushes**2, "batch": np.arange(600) // 5}
+    columns = {"obs": "x", "action": "u", "reward": "r", "cost": "c"}
+    options = {"demos": log, "cost_limit": 1, "horizon": 2, "steps": 500, "out": tmp_path / "run"}
+    with pytest.raises(rv.ReverieError, match="Say for how many steps it holds"):
+        rv.train("mpc", columns=columns, **options)
+    with pytest.warns(rv.ReverieWarning, match="no estimate for a limited planner"):
+        run = rv.train("mpc", columns=columns | {"episode": "batch"}, **options)
+    assert "over episodes of 5 steps" in capsys.readouterr().out
+    assert 0.7 <= rv.evaluate(run, Endless, episodes=1, max_episode_steps=20).mean_cost <= 1.1
+
+
+def test_a_broken_limit_shows_wherever_the_return_does(tmp_path):
+    with pytest.warns(rv.ReverieWarning, match="kept the cost_limit"):
+        run = train(tmp_path / "run", "ppo", Throttle, cost_limit=1e-3, eval_episodes=2)
+    with pytest.warns(rv.ReverieWarning):
+        assert any("cost more than their cost_limit" in each for each in rv.compare(run).warnings)
+    assert "broken-limit" in [finding.name for finding in examine(run.path).findings]
 
 
 def test_a_planner_learns_its_limit_from_a_log(tmp_path):

@@ -67,6 +67,14 @@ def test_it_says_when_the_policy_leaves_the_data():
     assert "do not trust the estimate" in str(outside)
 
 
+def test_an_error_code_among_the_rewards_does_not_move_the_estimate():
+    log = linear_log()
+    clean = rv.estimate(lambda obs: [0.4], log, columns=COLUMNS, gamma=GAMMA)
+    log.loc[7, "r"] = -999999
+    estimate = rv.estimate(lambda obs: [0.4], log, columns=COLUMNS, gamma=GAMMA)
+    assert estimate.estimated_return == pytest.approx(clean.estimated_return, rel=0.05)
+
+
 def test_a_run_with_no_env_ends_with_an_estimate_and_no_score(tmp_path, capsys):
     linear_log().to_csv(tmp_path / "log.csv")
     options = {"hidden": [8], "steps": 100, "gamma": GAMMA, "capture": False, "out": tmp_path / "run"}

@@ -23,6 +23,7 @@ CANNOT_RUN = {
     "engines.md": {"bridge/11008": "It waits for a game engine in another terminal."},
     "gpu.md": {"--device cuda": "It needs a GPU."},
     "hub.md": {"hf://": "It needs an account at Hugging Face."},
+    "simulators.md": {"mani_skill": "It needs ManiSkill, with a Vulkan driver. A long test has it."},
     "results.md": {"--log-to wandb": "It needs an account at Weights & Biases."},
 }
 

@@ -10,6 +10,7 @@ import reverie as rv
 from reverie.core import tree
 from reverie.experiment.demos import Demos
 from reverie.storage import logs
+from reverie.storage.logged_actions import find_glitch
 from reverie.storage.logs import Columns
 from reverie.storage.trajectories import as_ticks, assign_to_slots, filled_replay, replay_for
 from tests.quick import read_demos
@@ -167,6 +168,8 @@ def test_columns_fill_the_leaves_of_an_envs_space_in_turn(tmp_path):
         (CLEAN.replace("2.5", "1e999"), {}, "line 3: the Tank level '1e999' is not a number"),
         (CLEAN.replace("2.5", "1e99"), {}, "line 3: the Tank level 1e.99 is too large"),
         (CLEAN.replace("-0.5", "-1.5"), {}, r"line 5: the action is \[-1.5\], outside the env's space"),
+        (CLEAN, {"time": "time"}, "line 2: the time '08:00' is no number, and no time such as"),
+        (CLEAN, {"action": ["u", "u"]}, "u is named twice"),
         (CLEAN, {"obs": "T"}, "columns names 1 for the observation, but .* has 2 numbers"),
         (CLEAN, {"reward": None}, "names no reward"),
         (CLEAN, {"episode": "time"}, "nearly each has another time"),
@@ -195,11 +198,66 @@ def test_a_fault_of_a_dataframe_is_named(tmp_path):
         read_demos(frame, SPEC)
 
 
-def test_a_glitch_does_not_stretch_the_range_of_the_actions():
-    frame = pd.DataFrame({"x": 0.0, "u": np.linspace(-1, 1, 200), "r": 0.0})
-    frame.loc[7, "u"] = 9999
-    with pytest.raises(rv.ReverieError, match="row 7: the u 9999 lies far from all others"):
-        Demos(frame, Columns(obs="x", action="u", reward="r")).spec(True, outcomes=True)
+def steady_log(**changes):
+    steam = np.random.default_rng(0).uniform(2200, 5600, 600)
+    return pd.DataFrame({"x": 0.0, "u": steam, "r": 0.0} | changes)
+
+
+def steps_of(source, **columns):
+    demos = Demos(source, Columns(obs="x", action="u", reward="r", **columns))
+    return [len(each) for each in demos.read(demos.spec(True, outcomes=True), outcomes=True)]
+
+
+@pytest.mark.parametrize("code", [9999, -9999, 0, 1e9])
+def test_a_glitch_does_not_stretch_the_range_of_the_actions(code):
+    frame = steady_log()
+    frame.loc[[7, 300, 301], "u"] = code
+    with pytest.raises(rv.ReverieError, match=r"row 7: the u \S+ lies far from all others"):
+        steps_of(frame)
+    arrays = {"observations": frame[["x"]].to_numpy(), "actions": frame[["u"]].to_numpy()}
+    with pytest.raises(rv.ReverieError, match="row 7 of its actions lies far from all others"):
+        Demos(arrays, Columns()).spec(True, outcomes=False)
+
+
+@pytest.mark.parametrize("draw", ["normal", "uniform", "laplace", "settings", "seldom"])
+def test_usual_actions_are_no_glitches(draw):
+    for seed in range(20):
+        generator = np.random.default_rng(seed)
+        own = {
+            "settings": generator.choice([0, 50, 100], 5000, p=[0.5, 0.495, 0.005]),
+            "seldom": generator.choice([0, 100], 5000, p=[0.995, 0.005]),
+            "laplace": generator.laplace(size=5000).clip(-6, 6),
+        }
+        taken = own[draw] if draw in own else getattr(generator, draw)(size=5000)
+        assert find_glitch(taken.astype(np.float32)[:, None]) is None
+
+
+def test_a_column_that_is_filled_in_only_now_and_then_loses_no_rows_unseen():
+    seldom = np.where(np.arange(600) % 200 == 199, 1, np.nan)
+    assert steps_of(steady_log(trip=seldom), terminated="trip") == [200] * 3
+    with pytest.raises(rv.ReverieError, match="its c is often empty, and never 0"):
+        steps_of(steady_log(c=np.where(np.arange(600) % 4, 1, np.nan)), cost="c")
+    with pytest.raises(
+        rv.ReverieError, match=r"only 2 of its 600 rows make a step\. The column r is empty in 597"
+    ):
+        steps_of(steady_log(r=seldom))
+    with pytest.raises(rv.ReverieError, match="row 0: the trip 3 is neither true nor false"):
+        steps_of(steady_log(trip=3), terminated="trip")
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+@pytest.mark.parametrize("zone", ["numbers", None, "Europe/Berlin"])
+def test_a_time_column_shows_pauses_and_a_wrong_order(zone, in_a_file, tmp_path):
+    seconds = 1.8e9 + 60 * np.arange(600) + 3600 * (np.arange(600) >= 400)
+    times = seconds if zone == "numbers" else pd.to_datetime(seconds, unit="s").tz_localize(zone)
+    frame = steady_log(when=times)
+
+    def source(rows):
+        return saved(tmp_path, rows.to_csv(index=False)) if in_a_file else rows
+
+    assert steps_of(source(frame), time="when") == [399, 199]
+    with pytest.raises(rv.ReverieError, match="Sort it, oldest first"):
+        steps_of(source(frame[::-1]), time="when")
 
 
 @pytest.mark.parametrize("read", [str, pd.read_csv])

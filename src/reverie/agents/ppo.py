@@ -24,7 +24,7 @@ from reverie.core.tree import Tree
 from reverie.nets.distributions import DISTRIBUTIONS
 from reverie.nets.layers import Activation
 from reverie.nets.networks import ACTOR_CRITICS, build_actor_critic
-from reverie.nets.optim import Rate, build_adam
+from reverie.nets.optim import Rate, adapted_rate, build_adam
 
 # Standardised advantages are as large when they are only luck, and a choice that has lost all its probability
 # is never tried again. A Gaussian's standard deviation falls too slowly for that.
@@ -38,6 +38,11 @@ class PPOConfig(CostOptions, CriticOptions, MemoryOptions, OnPolicyConfig):
     max_grad_norm: float | None = option(0.5)
     epochs: int = option(4, "The policy's passes over each rollout.", low=1, high=1000)
     clip: Schedule = option(0.2, "The clip range of the ratio of new to old probabilities.", low=0)
+    desired_kl: float | None = option(
+        None,
+        "Adapt the learning rate, from lr on, so that updates move the policy by this KL divergence.",
+        above=0,
+    )
     gae_lambda: float = option(0.9, "The lambda of generalised advantage estimation.", low=0, high=1)
     normalize_advantage: bool = option(True, "Standardise each rollout's advantages.")
     value_weight: float = option(0.5, "Coefficient of the value loss.", low=0)
@@ -57,6 +62,10 @@ class PPOConfig(CostOptions, CriticOptions, MemoryOptions, OnPolicyConfig):
 
     def check(self) -> None:
         check_invariance(self.invariance, self.augment)
+        if self.desired_kl is not None and "lr" in self.given and self.lr.changes:
+            raise ReverieError(
+                f"desired_kl sets the learning rate, so lr is only its start, and no schedule: {self.lr}."
+            )
 
 
 def check_invariance(invariance: float, augment: Part) -> None:
@@ -79,6 +88,8 @@ class PPO(RememberingAgent):
         chosen = if_auto(
             config, network="shared" if has_images(spec) and not config.critic_only else "separate"
         )
+        if config.desired_kl is not None:
+            chosen["lr"] = config.lr.start
         if config.entropy_bonus is None:
             has_box = any(isinstance(leaf, Box) for _, leaf in spaces.leaves(spec.action_space))
             needs_bonus = config.normalize_advantage and not has_box
@@ -140,9 +151,14 @@ class PPO(RememberingAgent):
             loss = loss + config.invariance * losses["invariance_loss"]
         if not self.entropy_bonus.schedule.is_zero:
             loss = loss - self.entropy_bonus.value * distribution.entropy(params).mean()
+        ratios = ratio_metrics(log_ratio, self.clip.value)
+        if config.desired_kl is not None:
+            self.optimizer.lr.value.copy_(
+                adapted_rate(self.optimizer.lr.value, ratios["kl"], config.desired_kl)
+            )
         self.optimizer.minimize(loss)
         metrics = {"entropy": distribution.entropy(params.detach()).mean(), **losses}
-        return ratio_metrics(log_ratio, self.clip.value) | tree.map_leaves(Tensor.detach, metrics)
+        return ratios | tree.map_leaves(Tensor.detach, metrics)
 
     def compute_policy_loss(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         """The clipped surrogate objective, negated. `log_ratio` is each action's log(pi / pi_old)."""

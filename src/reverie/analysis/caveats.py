@@ -19,6 +19,11 @@ NO_PART_OF_AN_ARM = {*RunConfig.fields, *MACHINE_SETTINGS, "preset"} - SHAPE_THE
 
 
 def refuse_faults(scores: list[Score]) -> None:
+    if offline := [score.origin for score in scores if score.score is None and score.status == "unscored"]:
+        raise ReverieError(
+            f"These runs were never scored in an env: {named(offline)}. "
+            "Compare the results of reverie.evaluate for them, or leave them out."
+        )
     if unscored := [score.origin for score in scores if score.score is None]:
         raise ReverieError(
             f"These runs have no score yet: {named(unscored)}. Finish them, or leave them out."
@@ -55,9 +60,16 @@ def caveats(scores: list[Score]) -> Iterator[str]:
                 f"The runs of {agent} on {env} differ in {named(options)}, and are pooled. "
                 "--by keeps them apart."
             )
+    if over := [f"{each.origin} ({each.cost:,.4g})" for each in scores if _breaks_its_limit(each)]:
+        yield f"These runs cost more than their cost_limit, so their returns flatter them: {named(over)}."
     yield from _of_budgets(scores)
     yield from _of_protocols(scores)
     yield from _of_tasks(scores)
+
+
+def _breaks_its_limit(score: Score) -> bool:
+    limit = score.settings.get("cost_limit")
+    return score.cost is not None and isinstance(limit, int | float) and score.cost > limit
 
 
 def _folded(name: str) -> str:

@@ -68,6 +68,12 @@ class Comparison:
     curves: dict[str, Estimate] = field(default_factory=dict)
     warnings: list[str]
 
+    def _repr_html_(self) -> str:
+        # That module needs this one.
+        from reverie.analysis.output import for_notebook
+
+        return for_notebook(self)
+
     def as_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         pairs = self.improvement.items()

@@ -8,6 +8,7 @@ from typing import Any
 
 from reverie.analysis import text
 from reverie.analysis.comparison import CompareConfig, Comparison, compare_sources
+from reverie.core import notebook
 from reverie.core.coercion import coerce
 from reverie.core.errors import ReverieError
 from reverie.core.files import check_replaceable, replacing, user_path, writing
@@ -55,7 +56,7 @@ SECTIONS = {
 
 
 def compare(sources: Any, *, out: str | Path | None = None, **options: Any) -> Comparison:
-    """Compare the agents in run folders, folders of runs and score tables.
+    """Compare the agents in run folders, folders of runs, score tables and results of `evaluate`.
 
     Takes `normalize`, `by`, `at_steps`, `decimal`, `encoding` and `confidence`.
     `out` is a folder for the report, the figures and the tables; or one .html, .csv or .tex file.
@@ -116,8 +117,14 @@ def _as_html(comparison: Comparison, figures: dict[str, bytes]) -> str:
 
 
 def _table(rows: text.Rows) -> str:
-    lines = []
-    for index, row in enumerate(rows):
-        tag = "td" if index else "th"
-        lines.append("<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>")
-    return "\n".join(['<div class="scroll"><table>', *lines, "</table></div>"])
+    return f'<div class="scroll">{notebook.table(rows)}</div>'
+
+
+def for_notebook(comparison: Comparison) -> str:
+    from reverie.analysis.figures import draw_figures
+
+    tables = [text.aggregate_rows(comparison), text.improvement_rows(comparison)]
+    parts = [*map(notebook.paragraph, [text.caption(comparison), *comparison.warnings])]
+    parts += [notebook.table(rows) for rows in tables if len(rows) > 1]
+    curves = draw_figures(comparison).get("curves")
+    return "\n".join(parts) + ("" if curves is None else notebook.picture(SECTIONS["curves"][0], curves))

@@ -16,6 +16,7 @@ from reverie.core.sharing import is_hidden, shareable
 from reverie.core.tables import CsvTable, Dialect, read_table
 from reverie.experiment.config_file import flatten
 from reverie.experiment.folder import RunFolder
+from reverie.flows.evaluation import Evaluation
 
 REQUIRED = {
     "agent": ("agent", "algorithm", "algo", "method"),
@@ -47,6 +48,7 @@ class Score:
     status: str = "finished"
     source: str | None = None
     """Of a run: the kind of episode that its score comes from."""
+    cost: float | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     """The settings that were hidden, until they have been told apart."""
@@ -57,6 +59,9 @@ def read_scores(sources: list[Any], by: Sequence[str], dialect: Dialect, warning
     scores: list[Score] = []
     folders: dict[Path, None] = {}
     for source in sources:
+        if isinstance(source, Evaluation):
+            scores.append(_from_evaluation(source))
+            continue
         path = user_path(getattr(source, "path", source))
         if path.is_file():
             scores += _from_table(path, by, dialect)
@@ -125,6 +130,21 @@ def _from_sweep(path: Path, warnings: list[str]) -> list[Score]:
     return [score for own in ranked[:MOST_SETTINGS_OF_A_SWEEP] for score in own.values()]
 
 
+def _from_evaluation(score: Evaluation) -> Score:
+    """As a run of its seed, with no curve."""
+    if not score.task:
+        raise ReverieError("compare takes the results of reverie.evaluate, which know their env.")
+    agent, task = str(score.name), score.task
+    return Score(
+        agent=agent,
+        env=task["env"],
+        seed=str(task["seed"]),
+        score=score.mean,
+        origin=f"the evaluation of {agent} with seed {task['seed']}",
+        settings=flatten({"env_kwargs": task["env_kwargs"]}),
+    )
+
+
 def _from_run(folder: RunFolder) -> Score:
     stored = folder.read_config()
     settings = flatten(shareable(stored))
@@ -148,6 +168,7 @@ def _from_run(folder: RunFolder) -> Score:
         settings=settings,
         secrets={name: repr(value) for name, value in flatten(stored).items() if is_hidden(settings[name])},
         source=summary.get("eval_source"),
+        cost=summary.get("eval_cost"),
     )
 
 

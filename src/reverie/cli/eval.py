@@ -8,15 +8,16 @@ from typing import Any
 from reverie import api
 from reverie.cli.arguments import Outcome, describe_options, expect, refuse_unknown, split, switches_of
 from reverie.core.coercion import coerce
-from reverie.core.imports import is_import_path
+from reverie.core.imports import import_object, is_import_path
 from reverie.core.terminal import printable
 from reverie.envs.config import EnvConfig
 from reverie.envs.opponents import names_function
 from reverie.envs.screen import render_without_screen
 from reverie.experiment.dry_run import UNKNOWN_ENV, check_env_name
 from reverie.experiment.own_secrets import load_with_secrets
-from reverie.experiment.policy_file import best_of
+from reverie.experiment.policy_file import best_of, find_policy
 from reverie.experiment.recipe import choose_agent
+from reverie.experiment.sb3.archive import is_archive
 from reverie.experiment.scoring import metrics_of, results_of
 from reverie.monitor.video import check_video_path
 
@@ -32,6 +33,7 @@ OWN_OPTIONS = {
     **ACTING_OPTIONS,
     "demos": "Open no env, and estimate the return from these recorded steps.",
     "columns": "Of a log as demos; by default those of training.",
+    "vec_normalize": "For a Stable-Baselines3 .zip: false says that its observations were not normalised.",
     "best": "Take best.safetensors, not the latest policy.",
 }
 ON_THE_CPU = replace(EnvConfig.fields["device"], default="cpu")
@@ -47,14 +49,15 @@ def run(words: list[str]) -> Outcome:
     if "video" in options:
         render_without_screen()
     acting = {name: options.pop(name) for name in ACTING_OPTIONS if name in options}
-    policy = load_with_secrets(path, acting, device=options.get("device", "cpu"), may_import=True)
+    env = options.pop("env", env)
+    policy = _load(path, env, acting, options)
     if "demos" in options:
         options.pop("device", None)
         estimate = api.estimate(policy, **options)
         return Outcome(asdict(estimate) | {"leaves_data": estimate.leaves_data}, str(estimate))
-    env = options.pop("env", env)
-    opponent = "" if "opponent" in options else policy.settings.get("eval_opponent", "")
-    imports = [*filter(is_import_path, [policy.settings["env"]]), *filter(names_function, [opponent])]
+    settings = getattr(policy, "settings", {})
+    opponent = "" if "opponent" in options else settings.get("eval_opponent", "")
+    imports = [*filter(is_import_path, [settings.get("env", "")]), *filter(names_function, [opponent])]
     if env is None and imports:
         env, options = api.training_task(policy, options, may_import=True)
         print(f"Importing {' and '.join(imports)}, which {path} names.")
@@ -77,6 +80,15 @@ def run(words: list[str]) -> Outcome:
         data["recording"] = str(recording)
         lines.append(f"Recorded in {recording}")
     return Outcome(data, "\n".join(lines))
+
+
+def _load(path: Any, env: str | None, acting: dict[str, Any], options: dict[str, Any]) -> Any:
+    """A baseline's function, or a policy. An SB3 file is left to `evaluate`, which knows the env."""
+    if names_function(path) and not Path(path).exists():
+        return import_object(path)
+    if env is not None and not acting and is_archive(find_policy(path)):
+        return path
+    return load_with_secrets(path, acting, device=options.get("device", "cpu"), may_import=True)
 
 
 def validate(words: list[str]) -> None:

@@ -3,6 +3,7 @@
 import copy
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,13 +22,16 @@ from reverie.core.files import check_replaceable, replacing, user_path, writing
 from reverie.core.records import Spec
 from reverie.core.seeding import forked
 from reverie.core.tree import Tree
-from reverie.deploy.layers import JSON_START, write_json
+from reverie.deploy.godot import JSON_START, write_json
+from reverie.deploy.header import HEADER_START, Footprint, header_of
 from reverie.deploy.program import Runner, input_names, output_names, state_size, write_onnx, write_torch
 from reverie.experiment.player import Player
 from reverie.experiment.policy import TrainedPolicy
 from reverie.nets.features import LARGEST_BOUND, Numbers
 
 WRITERS = {".onnx": write_onnx, ".pt2": write_torch, ".json": write_json}
+# Users keep files of their own with these endings, so only one that begins as ours do is replaced.
+STARTS = {".json": JSON_START, ".h": HEADER_START}
 CHECKED_ROWS = 64
 CHECKED_STEPS = 4
 # As a fraction of half a Box's range.
@@ -47,19 +51,21 @@ class Exported:
     error: float
     """The largest difference from `predict` of any float action that was checked."""
     milliseconds: float | None
-    """The median time for one observation. A .json file's depends on the engine."""
+    """The median time for one observation. That of a .json file or a header depends on where it runs."""
+    footprint: Footprint | None = None
+    """Of a C header."""
 
 
 def export(policy: Any, out: str | Path, *, with_mask: bool | None = None, agent: Any = None) -> Exported:
-    """Write a policy, a run or its path as .onnx, as .pt2 for torch.export, or as .json for Godot.
+    """Write a policy, a run or its path as .onnx, .pt2 for torch.export, .json for Godot, or .h for C.
 
     `with_mask` adds an input for the action mask. By default there is one if training obeyed masks that the
     observation does not hold. With `agent_ids` or separate policies, `agent` names the one to export.
     """
     path = export_path(out)
     suffix = path.suffix.lower()
-    if suffix == ".json":
-        check_replaceable(path, JSON_START)
+    if suffix in STARTS:
+        check_replaceable(path, STARTS[suffix])
     trained = as_policy(policy, "cpu")
     with_mask = coerce("with_mask", bool | None, with_mask)
     if not isinstance(trained, TrainedPolicy):
@@ -71,10 +77,12 @@ def export(policy: Any, out: str | Path, *, with_mask: bool | None = None, agent
         obs = _observations(trained)
         _refuse_unexportable(trained, obs, with_mask)
         mask = _masks(trained.spec) if with_mask else None
+        header = header_of(trained, with_mask, path.stem) if suffix == ".h" else None
+        write = WRITERS[suffix] if header is None else header.write
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:
-            run = _write(suffix, trained, obs, mask, partial)
+            run = _write(write, trained, obs, mask, partial)
             error = max(_check(run, trained, *_rows((obs, mask), count)) for count in (1, 7, CHECKED_ROWS))
     inputs = input_names(trained, with_mask)
     return Exported(
@@ -83,14 +91,15 @@ def export(policy: Any, out: str | Path, *, with_mask: bool | None = None, agent
         outputs=output_names(trained, inputs),
         state_size=state_size(trained),
         error=error,
-        milliseconds=None if suffix == ".json" else _latency(run, trained, *_rows((obs, mask), 1)),
+        milliseconds=None if suffix in STARTS else _latency(run, trained, *_rows((obs, mask), 1)),
+        footprint=None if header is None else header.footprint,
     )
 
 
 def export_path(out: str | Path) -> Path:
     path = user_path(coerce("out", str, out))
-    if path.suffix.lower() not in WRITERS:
-        raise ReverieError(f"out must end in .onnx, .pt2 or .json, not '{path.name}'.")
+    if path.suffix.lower() not in {*WRITERS, *STARTS}:
+        raise ReverieError(f"out must end in .onnx, .pt2, .json or .h, not '{path.name}'.")
     return path
 
 
@@ -121,9 +130,11 @@ def _refuse_unexportable(policy: TrainedPolicy, obs: Tree, with_mask: bool) -> N
         )
 
 
-def _write(suffix: str, policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None, path: Path) -> Runner:
+def _write(
+    write: Callable[..., Runner], policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None, path: Path
+) -> Runner:
     try:
-        return WRITERS[suffix](policy, _rows(obs, 3), _rows(mask, 3), path)
+        return write(policy, _rows(obs, 3), _rows(mask, 3), path)
     except (ReverieError, OSError):
         raise
     except Exception as error:

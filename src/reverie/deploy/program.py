@@ -69,7 +69,7 @@ class StatefulProgram(Program):
     def __init__(self, policy: TrainedPolicy) -> None:
         super().__init__(policy)
         self.past = PastActions(self.spec.action_space, self.spec.action_history)
-        self.sizes = _state_sizes(policy)
+        self.sizes = state_sizes(policy)
 
     def forward(self, obs: Tree, state: Tensor, action_mask: Tensor | None = None) -> tuple[Tree, Tensor]:  # type: ignore[override]
         step, carry = self._start(obs, action_mask)
@@ -89,7 +89,7 @@ class StatefulProgram(Program):
         return self._given(decision.action), torch.cat(list(kept.values()), dim=1)
 
 
-def _state_sizes(policy: TrainedPolicy) -> dict[str, int]:
+def state_sizes(policy: TrainedPolicy) -> dict[str, int]:
     sizes = {}
     if policy.spec.action_history:
         sizes["history"] = policy.spec.action_history * ActionFeatures(policy.spec.action_space).size
@@ -100,7 +100,7 @@ def _state_sizes(policy: TrainedPolicy) -> dict[str, int]:
 
 
 def state_size(policy: TrainedPolicy) -> int:
-    return sum(_state_sizes(policy).values())
+    return sum(state_sizes(policy).values())
 
 
 def _own_copy(agent: Agent) -> Agent:

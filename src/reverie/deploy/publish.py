@@ -17,6 +17,7 @@ from reverie.experiment import tensor_file
 from reverie.experiment.config_file import write_config
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy_file import find_policy
+from reverie.flows.estimation import ValueEstimate
 from reverie.hub import entries
 
 COPIED = ("metrics.csv", "curve.png")
@@ -104,6 +105,13 @@ def _model_card(entry: Path, about: dict[str, Any], summary: dict[str, Any], add
             f"after {about['steps']:,} steps, over {about['eval_episodes']} episodes "
             f"({summary['eval_source']})."
         )
+    if "eval_cost" in summary:
+        limit = RunFolder(entry).read_config().get("cost_limit")
+        against = f", against a limit of {limit:,.4g}" if isinstance(limit, int | float) else ""
+        lines.append(f"An episode cost **{summary['eval_cost']:,.4g}** on average{against}.")
+    if "estimate" in summary:
+        estimate = {name: value for name, value in summary["estimate"].items() if name != "leaves_data"}
+        lines.append(str(ValueEstimate(**estimate)))
     if "eval_wins" in summary:
         played = "eval_opponent" if summary["eval_source"] == "evaluation episodes" else "opponent"
         results = (f"{summary[f'eval_{name}']} {name}" for name in ("wins", "draws", "losses"))

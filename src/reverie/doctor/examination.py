@@ -22,6 +22,7 @@ CHECKS: dict[str, Callable[[Records], Verdict]] = {
     "large-policy-step": policy.large_policy_step,
     "collapsed-entropy": policy.collapsed_entropy,
     "saturated-actions": policy.saturated_actions,
+    "broken-limit": task.broken_limit,
     "slow-env": speed.slow_env,
     "not-compiled": speed.not_compiled,
 }

@@ -6,7 +6,7 @@ from reverie.analysis.text import number
 from reverie.core.imports import is_import_path, is_placeholder
 from reverie.doctor.advice import Advice
 from reverie.doctor.progress import had_warm_start
-from reverie.doctor.records import FEWEST_ROWS, Records
+from reverie.doctor.records import FEWEST_ROWS, Records, as_number
 from reverie.doctor.verdicts import Finding, NotApplicable, NotChecked, Passed, Verdict
 
 LARGEST_INPUT = 100
@@ -95,3 +95,17 @@ def badly_scaled_observations(run: Records) -> Verdict:
         f"{evidence} They learn best from inputs near 1.",
         advice.text(IMAGES if has_images else "Scaling them in the env works too."),
     )
+
+
+def broken_limit(run: Records) -> Verdict:
+    limit = as_number(run.setting("cost_limit"))
+    if limit is None:
+        raise NotApplicable("The run has no cost_limit.")
+    cost = as_number(run.summary.get("eval_cost"))
+    if cost is None:
+        raise NotChecked("The run has no final score.")
+    evidence = f"At step {run.steps:,} an episode cost {number(cost)}, against a limit of {number(limit)}."
+    if cost <= limit:
+        return Passed(evidence)
+    advice = "Take the run's best policy, which kept the limit if there is one, or train for more steps."
+    return Finding("broken-limit", "The last policy does not keep its cost_limit.", evidence, advice)

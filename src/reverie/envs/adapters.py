@@ -16,6 +16,7 @@ from reverie.core.records import Spec
 from reverie.envs.gym_wrappers import goal_functions, step_without_action, time_limit
 from reverie.envs.mask_sources import in_info, mask_finder
 from reverie.envs.step_arrays import SlotWriter
+from reverie.envs.tensor_vector import is_batched
 
 
 class Adapter:
@@ -223,6 +224,8 @@ class ParallelAdapter(PettingZooAdapter):
 
 def adapter_for(env: Any) -> type[Adapter] | None:
     """None for an env that is already batched."""
+    if is_batched(env):
+        return None
     kinds: dict[type, type[Adapter]] = {gymnasium.Env: GymAdapter}
     # An env can only be PettingZoo's if that has been imported.
     if (pettingzoo := sys.modules.get("pettingzoo")) is not None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from reverie.core import masks, spaces, tree
 from reverie.core.errors import BrokenContract, NonFiniteError, ReverieError
+from reverie.core.imports import is_built_in
 from reverie.core.protocols import Env, State
 from reverie.core.records import Spec, Step
 from reverie.core.seeding import child_seed
@@ -153,7 +154,7 @@ class CheckedEnv(Wrapper):
         return self._checked(self.env.step(tree.clone(action)))
 
     def obey(self, command: Command) -> list[Any]:
-        return [command.run_on(self.env)]
+        return self.env.obey(command) if is_built_in(type(self.env)) else [command.run_on(self.env)]
 
     def _checked(self, step: Step) -> Step:
         self._ticks += 1

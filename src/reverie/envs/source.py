@@ -28,13 +28,14 @@ from reverie.envs.suites import suite_of
 from reverie.envs.suites.base import SuiteTask
 from reverie.envs.sync_env import SyncEnv, already_batched, count_copies, inspect_env
 from reverie.envs.teams import AgentIds, AllObservations
+from reverie.envs.tensor_vector import TensorVector, gives_tensors, is_batched
 from reverie.envs.versus import Versus
 from reverie.envs.workers.env import WorkerEnv
 from reverie.envs.wrappers import BoundedActions, FrameStack, OnDevice, with_action_history
 
 
 def is_instance(env: Any) -> bool:
-    if adapter_for(env) is not None or isinstance(env, VectorEnv):
+    if adapter_for(env) is not None or isinstance(env, VectorEnv) or is_batched(env):
         return True
     return isinstance(env, Env) and not isinstance(env, type)
 
@@ -52,6 +53,8 @@ class EnvSource:
         self.twin = registry.native_twin(env, kwargs) if may_have_twin else None
         self.task = task = self._find_task()
         self.copyable = not config.live and not is_instance(env) and (task is None or task.copyable)
+        self.is_simulator = False
+        """Whether it has turned out to be a tensor simulator, of which a process may hold only one."""
         self._is_id = isinstance(env, str) and task is None and registry.is_id(env)
         if self._is_id and config.max_episode_steps is not None:
             kwargs["max_episode_steps"] = config.max_episode_steps
@@ -162,7 +165,7 @@ class EnvSource:
 
     def _limited(self, env: Any) -> Any:
         limit = self.config.max_episode_steps
-        if limit is not None and not self._is_id and isinstance(env, gymnasium.Env):
+        if limit is not None and not self._is_id and isinstance(env, gymnasium.Env) and not is_batched(env):
             return gymnasium.wrappers.TimeLimit(env, limit)
         return env
 
@@ -220,19 +223,10 @@ class EnvSource:
         config = self.config
         if isinstance(built, NoEnv):
             return NoEnv(replace(built.spec, device=self.device))
-        env = built
-        is_vector = isinstance(built, VectorEnv)
-        check_spaces(built if is_vector else as_spec(built), "single_" * is_vector)
-        warn_of_wrappers(built)
-        if is_vector:
-            env = GymVector(
-                built, self.device, config.info_spec["info_keys"], config.action_masks, config.live
-            )
-        elif not is_built_in(type(built)):
-            env = CheckedEnv(built, config.action_masks)
-        if env is not built:
-            env = SandboxedEnv(env, self.sandbox, live=not self.copyable)
-        if config.max_episode_steps is not None:
+        self.is_simulator = gives_tensors(built, may_reset=not config.live)
+        env = self._within_boundary(built)
+        is_limited_by_make = self._is_id and config.max_episode_steps == env.spec.max_episode_steps
+        if config.max_episode_steps is not None and not is_limited_by_make:
             raise ReverieError("max_episode_steps cannot reset one slot of a batched env. Limit it inside.")
         if config.reset_options:
             raise ReverieError(
@@ -240,6 +234,18 @@ class EnvSource:
                 "Pass a function that builds one copy, or set them in a callback by event.env."
             )
         return env if resolve_device(env.spec.device) == self.device else OnDevice(env, self.device)
+
+    def _within_boundary(self, built: Any) -> Env:
+        config, info_keys = self.config, self.config.info_spec["info_keys"]
+        env = TensorVector(built, info_keys) if self.is_simulator else built
+        is_vector = isinstance(env, VectorEnv)
+        check_spaces(env if is_vector else as_spec(env), "single_" * is_vector)
+        warn_of_wrappers(built)
+        if is_vector:
+            env = GymVector(built, self.device, info_keys, config.action_masks, config.live)
+        elif not is_built_in(type(built)):
+            env = CheckedEnv(env, config.action_masks)
+        return env if env is built else SandboxedEnv(env, self.sandbox, live=not self.copyable)
 
     def _with_other_players(self, env: Env, load_policy: LoadPolicy | None) -> Env:
         config = self.config

@@ -20,7 +20,8 @@ from reverie.experiment.run_config import ARRAYS
 from reverie.nets.actions import PastActions
 from reverie.storage import datasets
 from reverie.storage.arrays import NAMES, check_stacks, from_arrays, named_columns, unmask_taken_actions
-from reverie.storage.log_episodes import LogEpisodes, logged_actions
+from reverie.storage.log_episodes import LogEpisodes
+from reverie.storage.logged_actions import GLITCH, find_glitch, logged_actions
 from reverie.storage.logs import Columns, is_frame, read_log
 from reverie.storage.trajectories import Trajectory, from_replay_state
 
@@ -37,18 +38,21 @@ class Demos:
         self.name = source if isinstance(source, str) else "the table" if columns.given else "the arrays"
         self._log: LogEpisodes | None = None
         self._gaps = 0
+        self._pauses = 0
 
-    def spec(self, may_choose: bool, *, outcomes: bool) -> Spec:
-        """For a run with no env. Box actions stay within the range that was recorded."""
+    def spec(self, may_choose: bool, *, outcomes: bool, is_bounded: bool = False) -> Spec:
+        """For a run with no env. Box actions have the range that was recorded."""
         with self._naming_the_source():
             if log := self._as_log(outcomes):
-                seen, taken = log.spaces(may_choose and self.columns.discrete is not False)
+                seen, taken = log.spaces(may_choose and self.columns.discrete is not False, is_bounded)
                 return Spec(observation_space=seen, action_space=taken, max_episode_steps=log.longest)
             stated = _stated_spaces(self.source)
             if stated is not None:
                 return Spec(observation_space=stated[0], action_space=stated[1])
             source = _read_npz(user_path(self.source)) if isinstance(self.source, str) else self.source
-            return _spec_of_arrays([source] if isinstance(source, Mapping) else source, may_choose)
+            return _spec_of_arrays(
+                [source] if isinstance(source, Mapping) else source, may_choose, is_bounded
+            )
 
     def read(self, spec: Spec, *, outcomes: bool) -> list[Trajectory]:
         """Without `outcomes`, rewards may be missing."""
@@ -68,12 +72,14 @@ class Demos:
     def describe(self, found: list[Trajectory]) -> str:
         words = f"Took {sum(map(len, found)):,} steps in {len(found):,} episodes from {self.name}"
         gaps = f". Rows with an empty cell, which breaks the episode there: {self._gaps:,}"
-        return words + gaps * bool(self._gaps)
+        return (
+            words + gaps * bool(self._gaps) + f". Pauses in its time: {self._pauses:,}" * bool(self._pauses)
+        )
 
     def _trajectories(self, spec: Spec, outcomes: bool) -> list[Trajectory]:
         if log := self._as_log(outcomes):
             # Its columns are not needed again.
-            self._log, self._gaps = None, log.gaps
+            self._log, self._gaps, self._pauses = None, log.gaps, log.pauses
             return log.trajectories(spec)
         if isinstance(self.source, str):
             self.name, episodes = _open(self.source, spec)
@@ -139,7 +145,7 @@ def _stated_spaces(source: Any) -> tuple[Space, Space] | None:
     return trained.observation_space, trained.action_space
 
 
-def _spec_of_arrays(episodes: Sequence[Mapping[str, Any]], may_choose: bool) -> Spec:
+def _spec_of_arrays(episodes: Sequence[Mapping[str, Any]], may_choose: bool, is_bounded: bool) -> Spec:
     columns = [named_columns(each, outcomes=False) for each in episodes]
     if not columns or any(isinstance(columns[0][name], Mapping) for name in ("observations", "actions")):
         raise ReverieError("with no env, observations and actions must each be one array")
@@ -147,6 +153,8 @@ def _spec_of_arrays(episodes: Sequence[Mapping[str, Any]], may_choose: bool) -> 
     taken = np.concatenate([np.asarray(each["actions"], np.float32) for each in columns])
     if not len(taken) or not np.isfinite(taken).all():
         raise ReverieError("its actions are empty, or not all finite")
+    if not is_bounded and (glitch := find_glitch(taken.reshape(len(taken), -1))):
+        raise ReverieError(f"row {glitch[0]} of its actions {GLITCH}")
     is_image = seen.dtype == np.uint8
     return Spec(
         observation_space=Box(0, 255, seen.shape[1:], np.uint8)

@@ -17,7 +17,7 @@ from reverie.agents.impala import ActorsConfig
 from reverie.agents.memory import acting_spec
 from reverie.agents.mpc import MPC
 from reverie.agents.team import Team
-from reverie.core import devices
+from reverie.core import devices, notebook
 from reverie.core.errors import ReverieError, warn
 from reverie.core.imports import name_of
 from reverie.core.parts import Part
@@ -62,6 +62,19 @@ class Run:
     path: Path
     policy: TrainedPolicy
     summary: dict[str, Any]
+
+    def _repr_html_(self) -> str:
+        summary = self.summary
+        cells = {"Agent": summary["agent"], "Env": summary["env"], "Status": summary["status"]}
+        cells |= {"Steps": f"{summary['steps']:,}", "Seconds": f"{summary['seconds']:,.1f}"}
+        numbers = {
+            "Return": summary["eval_return"],
+            "Cost": summary.get("eval_cost"),
+            "Estimated return, discounted": summary.get("estimate", {}).get("estimated_return"),
+        }
+        cells |= {name: f"{value:,.5g}" for name, value in numbers.items() if value is not None}
+        cells["Folder"] = str(self.path)
+        return notebook.table([cells, cells.values()]) + notebook.embedded(RunFolder(self.path).curve)
 
 
 @dataclass(frozen=True)
@@ -247,7 +260,9 @@ class Experiment:
     def _take_weights(self, flow: Flow, role: str | None) -> None:
         config, agent = self.config, flow.agent
         settings = self.settings if role is None else self.settings | agent.config.record()
-        transfer = start_from(config.init_from, config.init_parts, agent, settings, role)
+        transfer = start_from(
+            config.init_from, config.init_parts, agent, settings, role, vec_normalize=config.vec_normalize
+        )
         if (warmup := flow.attached_hooks.get("warmup")) is not None:
             # A planner that has learned no cost yet could not keep its limit.
             can_plan = isinstance(agent, MPC) and (agent.budget is None or bool(agent.budget.episode_steps))

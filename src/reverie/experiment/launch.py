@@ -35,14 +35,16 @@ from reverie.experiment.games import (
     opponent_in_evaluation,
     settings_of_team,
 )
+from reverie.experiment.inheriting import as_source_was
 from reverie.experiment.kept_opponents import as_kept
-from reverie.experiment.offline import as_source_was, with_spaces_of
+from reverie.experiment.offline import with_spaces_of
 from reverie.experiment.own_secrets import load_other_policy
 from reverie.experiment.placement import with_device
 from reverie.experiment.policy_file import load_policy
 from reverie.experiment.recipe import Recipe
 from reverie.experiment.run_config import CHANGEABLE_ON_RESUME
 from reverie.experiment.scoring import episodes_needed
+from reverie.experiment.simulators import for_groups, for_slots
 from reverie.experiment.stored_names import supply
 from reverie.flows.distributed import refuse_with_actors
 from reverie.flows.team import TeamFlow
@@ -74,10 +76,6 @@ def launch(
             recipe = with_spaces_of(demos, as_source_was(recipe) if stored is None else recipe)
             experiment = _build(with_device(recipe), callbacks, logger, stored, on_failure, demos)
             on_failure.pop_all()
-        if stored is None and recipe.preset_changes:
-            listed = ", ".join(f"{name}={value}" for name, value in recipe.preset_changes.items())
-            setter = "Offline learning" if recipe.preset == "none" else f"The preset {recipe.preset}"
-            logger.say(f"{setter} sets {listed}")
         return experiment.run()
 
 
@@ -93,6 +91,9 @@ def _build(
     open_env = actor_env(recipe, source)
     env = source.open(recipe.default_num_envs, load_policy=load_other_policy)
     on_failure.callback(env.close)
+    if stored is None:
+        recipe = for_slots(recipe, env.spec.num_envs, source.is_simulator)
+        recipe = for_groups(recipe, env.spec) if source.is_simulator else recipe
     agent = build_learner(recipe, env.spec)
     opponent = opponent_in_evaluation(recipe)
     open_eval_env = partial(_open_eval_env, recipe, source, acting_spec(agent))
@@ -128,7 +129,14 @@ def _build(
     # The checkpoint's hash tells whether they are the same.
     may_differ += ("demos",) * (recipe.flow.name == "offline")
     origin = Origin(logger, storable(names), may_differ, stored, demos)
-    return Experiment(env, agent, flow, eval_env=eval_env, callbacks=callbacks, _origin=origin, **run.given)
+    experiment = Experiment(
+        env, agent, flow, eval_env=eval_env, callbacks=callbacks, _origin=origin, **run.given
+    )
+    if stored is None and recipe.preset_changes:
+        listed = ", ".join(f"{name}={value}" for name, value in recipe.preset_changes.items())
+        setter = "Offline learning" if recipe.preset == "none" else f"The preset {recipe.preset}"
+        logger.say(f"{setter} sets {listed}")
+    return experiment
 
 
 def _machine_settings(env: Any) -> tuple[str, ...]:
@@ -140,7 +148,7 @@ def _open_eval_env(recipe: Recipe, training: EnvSource, spec: Spec, opponent: An
     episodes = episodes_needed(recipe.run_config)
     config = training.config.replace(num_envs=None, opponent=opponent)
     if recipe.eval_env is None:
-        if not training.copyable or not episodes:
+        if not training.copyable or training.is_simulator or not episodes:
             return None
         return open_for_evaluation(training.with_config(config), episodes, spec.num_envs)
     if recipe.eval_env == recipe.env and not training.copyable:

@@ -4,19 +4,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from reverie.core.errors import ReverieError
+from reverie.core.errors import ReverieError, unknown
 from reverie.core.sharing import is_hidden, shareable
 from reverie.experiment import tensor_file
 from reverie.experiment.config_file import flatten
 from reverie.experiment.folder import RunFolder
 from reverie.experiment.policy import TrainedPolicy
 from reverie.experiment.policy_file import build_policy, find_policy
+from reverie.experiment.run_config import RunConfig
+from reverie.experiment.sb3.archive import is_archive
+from reverie.experiment.sb3.importing import import_policy
 from reverie.hub.entries import is_from_hub
 
 
 def load_with_secrets(path: str | Path, parts: dict[str, Any], **options: Any) -> TrainedPolicy:
     """The options are those of `build_policy`."""
     file = find_policy(path)
+    if is_archive(file):
+        return _from_sb3(file, dict(parts), options.get("device", "cpu"))
     state = tensor_file.load(file, "policy")
     own = _settings_with_secrets(file)
     if own is None or state["settings"]["env"] != shareable(own)["env"]:
@@ -35,6 +40,16 @@ def load_with_secrets(path: str | Path, parts: dict[str, Any], **options: Any) -
     policy = build_policy(file, state, of_parts | parts, **options)
     policy.settings = _restored(policy.settings, own)
     return policy
+
+
+def _from_sb3(file: Path, given: dict[str, Any], device: Any) -> TrainedPolicy:
+    vec_normalize = RunConfig.fields["vec_normalize"].validate(
+        "vec_normalize", given.pop("vec_normalize", None)
+    )
+    env = given.pop("env", None)
+    for name in given:
+        raise unknown("option of a Stable-Baselines3 model:", name, ["env", "vec_normalize"])
+    return import_policy(file, env, vec_normalize, device)
 
 
 def _settings_with_secrets(file: Path) -> dict[str, Any] | None:

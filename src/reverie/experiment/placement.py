@@ -1,6 +1,7 @@
 """Where runs go: what `device="auto"` stands for, and how several runs share the GPUs."""
 
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import closing
@@ -19,6 +20,7 @@ from reverie.envs.adapters import adapter_for, check_spaces
 from reverie.envs.no_env import NO_ENV
 from reverie.envs.source import EnvSource, is_instance
 from reverie.envs.suites import suite_of
+from reverie.envs.tensor_vector import is_batched
 from reverie.experiment.experiment import count_weights
 from reverie.experiment.games import build_learner, config_of_all_players
 from reverie.experiment.own_secrets import load_other_policy
@@ -29,6 +31,8 @@ from reverie.storage.table import row_template, size_of
 # Below both, native code on a CPU should be done before a GPU's kernels are launched.
 LEAST_WEIGHTS = 250_000
 LEAST_SLOTS = 1024
+# A process can hold only one of their envs, so none is opened for a look.
+SIMULATORS = {"isaaclab", "mani_skill"}
 # CUDA's context, and the workspaces of its libraries.
 BYTES_OF_A_PROCESS = 2 * 10**9
 # Of a weight: itself, a gradient, two moments, a target, and their copies in graphs.
@@ -90,13 +94,15 @@ def _survey(recipe: Recipe) -> Spec | None:
     env, config = recipe.env, config_of_all_players(recipe)
     if isinstance(env, str) and env == NO_ENV:
         return None
+    if is_batched(env) or (not is_instance(env) and sys.modules.keys() & SIMULATORS):
+        return None
     if isinstance(env, VectorEnv):
         check_spaces(env, "single_")
         return Spec(
             observation_space=env.single_observation_space,
             action_space=env.single_action_space,
             num_envs=env.num_envs,
-            device=torch.device("cpu"),
+            device=torch.device(getattr(env, "device", None) or "cpu"),
         )
     if is_instance(env):
         adapter = adapter_for(env)

@@ -40,13 +40,13 @@ def check_weights(agent: Agent, steps: int) -> None:
 
 def save_policy(path: Path, agent: Agent, settings: dict[str, Any], steps: int) -> None:
     check_weights(agent, steps)
-    tensor_file.save(path, "policy", _policy_state(agent, shareable(settings), steps))
+    tensor_file.save(path, "policy", policy_state(agent, shareable(settings), steps))
 
 
-def _policy_state(agent: Agent, settings: dict[str, Any], steps: int) -> State:
+def policy_state(agent: Agent, settings: dict[str, Any], steps: int) -> State:
     if isinstance(agent, Team):
         members = {
-            role: _policy_state(each, settings | shareable(storable(each.config.record())), steps)
+            role: policy_state(each, settings | shareable(storable(each.config.record())), steps)
             for role, each in agent.members.items()
         }
         return {"settings": settings, "spec": describe_spec(agent.spec), "steps": steps, "members": members}
@@ -69,7 +69,7 @@ def restore_policy(agent: Agent, state: State, file: Path) -> None:
         return
     with fitting(file), refusing_unknown_keys(file):
         load_policy_state_dict(agent, state["weights"])
-        restored = _policy_state(agent, state["settings"], state["steps"])
+        restored = policy_state(agent, state["settings"], state["steps"])
         restored["roles"] = state["roles"]
         if not is_built_in(type(agent)):
             # It may build some of its stateful attributes only when it learns, and act without them.
@@ -84,6 +84,8 @@ def best_of(path: str | Path) -> str | Path:
 
 def find_policy(path: str | Path) -> Path:
     """The file itself, the latest policy of a run folder, or that of a hub's entry."""
+    # A `Run` stands for its folder.
+    path = getattr(path, "path", path)
     if is_address(path):
         return fetch_policy(str(path))
     folder = RunFolder(path)

@@ -65,7 +65,10 @@ USUAL_SETTINGS = {
         "tune_temperature",
         "It is 'temperature' here, which is tuned unless tune_temperature is off.",
     ),
-    "target_kl": ("clip", "No update stops early here. The agent trpo bounds each by 'max_kl'."),
+    "target_kl": (
+        "clip",
+        "No update stops early here. 'desired_kl' adapts the learning rate, and trpo has 'max_kl'.",
+    ),
 }
 
 # Why a built-in agent that lacks one of these options does so.
@@ -92,6 +95,8 @@ class Recipe:
     default_num_envs: int
     preset: str
     preset_changes: dict[str, Any]
+    may_take_preset: bool = False
+    """Whether none was named or found, so that the open env may still call for one."""
 
     @classmethod
     def resolve(cls, agent: Any, env: Any, options: Mapping[str, Any], file: Mapping[str, Any]) -> "Recipe":
@@ -167,6 +172,7 @@ class Recipe:
             default_num_envs=default_num_envs,
             preset=preset_name,
             preset_changes=changes,
+            may_take_preset=(preset_choice, preset_name) == ("auto", "none"),
         )
 
 

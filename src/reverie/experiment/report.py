@@ -101,6 +101,8 @@ class Report:
         if self.estimate is not None:
             outcome["estimate"] = asdict(self.estimate) | {"leaves_data": self.estimate.leaves_data}
             words += f" {self.estimate}"
+        if steps := int(getattr(getattr(self.state.flow.agent, "budget", None), "episode_steps", 0)):
+            words += f" It spreads its cost_limit over episodes of {steps:,} steps (max_episode_steps)."
         self._draw(score)
         summary = self.write(status, **outcome)
         if faults := summary["env_faults"] + summary.get("eval_faults", 0):

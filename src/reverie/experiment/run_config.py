@@ -47,6 +47,13 @@ class SourceOption(Option):
         return coerce(name, str | None, getattr(value, "path", value))
 
 
+class LiveObjectOption(Option):
+    """An object from Python, or false."""
+
+    def validate(self, name: str, value: Any) -> Any:
+        return False if isinstance(value, str) and TRUTH.get(value.lower()) is False else value
+
+
 class RecordOption(Option):
     """True, false or a folder."""
 
@@ -99,7 +106,12 @@ class RunConfig(Options):
     control_period: float | None = option(
         None, "Seconds that a decision may take; late ones are logged.", above=0
     )
-    init_from: Any = SourceOption(None, "A run or policy file whose weights to start from.")
+    init_from: Any = SourceOption(
+        None, "A run, a policy file or a Stable-Baselines3 .zip whose weights to start from."
+    )
+    vec_normalize: Any = LiveObjectOption(
+        None, "For such a .zip: its live VecNormalize, or false if it had none."
+    )
     init_parts: tuple[InitPart, ...] = option(
         (), "Which of its encoder, policy, critic and model to take; by default all that fit."
     )
@@ -140,7 +152,7 @@ class RunConfig(Options):
 
 
 # They say how to start a run, not what it is, so config.toml leaves them out.
-UNRECORDED = ("out", "resume_if_exists", "quiet")
+UNRECORDED = ("out", "resume_if_exists", "quiet", "vec_normalize")
 # They follow the machine, which may be another one after a requeue.
 WORKER_SETTINGS = ("workers", "wait", "worker_timeout", "worker_restarts")
 DEVICE_SETTINGS = ("device", "precision", "capture", "compile", "storage_device")
@@ -152,6 +164,7 @@ FIXED_AT_START = (
     "resume_if_exists",
     "init_from",
     "init_parts",
+    "vec_normalize",
     "demos",
     "columns",
     "policies",

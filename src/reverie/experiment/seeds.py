@@ -62,7 +62,8 @@ def launch_seeds(recipe: Recipe, seeds: Any, callbacks: Any, jobs: Any = None) -
             results[chosen[number]] = result
             logger.say(f"seed {chosen[number]}: {_outcome(result)}")
     _raise_failures(results, parent)
-    logger.say(f"To see them together: reverie compare {shlex.quote(str(parent.path))}")
+    if recipe.env != NO_ENV:
+        logger.say(f"To see them together: reverie compare {shlex.quote(str(parent.path))}")
     return [results[seed] for seed in chosen]
 
 

@@ -15,6 +15,8 @@ from reverie.experiment import tensor_file
 from reverie.experiment.config_file import differences, flatten
 from reverie.experiment.policy_file import find_policy, fitting
 from reverie.experiment.run_config import InitPart
+from reverie.experiment.sb3.archive import is_archive
+from reverie.experiment.sb3.importing import import_policy
 from reverie.nets.normalizers import Normalizer, Rewards
 from reverie.nets.policy_state import Roles, load_policy_state_dict, policy_state_dict, roles_of
 
@@ -54,11 +56,19 @@ class Transfer:
 
 
 def start_from(
-    source: str, wanted: tuple[str, ...], agent: Agent, settings: dict[str, Any], role: str | None = None
+    source: str,
+    wanted: tuple[str, ...],
+    agent: Agent,
+    settings: dict[str, Any],
+    role: str | None = None,
+    vec_normalize: Any = None,
 ) -> Transfer:
     """Load the `wanted` parts, or else all that fit. It imports nothing that the file names."""
     file = find_policy(source)
-    stored = tensor_file.load(file, "policy")
+    if is_archive(file):
+        stored = import_policy(file, agent.spec, vec_normalize).as_stored()
+    else:
+        stored = tensor_file.load(file, "policy")
     if "members" in stored:
         if role not in stored["members"]:
             roles = ", ".join(stored["members"])

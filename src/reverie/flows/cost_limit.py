@@ -9,11 +9,14 @@ from torch import Tensor
 from reverie.agents.base import Agent
 from reverie.agents.costs import cost_limit_of
 from reverie.compile.control import on_host, when
-from reverie.core.errors import ReverieError
+from reverie.core.errors import ReverieError, warn
 from reverie.core.records import Metrics, Rollout, Transitions
 from reverie.flows.collector import Collector
 from reverie.flows.hooks import Hook, Update
 from reverie.nets.multiplier import Multiplier
+
+# Steps between two looks at an episode that goes on.
+LOOK_EVERY = 1000
 
 
 class CostCheck(Hook):
@@ -54,6 +57,7 @@ class PricedCosts(CostCheck):
         super().__init__(collector)
         self._multiplier = multiplier
         self._graphs = collector.graphs
+        self._has_warned = False
         self._usual_steps = self._run_steps = agent.default_steps
 
     def before_ticks(self) -> None:
@@ -68,7 +72,11 @@ class PricedCosts(CostCheck):
         episodes = self._collector.episodes
         costs = episodes.info[self._key]
         costs = torch.where(costs.isnan(), 0.0, costs)
-        self._multiplier.observe(costs, episodes.length, self._collector.step.last, self._run_steps)
+        step = self._collector.step
+        # An episode that never ends would otherwise never raise the price.
+        is_due = step.ready & (episodes.length > 0) & (episodes.length % LOOK_EVERY == 0)
+        counts = step.last | (is_due & (costs > self._multiplier.limit))
+        self._multiplier.observe(costs, episodes.length, counts, self._run_steps)
 
     def around_update(self, update: Update, batch: Any) -> Metrics:
         if isinstance(batch, Rollout):
@@ -86,6 +94,14 @@ class PricedCosts(CostCheck):
         return self._multiplier.priced(reward, cost, valid)
 
     def take_metrics(self) -> Metrics:
+        collector = self._collector
+        is_endless = not collector.status.episodes and not collector.env.spec.max_episode_steps
+        if is_endless and not self._has_warned and collector.episodes.length.max() > 2 * LOOK_EVERY:
+            self._has_warned = True
+            warn(
+                "No episode has ended yet, and cost_limit bounds a whole episode's cost. "
+                "If the plant never stops, say for how many steps it holds, as max_episode_steps."
+            )
         return {"cost_multiplier": float(self._multiplier.value)}
 
 

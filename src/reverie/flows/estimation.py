@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from reverie.agents.base import Agent
+from reverie.agents.costs import cost_limit_of
 from reverie.agents.memory import has_memory
 from reverie.agents.preprocessing import has_images
 from reverie.core import masks, tree
@@ -19,10 +20,12 @@ from reverie.core.records import Transitions, step_of
 from reverie.core.seeding import forked
 from reverie.core.tree import Tree
 from reverie.flows.evaluation import Cancelled
+from reverie.flows.model_trainer import without_outliers
 from reverie.models.fitted_q import FittedQ, Support
 from reverie.models.states import StateCoder
 from reverie.nets.actions import ActionFeatures
 from reverie.nets.normalizers import Scaler
+from reverie.nets.outliers import believed_rewards
 from reverie.nets.random_policy import RandomPolicy
 from reverie.storage.replay import Replay
 
@@ -79,6 +82,8 @@ def estimate_on(
     config = policy.unwrapped.config if isinstance(policy, Agent) else None
     if has_images(spec) or has_memory(config):
         raise NoEstimateError("There is no estimate with images, or with a memory.")
+    if isinstance(policy, Agent) and policy.is_planner and cost_limit_of(config) is not None:
+        raise NoEstimateError("There is no estimate for a limited planner, which acts by what it has spent.")
     if not replay.table.leading(replay.held)["reward"].any():
         raise NoEstimateError("There is no estimate from steps without rewards.")
     plans = isinstance(policy, Agent) and policy.is_planner
@@ -88,7 +93,7 @@ def estimate_on(
     graphs = Graphs(spec.device, capture=None)
     with forked(spec.device, seed):
         most = MOST_ROWS_OF_A_PLANNER if plans else MOST_ROWS
-        data = replay.everything(most=most)
+        data = without_outliers(replay.everything(most=most), spec.observation_space)
         starts, steps = _starts(replay, most // 10)
         states, actions = (
             StateCoder(spec, "estimate").to(spec.device),
@@ -149,7 +154,9 @@ def _starts(replay: Replay, most: int) -> tuple[Transitions, Tensor]:
 def _outcomes(batch: Transitions) -> Tensor:
     """`[B, n, 2]` rewards and costs."""
     cost = torch.zeros_like(batch.reward) if batch.cost is None else batch.cost.nan_to_num(0.0)
-    return torch.where(batch.valid.unsqueeze(2), torch.stack([batch.reward, cost], dim=2), 0.0)
+    return torch.where(
+        batch.valid.unsqueeze(2), torch.stack([believed_rewards(batch.reward), cost], dim=2), 0.0
+    )
 
 
 @torch.no_grad()

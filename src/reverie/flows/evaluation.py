@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from reverie.compile.control import keep_fresh, until
+from reverie.core import notebook
 from reverie.core.devices import allowing_tf32
 from reverie.core.errors import EnvLost, warn
 from reverie.core.graphs import EAGER
@@ -46,6 +49,26 @@ class Evaluation:
     """The name of whom `evaluate` played against."""
     costs: list[float] | None = None
     """Each episode's summed cost, with a `cost_limit` or a `cost_key`. NaN if it reported none."""
+    video: Path | None = field(default=None, compare=False)
+    name: str | None = field(default=None, compare=False)
+    """What `compare` calls the policy."""
+    task: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The `env`, its `env_kwargs` and the `seed`, for `compare`."""
+
+    def _repr_html_(self) -> str:
+        cells = {
+            "Return": f"{self.mean:,.5g} ± {self.std:,.3g}",
+            "Episodes": f"{len(self.returns):,}",
+            "Mean length": f"{np.mean(self.lengths):,.4g}",
+        }
+        if self.mean_cost is not None:
+            cells["Cost"] = f"{self.mean_cost:,.4g}"
+        if self.wins is not None:
+            cells["Won, drawn and lost"] = f"{self.wins}, {self.draws}, {self.losses}"
+        cells = ({"Policy": self.name} if self.name else {}) | cells
+        return notebook.table([cells, cells.values()]) + (
+            "" if self.video is None else notebook.embedded(self.video)
+        )
 
     @property
     def mean(self) -> float:

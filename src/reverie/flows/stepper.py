@@ -123,7 +123,9 @@ class EnvStepper:
         """The time in the env since the last call. That of a native env cannot be told from the policy's."""
         seconds, self._env_seconds = self._env_seconds, 0.0
         metrics = {"env_seconds": round(seconds, 6), "env_faults": count_faults(self.env)}
-        return {name: value for name, value in metrics.items() if value}
+        simulator = layer_with(self.env, "take_log")
+        logged = {} if simulator is None else simulator.take_log()
+        return {name: value for name, value in metrics.items() if value} | logged
 
     def _step_native_env(self, action: Tree) -> None:
         tree.overwrite(self._arrived, self.env.step(action))

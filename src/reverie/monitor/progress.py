@@ -1,16 +1,53 @@
-"""A live bar in a terminal, and plain lines anywhere else."""
+"""A live bar in a terminal or a notebook, and plain lines anywhere else."""
 
 import sys
 from contextlib import suppress
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, Self
 
+from reverie.core.notebook import in_notebook
 from reverie.core.status import Status
 from reverie.monitor.logger import Logger
 from reverie.monitor.recorder import Recorder
 
 SECONDS_BETWEEN_LINES = 10.0
 SECONDS_BETWEEN_FRAMES = 0.2
+
+
+class TerminalBar:
+    def __init__(self) -> None:
+        from rich import progress
+
+        # Drawn from the training thread, which a refreshing thread would only slow down.
+        text = progress.TextColumn("{task.description}", markup=False)
+        self._bar = progress.Progress(progress.BarColumn(20), text, auto_refresh=False)
+        self._task = self._bar.add_task("", total=1.0)
+        self._bar.start()
+
+    def draw(self, fraction: float, words: str) -> None:
+        self._bar.update(self._task, completed=fraction, description=words)
+        # A terminal closes a moment before its signal comes, or under nohup with none.
+        with suppress(OSError):
+            self._bar.refresh()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._bar.stop()
+
+
+class NotebookBar:
+    """One output that is replaced, so it needs no widgets."""
+
+    def __init__(self) -> None:
+        self._output = import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
+
+    def draw(self, fraction: float, words: str) -> None:
+        html = f'<progress value="{fraction:.3f}"></progress> <code style="white-space: pre">{words}</code>'
+        self._output.update({"text/html": html, "text/plain": words}, raw=True)
+
+    def close(self) -> None:
+        """It stays as it was last drawn."""
 
 
 class Progress:
@@ -24,21 +61,15 @@ class Progress:
         self._bar: Any = None
 
     def __enter__(self) -> Self:
-        if sys.stdout.isatty() and not self.logger.quiet:
-            from rich import progress
-
-            # Drawn from the training thread, which a refreshing thread would only slow down.
-            text = progress.TextColumn("{task.description}", markup=False)
-            self._bar = progress.Progress(progress.BarColumn(20), text, auto_refresh=False)
-            self._task = self._bar.add_task(self.describe(), total=1.0)
-            self._bar.start()
+        if not self.logger.quiet and (in_notebook() or sys.stdout.isatty()):
+            self._bar = NotebookBar() if in_notebook() else TerminalBar()
+            self._draw()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._draw()
-            with suppress(OSError):
-                self._bar.stop()
+            self._bar.close()
         else:
             self.logger.say(self.describe())
 
@@ -70,7 +101,4 @@ class Progress:
         return "  ".join(parts)
 
     def _draw(self) -> None:
-        self._bar.update(self._task, completed=self.status.progress, description=self.describe())
-        # A terminal closes a moment before its signal comes, or under nohup with none.
-        with suppress(OSError):
-            self._bar.refresh()
+        self._bar.draw(self.status.progress, self.describe())

@@ -20,9 +20,10 @@ class FunctionPolicy:
     If it has a parameter named `action_mask`, it is also given that.
     """
 
-    def __init__(self, function: Callable[..., Any], spec: Spec, name: str) -> None:
-        self.function = function
-        self.takes_mask = _takes_mask(function)
+    def __init__(self, function: Callable[..., Any] | list[Any], spec: Spec, name: str) -> None:
+        """A list has a function for each slot."""
+        self.function: Any = function
+        self.takes_mask = _takes_mask(function[0] if isinstance(function, list) else function)
         self.spec = spec
         self.name = name
 
@@ -36,7 +37,8 @@ class FunctionPolicy:
         for slot in (step.ready & ~step.last).nonzero().flatten().tolist():
             arrays = tree.map_leaves(lambda leaf, slot=slot: leaf[slot].numpy(force=True), step.obs)
             keywords = {} if mask is None else {masks.KEY: mask[slot].numpy(force=True)}
-            answer = self.function(spaces.from_arrays(spec.observation_space, arrays), **keywords)
+            function = self.function[slot] if isinstance(self.function, list) else self.function
+            answer = function(spaces.from_arrays(spec.observation_space, arrays), **keywords)
             try:
                 given = spaces.to_arrays(spec.action_space, answer, "action")
             except ReverieError as error:

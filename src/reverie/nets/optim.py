@@ -112,6 +112,12 @@ def build_adam(config: Any, parameters: Iterable[Tensor], **options: Any) -> Ada
     return Adam(parameters, config.lr, max_grad_norm=config.max_grad_norm, **options)
 
 
+def adapted_rate(rate: Tensor, kl: Any, desired_kl: float) -> Tensor:
+    """As rsl_rl does: 1.5 times lower above twice the desired divergence, and higher below half of it."""
+    rate = torch.where(kl > 2 * desired_kl, (rate / 1.5).clamp(min=1e-5), rate)
+    return torch.where((kl > 0) & (kl < desired_kl / 2), (rate * 1.5).clamp(max=1e-2), rate)
+
+
 def _laid_out_like(gradient: Tensor, weight: Tensor) -> Tensor:
     """The fused kernel walks raw memory, so a transposed or expanded gradient must be copied first."""
     if gradient.stride() == weight.stride():

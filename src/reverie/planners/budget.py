@@ -40,15 +40,12 @@ class Budget(nn.Module):
         return {"spent": torch.zeros(n), "elapsed": torch.zeros(n, dtype=torch.int64)}
 
     def opened(self, account: dict[str, Tensor], first: Tensor) -> dict[str, Tensor]:
-        """An episode that outlasts those of training gets the limit again."""
-        is_new = first | (account["elapsed"] >= self.episode_steps)
-        return {name: value * ~is_new for name, value in account.items()}
+        return {name: value * ~first for name, value in account.items()}
 
     def allowance(self, account: dict[str, Tensor], horizon: int) -> Tensor:
-        """What each slot's next plan may cost."""
-        return (
-            (self.limit - account["spent"]) * horizon / (self.episode_steps - account["elapsed"]).clamp(min=1)
-        )
+        """What each slot's next plan may cost. An episode that outlasts those of training gets no more."""
+        steps_left = (self.episode_steps - account["elapsed"]).clamp(min=1)
+        return (self.limit - account["spent"]) * horizon / steps_left
 
     def charged(self, account: dict[str, Tensor], obs: Tree, action: Tree) -> dict[str, Tensor]:
         cost = self.cost(self._world[0].encode(obs), action)

@@ -183,7 +183,12 @@ def _check_range(leaf: Any, values: Tensor, name: str) -> None:
     outside = (values.numpy() < low) | (values.numpy() > high)
     if outside.any():
         row = int(outside.reshape(len(outside), -1).any(1).argmax())
-        raise RowError(row, name, f"is {values[row].tolist()}, outside the env's space {leaf}")
+        raise RowError(
+            row,
+            name,
+            f"is {values[row].tolist()}, outside the env's space {leaf}"
+            + ", or its action_bounds" * (name == "actions"),
+        )
 
 
 def _info(infos: Mapping[str, Any], spec: Spec, rows: int) -> dict[str, Tensor]:

@@ -6,18 +6,21 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box
 
 from reverie.core import spaces, tree
 from reverie.core.errors import ReverieError
 from reverie.core.records import Spec
-from reverie.nets.outliers import usual_range
 from reverie.storage.arrays import RowError, actions, observations
+from reverie.storage.logged_actions import GLITCH, MOST_CHOICES, find_glitch, logged_actions
 from reverie.storage.logs import Log
 from reverie.storage.trajectories import Trajectory
 
 MOST_PIECES = 1_000_000
-MOST_CHOICES = 20
+# Of the usual time between two rows.
+LONGEST_STEP = 1.5
+# A cost that is empty more often, and never 0, was left empty for 0.
+MOST_EMPTY_COSTS = 0.05
 
 
 class LogEpisodes:
@@ -29,6 +32,8 @@ class LogEpisodes:
     def __init__(self, log: Log) -> None:
         self.log = log
         columns = log.columns
+        if columns.terminated:
+            self._settle_marks(log.values[columns.terminated])
         has_label = log.episodes >= 0
         has_obs = self._are_filled(columns.obs) & has_label
         is_whole = self._are_filled(log.values) & has_label
@@ -42,7 +47,9 @@ class LogEpisodes:
         begins = np.r_[True, (labels[1:] != labels[:-1]) | is_marked[:-1]]
         self.longest = int(np.diff(np.flatnonzero(np.r_[begins, True])).max())
         """The rows of the longest episode, its gaps included."""
-        self._goes_on = is_whole & _next(has_obs & ~begins)
+        is_late = self._find_pauses(begins)
+        self.pauses = int(is_late.sum())
+        self._goes_on = is_whole & _next(has_obs & ~begins & ~is_late)
         # Some logs mark the end on a last row that has no action.
         is_final = is_marked & ~self._are_filled(columns.action)
         self._is_terminal = (is_whole & is_marked) | (self._goes_on & _next(is_final))
@@ -52,9 +59,34 @@ class LogEpisodes:
     def _are_filled(self, names: Any) -> np.ndarray:
         return ~np.logical_or.reduce([np.isnan(self.log.values[name]) for name in names])
 
+    def _settle_marks(self, marks: np.ndarray) -> None:
+        """A column that is filled in only where it is true is empty for false."""
+        for row in np.flatnonzero(~np.isin(np.nan_to_num(marks), (0, 1)))[:1]:
+            raise self.log.fault(
+                row, f"the {self.log.columns.terminated} {marks[row]:g} is neither true nor false"
+            )
+        if not (marks == 0).any():
+            np.nan_to_num(marks, copy=False)
+
+    def _find_pauses(self, begins: np.ndarray) -> np.ndarray:
+        """The rows that come too long after the one before them in their episode."""
+        name = self.log.columns.time
+        if name is None:
+            return np.zeros_like(begins)
+        waits = np.where(begins, np.nan, np.diff(self.log.values[name], prepend=np.nan))
+        for row in np.flatnonzero(waits <= 0)[:1]:
+            raise self.log.fault(row, f"its {name} is no later than the row before's. Sort it, oldest first")
+        known = waits[~np.isnan(waits)]
+        return waits > LONGEST_STEP * (np.median(known) if len(known) else np.inf)
+
     def _check_enough(self, episodes: int, labels: int) -> None:
         log, steps = self.log, int(self._is_step.sum())
         rows = len(log.lines)
+        costs = log.values.get(log.columns.cost)
+        if costs is not None and np.isnan(costs).sum() > MOST_EMPTY_COSTS * rows + episodes and costs.all():
+            raise ReverieError(
+                f"its {log.columns.cost} is often empty, and never 0. Write 0 where there was none"
+            )
         if 2 * steps >= rows:
             return
         start = f"only {steps:,} of its {rows:,} rows make a step"
@@ -64,23 +96,21 @@ class LogEpisodes:
             )
         if 2 * episodes > rows:
             raise ReverieError(f"{start}, as nearly each has another {log.columns.episode}")
-        if not steps:
-            empty = {name: int(np.isnan(values).sum()) for name, values in log.values.items()}
-            empty[log.columns.episode] = int((log.episodes < 0).sum())
-            name = max(empty, key=empty.__getitem__)
+        empty = {name: int(np.isnan(values).sum()) for name, values in log.values.items()}
+        empty[log.columns.episode] = int((log.episodes < 0).sum())
+        name = max(empty, key=empty.__getitem__)
+        # In a few rows, one gap and the episodes' last ones may be most.
+        if not steps or empty[name] > episodes:
             raise ReverieError(f"{start}. The column {name} is empty in {empty[name]:,}")
 
-    def spaces(self, may_choose: bool) -> tuple[Space, Space]:
+    def spaces(self, may_choose: bool, is_bounded: bool) -> tuple[Space, Space]:
         """Of one observation, and of the actions that were logged."""
         columns = self.log.columns
         rows = np.flatnonzero(self._is_step)
         taken = self.log.matrix(columns.action)[rows]
-        low, high = (end.numpy() for end in usual_range(torch.from_numpy(taken)))
-        for row, column in np.argwhere((taken < low) | (taken > high))[:1]:
+        if not is_bounded and (glitch := find_glitch(taken)):
             raise self.log.fault(
-                rows[row],
-                f"the {columns.action[column]} {taken[row, column]:g} lies far from all others, and would "
-                "stretch the range of the actions. Empty that cell",
+                rows[glitch[0]], f"the {columns.action[glitch[1]]} {taken[glitch]:g} {GLITCH}"
             )
         wants_choices = may_choose if columns.discrete is None else columns.discrete
         action_space = logged_actions(taken, wants_choices)
@@ -136,18 +166,6 @@ class LogEpisodes:
             return convert(spec, spaces.assemble(list(shapes), leaves), f"{role}s")
         except RowError as error:
             raise self.log.fault(rows[error.row], f"the {role} {error.cause}") from None
-
-
-def logged_actions(taken: np.ndarray, may_choose: bool) -> Space:
-    """A Box from the least to the most, or choices if those are a few whole numbers with none left out."""
-    low, high = taken.min(0), taken.max(0)
-    counts = high.astype(float) - low + 1
-    if may_choose and (counts <= MOST_CHOICES).all() and (counts > 1).any() and (taken % 1 == 0).all():
-        used = [len(np.unique(column)) for column in taken.reshape(len(taken), -1).T]
-        if used == np.ravel(counts).tolist():
-            start = np.ravel(low).astype(int)
-            return Discrete(used[0], start=start[0]) if len(used) == 1 else MultiDiscrete(used, start=start)
-    return Box(np.asarray(low, np.float32), np.asarray(high, np.float32))
 
 
 def _next(flags: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ class NamesOption(Option):
         if isinstance(value, str):
             value = literal(value) if value.startswith("[") else value
             value = value.split(",") if isinstance(value, str) else value
-        names = [value] if isinstance(value, int) else value or ()
+        names = [value] if isinstance(value, int | float) else value or ()
         return tuple(tidy(str(each)) for each in names)
 
 
@@ -47,6 +48,7 @@ class Columns(Options):
     episode: Any = NameOption(None, "A label. Where it changes, a new episode begins.")
     terminated: Any = NameOption(None, "Whether the action ended the episode for good, as a failure does.")
     cost: Any = NameOption(None, "What the action cost, for cost_limit.")
+    time: Any = NameOption(None, "Numbers or ISO 8601 times. They must rise, and a pause breaks the episode.")
     discrete: bool | None = option(
         None, "With no env: whether the actions are choices; by default if they are a few whole numbers."
     )
@@ -56,8 +58,11 @@ class Columns(Options):
     def check(self) -> None:
         if self.given and not (self.obs and self.action):
             raise ReverieError("Name at least the obs and the action.")
-        if both := set(self.obs) & set(self.action):
-            raise ReverieError(f"{min(both)} is named in the obs and in the action.")
+        names = [*self.obs, *self.action]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ReverieError(f"{twice[0]} is named twice in the obs and the action.")
+        if self.time in self.numbers:
+            raise ReverieError(f"{self.time} is the time, so it cannot be anything else too.")
 
     @property
     def numbers(self) -> list[str]:
@@ -66,7 +71,7 @@ class Columns(Options):
     @property
     def spellings(self) -> dict[str, list[str]]:
         """As the table reader takes them, with a column of numbers last."""
-        names = filter(None, [self.episode, self.terminated, *self.numbers])
+        names = filter(None, [self.episode, self.time, self.terminated, *self.numbers])
         return {name: [name.casefold()] for name in names}
 
 
@@ -105,7 +110,7 @@ def read_log(source: Any, columns: Columns) -> Log:
     labels: dict[str, int] = {"": -1}
     lines, episodes = [], []
     parts: dict[str, list[np.ndarray]] = {
-        name: [] for name in filter(None, [*columns.numbers, columns.terminated])
+        name: [] for name in filter(None, [*columns.numbers, columns.terminated, columns.time])
     }
     for numbers, cells in blocks:
         lines.append(np.asarray(numbers))
@@ -184,7 +189,28 @@ def _as_numbers(
         for row in np.flatnonzero(np.abs(exact) > np.finfo(np.float32).max)[:1]:
             raise table.fault(lines[row], f"the {name} {exact[row]} is too large a number")
         found[name] = exact.astype(np.float32)
+    if columns.time:
+        found[columns.time] = _as_seconds(table, columns.time, lines, cells[columns.time])
     return found
+
+
+def _as_seconds(table: CsvTable, name: str, lines: list[int], cells: Cells) -> np.ndarray:
+    """Numbers stay as they are. A time without a zone is read as UTC."""
+    if isinstance(cells, np.ndarray) and cells.dtype.kind in "mM":
+        return (cells - cells.dtype.type(0, "s")) / np.timedelta64(1, "s")
+    texts = [text.strip() for text in _as_texts(cells)]
+    if not any(":" in text or text.count("-") > 1 for text in texts):
+        mark = table.decimal_mark((line, name, text) for line, text in zip(lines, texts, strict=True))
+        return table.column(name, lines, texts, mark)
+    seconds = np.full(len(texts), np.nan)
+    for row in np.flatnonzero(texts):
+        try:
+            time = datetime.fromisoformat(texts[row])
+        except ValueError:
+            cause = f"the {name} '{texts[row]}' is no number, and no time such as 2026-12-31 08:00"
+            raise table.fault(lines[row], cause) from None
+        seconds[row] = time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+    return seconds
 
 
 def _as_digit(text: str) -> str:
