@@ -10,6 +10,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import reverie as rv
+from benchmarks import offline as offline_benchmark
 from benchmarks import plants
 from benchmarks.plant_tasks import POOR, Crane, write_log
 from reverie.cli.main import main
@@ -264,3 +265,10 @@ def test_offline_rows_hold_the_losses(log, tmp_path):
 @pytest.mark.parametrize("agent", ["iql", "mpc", "bc"])
 def test_a_poor_controllers_log_is_improved_on_by_all_but_cloning(agent, seed):
     assert (plants.from_log(agent, seed).measures["closed"] >= 0.7) == (agent != "bc")
+
+
+@pytest.mark.long
+def test_sac_does_not_fall_over_when_it_goes_on_from_iql(tmp_path):
+    """Where an episode can end, a negative entropy bonus makes ending it pay."""
+    log_return = offline_benchmark.record(tmp_path)
+    assert offline_benchmark.fine_tune(tmp_path / "data.npz", "sac", 0).measures["worst"] > 0.7 * log_return

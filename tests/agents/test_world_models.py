@@ -465,3 +465,20 @@ def test_td_mpc2_keeps_the_units_of_its_values_while_its_rewards_grow():
     returns = 0.1 * (1 - 0.99 ** np.arange(1, 501)) / (1 - 0.99)
     assert earn(0.1, 500) == pytest.approx(np.mean(returns**2) ** -0.5, rel=1e-3)
     assert earn(2.0, 2000) == pytest.approx(np.mean(returns**2) ** -0.5, rel=1e-3)
+
+
+def test_td_mpc2_acts_at_random_until_its_first_reward():
+    spec = rv.Spec(observation_space=Box(-1, 1, (1,)), action_space=Box(-1, 1, (1,)), num_envs=200)
+    agent = rv.make_agent("td-mpc2", spec, size="tiny", planner="none", capture=False)
+    yes = torch.ones(200, dtype=torch.bool)
+    step = rv.Step(
+        obs=torch.zeros(200, 1), reward=0.0 * yes, cont=1.0 * yes, first=~yes, last=~yes, ready=yes
+    )
+
+    def spread():
+        agent.update_normalizers(tree.map_leaves(lambda leaf: leaf.unsqueeze(0), step))
+        return float(agent.act(step, agent.initial(200), explore=True)[0].action.detach().std())
+
+    assert spread() == pytest.approx(3**-0.5, abs=0.08)
+    step.reward[0] = 1
+    assert spread() < 0.4

@@ -126,7 +126,7 @@ HEALTHY = {
     "ppo": (100, "ppo", "CartPole-v1", {"preset": "auto", "steps": 30_000}),
     "dqn": (60, "dqn", "CartPole-v1", {"preset": "auto", "steps": 12_000}),
     "sac": (-700, "sac", "Pendulum-v1", {"preset": "auto", "steps": 8000}),
-    "mpc": (-5, "mpc", TASKS + "Cart", PLANNER | {"model": "linear"}),
+    "mpc": (-5, "mpc", TASKS + "Cart", PLANNER | {"model": "linear", "num_envs": 10}),
     "dyna": (
         -5,
         "dyna",

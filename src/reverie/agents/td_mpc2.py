@@ -158,7 +158,15 @@ class TDMPC2(Planning, Agent):
             units = self._policy_action(self.model.encode(self.inputs(step.obs)))
         if explore:
             units, carry["noise"] = self.noise(units, step, carry["noise"])
+            units = self._at_random_until_rewarded(units)
         return Decision(self.actions.action(units)), carry
+
+    def _at_random_until_rewarded(self, units: Tensor) -> Tensor:
+        """While all plans are worth 0, their mean is to stand still, and that would never find a reward."""
+        if not self.config.normalize_reward or self.config.intrinsic.source is not None:
+            return units
+        has_seen_one = (self.rewards.ceiling.largest > 0) | (self.rewards.mean_square > 0)
+        return torch.where(has_seen_one, units, 2 * torch.rand_like(units) - 1)
 
     @captured
     def update(self, batch: Transitions) -> Metrics:

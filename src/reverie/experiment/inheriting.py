@@ -17,8 +17,9 @@ from reverie.experiment.sb3.importing import inherited_options
 
 # Without them a cautious run's model would not fit the new agent, or would be trusted everywhere.
 OF_A_CAUTIOUS_RUN = ("model", "cautious")
-# The usual one would at once trade the learned policy for noise.
-FIRST_TEMPERATURE = 0.001
+# A policy from a log is narrower than the target entropy. A tuned temperature would rise until living
+# cost more than it earned.
+SOFT_ACTOR = {"temperature": 1e-4, "tune_temperature": False}
 
 
 def as_source_was(recipe: Recipe) -> Recipe:
@@ -101,8 +102,8 @@ def _inherited_from(stored: dict[str, Any], config: Any) -> dict[str, Any]:
         return inherited
     if isinstance(config, AnchorOptions):
         inherited["anchor"] = USUAL_ANCHOR
-    if isinstance(config, SACConfig) and config.tune_temperature:
-        inherited["temperature"] = FIRST_TEMPERATURE
+    if isinstance(config, SACConfig):
+        inherited |= SOFT_ACTOR
     return inherited
 
 
