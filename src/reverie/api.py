@@ -30,7 +30,13 @@ from reverie.envs.reset_options import ResetOptions
 from reverie.envs.source import EnvSource, is_instance
 from reverie.envs.tensor_vector import is_batched
 from reverie.envs.typed_options import keeping_text
-from reverie.experiment.baselines import BaselinePlayer, BaselinePolicy, is_baseline, name_of_baseline
+from reverie.experiment.baselines import (
+    BaselinePlayer,
+    BaselinePolicy,
+    is_baseline,
+    may_share_slots,
+    name_of_baseline,
+)
 from reverie.experiment.config_file import read_config, storable
 from reverie.experiment.demos import Demos
 from reverie.experiment.events import Callback
@@ -52,6 +58,7 @@ from reverie.experiment.policy_file import find_policy
 from reverie.experiment.recipe import Recipe, merge
 from reverie.experiment.run_config import RecordOption, RunConfig
 from reverie.experiment.sb3.archive import is_archive
+from reverie.experiment.sb3.importing import ImportedPolicy, vec_normalize_in
 from reverie.experiment.seeds import launch_seeds
 from reverie.experiment.stored_names import supply
 from reverie.flows.collector import Collector
@@ -128,6 +135,7 @@ def load(path: str | Path, *, device: Any = "cpu", **parts: Any) -> TrainedPolic
     Stable-Baselines3's file takes `env=` for its spaces, and its live `vec_normalize=`.
     """
     if parts.get("env") is not None and is_archive(find_policy(path)):
+        parts.setdefault("vec_normalize", vec_normalize_in(parts["env"]))
         parts["env"] = _spec_of(parts["env"], {})
     return load_with_secrets(path, parts, device=device)
 
@@ -236,8 +244,8 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
     def open_env(opponent: Any) -> Env:
         chosen = env_config.replace(opponent=opponent)
         if spec is None:
-            # A baseline may keep state that it does not declare, so by default it gets one slot.
-            return open_for_evaluation(EnvSource(env, chosen), config.episodes if baseline is None else 1)
+            has_slots = baseline is None or may_share_slots(baseline)
+            return open_for_evaluation(EnvSource(env, chosen), config.episodes if has_slots else 1)
         return open_for_policy(env, chosen, spec, config.episodes)
 
     with ExitStack() as stack:
@@ -269,15 +277,20 @@ def evaluate(policy: Any, env: Any = None, **options: Any) -> Evaluation:
         )
     score.opponent = None if opponent is None else name_of(opponent)
     score.video = None if config.video is None else user_path(config.video)
-    score.name = config.name or (
-        settings.get("agent", type(policy).__name__) if baseline is None else name_of_baseline(baseline)
-    )
+    score.name = config.name or (_name_of_policy(policy) if baseline is None else name_of_baseline(baseline))
     score.task = {
-        "env": name_of(env),
+        "env": getattr(getattr(env, "spec", None), "id", None) or name_of(env),
+        "max_episode_steps": env_config.max_episode_steps or "none",
         "env_kwargs": shareable(storable(env_config.env_kwargs)),
         "seed": config.seed,
     }
     return score
+
+
+def _name_of_policy(policy: Any) -> str:
+    if isinstance(policy, ImportedPolicy):
+        return f"SB3 {policy.settings['agent']}"
+    return str(getattr(policy, "settings", {}).get("agent", type(policy).__name__))
 
 
 class EstimateConfig(Options):
@@ -307,11 +320,7 @@ def estimate(policy: Any, demos: Any, **options: Any) -> ValueEstimate:
     spec = getattr(agent, "spec", None) or source.spec(may_choose=True, outcomes=True)
     spec = replace(spec, num_envs=1, **EnvConfig(cost_key=USUAL_COST_KEY).info_spec)
     replay = filled_replay(source.read(spec, outcomes=True), spec)
-    agent = (
-        FunctionPolicy(BaselinePlayer(policy, spec.action_space, True).predict, spec, "The policy")
-        if is_function
-        else agent
-    )
+    agent = FunctionPolicy(BaselinePlayer(policy, True).predict, spec, "The policy") if is_function else agent
     return estimate_on(replay, agent, config.gamma, config.seed)
 
 
@@ -342,6 +351,8 @@ def as_policy(policy: Any, device: Any) -> Policy:
         return policy.policy
     if isinstance(policy, Agent):
         return TrainedPolicy(policy, {})
+    if isinstance(policy, type):
+        raise ReverieError(f"{policy.__name__} is a class. Pass an instance of it.")
     if not isinstance(policy, Policy):
         raise ReverieError(f"This takes a policy, a run or its path, not a {type(policy).__name__}.")
     return policy
@@ -397,7 +408,7 @@ def _film(policy: Any, env: Any, env_config: EnvConfig, config: EvaluationConfig
         if is_trained:
             player = policy.player(deterministic=config.deterministic)
         else:
-            player = BaselinePlayer(policy, filmed.action_space, config.deterministic)
+            player = BaselinePlayer(policy, config.deterministic)
         path = user_path(str(config.video))
         seed = child_seed(config.seed, "video")
         find_mask = mask_finder(filmed, env_config.action_masks)

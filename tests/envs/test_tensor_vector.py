@@ -154,14 +154,41 @@ def test_another_librarys_wrapper_is_named():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("is_wrapped", [False, True])
-def test_ppo_learns_in_maniskill(is_wrapped, tmp_path):
+@pytest.mark.parametrize("wrapper", ["none", "vector", "plain"])
+def test_ppo_learns_in_maniskill(wrapper, tmp_path):
     pytest.importorskip("mani_skill.envs")
+    from mani_skill.utils.wrappers import CPUGymWrapper
     from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 
     def cart_pole():
         env = gymnasium.make("MS-CartpoleBalance-v1", num_envs=1, obs_mode="state", render_backend="none")
-        return ManiSkillVectorEnv(env) if is_wrapped else env
+        return (
+            env if wrapper == "none" else {"vector": ManiSkillVectorEnv, "plain": CPUGymWrapper}[wrapper](env)
+        )
 
     run = rv.train("ppo", cart_pole, steps=30_000, out=tmp_path)
     assert rv.evaluate(run, cart_pole, episodes=5).mean > 800
+
+
+class Terrains(IsaacLike):
+    """A slot earns its own number in each step. With `falls`, every tenth one ends at its second."""
+
+    def __init__(self, falls=False):
+        super().__init__(num_envs=200, length=20)
+        self.falls = falls
+
+    def _move(self, action):
+        _, truncated = super()._move(action)
+        self.reward[:] = -1 if self.falls else torch.arange(200)
+        return (torch.arange(200) % 10 == 0) & (self.state[:, 1] == 2) & self.falls, truncated
+
+
+def test_every_slot_has_its_part_in_a_score(tmp_path):
+    run = rv.train("ppo", Terrains, steps=8000, capture=False, out=tmp_path)
+    assert run.summary["eval_return"] == pytest.approx(20 * 99.5)
+    assert rv.evaluate(run, Terrains).mean == pytest.approx(20 * 100)
+
+
+def test_the_first_slots_to_end_do_not_meet_a_target(tmp_path):
+    options = {"steps": 3000, "target_return": -5, "capture": False, "out": tmp_path}
+    assert rv.train("ppo", Terrains(falls=True), **options).summary["stopped_by"] == "steps"

@@ -94,3 +94,30 @@ def test_the_command_takes_a_function(capsys):
 def test_what_is_no_controller_is_refused(controller, env, message):
     with pytest.raises(rv.ReverieError, match=message):
         rv.evaluate(controller, env, episodes=1)
+
+
+class Forwarder:
+    def predict(self, obs, **keywords):
+        return Recurrent().predict(obs, state=9, **keywords)[0], None
+
+
+class Engineer:
+    def predict(self, state):
+        return 1
+
+
+@pytest.mark.parametrize(
+    ("controller", "expected"),
+    [(Recurrent().predict, 5), (lambda obs: (1, None), 7), (Forwarder(), 7), (Engineer(), 7)],
+)
+def test_controllers_of_other_shapes(controller, expected):
+    assert rv.evaluate(controller, Tally, episodes=2).returns == [expected] * 2
+
+
+def test_a_comparison_keeps_apart_what_differs():
+    short = rv.evaluate(lambda obs: 0, ENV, episodes=1, max_episode_steps=5)
+    whole = rv.evaluate(lambda obs: 1, gymnasium.make(ENV), episodes=1)
+    with pytest.warns(rv.ReverieWarning):
+        comparison = rv.compare([short, whole])
+    assert len(comparison.agents) == 2
+    assert any("differ in max_episode_steps" in each for each in comparison.warnings)

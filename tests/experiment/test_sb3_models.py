@@ -13,10 +13,11 @@ import pytest
 import stable_baselines3 as sb3
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.wrappers import FlattenObservation, FrameStackObservation
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import reverie as rv
 from reverie.cli.main import main
@@ -155,20 +156,56 @@ def test_other_actions_and_networks(actions, tmp_path):
     assert_acts_alike(model, rv.load(tmp_path / "m.zip"), OBSERVATIONS["Mlp"])
 
 
-@pytest.mark.parametrize("name", ["ppo", long("sac")])
+@pytest.mark.parametrize("name", ["ppo", "sac"])
 def test_vec_normalize_comes_as_a_live_object(name, tmp_path):
     live, path = VecNormalize(make_vec_env("Pendulum-v1", 2)), tmp_path / "model.zip"
     model = trained(name, "Mlp", live, path, steps=64)
-    live.save(str(tmp_path / "vec_normalize.pkl"))
+    live.save(str(tmp_path / "rl_model_vecnormalize_64_steps.pkl"))
     with pytest.raises(rv.ReverieError, match="VecNormalize, whose statistics it lacks"):
         rv.load(path)
     with pytest.raises(rv.ReverieError, match="Its file is a pickle"):
         rv.load(path, vec_normalize=str(tmp_path / "vec_normalize.pkl"))
     space = gymnasium.make("Pendulum-v1").observation_space
     assert_acts_alike(model, rv.load(path, vec_normalize=live), space, live.normalize_obs)
+    assert_acts_alike(model, rv.load(path, env=live), space, live.normalize_obs)
     options = {"steps": 1, "eval_episodes": 0, "capture": False, "lr": 0.0, "out": tmp_path / "run"}
     run = rv.train(name, "Pendulum-v1", init_from=path, vec_normalize=live, **options)
     assert rv.resume(run.path, steps=20).summary["status"] == "finished"
+
+
+def test_it_goes_on_with_its_own_settings_or_says_which_not(tmp_path):
+    path, options = tmp_path / "model.zip", {"steps": 1, "eval_episodes": 0, "capture": False}
+    odd = {"gamma": np.float32(0.9), "ent_coef": -0.01, "clip_range": lambda left: left}
+    model = trained("ppo", "Mlp", make_vec_env("CartPole-v1", 3), path, **odd)
+    assert_acts_alike(model, rv.load(tmp_path / "model"), Box(-1, 1, (4,)))
+    with pytest.warns(rv.ReverieWarning, match=r"yourself: gamma, clip_range, entropy_bonus=-0\.01"):
+        run = rv.train("ppo", "CartPole-v1", init_from=path, out=tmp_path / "ppo", **options)
+    assert (run.policy.settings["num_envs"], run.policy.settings["rollout_steps"]) == (3, 24)
+
+    trained("dqn", "Mlp", "CartPole-v1", path, steps=48, train_freq=8, gradient_steps=2)
+    run = rv.train("dqn", "CartPole-v1", init_from=path, out=tmp_path / "dqn", **options)
+    assert run.policy.settings["updates_per_step"] == 0.25
+    assert rv.evaluate(path, "CartPole-v1", episodes=1).name == "SB3 dqn"
+
+
+def test_a_stack_of_vectors_is_the_one_that_the_manual_builds(tmp_path):
+    theirs = VecFrameStack(make_vec_env("CartPole-v1", 1, seed=5), 4)
+    model = trained("ppo", "Mlp", theirs, tmp_path / "model.zip")
+    ours = FlattenObservation(FrameStackObservation(gymnasium.make("CartPole-v1"), 4, padding_type="zero"))
+    theirs.seed(5)
+    np.testing.assert_array_equal(ours.reset(seed=5)[0], theirs.reset()[0])
+    np.testing.assert_array_equal(ours.step(1)[0], theirs.step([1])[0][0])
+    assert_acts_alike(model, rv.load(tmp_path / "model.zip", env=ours), Box(-1, 1, (16,)))
+
+
+def test_a_start_that_it_ignored_and_a_cut_file_are_refused(tmp_path):
+    path = tmp_path / "model.zip"
+    trained("ppo", "Mlp", Signal(OBSERVATIONS["Mlp"], Discrete(3, start=-1)), path, steps=0)
+    with pytest.raises(rv.ReverieError, match="ignores the start of Discrete"):
+        rv.load(path)
+    path.write_bytes(path.read_bytes()[:999])
+    with pytest.raises(rv.ReverieError, match="is damaged: File is not a zip file"):
+        rv.load(path)
 
 
 def test_the_commands_take_it(tmp_path, capsys):
@@ -176,7 +213,7 @@ def test_the_commands_take_it(tmp_path, capsys):
     model = trained("dqn", "Mlp", "CartPole-v1", path)
     assert main(["eval", str(path), "CartPole-v1", "--episodes", "3", "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)
-    assert printed["returns"] == rv.evaluate(model, "CartPole-v1", episodes=3, num_envs=3).returns
+    assert printed["returns"] == rv.evaluate(model, "CartPole-v1", episodes=3).returns
     assert main(["export", str(path), "--out", str(tmp_path / "policy.h")]) == 0
     assert main(["eval", str(path)]) != 0
     assert "env" in capsys.readouterr().err

@@ -68,8 +68,13 @@ class Comparison:
     curves: dict[str, Estimate] = field(default_factory=dict)
     warnings: list[str]
 
+    def __str__(self) -> str:
+        # These two modules need this one.
+        from reverie.analysis.text import for_terminal
+
+        return for_terminal(self)
+
     def _repr_html_(self) -> str:
-        # That module needs this one.
         from reverie.analysis.output import for_notebook
 
         return for_notebook(self)

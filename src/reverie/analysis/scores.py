@@ -26,6 +26,7 @@ REQUIRED = {
 }
 OPTIONAL = {"steps": ("steps", "step", "timesteps"), "return_of": ("return_of",)}
 SUMMARIES = {"mean", "average", "avg", "median", "iqm", "std", "stdev", "total", "sum"}
+OF_A_TASK = ("env_kwargs", "max_episode_steps")
 BUDGET_TOLERANCE = 1.05
 DEEPEST_RUN = 4
 MOST_SETTINGS_OF_A_SWEEP = 30
@@ -141,7 +142,7 @@ def _from_evaluation(score: Evaluation) -> Score:
         seed=str(task["seed"]),
         score=score.mean,
         origin=f"the evaluation of {agent} with seed {task['seed']}",
-        settings=flatten({"env_kwargs": task["env_kwargs"]}),
+        settings=flatten({"agent": agent, "eval_env": "none"} | {name: task[name] for name in OF_A_TASK}),
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from reverie.core.records import Spec
 from reverie.core.tree import Tree
 from reverie.deploy.description import Plain, describe, input_size, mask_width
 from reverie.deploy.program import Runner
@@ -78,10 +79,10 @@ class Header:
 
     def write(self, policy: TrainedPolicy, obs: Tree, mask: np.ndarray | None, path: Path) -> Runner:
         """What is checked is the description, since that needs no compiler."""
-        path.write_text(self._text(), encoding="ascii")
+        path.write_text(self._text(policy.spec), encoding="ascii")
         return partial(run_described, self.policy)
 
-    def _text(self) -> str:
+    def _text(self, spec: Spec) -> str:
         buffers = {"first": self._width, "second": self._width} | self._buffers
         declarations = [f"float {name}[{size}];" for name, size in buffers.items()]
         further = {"STATE": ", float *state", "MASK": ", const unsigned char *mask"}
@@ -89,7 +90,7 @@ class Header:
         return template.substitute(
             name=self.name,
             NAME=self.name.upper(),
-            layout="\n".join(f" *   {line}" for line in self._layout()),
+            layout="\n".join(f" *   {line}" for line in self._layout(spec)),
             sizes="\n".join(
                 f"#define {self.name.upper()}_{part}_SIZE {size}"
                 for part, size in self._sizes.items()
@@ -100,13 +101,17 @@ class Header:
             body="\n".join(f"    {line}" for line in [*declarations, *self._statements]),
         )
 
-    def _layout(self) -> list[str]:
-        lines = []
+    def _layout(self, spec: Spec) -> list[str]:
+        padding = "zeros" if spec.frame_padding == "zero" else "its first one"
+        stack = f"each input is {spec.frame_stack} frames, oldest first; an episode pads them with {padding}"
+        lines = [stack] * (spec.frame_stack > 1)
         own = [entry for entry in self.policy["inputs"] if not entry.get("is_history")]
         for array, entries in {"obs": own, "action": self.policy["actions"]}.items():
             for entry, start in zip(entries, accumulate(map(_count, entries), initial=0), strict=False):
                 key = re.sub(r"[^\w. -]", "_", ".".join(entry["path"]), flags=re.ASCII)
-                kind = {"choices": "whole numbers", "bits": "zeros and ones"}.get(entry["kind"], "numbers")
+                kind = {"choices": "whole number", "bits": "bit"}.get(entry["kind"], "number") + "s" * (
+                    _count(entry) > 1
+                )
                 lines.append(f"{array}[{start}]: {_count(entry)} {kind}" + f" of {key}" * bool(key))
         lines += ["state: zeros at an episode's start. Each call updates it"] * bool(self._sizes["STATE"])
         return lines + ["mask: above 0 for each choice that is allowed, or a null pointer for all"] * bool(

@@ -30,7 +30,10 @@ def is_batched(env: Any) -> bool:
     if isinstance(env, type | VectorEnv) or not isinstance(count := _attribute(env, "num_envs"), int):
         return False
     if _attribute(env, "single_action_space") is not None:
-        return True
+        # ManiSkill's CPUGymWrapper makes a plain env of one slot.
+        return count > 1 or getattr(env, "observation_space", None) != _attribute(
+            env, "single_observation_space"
+        )
     shape = getattr(getattr(env, "action_space", None), "shape", None) or ()
     return shape[:1] == (count,) and _attribute(env, "device") is not None
 

@@ -4,8 +4,7 @@ import copy
 import inspect
 from typing import Any
 
-from gymnasium import Space
-from gymnasium.spaces import Tuple
+import numpy as np
 
 from reverie.core import masks
 from reverie.core.errors import ReverieError
@@ -21,45 +20,58 @@ def is_baseline(thing: Any) -> bool:
 
 
 def name_of_baseline(controller: Any) -> str:
+    if getattr(controller, "__name__", None) == "<lambda>":
+        # Two of them must not pass for seeds of one.
+        return f"lambda of line {controller.__code__.co_firstlineno}"
     return str(getattr(controller, "__name__", type(controller).__name__))
+
+
+def keywords_of(controller: Any) -> set[str]:
+    """The names of its parameters after the observation."""
+    try:
+        parameters = list(inspect.signature(getattr(controller, "predict", controller)).parameters.values())
+    except ValueError:
+        # Some functions that are written in C have no signature.
+        return set()
+    # What passes its keywords on to a Stable-Baselines3 model would otherwise sample.
+    return {"deterministic" if each.kind is each.VAR_KEYWORD else each.name for each in parameters[1:]}
+
+
+def may_share_slots(controller: Any) -> bool:
+    """Whether it hands its state over. Any other may keep one that it does not declare."""
+    return "state" in keywords_of(controller) and not hasattr(controller, "reset")
 
 
 class BaselinePlayer:
     """Plays one env. It gives the controller whichever of the usual keywords that takes."""
 
-    def __init__(self, controller: Any, action_space: Space, deterministic: bool) -> None:
+    def __init__(self, controller: Any, deterministic: bool) -> None:
         self._controller = controller
         self._function = getattr(controller, "predict", controller)
         self._deterministic = deterministic
-        try:
-            self._parameters = set(inspect.signature(self._function).parameters)
-        except ValueError:
-            # Some functions that are written in C have no signature.
-            self._parameters = set()
-        # Stable-Baselines3 gives the action and a state. A Tuple's action may be a pair too.
-        self._may_give_state = "state" in list(self._parameters) or not isinstance(action_space, Tuple)
-        self._may_give_state &= self._function is not controller
+        self._keywords = keywords_of(controller)
         self._state: Any = None
+        self._is_first = True
 
     def reset(self) -> None:
         self._state = None
+        self._is_first = True
         if callable(reset := getattr(self._controller, "reset", None)):
             reset()
 
     def predict(self, obs: Any, action_mask: Any = None) -> Any:
         offered = {"deterministic": self._deterministic, "state": self._state}
+        offered["episode_start"] = np.array([self._is_first])
         if action_mask is not None:
             offered |= {masks.KEY: action_mask, "action_masks": action_mask}
-        keywords = {
-            name: value for name, value in offered.items() if name in self._parameters and value is not None
-        }
-        answer = self._function(obs, **keywords)
-        has_state = (
+        answer = self._function(obs, **{name: offered[name] for name in offered.keys() & self._keywords})
+        self._is_first = False
+        # Stable-Baselines3 gives the action and a state.
+        if (
             isinstance(answer, tuple)
             and len(answer) == 2
-            and (answer[1] is None or "state" in self._parameters)
-        )
-        if self._may_give_state and has_state:
+            and (answer[1] is None or "state" in self._keywords)
+        ):
             answer, self._state = answer
         return answer
 
@@ -81,9 +93,7 @@ class BaselinePolicy:
             raise ReverieError(
                 f"Each slot needs a copy of {name}, which has none ({error}). Set num_envs=1."
             ) from error
-        self._players = [
-            BaselinePlayer(each, spec.action_space, deterministic) for each in (controller, *others)
-        ]
+        self._players = [BaselinePlayer(each, deterministic) for each in (controller, *others)]
         self._slots = FunctionPolicy([player.predict for player in self._players], spec, name)
 
     def initial(self, n: int) -> Tree:

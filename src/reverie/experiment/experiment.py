@@ -103,7 +103,7 @@ class Experiment:
     """Trains `agent` in `env` and keeps the records. `run()` closes both envs, however it ends.
 
     The options are those of a run: `steps`, `seed`, `out`, `eval_every` and so on. Without an
-    `eval_env`, scores come from the last 20 training episodes.
+    `eval_env`, scores come from the last training episodes.
     """
 
     def __init__(

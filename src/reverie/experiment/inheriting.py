@@ -24,14 +24,18 @@ SOFT_ACTOR = {"temperature": 1e-4, "tune_temperature": False}
 
 def as_source_was(recipe: Recipe) -> Recipe:
     source = recipe.run_config.init_from
-    if source is None:
+    file = None if source is None else find_policy(source)
+    if recipe.run_config.vec_normalize and not (file and is_archive(file)):
+        raise ReverieError("vec_normalize is for an init_from that is a Stable-Baselines3 model's .zip.")
+    if file is None:
         return recipe
-    file = find_policy(source)
     if is_archive(file):
-        options = inherited_options(file, recipe.run_config.vec_normalize, recipe.agent.name)
-        return _with(
-            recipe, {name: value for name, value in options.items() if name in recipe.agent_config.fields}
-        )
+        vec_normalize = recipe.run_config.vec_normalize
+        options = inherited_options(file, vec_normalize, recipe.agent.name, recipe.agent_config)
+        if "num_envs" in options:
+            changes = {name: value for name, value in recipe.preset_changes.items() if name != "num_envs"}
+            recipe = replace(recipe, default_num_envs=options.pop("num_envs"), preset_changes=changes)
+        return _with(recipe, options)
     stored = tensor_file.load(file, "policy")["settings"]
     if bounds := stored.get("action_bounds"):
         own = recipe.env_config

@@ -89,6 +89,9 @@ def find_policy(path: str | Path) -> Path:
     if is_address(path):
         return fetch_policy(str(path))
     folder = RunFolder(path)
+    # Stable-Baselines3 adds the ending itself.
+    if not folder.path.exists() and (zipped := Path(f"{folder.path}.zip")).is_file():
+        return zipped
     if not folder.path.exists():
         raise ReverieError(f"There is no run folder or policy file at {folder.path}.")
     if folder.path.is_dir() and not folder.policy.is_file():

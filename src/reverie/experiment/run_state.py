@@ -21,7 +21,7 @@ from reverie.experiment.kept_opponents import keep_opponents
 from reverie.experiment.policy_file import fitting
 from reverie.experiment.resuming import same_goal
 from reverie.experiment.run_config import RunConfig
-from reverie.experiment.scoring import Scorer
+from reverie.experiment.scoring import Scorer, window_of
 from reverie.flows.base import Flow
 from reverie.flows.deadline import Deadline
 from reverie.flows.hooks import RecordingHook
@@ -41,7 +41,7 @@ class RunState:
         self.config = config
         self.settings = settings
         self.folder = folder
-        self.recorder = Recorder()
+        self.recorder = Recorder(window_of(config, flow.env.spec.num_envs, eval_env))
         self.scorer = Scorer(self.agent, eval_env, config, self.recorder)
         self.done_at = dict.fromkeys(("log", "eval", "save"), 0)
         """The step at which each periodic task was last done."""

@@ -26,12 +26,19 @@ class Scorer:
 
     @property
     def source(self) -> str:
-        return f"last {RECENT_EPISODES} training episodes" if self.env is None else "evaluation episodes"
+        return (
+            f"last {self.recorder.recent.maxlen} training episodes"
+            if self.env is None
+            else "evaluation episodes"
+        )
 
     def score(self, occasion: int | str, cancelled: Callable[[], bool]) -> Evaluation | None:
         """Each occasion (a step count, or "final") has seeds of its own."""
         if self._evaluator is None:
-            return Evaluation.of(list(self.recorder.recent)) if self.recorder.recent else None
+            recent = self.recorder.recent
+            # The first of many slots to end are no fair sample.
+            is_fair = len(recent) == recent.maxlen or recent.maxlen == RECENT_EPISODES or occasion == "final"
+            return Evaluation.of(list(recent)) if recent and is_fair else None
         config = self.config
         episodes = config.eval_episodes if occasion == "final" else episodes_needed(config)
         if not episodes:
@@ -48,9 +55,10 @@ class Scorer:
         return self.cost_limit is None or (score.mean_cost is not None and score.mean_cost <= self.cost_limit)
 
     def training_meets_target(self) -> bool:
-        if self.env is not None or self.config.target_return is None or not self.recorder.recent:
+        recent = self.recorder.recent
+        if self.env is not None or self.config.target_return is None or len(recent) != recent.maxlen:
             return False
-        return self.meets_target(Evaluation.of(list(self.recorder.recent)))
+        return self.meets_target(Evaluation.of(list(recent)))
 
     def state_dict(self) -> State:
         return {"best": self.best, "env_attributes": own_state_of(self.env)}
@@ -58,6 +66,11 @@ class Scorer:
     def load_state_dict(self, state: State) -> None:
         self.best = state["best"]
         load_own_state(self.env, state["env_attributes"], seeds_anew=True)
+
+
+def window_of(config: RunConfig, slots: int, eval_env: Env | None) -> int:
+    """Where the last training episodes are the score, each slot has its part in it."""
+    return max(RECENT_EPISODES, slots) if eval_env is None and episodes_needed(config) else RECENT_EPISODES
 
 
 def episodes_needed(config: RunConfig) -> int:

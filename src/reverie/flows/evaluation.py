@@ -53,7 +53,7 @@ class Evaluation:
     name: str | None = field(default=None, compare=False)
     """What `compare` calls the policy."""
     task: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    """The `env`, its `env_kwargs` and the `seed`, for `compare`."""
+    """The `env`, its options and the `seed`, for `compare`."""
 
     def _repr_html_(self) -> str:
         cells = {
@@ -140,6 +140,10 @@ class Evaluator:
         collector = self.collector
         spec = collector.env.spec
         remaining = [len(range(slot, episodes, spec.num_envs)) for slot in range(spec.num_envs)]
+        if episodes < spec.num_envs and not spec.players:
+            # A simulator's slots may differ, as terrains in order of difficulty do.
+            chosen = {(2 * number + 1) * spec.num_envs // (2 * episodes) for number in range(episodes)}
+            remaining = [int(slot in chosen) for slot in range(spec.num_envs)]
         played: list[Episode] = []
         capped = 0
         faults_before = count_faults(collector.env)

@@ -20,9 +20,9 @@ Row = dict[str, float]
 class Recorder:
     """A row holds the counters, and the mean of each value logged since the row before."""
 
-    def __init__(self) -> None:
+    def __init__(self, window: int = RECENT_EPISODES) -> None:
         self.rows: list[Row] = []
-        self.recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
+        self.recent: deque[Episode] = deque(maxlen=window)
         self._sums: dict[str, float] = {}
         self._counts: dict[str, int] = {}
 
@@ -55,7 +55,7 @@ class Recorder:
 
     @property
     def recent_return(self) -> float | None:
-        """The mean over the last 20 training episodes, or over all while there are fewer."""
+        """The mean over the `window` of last training episodes, or over all while there are fewer."""
         return sum(episode.total for episode in self.recent) / len(self.recent) if self.recent else None
 
     @property

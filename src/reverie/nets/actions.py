@@ -32,7 +32,7 @@ def check_bounded(leaf: Box, user: str = "A squashed policy") -> None:
         raise ReverieError(
             f"{user} needs finite action bounds, but dimension {index} goes from "
             f"low={leaf.low.flat[index]} to high={leaf.high.flat[index]}. Bound the action space, "
-            "or use ppo, trpo or me-trpo with the default distribution."
+            "as by action_bounds, or use ppo, trpo or me-trpo with the default distribution."
         )
 
 

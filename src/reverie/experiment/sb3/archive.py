@@ -56,7 +56,7 @@ class Archive:
             )
         if FAMILIES[module] == "common":
             return "ppo" if "clip_range" in self.data else "a2c"
-        is_ddpg = FAMILIES[module] == "td3" and self.keywords.get("n_critics") == 1
+        is_ddpg = self.keywords.get("n_critics") == 1 and self.data.get("policy_delay") == 1
         return "ddpg" if is_ddpg else FAMILIES[module]
 
     def space(self, role: str) -> Space:
@@ -120,7 +120,8 @@ def is_archive(path: Path) -> bool:
         with zipfile.ZipFile(path) as archive:
             return set(archive.namelist()) >= MEMBERS
     except (OSError, zipfile.BadZipFile):
-        return False
+        # One that was cut short is then called damaged.
+        return path.suffix == ".zip" and path.is_file()
 
 
 def read_archive(path: Path) -> Archive:

@@ -13,7 +13,8 @@ from gymnasium.spaces import Box
 
 from reverie.core import spaces
 from reverie.core.devices import resolve_device
-from reverie.core.errors import ReverieError, first_line
+from reverie.core.errors import ReverieError, first_line, warn
+from reverie.core.options import Options
 from reverie.core.protocols import State
 from reverie.core.records import Spec
 from reverie.core.space_format import outline
@@ -29,6 +30,7 @@ from reverie.experiment.sb3.options import (
     is_image,
     learning_options,
     network_options,
+    unreadable_options,
 )
 from reverie.experiment.sb3.weights import Weights
 from reverie.nets import features
@@ -75,13 +77,26 @@ def import_policy(
         return _imported(archive, env, vec_normalize, resolve_device(device))
 
 
-def inherited_options(path: Path, vec_normalize: Any, agent: str) -> dict[str, Any]:
-    """For `init_from`: those of its networks and, for the same algorithm, its hyperparameters."""
+def inherited_options(path: Path, vec_normalize: Any, agent: str, config: Options) -> dict[str, Any]:
+    """For `init_from`: those of its networks and, for the same algorithm, its other settings."""
     with _opened(path, vec_normalize) as archive:
         options = network_options(archive, vec_normalize)
         if (agent in ON_POLICY) != (archive.agent in ON_POLICY) or "dqn" in {agent} ^ {archive.agent}:
             del options["network"]
-        return options | (learning_options(archive) if agent == archive.agent else {})
+        left = unreadable_options(archive) if agent == archive.agent else []
+        options |= learning_options(archive) if agent == archive.agent else {}
+    usable = {}
+    for name, value in options.items():
+        try:
+            if name in config.fields:
+                config.fields[name].validate(name, value)
+            if name in (*config.fields, "num_envs"):
+                usable[name] = value
+        except ReverieError:
+            left.append(f"{name}={value}")
+    if left:
+        warn(f"These settings of {path} cannot be taken over, so set ours yourself: {', '.join(left)}.")
+    return usable
 
 
 @contextmanager
@@ -100,11 +115,12 @@ def _imported(archive: Archive, env: Spec | None, vec_normalize: Any, device: to
     name = archive.agent
     stored, spec = _spaces(archive, env)
     leaves = [leaf for _, leaf in spaces.leaves(spec.observation_space)]
+    for leaf in (leaf for leaf in (*leaves, spec.action_space) if np.any(getattr(leaf, "start", 0))):
+        raise archive.refusal(f"it ignores the start of {leaf}")
     check_leaves(
         archive, spec.observation_space, [features.is_image(leaf, spec.frame_stack) for leaf in leaves]
     )
-    options = network_options(archive, vec_normalize) | learning_options(archive)
-    agent = make_agent(name, spec, precision="fp32", **options)
+    agent = make_agent(name, spec, precision="fp32", **network_options(archive, vec_normalize))
     has_critic = Weights(archive, agent, stored).write()
     if vec_normalize:
         _take_statistics(archive, agent, vec_normalize)
@@ -161,17 +177,28 @@ def _layouts(space: Space) -> list[Any]:
     return shapes
 
 
+def vec_normalize_in(env: Any) -> Any:
+    """The one among the wrappers of a Stable-Baselines3 vector env, if any."""
+    while env is not None and not hasattr(type(env), "normalize_obs"):
+        env = vars(env).get("venv") if hasattr(env, "step_async") else None
+    return env
+
+
 def _check_vec_normalize(archive: Archive, vec_normalize: Any) -> None:
     """Without its statistics a policy would act on, and badly."""
     if vec_normalize and not hasattr(vec_normalize, "ret_rms"):
         raise ReverieError(
-            f"vec_normalize is a live VecNormalize, not a {type(vec_normalize).__name__}. "
+            f"vec_normalize is a live VecNormalize, not {vec_normalize!r:.80}. "
             "Its file is a pickle, so load that yourself, if you trust it: VecNormalize.load(path, venv)."
         )
     # Off-policy algorithms keep that observation with or without one.
     is_shown = archive.agent in ON_POLICY and archive.data.get("_last_original_obs") is not None
     folder = archive.path.parent
-    beside = [*folder.glob("vec*normalize*.pkl"), *folder.glob(f"{archive.path.stem}/vecnormalize.pkl")]
+    beside = [
+        each
+        for each in (*folder.glob("*.pkl"), *folder.glob("*/vecnormalize.pkl"))
+        if "norm" in each.name.lower()
+    ]
     if vec_normalize is None and (is_shown or (beside and archive.agent not in ON_POLICY)):
         how = "was trained with" if is_shown else f"lies beside {beside[0].name}, so it may need"
         raise ReverieError(
@@ -203,6 +230,11 @@ def _take_statistics(archive: Archive, agent: Any, source: Any) -> None:
         raise archive.refusal("its VecNormalize does not normalise exactly the Boxes that are no images")
     for path, normalizer in ours.items():
         mean, variance = (torch.as_tensor(each).flatten() for each in (theirs[path].mean, theirs[path].var))
+        if mean.shape != normalizer.mean.shape:
+            raise archive.refusal(
+                f"it reads {len(normalizer.mean)} numbers and its VecNormalize {len(mean)}, so that is of "
+                "another env, or lies inside a VecFrameStack"
+            )
         normalizer.mean.copy_(mean)
         normalizer.variance.copy_(variance + source.epsilon)
         normalizer.scale.copy_((variance + source.epsilon).rsqrt())

@@ -15,6 +15,8 @@ ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "SiLU": "silu"}
 EXTRACTORS = ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
 # Its replay buffer is not in the file, and a few rows are quickly overfitted.
 WARMUP_STEPS = 2000
+# In place of a schedule, which has as a rule fallen by then.
+SETTLED_RATE = 1e-4
 SAME_NAMES = (
     "gamma",
     "batch_size",
@@ -30,6 +32,7 @@ OTHER_NAMES = {
     "policy_delay": "actor_every",
     "target_policy_noise": "target_noise",
     "exploration_final_eps": "epsilon",
+    "target_update_interval": "target_every",
 }
 
 
@@ -115,21 +118,41 @@ def learning_options(archive: Archive) -> dict[str, Any]:
     options = {
         OTHER_NAMES.get(name, name): numbers[name] for name in (*SAME_NAMES, *OTHER_NAMES) if name in numbers
     }
-    options.setdefault("lr", 1e-4)
+    options.setdefault("lr", SETTLED_RATE)
+    if "n_envs" in numbers:
+        options["num_envs"] = numbers["n_envs"]
     if agent in ON_POLICY:
-        options |= {"rollout_steps": data["n_steps"] * data["n_envs"], "entropy_bonus": data["ent_coef"]}
-        clip = re.fullmatch(
-            r"ConstantSchedule\(val=([\d.]+)\)", str(data.get("clip_range", {}).get("value_schedule"))
-        )
-        return options | ({"clip": float(clip[1])} if clip else {})
+        if {"n_steps", "n_envs"} <= numbers.keys():
+            options["rollout_steps"] = numbers["n_steps"] * numbers["n_envs"]
+        options["entropy_bonus"] = numbers.get("ent_coef", 0.0)
+        return options | ({"clip": clip} if (clip := _constant_clip(data)) else {})
     options |= {"n_step": numbers.get("n_steps", 1), "warmup_steps": WARMUP_STEPS}
-    if agent == "dqn":
-        return options | {"target_every": data["target_update_interval"]}
+    # Its train_freq is pickled, but its counters give the ratio.
+    learned = numbers.get("num_timesteps", 0) - numbers.get("learning_starts", 0)
+    if learned > 0 and numbers.get("_n_updates"):
+        options["updates_per_step"] = float(f"{numbers['_n_updates'] / learned:.2g}")
     if agent == "sac":
         is_tuned = "log_ent_coef" in archive.variables
         temperature = archive.variables["log_ent_coef"].exp().item() if is_tuned else float(data["ent_coef"])
         options |= {"temperature": temperature, "tune_temperature": is_tuned}
-    return options | {"tau": data["tau"]}
+    return options | ({"tau": numbers["tau"]} if agent != "dqn" and "tau" in numbers else {})
+
+
+def _constant_clip(data: dict[str, Any]) -> float | None:
+    text = str(data.get("clip_range", {}).get("value_schedule"))
+    found = re.fullmatch(r"ConstantSchedule\(val=([\d.]+)\)", text)
+    return float(found[1]) if found else None
+
+
+def unreadable_options(archive: Archive) -> list[str]:
+    """Those that the file holds only pickled, as a schedule or a NumPy number, by their names there."""
+    data = archive.data
+    names = (*SAME_NAMES, *OTHER_NAMES, "n_steps", "ent_coef", "tau", "action_noise")
+    left = [name for name in names if isinstance(data.get(name), dict)]
+    if "clip_range" in data and _constant_clip(data) is None:
+        left.append("clip_range")
+    buffer = data.get("replay_buffer_class") or {}
+    return left + ["HerReplayBuffer"] * (".her." in str(buffer.get("__module__")))
 
 
 def check_leaves(archive: Archive, observations: Space, ours_are_images: list[bool]) -> None:
