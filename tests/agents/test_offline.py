@@ -161,6 +161,9 @@ def test_a_model_keeps_to_where_its_members_agree(agent, tmp_path):
     reward = action + 0.1 * np.sin(4 * action) + 0.02 * generator.normal(size=len(x))
     frame = pd.DataFrame({"x0": x, "x1": 0.0, "u": action, "r": reward, "batch": np.arange(2000) // 50})
     options = {"steps": 1000 if agent == "mpc" else 3000, "horizon": 1, "eval_episodes": 0, "quiet": True}
+    if agent == "mbpo":
+        # A wide policy keeps its mean away from the edge of the data.
+        options["learner.target_entropy"] = -3
     chosen = {
         cautious: rv.train(
             agent, demos=frame, columns=COLUMNS, cautious=cautious, out=tmp_path / str(cautious), **options
