@@ -186,7 +186,7 @@ class Terrains(IsaacLike):
 def test_every_slot_has_its_part_in_a_score(tmp_path):
     run = rv.train("ppo", Terrains, steps=8000, capture=False, out=tmp_path)
     assert run.summary["eval_return"] == pytest.approx(20 * 99.5)
-    assert rv.evaluate(run, Terrains).mean == pytest.approx(20 * 100)
+    assert rv.evaluate(run, Terrains).mean == pytest.approx(20 * 99.5)
 
 
 def test_the_first_slots_to_end_do_not_meet_a_target(tmp_path):

@@ -142,7 +142,7 @@ class Evaluator:
         remaining = [len(range(slot, episodes, spec.num_envs)) for slot in range(spec.num_envs)]
         if episodes < spec.num_envs and not spec.players:
             # A simulator's slots may differ, as terrains in order of difficulty do.
-            chosen = {(2 * number + 1) * spec.num_envs // (2 * episodes) for number in range(episodes)}
+            chosen = set(np.linspace(0, spec.num_envs - 1, episodes).round())
             remaining = [int(slot in chosen) for slot in range(spec.num_envs)]
         played: list[Episode] = []
         capped = 0
