@@ -17,6 +17,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pandas as pd
+import torch
 
 import reverie as rv
 from benchmarks.results import Arm, Trial, thin
@@ -44,6 +45,7 @@ def record(folder: Path) -> float:
     names = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
     rows = []
     obs, _ = env.reset(seed=0)
+    torch.manual_seed(0)
     while len(rows) < DATA_STEPS or not any(rows[-1][-2:]):
         action = run.policy.predict(obs, deterministic=False)
         following, reward, terminated, truncated, _ = env.step(action)
@@ -107,7 +109,6 @@ def run_ours(data: Path, seed: int) -> Trial:
 def run_d3rlpy(data: Path, seed: int) -> Trial:
     sys.path.append(str(D3RLPY))
     import d3rlpy
-    import torch
 
     torch.set_num_threads(1)
     d3rlpy.seed(seed)

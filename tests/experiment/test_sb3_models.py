@@ -112,6 +112,9 @@ def test_it_goes_on_training_without_losing_its_score(name, kind, tmp_path):
     options["learning_rate"] = 3e-3 if kind == "Mlp" else 3e-4
     if name == "ppo":
         options |= {"n_steps": 64, "batch_size": 64, "n_epochs": 4}
+    if name == "a2c":
+        # With its usual 5, the score wanders by a tenth in either library.
+        options["n_steps"] = 40
     if name == "dqn":
         options |= {"train_freq": 1, "target_update_interval": 50}
     if name == "sac":
@@ -122,7 +125,9 @@ def test_it_goes_on_training_without_losing_its_score(name, kind, tmp_path):
         options["policy_kwargs"] = {"net_arch": [64, 64]}
     # On images, its deterministic actors often saturate and never learn.
     for seed in range(4):
-        trained(name, kind, env(), path, steps=1500 if name in ("ppo", "a2c") else 1200, seed=seed, **options)
+        trained(
+            name, kind, env(), path, steps={"ppo": 1500, "a2c": 4000}.get(name, 1200), seed=seed, **options
+        )
         if (before := rv.evaluate(path, env, episodes=100).mean) > 0.6 * STEPS:
             break
     steps = 1000 if name in ("ppo", "a2c") else 2600
