@@ -113,8 +113,9 @@ def test_it_goes_on_training_without_losing_its_score(name, kind, tmp_path):
     if name == "ppo":
         options |= {"n_steps": 64, "batch_size": 64, "n_epochs": 4}
     if name == "a2c":
-        # With its usual 5, the score wanders by a tenth in either library.
-        options["n_steps"] = 40
+        # With its usual noise, rollouts and rate, the score wanders by a tenth in either library.
+        options |= {"n_steps": 40, "learning_rate": options["learning_rate"] / 3}
+        options["policy_kwargs"]["log_std_init"] = -1
     if name == "dqn":
         options |= {"train_freq": 1, "target_update_interval": 50}
     if name == "sac":
