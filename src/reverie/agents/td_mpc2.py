@@ -163,10 +163,9 @@ class TDMPC2(Planning, Agent):
 
     def _at_random_until_rewarded(self, units: Tensor) -> Tensor:
         """While all plans are worth 0, their mean is to stand still, and that would never find a reward."""
-        if not self.config.normalize_reward or self.config.intrinsic.source is not None:
-            return units
-        has_seen_one = (self.rewards.ceiling.largest > 0) | (self.rewards.mean_square > 0)
-        return torch.where(has_seen_one, units, 2 * torch.rand_like(units) - 1)
+        can_tell = self.config.normalize_reward and self.config.intrinsic.source is None
+        has_seen_none = (self.rewards.ceiling.largest == 0) & (self.rewards.mean_square == 0)
+        return torch.where(has_seen_none & can_tell, 2 * torch.rand_like(units) - 1, units)
 
     @captured
     def update(self, batch: Transitions) -> Metrics:
