@@ -49,6 +49,7 @@ class Header:
         )
         """Where each part of the state begins."""
         own = [entry for entry in policy["inputs"] if not entry.get("is_history")]
+        self._obs_entries = own
         self._observed = dict(
             zip(
                 (tuple(entry["path"]) for entry in own), accumulate(map(_count, own), initial=0), strict=False
@@ -105,18 +106,19 @@ class Header:
         padding = "zeros" if spec.frame_padding == "zero" else "its first one"
         stack = f"each input is {spec.frame_stack} frames, oldest first; an episode pads them with {padding}"
         lines = [stack] * (spec.frame_stack > 1)
-        own = [entry for entry in self.policy["inputs"] if not entry.get("is_history")]
-        for array, entries in {"obs": own, "action": self.policy["actions"]}.items():
+        for array, entries in {"obs": self._obs_entries, "action": self.policy["actions"]}.items():
             for entry, start in zip(entries, accumulate(map(_count, entries), initial=0), strict=False):
                 key = re.sub(r"[^\w. -]", "_", ".".join(entry["path"]), flags=re.ASCII)
-                kind = {"choices": "whole number", "bits": "bit"}.get(entry["kind"], "number") + "s" * (
-                    _count(entry) > 1
-                )
-                lines.append(f"{array}[{start}]: {_count(entry)} {kind}" + f" of {key}" * bool(key))
-        lines += ["state: zeros at an episode's start. Each call updates it"] * bool(self._sizes["STATE"])
-        return lines + ["mask: above 0 for each choice that is allowed, or a null pointer for all"] * bool(
-            self._sizes["MASK"]
-        )
+                count = _count(entry)
+                kind = {"choices": "whole number", "bits": "bit"}.get(entry["kind"], "number")
+                plural = "s" if count > 1 else ""
+                owner = f" of {key}" if key else ""
+                lines.append(f"{array}[{start}]: {count} {kind}{plural}{owner}")
+        if self._sizes["STATE"]:
+            lines.append("state: zeros at an episode's start. Each call updates it")
+        if self._sizes["MASK"]:
+            lines.append("mask: above 0 for each choice that is allowed, or a null pointer for all")
+        return lines
 
     def _table(self, values: Any) -> str:
         numbers = [_literal(each) for each in np.ravel(values)]

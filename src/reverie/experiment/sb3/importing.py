@@ -115,8 +115,9 @@ def _imported(archive: Archive, env: Spec | None, vec_normalize: Any, device: to
     name = archive.agent
     stored, spec = _spaces(archive, env)
     leaves = [leaf for _, leaf in spaces.leaves(spec.observation_space)]
-    for leaf in (leaf for leaf in (*leaves, spec.action_space) if np.any(getattr(leaf, "start", 0))):
-        raise archive.refusal(f"it ignores the start of {leaf}")
+    for leaf in (*leaves, spec.action_space):
+        if np.any(getattr(leaf, "start", 0)):
+            raise archive.refusal(f"it ignores the start of {leaf}")
     check_leaves(
         archive, spec.observation_space, [features.is_image(leaf, spec.frame_stack) for leaf in leaves]
     )
@@ -149,12 +150,13 @@ def _spaces(archive: Archive, env: Spec | None) -> tuple[Space, Spec]:
         )
     offered = {"observation": _layouts(env.observation_space), "action": outline(env.action_space, "action")}
     wanted = {"observation": _layouts(found["observation"]), "action": outline(found["action"], "action")}
-    for role in (role for role in wanted if wanted[role] != offered[role]):
-        raise ReverieError(
-            f"{archive.path} has the {role} space {found[role]}, "
-            f"but the env has {getattr(env, f'{role}_space')}. "
-            "Give the env the wrappers that it was trained with."
-        )
+    for role in wanted:
+        if wanted[role] != offered[role]:
+            raise ReverieError(
+                f"{archive.path} has the {role} space {found[role]}, "
+                f"but the env has {getattr(env, f'{role}_space')}. "
+                "Give the env the wrappers that it was trained with."
+            )
     return found["observation"], Spec(
         observation_space=env.observation_space,
         action_space=env.action_space,
